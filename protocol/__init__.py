@@ -1,0 +1,1 @@
+"""What crosses a socket, and the plumbing that carries it."""

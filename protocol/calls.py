@@ -1,0 +1,80 @@
+"""The messages between a client and the tokenizer process.
+
+Each travels as two frames: a call id of the client's choosing, then the message. Replies repeat the call id.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt
+
+from vsgl.protocol.errors import BY_NAME, EngineError
+from vsgl.protocol.outputs import RequestOutput
+from vsgl.protocol.params import SamplingParams
+from vsgl.protocol.status import EngineStats, HealthStatus
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_ID_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Answered by `RequestOutput` deltas up to one that is finished, or up to a `Failure`."""
+
+    request_id: Annotated[str, Field(max_length=MAX_ID_LENGTH)]
+    prompt: list[StrictInt] | str | Chat
+    params: SamplingParams = field(default_factory=SamplingParams)
+    timeout: Annotated[float, Field(gt=0)] | None = None
+
+
+@dataclass(frozen=True)
+class AbortRequest:
+    request_id: str
+
+
+@dataclass(frozen=True)
+class FlushCache:
+    pass
+
+
+@dataclass(frozen=True)
+class GetHealth:
+    pass
+
+
+@dataclass(frozen=True)
+class GetStats:
+    pass
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str  # The name of a class in `errors`.
+    message: str
+
+    @classmethod
+    def of(cls, error: EngineError) -> "Failure":
+        # A message may quote the input, and a lone surrogate in it could not be sent.
+        return cls(type(error).__name__, str(error).encode(errors="backslashreplace").decode())
+
+    def exception(self) -> EngineError:
+        return BY_NAME.get(self.error, EngineError)(self.message)
+
+
+Call = Generate | AbortRequest | FlushCache | GetHealth | GetStats
+Reply = RequestOutput | HealthStatus | EngineStats | Done | Failure
+
+
+def is_final(reply: Reply) -> bool:
+    return not isinstance(reply, RequestOutput) or reply.finished

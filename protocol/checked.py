@@ -1,0 +1,31 @@
+"""Validation of what users write, with errors that name the field."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from vsgl.protocol.errors import InvalidRequestError
+
+
+class Checked(BaseModel):
+    """A frozen record in which `None` means the same as leaving the field out."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise invalid(error) from None
+
+
+def invalid(error: ValidationError) -> InvalidRequestError:
+    """Say in one line what is wrong. Of a union's complaints, the deepest is about what the user meant."""
+    problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
+    field = problem["loc"][0] if problem["loc"] else "message"
+    if problem["type"] == "value_error":
+        return InvalidRequestError(f"{field!s:.80}: {problem['ctx']['error']}")
+    if problem["type"] == "extra_forbidden":
+        return InvalidRequestError(f"unknown field {field!a:.80}")
+    value = "" if problem["type"] == "missing" else f", got {problem['input']!a:.80}"
+    return InvalidRequestError(f"{field!s:.80}: {problem['msg']}{value}")

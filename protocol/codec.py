@@ -1,0 +1,47 @@
+"""Messages as bytes: a msgpack map of the fields, with the class's name under "type"."""
+
+from functools import cache
+from typing import Any, get_args
+
+import msgpack
+from pydantic import TypeAdapter, ValidationError
+
+from vsgl.protocol.checked import invalid
+from vsgl.protocol.errors import InvalidRequestError
+
+
+def encode(message: object) -> bytes:
+    try:
+        return bytes(msgpack.packb({"type": type(message).__name__, **vars(message)}, default=_plain))
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"text holds the lone surrogate {error.object[error.start]!a}") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+
+
+def decode(data: bytes, kinds: Any) -> Any:
+    """Read and validate a message whose class is `kinds`, or is in that union."""
+    try:
+        fields = msgpack.unpackb(data, strict_map_key=False)
+        adapter = _adapters(kinds)[fields.pop("type")]
+    except (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException):
+        raise InvalidRequestError(
+            f"expected a msgpack map whose type is one of {', '.join(_adapters(kinds))}"
+        ) from None
+    try:
+        return adapter.validate_python(fields)
+    except ValidationError as error:
+        raise invalid(error) from None
+
+
+@cache
+def _adapters(kinds: Any) -> dict[str, TypeAdapter[Any]]:
+    return {kind.__name__: TypeAdapter(kind) for kind in get_args(kinds) or [kinds]}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # Token ids often come as numpy or torch values.
+        return value.tolist()
+    if hasattr(value, "__dict__"):
+        return vars(value)
+    raise TypeError(f"{value!a:.80} is out of range, or is not plain data")

@@ -1,0 +1,58 @@
+"""The engine's settings. Each flag, `Engine` keyword, help text and check comes from a field here."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from vsgl.protocol.checked import Checked
+
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+DEFAULT_PORT = 30000
+PAGE_SIZE = 16  # Tokens in a page of KV.
+
+
+class EngineConfig(Checked):
+    model: str = Field(default=DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        default="auto", description="auto picks cuda when there is a GPU for each rank"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="auto keeps the checkpoint's weights and stores 16-bit KV; float32 stores fp32 KV"
+    )
+    backend: Literal["auto", "torch", "cpu"] = Field(
+        default="auto", description="the kernels; auto picks cpu on a CPU and torch elsewhere"
+    )
+    threads: int | None = Field(
+        default=None, ge=1, description="compute threads in all (default: the cores that affinity and quota allow)"
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="how much to log")
+
+    host: str = Field(default="127.0.0.1", description="the address that HTTP listens on")
+    port: int | None = Field(default=None, ge=0, le=65535, description="the HTTP port; 0 picks a free one")
+    endpoint: str | None = Field(
+        default=None, description="the ZMQ address for clients (default: an ipc:// path named after the port)"
+    )
+
+    context_length: int | None = Field(
+        default=None, ge=2, description="the most tokens in a prompt and its output (default: the model's)"
+    )
+    kv_cache_tokens: int | None = Field(
+        default=None, ge=PAGE_SIZE, description="the size of the KV pool (default: half of the free memory)"
+    )
+    max_cache_tokens: int | None = Field(
+        default=None, ge=0, description="the most KV that the radix tree keeps for later (default: the whole pool)"
+    )
+    chunked_prefill_size: int = Field(default=8192, ge=1, description="the most tokens in a step")
+    step_target_ms: float = Field(
+        default=1000, ge=0, description="cut prefill chunks to about this long; 0 turns that off"
+    )
+    schedule_policy: Literal["lpm", "fcfs"] = Field(
+        default="lpm", description="who goes next: the longest cached prefix, or the first to come"
+    )
+    disable_radix_cache: bool = Field(default=False, description="never reuse KV between requests")
+
+    max_concurrent: int = Field(default=64, ge=1, description="the most requests that run at once")
+    max_queue_size: int = Field(default=256, ge=0, description="how many more may wait before new ones are refused")
+    request_timeout: float | None = Field(
+        default=None, gt=0, description="seconds after which a request is stopped (default: never)"
+    )

@@ -1,0 +1,192 @@
+"""The messages between the engine's own processes.
+
+Behind the tokenizer process a request is one choice, made of token ids, and is known by an integer.
+"""
+
+from dataclasses import dataclass, field
+
+from vsgl.protocol.outputs import FinishReason
+from vsgl.protocol.status import EngineState, ProcessInfo
+
+# Tokenizer process to scheduler
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`SamplingParams` for one choice, with every default filled in."""
+
+    max_tokens: int
+    vocab_size: int  # The tokenizer's. The model's spare rows past it are never chosen.
+    stop_ids: list[int] = field(default_factory=list)
+    min_tokens: int = 0
+    seed: int = 0
+    choice: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Submit:
+    """All that is needed to start a request, or to go on with it from where it was."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    output: list[int] = field(default_factory=list)
+    scored: int = 0  # How many prompt logprobs have been delivered.
+
+
+@dataclass(frozen=True)
+class Abort:
+    id: int
+
+
+@dataclass(frozen=True)
+class Flush:
+    pass
+
+
+ToScheduler = Submit | Abort | Flush
+
+# Scheduler to workers, and back
+
+
+@dataclass(frozen=True)
+class Row:
+    """Some new tokens of one request."""
+
+    id: int
+    start: int  # The position of the first token. All KV before it is in the pages.
+    tokens: list[int]
+    pages: list[int]
+    sample: bool  # Whether these tokens reach the request's end, so that the next can be chosen.
+    block: int = 1  # A token sees to the end of its block of this many positions: 1 is causal.
+
+
+@dataclass(frozen=True)
+class Step:
+    rows: list[Row]
+    joined: list[Submit] = field(default_factory=list)  # Requests that start or resume in this step.
+    left: list[int] = field(default_factory=list)  # Requests to forget first.
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's logprob, and the likeliest (token, logprob) pairs at its position."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a step did for one request. The worker gives the tokens, and the scheduler says if they end it."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    error: str | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class StepResult:
+    rows: list[Progress]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a worker has loaded. Its first message."""
+
+    device: str
+    backend: str
+    threads: int
+    vocab_rows: int
+    context_length: int
+    pages: int
+
+
+FromWorker = ModelInfo | StepResult
+
+# Scheduler to tokenizer process
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A request has started to run."""
+
+    id: int
+    cached_tokens: int
+    time: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """How full the scheduler is."""
+
+    running: int = 0
+    pages_total: int = 0
+    pages_free: int = 0
+    pages_cached: int = 0
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """All that has happened since the last one."""
+
+    load: Load
+    admissions: list[Admission] = field(default_factory=list)
+    progress: list[Progress] = field(default_factory=list)
+    preemptions: int = 0
+    flushes: int = 0
+
+
+# Launcher to tokenizer process
+
+
+@dataclass(frozen=True)
+class Status:
+    """The launcher's view of the engine, sent whenever it changes."""
+
+    state: EngineState
+    start_time: float
+    processes: list[ProcessInfo] = field(default_factory=list)
+    model: ModelInfo | None = None  # Set while a scheduler is there to take requests.
+    last_error: str | None = None
+
+
+ToTokenizer = TokenBatch | Status
+
+# Any child to launcher
+
+
+@dataclass(frozen=True)
+class Acknowledged:
+    """The tokenizer process now acts on this state."""
+
+    state: EngineState
+
+
+@dataclass(frozen=True)
+class Drained:
+    """No request is open any more."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A child's last words."""
+
+    error: str  # The name of a class in `errors`.
+    message: str
+
+
+ToLauncher = ModelInfo | Acknowledged | Drained | Failed

@@ -1,0 +1,64 @@
+"""What the engine says about itself."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any, Literal
+
+Role = Literal["tokenizer", "scheduler", "worker"]
+
+
+class EngineState(StrEnum):
+    UNINITIALIZED = "uninitialized"
+    LOADING = "loading"
+    READY = "ready"
+    DRAINING = "draining"
+    SHUTDOWN = "shutdown"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    role: Role
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class HealthStatus:
+    status: Literal["healthy", "degraded", "unhealthy"]
+    state: EngineState
+    model_loaded: bool
+    device: str | None
+    queue_size: int
+    queue_capacity: int
+    max_concurrent: int
+    uptime_seconds: float
+    last_error: str | None
+    processes: list[ProcessInfo]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    requests_processed: int
+    requests_failed: int
+    requests_timeout: int
+    requests_aborted: int
+    requests_running: int
+    current_queue_size: int
+    tokens_generated: int
+    prompt_tokens: int
+    cached_tokens: int
+    cache_hit_rate: float
+    total_latency_ms: float
+    pages_total: int
+    pages_free: int
+    pages_cached: int
+    preemptions: int
+    uptime_seconds: float
+    start_time: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
