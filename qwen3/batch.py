@@ -1,0 +1,46 @@
+"""A step's rows as flat index arrays, with no padding: what the model and the kernels read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vsgl.protocol.config import PAGE_SIZE
+from vsgl.protocol.messages import Row
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    # One entry a token.
+    tokens: Indices
+    positions: Indices
+    slots: Indices  # Where its K and V go: page * PAGE_SIZE + offset.
+    visible: Indices  # How many of its request's positions it attends to.
+    # Row r has tokens[bounds[r]:bounds[r + 1]] and pages[page_bounds[r]:page_bounds[r + 1]].
+    bounds: Indices
+    pages: Indices
+    page_bounds: Indices
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Batch":
+        positions, slots, visible = [], [], []
+        for row in rows:
+            end = row.start + len(row.tokens)
+            for position in range(row.start, end):
+                positions.append(position)
+                slots.append(row.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+                visible.append(min(end, (position // row.block + 1) * row.block))
+        columns = (
+            chain.from_iterable(row.tokens for row in rows),
+            positions,
+            slots,
+            visible,
+            accumulate((len(row.tokens) for row in rows), initial=0),
+            chain.from_iterable(row.pages for row in rows),
+            accumulate((len(row.pages) for row in rows), initial=0),
+        )
+        return cls(*(np.fromiter(column, np.int64) for column in columns))

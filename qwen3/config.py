@@ -1,0 +1,95 @@
+"""A checkpoint's `config.json`, read into the few numbers that the decoder needs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from vsgl.protocol.checked import invalid
+from vsgl.protocol.errors import ModelLoadError
+from vsgl.qwen3.rope import Rope
+
+
+@dataclass(frozen=True)
+class Family:
+    """What tells one `model_type` from another."""
+
+    qk_norm: bool
+    head_dim: int | None = None  # Where the config names none. None means hidden / heads.
+
+
+FAMILIES = {
+    "qwen3": Family(qk_norm=True, head_dim=128),
+    "llama": Family(qk_norm=False),
+}
+
+# Switches that the decoder does not have, with the value that they must hold.
+FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
+
+
+class ModelConfig(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    family: Family
+    rope: Rope
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: int = Field(gt=0, multiple_of=2)
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    dtype: str = Field(default="float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
+
+    @property
+    def context_length(self) -> int:
+        # A config that opts in to YaRN often keeps its old `max_position_embeddings`.
+        stretched = self.rope.factor * self.rope.original_max_position_embeddings
+        return max(self.max_position_embeddings, int(stretched) if self.rope.rope_type == "yarn" else 0)
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    try:
+        config = ModelConfig.model_validate(_normalize(json.loads(path.read_bytes())))
+    except ValidationError as error:
+        raise ModelLoadError(f"{path}: {invalid(error)}") from None
+    except KeyError as error:
+        raise ModelLoadError(f"{path} has no {error}") from None
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ModelLoadError(f"{path}: {error}") from None
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ModelLoadError(f"{path}: num_key_value_heads does not divide num_attention_heads")
+    return config
+
+
+def _normalize(raw: dict[str, Any]) -> dict[str, Any]:
+    """Refuse what the decoder cannot run, and bring the published and the re-saved spelling to one."""
+    raw = {key: value for key, value in raw.items() if value is not None}
+    if (family := FAMILIES.get(raw["model_type"])) is None:
+        raise ValueError(f"model_type {raw['model_type']!r} is not supported; vsgl runs {', '.join(FAMILIES)}")
+    if "quantization_config" in raw:
+        method = raw["quantization_config"].get("quant_method")
+        raise ValueError(f"quant_method {method!r} is not supported; use the unquantised checkpoint")
+    for key, value in FIXED.items():
+        if raw.get(key, value) != value:
+            raise ValueError(f"{key} {raw[key]!r} is not supported; it must be {value!r}")
+    rope = {
+        "rope_theta": raw.get("rope_theta", 10000.0),
+        "original_max_position_embeddings": raw["max_position_embeddings"],
+        **raw.get("rope_parameters", {}),
+        **raw.get("rope_scaling", {}),
+    }
+    heads = raw["num_attention_heads"]
+    return {
+        "num_key_value_heads": heads,
+        "head_dim": family.head_dim or raw["hidden_size"] // max(1, heads),
+        **raw,
+        "family": family,
+        "rope": {key: value for key, value in rope.items() if value is not None},
+    }

@@ -1,0 +1,63 @@
+"""The few operations that the model is made of. A backend implements them; the model knows no backend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from vsgl.qwen3.batch import Batch, Indices
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A token's fused QKV is its query heads, then its key heads, then as many value heads."""
+
+    query: int
+    kv: int
+    dim: int
+
+
+class Matrix(Protocol):
+    """A weight of [outputs, inputs], stored as its backend likes."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]"""
+
+    def rows(self, ids: Indices) -> Tensor:
+        """Look rows up, as an embedding does: [len(ids), inputs]."""
+
+
+# (layer, qkv) -> [tokens, query heads * dim]. Stores the tokens' K and V, then attends over the cache.
+Attend = Callable[[int, Tensor], Tensor]
+
+
+class KVCache(Protocol):
+    def plan(self, batch: Batch) -> Attend:
+        """Prepare, once a step, what every layer's attention needs."""
+
+
+class Kernels(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def kv_dtype(self) -> torch.dtype: ...
+
+    def matrix(self, weight: Tensor) -> Matrix: ...
+
+    def kv_cache(self, layers: int, pages: int, heads: Heads) -> KVCache:
+        """A pool whose memory is not touched until pages are written."""
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """RMSNorm over the last axis. The weight is fp32."""
+
+    def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+        """RMSNorm each query and key head with `norms` [2, dim], if given, then rotate it. May work in place.
+
+        `rotation` is [tokens, dim] in fp32: the cosines, then the sines.
+        """
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """[tokens, 2 * width], gate then up -> silu(gate) * up"""

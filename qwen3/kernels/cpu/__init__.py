@@ -1,0 +1,40 @@
+"""The `cpu` backend: numba kernels that keep weights in 16 bits and compute in fp32.
+
+Every sum runs in an order that its position alone fixes. So a token's result has the same bits
+whatever else is in the batch, however its prompt was chunked, and on any number of threads.
+
+Read `simd`, then `tile`, then `linear` and `attention`, which are both made of that one tile.
+"""
+
+import sys
+
+import numba
+import torch
+from torch import Tensor
+
+from vsgl.qwen3.kernels import Heads
+from vsgl.qwen3.kernels.cpu import pointwise
+from vsgl.qwen3.kernels.cpu.attention import PagedCache
+from vsgl.qwen3.kernels.cpu.linear import PackedMatrix
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    norm = staticmethod(pointwise.norm)
+    rope = staticmethod(pointwise.rope)
+    swiglu = staticmethod(pointwise.swiglu)
+
+    def __init__(self, threads: int, weight_dtype: torch.dtype | None, kv_dtype: torch.dtype) -> None:
+        """Weights keep the checkpoint's type if `weight_dtype` is None."""
+        if sys.platform == "darwin":  # Two OpenMP runtimes in one process, torch's and numba's, can crash there.
+            numba.config.THREADING_LAYER = "workqueue"
+        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.threads)
+        torch.set_num_threads(1)
+        self.weight_dtype, self.kv_dtype = weight_dtype, kv_dtype
+
+    def matrix(self, weight: Tensor) -> PackedMatrix:
+        return PackedMatrix(weight.to(self.weight_dtype or weight.dtype), self.threads)
+
+    def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
+        return PagedCache(layers, pages, heads, self.kv_dtype, self.threads)

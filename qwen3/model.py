@@ -1,0 +1,85 @@
+"""The Qwen3 decoder. Without its QK-norm it is Llama."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vsgl.qwen3.batch import Batch
+from vsgl.qwen3.kernels import Attend, Heads, Kernels, KVCache, Matrix
+from vsgl.qwen3.rope import Rotation
+
+
+@dataclass(frozen=True)
+class Norm:
+    kernels: Kernels
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.norm(x, self.weight, self.eps)
+
+
+@dataclass(frozen=True)
+class Attention:
+    kernels: Kernels
+    layer: int
+    heads: Heads
+    qkv: Matrix
+    qk_norms: Tensor | None  # [2, head dim]
+    eps: float
+    out: Matrix
+
+    def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+        qkv = self.qkv(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
+        qkv = self.kernels.rope(qkv, self.heads, rotation, self.qk_norms, self.eps)
+        return self.out(attend(self.layer, qkv))
+
+
+@dataclass(frozen=True)
+class Mlp:
+    kernels: Kernels
+    gate_up: Matrix
+    down: Matrix
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.kernels.swiglu(self.gate_up(x)))
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: Mlp
+
+    def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:  # x: [tokens, hidden]
+        x = x + self.attention(self.attention_norm(x), rotation, attend)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+@dataclass(frozen=True)
+class Decoder:
+    kernels: Kernels
+    heads: Heads
+    rotation: Rotation
+    embedding: Matrix
+    layers: list[Layer]
+    norm: Norm
+    head: Matrix
+
+    def new_cache(self, pages: int) -> KVCache:
+        return self.kernels.kv_cache(len(self.layers), pages, self.heads)
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
+        """The last layer's output for every token: [tokens, hidden]."""
+        rotation, attend = self.rotation(batch.positions).to(self.kernels.device), cache.plan(batch)
+        x = self.embedding.rows(batch.tokens)
+        for layer in self.layers:
+            x = layer(x, rotation, attend)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[tokens, vocabulary]. Apart from `forward`, since few tokens need it and it is a quarter of a small model."""
+        return self.head(self.norm(x))
