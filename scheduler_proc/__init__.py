@@ -1,0 +1,1 @@
+"""The scheduler process: what runs next, on which pages."""

@@ -1,0 +1,174 @@
+"""Continuous batching: `plan` chooses a step's rows and gives them pages, and `commit` takes in the result.
+
+Every page is free, owned by one running request, or in the radix tree.
+"""
+
+import itertools
+import math
+import time
+from bisect import insort
+from dataclasses import replace
+from operator import attrgetter
+
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.protocol.messages import (
+    Abort,
+    Admission,
+    Flush,
+    Load,
+    Progress,
+    Row,
+    Step,
+    StepResult,
+    Submit,
+    TokenBatch,
+    ToScheduler,
+)
+from vsgl.scheduler_proc.budget import TokenBudget
+from vsgl.scheduler_proc.pages import PagePool
+from vsgl.scheduler_proc.policy import POLICIES
+from vsgl.scheduler_proc.radix import RadixTree
+from vsgl.scheduler_proc.request import Request
+
+BY_ARRIVAL = attrgetter("arrival")
+
+
+class Scheduler:
+    """Messages are received between steps, never between `plan` and `commit`."""
+
+    def __init__(self, config: EngineConfig, pages: int) -> None:
+        self.max_running = config.max_concurrent
+        self.caching = not config.disable_radix_cache
+        self.max_cached = pages if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
+        self.policy = POLICIES[config.schedule_policy if self.caching else "fcfs"]()
+        self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000)
+        self.pool = PagePool(pages)
+        self.tree = RadixTree(self.pool)
+        self.requests: dict[int, Request] = {}
+        self.waiting: list[Request] = []  # Both in order of arrival.
+        self.running: list[Request] = []
+        self.arrivals = itertools.count()
+        # News for the workers, and for the tokenizer process.
+        self.left: list[int] = []
+        self.admissions: list[Admission] = []
+        self.progress: list[Progress] = []
+        self.preemptions = self.flushes = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self.requests and not self.left
+
+    def receive(self, message: ToScheduler) -> None:
+        match message:
+            case Submit():
+                self.requests[message.id] = Request(message, next(self.arrivals), self.tree.root)
+                self.waiting.append(self.requests[message.id])
+            case Abort():
+                if request := self.requests.pop(message.id, None):
+                    if request in self.running:
+                        self._stop(request)
+                    else:
+                        self.waiting.remove(request)
+            case Flush():
+                self.tree.evict(self.tree.size)
+                self.flushes += 1
+
+    def plan(self) -> Step | None:
+        budget = self.budget.prefill(decoding=sum(request.pending == 1 for request in self.running))
+        rows: list[Row] = []
+        preempted = False
+        while len(rows) < len(self.running):
+            request = self.running[len(rows)]
+            # A prefill that gets no budget still gets a token, so every running request has a row.
+            count = max(1, min(request.pending, budget))
+            if self._pages_short(request, count) > self._obtainable():
+                self._preempt(self.running[-1])  # The newest, which may be this one. So the oldest always ends.
+                preempted = True
+                continue
+            budget -= count if request.pending > 1 else 0
+            rows.append(self._row(request, count))
+
+        joined: list[Submit] = []
+        if self.waiting and not preempted and budget > 0 and len(self.running) < self.max_running:
+            for request in self.waiting:
+                self._match(request)
+            for request in self.policy.order(tuple(self.waiting), tuple(self.running)):
+                if budget <= 0 or len(self.running) == self.max_running or not self._admit(request):
+                    break
+                joined.append(request.resumed())
+                rows.append(self._row(request, min(request.pending, budget)))
+                budget -= len(rows[-1].tokens)
+
+        left, self.left = self.left, []
+        return Step(rows, joined, left) if rows or left else None
+
+    def commit(self, step: Step, result: StepResult, seconds: float) -> None:
+        self.budget.record(sum(len(row.tokens) for row in step.rows), seconds)
+        for row, progress in zip(step.rows, result.rows, strict=True):
+            request = self.requests[row.id]
+            reason = request.advance(len(row.tokens), progress)
+            if self.caching and not progress.error:
+                self._share(request)
+            if reason or progress.error:
+                self._stop(self.requests.pop(row.id))
+            if reason or progress.error or progress.tokens or progress.prompt_scores:
+                self.progress.append(replace(progress, finish_reason=reason) if reason else progress)
+
+    def report(self) -> TokenBatch:
+        load = Load(len(self.running), self.pool.total, self.pool.free, self.tree.size)
+        batch = TokenBatch(load, self.admissions, self.progress, self.preemptions, self.flushes)
+        self.admissions, self.progress, self.preemptions, self.flushes = [], [], 0, 0
+        return batch
+
+    def _obtainable(self) -> int:
+        return self.pool.free + len(self.tree.unlocked)
+
+    def _pages_short(self, request: Request, count: int) -> int:
+        return math.ceil((request.computed + count) / PAGE_SIZE) - len(request.pages)
+
+    def _row(self, request: Request, count: int) -> Row:
+        short = self._pages_short(request, count)
+        self.tree.evict(short - self.pool.free)
+        request.pages += [self.pool.take() for _ in range(short)]
+        tokens = request.tokens[request.computed : request.computed + count]
+        sample = count == request.pending and request.room > 0
+        return Row(request.id, request.computed, tokens, list(request.pages), sample)
+
+    def _match(self, request: Request) -> None:
+        request.prefix = self.tree.match(request.tokens, request.reusable, request.prefix)
+
+    def _admit(self, request: Request) -> bool:
+        """Start a request if all that it has so far fits, with a page to spare for each one that is running."""
+        self._match(request)  # Rows planned since the last match may have evicted some of it.
+        path = list(request.prefix.path())
+        needed = math.ceil(len(request.tokens) / PAGE_SIZE) - sum(node.locks > 0 for node in path)
+        if needed + len(self.running) > self._obtainable():
+            return False
+        self.tree.lock(request.prefix)
+        request.pages, request.computed = [node.page for node in reversed(path)], request.prefix.length
+        for earlier in self.waiting[: self.waiting.index(request)]:
+            earlier.overtaken += 1
+        self.waiting.remove(request)
+        insort(self.running, request, key=BY_ARRIVAL)
+        self.admissions.append(Admission(request.id, request.computed, time.time()))
+        return True
+
+    def _share(self, request: Request) -> None:
+        """Move the pages that a step has filled into the tree, where other requests can use them at once."""
+        for index in range(request.prefix.length // PAGE_SIZE, request.computed // PAGE_SIZE):
+            request.prefix = self.tree.extend(request.prefix, request.tokens, request.pages[index])
+            request.pages[index] = request.prefix.page
+        self.tree.evict(self.tree.size - self.max_cached)
+
+    def _stop(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pool.release(*request.pages[request.prefix.length // PAGE_SIZE :])
+        self.tree.unlock(request.prefix)
+        self.tree.evict(self.tree.size - self.max_cached)
+        request.pages, request.computed = [], 0
+        self.left.append(request.id)
+
+    def _preempt(self, request: Request) -> None:
+        self._stop(request)
+        insort(self.waiting, request, key=BY_ARRIVAL)
+        self.preemptions += 1
