@@ -1,0 +1,1 @@
+"""Starting the processes, watching them, and serving HTTP."""

@@ -1,0 +1,58 @@
+"""Claiming the HTTP port and the ZMQ endpoint, so that a clash is refused before the model loads."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from vsgl.protocol.errors import EngineError, InvalidRequestError
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise EngineError(f"cannot listen on {host}:{port}: {reason}; choose another --host or {flag}") from None
+
+
+@contextmanager
+def claim_endpoint(endpoint: str) -> Iterator[None]:
+    if endpoint.startswith("ipc://"):
+        with _claim_path(Path(endpoint.removeprefix("ipc://"))):
+            yield
+        return
+    address = urlsplit(endpoint)
+    if address.scheme != "tcp" or address.hostname != "127.0.0.1" or not address.netloc.rpartition(":")[2].isdigit():
+        raise InvalidRequestError(
+            f"endpoint must be ipc://PATH or tcp://127.0.0.1:PORT, since it has no authentication; got {endpoint!r}"
+        )
+    listen(address.hostname, int(address.netloc.rpartition(":")[2]), "--endpoint").close()
+    yield
+
+
+@contextmanager
+def _claim_path(path: Path) -> Iterator[None]:
+    """ZMQ would take a live path from its owner without a word. The lock ends with its process, however that ends."""
+    if path.exists() and not path.is_socket():
+        raise EngineError(f"cannot listen at ipc://{path}: that would replace a file")
+    try:
+        lock = Path(f"{path}.lock").open("a")  # noqa: SIM115
+    except OSError as error:
+        raise EngineError(f"cannot listen at ipc://{path}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # If its last owner removed the file just now, a third engine could lock a new one of that name.
+            os.stat(lock.name)
+        except OSError:
+            raise EngineError(f"another engine is using ipc://{path}; choose another --endpoint") from None
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+            Path(lock.name).unlink(missing_ok=True)

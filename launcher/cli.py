@@ -1,0 +1,54 @@
+"""`vsgl-launch`: serve a model until Ctrl-C."""
+
+import argparse
+import signal
+import sys
+from contextlib import suppress
+from typing import Any, Literal, get_args, get_origin
+
+from vsgl.launcher.server import DRAIN_SECONDS, Server
+from vsgl.protocol.child import log
+from vsgl.protocol.config import DEFAULT_PORT, EngineConfig
+from vsgl.protocol.errors import EngineError, InvalidRequestError
+
+
+def parse_flags(arguments: list[str] | None = None) -> EngineConfig:
+    parser = argparse.ArgumentParser(
+        prog="vsgl-launch", description="Serve a model over HTTP (OpenAI's API) and ZMQ.", allow_abbrev=False
+    )
+    for name, field in EngineConfig.model_fields.items():
+        default = DEFAULT_PORT if name == "port" else field.default
+        options: dict[str, Any] = {"default": default, "help": field.description}
+        if field.annotation is bool:
+            options["action"] = "store_true"
+        elif default is not None:
+            options["help"] += " (default: %(default)s)"
+        if get_origin(field.annotation) is Literal:
+            options["choices"] = get_args(field.annotation)
+        parser.add_argument(_flag(name), **options)
+    try:
+        return EngineConfig(**vars(parser.parse_args(arguments)))
+    except InvalidRequestError as error:
+        name, _, problem = str(error).partition(":")
+        parser.exit(2, f"vsgl-launch: error: {_flag(name)}:{problem}\n")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def main() -> None:
+    server = Server(parse_flags())
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    try:
+        server.start(findable=True)
+        while True:
+            signal.pause()
+    except EngineError as error:
+        sys.exit(f"vsgl-launch: error: {error}")
+    except KeyboardInterrupt:
+        with suppress(KeyboardInterrupt):
+            log.info("stopping; open requests have %g s to finish, or press Ctrl-C again", DRAIN_SECONDS)
+            server.stop()
+    sys.exit(1 if server.supervisor and server.supervisor.error else 0)

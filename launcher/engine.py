@@ -1,0 +1,45 @@
+"""An engine inside a Python program."""
+
+import os
+import weakref
+from typing import Any
+
+from vsgl.launcher.server import DRAIN_SECONDS, Server
+from vsgl.protocol.client import Client
+from vsgl.protocol.config import DEFAULT_MODEL, EngineConfig
+from vsgl.protocol.status import EngineState, HealthStatus
+
+
+class Engine(Client):
+    """Starts the processes, waits until they are ready, and is a `Client` of them.
+
+    The keywords are `vsgl-launch`'s flags, with underscores. It serves HTTP only when given a `port`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        self._server = Server(EngineConfig(model=os.fspath(model), **settings))
+        self._server.start()
+        weakref.finalize(self, self._server.stop, 0)
+        super().__init__(self._server.endpoint)
+
+    @property
+    def state(self) -> EngineState:
+        return self._server.status.state
+
+    @property
+    def port(self) -> int | None:
+        """The HTTP port, if there is one."""
+        return self._server.port
+
+    def get_health(self) -> HealthStatus:
+        return self._server.health()
+
+    def shutdown(self, timeout: float = DRAIN_SECONDS) -> None:
+        """Refuse new requests, let the open ones finish for up to `timeout` seconds, and end the processes."""
+        try:
+            self._server.stop(timeout)
+        finally:
+            super().close()
+
+    def close(self) -> None:
+        self.shutdown()

@@ -1,0 +1,54 @@
+"""Finding a model: a folder as it is, or a download from the Hugging Face hub."""
+
+import json
+from pathlib import Path
+
+from vsgl.protocol.errors import ModelLoadError
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja", INDEX]
+
+
+def fetch(model: str) -> Path:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").exists():
+            raise _cannot(model, "that folder has no config.json")
+        return folder.resolve()
+    if folder.exists():
+        raise _cannot(model, "that is a file; give a folder of config.json, tokenizer.json and .safetensors files")
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise _cannot(model, "there is no such folder")
+    try:
+        return _download(model)
+    except Exception as error:  # The hub's client, its HTTP library and the disk each have errors of their own.
+        raise _cannot(
+            model, f"it is not a folder, and the Hugging Face hub did not supply it ({_gist(error)})"
+        ) from None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and a folder needs neither.
+
+    folder = Path(snapshot_download(name, allow_patterns=SMALL_FILES))
+    files = {"model.safetensors"}
+    if (folder / INDEX).exists():
+        files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    for file in sorted(files):  # One at a time on this thread, where Ctrl-C can stop it.
+        hf_hub_download(name, file, revision=folder.name)
+    return folder
+
+
+def _gist(error: BaseException) -> str:
+    """The first line of the innermost error, which names the status code or the network's fault."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{str(error).strip() or type(error).__name__}".splitlines()[0][:200]
+
+
+def _cannot(model: str, reason: str) -> ModelLoadError:
+    advice = f"To try a small model: vsgl-launch --model {SMALL_MODEL}"
+    if model == SMALL_MODEL:
+        advice = "Check the network, or give a folder: vsgl-launch --model FOLDER"
+    return ModelLoadError(f"cannot load {model}: {reason}.\n{advice}")

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API, a plain client of the ZMQ endpoint."""

@@ -1,0 +1,45 @@
+"""Running an HTTP request's prompts side by side, for as long as its caller is there."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from fastapi import Request
+
+from vsgl.protocol.errors import EngineError, InvalidRequestError
+from vsgl.protocol.outputs import RequestOutput
+
+_watchers: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
+
+
+async def merge(
+    request: Request, streams: Sequence[AsyncIterator[RequestOutput]]
+) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+    """Yield (which stream, delta) as they come. An error in one stream, or a disconnect, aborts them all."""
+    events: asyncio.Queue[tuple[int, RequestOutput] | EngineError] = asyncio.Queue()
+
+    async def pump(index: int) -> None:
+        try:
+            async for delta in streams[index]:
+                events.put_nowait((index, delta))
+        except EngineError as error:
+            events.put_nowait(error)
+
+    async def watch() -> None:
+        pumps = [asyncio.create_task(pump(index)) for index in range(len(streams))]
+        # The server also says this once the response is complete, so nothing outlives the request.
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        for task in pumps:
+            task.cancel()
+        events.put_nowait(InvalidRequestError("the client disconnected"))
+
+    watcher = asyncio.create_task(watch())
+    _watchers.add(watcher)
+    watcher.add_done_callback(_watchers.discard)
+    unfinished = len(streams)
+    while unfinished:
+        item = await events.get()
+        if isinstance(item, EngineError):
+            raise item
+        unfinished -= item[1].finished
+        yield item

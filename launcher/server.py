@@ -1,0 +1,94 @@
+"""One running engine and all that it holds: addresses, child processes and the HTTP server."""
+
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+from vsgl.launcher.claims import claim_endpoint, listen
+from vsgl.launcher.fetch import fetch
+from vsgl.launcher.supervisor import Supervisor
+from vsgl.protocol.addresses import port_endpoint, user_folder
+from vsgl.protocol.child import Orders, log, start_logging
+from vsgl.protocol.client import Client
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.protocol.errors import EngineUnavailableError
+from vsgl.protocol.health import assess
+from vsgl.protocol.messages import Status
+from vsgl.protocol.status import EngineState, HealthStatus
+
+DRAIN_SECONDS = 30.0
+
+
+class Server:
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.port: int | None = None
+        self.supervisor: Supervisor | None = None
+        self._unstarted = Status(EngineState.UNINITIALIZED, time.time())
+        self._held = ExitStack()
+        self._releasing = threading.RLock()
+
+    @property
+    def status(self) -> Status:
+        return self.supervisor.status if self.supervisor else self._unstarted
+
+    def start(self, findable: bool = False) -> None:
+        """Return once it is READY. If `findable`, the endpoint is the one that `Client(port=...)` looks for."""
+        try:
+            self._start(findable)
+        except BaseException:
+            self.stop(0)
+            raise
+
+    def stop(self, timeout: float = DRAIN_SECONDS) -> None:
+        """Refuse new work, give open requests `timeout` seconds, and free everything. Ctrl-C cuts the wait short."""
+        try:
+            if self.supervisor:
+                self.supervisor.stop(timeout)
+        finally:
+            if self.supervisor:
+                self.supervisor.stop(0)
+            with self._releasing:
+                self._held.close()
+
+    def health(self) -> HealthStatus:
+        """Answers in every state, also when the tokenizer process cannot."""
+        status = self.status
+        if status.state not in (EngineState.READY, EngineState.DRAINING):
+            return assess(status, self.config)
+        try:
+            return self.client.get_health()
+        except EngineUnavailableError as error:
+            return replace(assess(self.status, self.config), status="unhealthy", last_error=str(error))
+
+    def _start(self, findable: bool) -> None:
+        config, hold = self.config, self._held.enter_context
+        start_logging(config.log_level)
+        listener = None if config.port is None else hold(listen(config.host, config.port))
+        self.port = listener.getsockname()[1] if listener else None
+        folder = hold(tempfile.TemporaryDirectory(prefix="run-", dir=user_folder(), ignore_cleanup_errors=True))
+        private = f"ipc://{folder}/endpoint"
+        self.endpoint = config.endpoint or (port_endpoint(self.port) if findable and self.port else private)
+        hold(claim_endpoint(self.endpoint))
+        self.client = hold(Client(self.endpoint))
+
+        self._unstarted = replace(self._unstarted, state=EngineState.LOADING)
+        log.info("loading %s", config.model)
+        self.supervisor = Supervisor(Orders(config, str(fetch(config.model)), self.endpoint, folder))
+        if listener:
+            from vsgl.launcher.http.app import serving  # Only here, since FastAPI is slow to import.
+
+            hold(serving(listener, self.client, self.health, config.model))
+        self.supervisor.wait_until_ready()
+        self._log_ready()
+
+    def _log_ready(self) -> None:
+        if model := self.status.model:
+            log.info("device %s, %s kernels, threads: %d", model.device, model.backend, model.threads)
+            log.info(
+                "KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}"
+            )
+        host = f"[{self.config.host}]" if ":" in self.config.host else self.config.host
+        log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)

@@ -1,0 +1,1 @@
+"""The tokenizer process: text, and the life of a request."""

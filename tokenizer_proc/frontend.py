@@ -1,0 +1,187 @@
+"""The life of every request, from a client's call to its one final reply. Knows no sockets."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from vsgl.protocol import calls
+from vsgl.protocol.child import log
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TimeoutError
+from vsgl.protocol.health import assess, unavailable
+from vsgl.protocol.messages import Abort, Flush, Load, ModelInfo, Progress, Status, TokenBatch, ToScheduler
+from vsgl.protocol.status import EngineState
+from vsgl.tokenizer_proc.intake import Intake, Prepared
+from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
+from vsgl.tokenizer_proc.stats import Totals
+
+LONG_PROMPT = 8192  # Characters or ids. A longer one is prepared in the background, so that it stalls no stream.
+
+
+class Links(Protocol):
+    """The frontend's ways out."""
+
+    def reply(self, caller: Caller, reply: calls.Reply) -> None: ...
+
+    def to_scheduler(self, message: ToScheduler) -> None: ...
+
+    def in_background(self, work: Callable[[], Callable[[], None]]) -> None:
+        """Run `work` on another thread, then what it returns on this one."""
+
+
+class Frontend:
+    def __init__(self, config: EngineConfig, intake: Intake, links: Links) -> None:
+        self.config, self.intake, self.links = config, intake, links
+        self.status, self.load, self.totals = Status(EngineState.LOADING, time.time()), Load(), Totals()
+        self.requests: dict[tuple[bytes, str], OpenRequest] = {}  # By client and request id.
+        self.choices: dict[int, Choice] = {}  # Those that the scheduler has, by its id for them.
+        self.flushing: deque[Caller] = deque()
+        self.ids = itertools.count()
+        self.taken = 0  # Places in the queue or the batch: one for each choice of each open request.
+
+    @property
+    def queue_size(self) -> int:
+        waiting = len(self.choices) + sum(r.call.params.n for r in self.requests.values() if not r.choices)
+        return max(0, waiting - self.load.running)
+
+    def on_call(self, caller: Caller, call: calls.Call) -> None:
+        try:
+            match call:
+                case calls.Generate():
+                    self._open(caller, call)
+                case calls.AbortRequest():
+                    if request := self.requests.get((caller.client, call.request_id)):
+                        self._abort(request)
+                    self.links.reply(caller, calls.Done())
+                case calls.FlushCache():
+                    self._ready_model()
+                    self.flushing.append(caller)
+                    self.links.to_scheduler(Flush())
+                case calls.GetHealth():
+                    self.links.reply(caller, assess(self.status, self.config, self.queue_size))
+                case calls.GetStats():
+                    self.links.reply(caller, self.totals.stats(self.status, self.load, self.queue_size))
+        except EngineError as error:
+            self.totals.requests_failed += isinstance(call, calls.Generate)
+            self.links.reply(caller, calls.Failure.of(error))
+
+    def on_tokens(self, batch: TokenBatch) -> None:
+        self.load = batch.load
+        self.totals.preemptions += batch.preemptions
+        for admission in batch.admissions:
+            choice = self.choices.get(admission.id)
+            if choice and choice.request.metrics.scheduled_time is None:
+                choice.request.admit(admission)
+                self.totals.prompt_tokens += len(choice.submit.prompt)
+                self.totals.cached_tokens += admission.cached_tokens
+        for progress in batch.progress:
+            if choice := self.choices.get(progress.id):  # If not, it ended here while the step was running.
+                self._advance(choice, progress)
+        for _ in range(min(batch.flushes, len(self.flushing))):
+            self.links.reply(self.flushing.popleft(), calls.Done())
+
+    def on_status(self, status: Status) -> None:
+        self.status = status
+        if status.state in (EngineState.SHUTDOWN, EngineState.ERROR):
+            for request in list(self.requests.values()):
+                self._fail(request, unavailable(status))
+            while self.flushing:
+                self.links.reply(self.flushing.popleft(), calls.Failure.of(unavailable(status)))
+
+    def drop_client(self, client: bytes) -> None:
+        for request in [request for request in self.requests.values() if request.caller.client == client]:
+            self._abort(request)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        for request in [r for r in self.requests.values() if r.deadline is not None and r.deadline <= now]:
+            self.totals.requests_timeout += 1
+            self._fail(request, TimeoutError(f"the request did not finish within its timeout of {request.timeout:g} s"))
+
+    def _ready_model(self) -> ModelInfo:
+        if self.status.state is not EngineState.READY or self.status.model is None:
+            raise unavailable(self.status)
+        return self.status.model
+
+    def _open(self, caller: Caller, call: calls.Generate) -> None:
+        model, count = self._ready_model(), call.params.n
+        request = OpenRequest(caller, call, call.timeout or self.config.request_timeout)
+        places = self.config.max_concurrent + self.config.max_queue_size
+        if request.key in self.requests:
+            raise InvalidRequestError(f"request id {call.request_id!a} is already in use")
+        if count > places:
+            raise InvalidRequestError(f"n is {count}, but --max-concurrent and --max-queue-size allow {places} in all")
+        if self.taken + count > places:
+            raise QueueFullError(
+                f"the queue is full, with {self.taken} requests open; try again or raise --max-queue-size"
+            )
+        self.requests[request.key] = request
+        self.taken += count
+        if len(str(call.prompt) if isinstance(call.prompt, calls.Chat) else call.prompt) > LONG_PROMPT:
+            self.links.in_background(partial(self._prepare, request, model))
+        else:
+            self._prepare(request, model)()
+
+    def _prepare(self, request: OpenRequest, model: ModelInfo) -> Callable[[], None]:
+        """The slow part of opening a request, which changes nothing. Returns the rest."""
+        if not self._is_open(request):
+            return lambda: None
+        try:
+            return partial(self._submit, request, self.intake.prepare(request.call, model))
+        except EngineError as error:
+            return partial(self._fail, request, error)
+        except Exception as error:  # No input may end this process.
+            log.exception("could not prepare a request")
+            return partial(self._fail, request, GenerationError(f"could not prepare the request: {error!r}"))
+
+    def _is_open(self, request: OpenRequest) -> bool:
+        return self.requests.get(request.key) is request
+
+    def _submit(self, request: OpenRequest, prompt: Prepared) -> None:
+        if self._is_open(request):
+            request.start(prompt, [next(self.ids) for _ in range(request.call.params.n)], self.intake.tokenizer)
+            for choice in request.choices:
+                self.choices[choice.submit.id] = choice
+                self.links.to_scheduler(choice.submit)
+
+    def _advance(self, choice: Choice, progress: Progress) -> None:
+        request = choice.request
+        if progress.error:
+            self._fail(request, GenerationError(progress.error))
+            return
+        piece = choice.advance(progress)
+        self.totals.tokens_generated += len(piece.token_ids)
+        request.add(piece)
+        if choice.finish_reason:
+            del self.choices[progress.id]
+            if not progress.finish_reason:  # A stop string, which only this process can see.
+                self.links.to_scheduler(Abort(progress.id))
+        if delta := request.take_delta():
+            self.links.reply(request.caller, delta)
+        if request.finished:
+            self.totals.requests_processed += 1
+            self.totals.total_latency_ms += 1000 * (time.time() - request.metrics.arrival_time)
+            self._close(request)
+
+    def _abort(self, request: OpenRequest) -> None:
+        self.totals.requests_aborted += 1
+        request.abort()
+        self._close(request)
+        if delta := request.take_delta():
+            self.links.reply(request.caller, delta)
+
+    def _fail(self, request: OpenRequest, error: EngineError) -> None:
+        if self._is_open(request):
+            self.totals.requests_failed += 1
+            self._close(request)
+            self.links.reply(request.caller, calls.Failure.of(error))
+
+    def _close(self, request: OpenRequest) -> None:
+        del self.requests[request.key]
+        self.taken -= request.call.params.n
+        for choice in request.choices:
+            if self.choices.pop(choice.submit.id, None):
+                self.links.to_scheduler(Abort(choice.submit.id))

@@ -1,0 +1,82 @@
+"""The tokenizer process: a loop of sockets around `Frontend`."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import zmq
+
+from vsgl.protocol.calls import Reply
+from vsgl.protocol.child import Orders, run_child
+from vsgl.protocol.messages import Acknowledged, Drained, Status, TokenBatch, ToLauncher, ToScheduler, ToTokenizer
+from vsgl.protocol.status import EngineState
+from vsgl.protocol.transport import Inbox, Outbox
+from vsgl.tokenizer_proc.endpoint import Endpoint
+from vsgl.tokenizer_proc.frontend import Frontend
+from vsgl.tokenizer_proc.intake import Intake
+from vsgl.tokenizer_proc.request import Caller
+
+TICK_SECONDS = 0.05  # How often deadlines are checked while requests are open.
+CHECK_SECONDS = 1.0  # How often their clients are.
+
+
+class SocketLinks:
+    def __init__(self, orders: Orders) -> None:
+        self.endpoint = Endpoint(orders.endpoint)
+        self.scheduler = Outbox[ToScheduler](orders.address("scheduler"))
+        self.background = ThreadPoolExecutor(1)
+        self.finished: deque[Callable[[], None]] = deque()
+        self.ear, self.bell = os.pipe()  # A byte for each entry of `finished`.
+
+    def reply(self, caller: Caller, reply: Reply) -> None:
+        self.endpoint.send(caller, reply)
+
+    def to_scheduler(self, message: ToScheduler) -> None:
+        self.scheduler.send(message)
+
+    def in_background(self, work: Callable[[], Callable[[], None]]) -> None:
+        def run() -> None:
+            self.finished.append(work())
+            os.write(self.bell, b".")
+
+        self.background.submit(run)
+
+
+def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
+    inbox = Inbox[ToTokenizer](orders.address("tokenizer"), ToTokenizer)
+    links = SocketLinks(orders)
+    endpoint, frontend = links.endpoint, Frontend(orders.config, Intake(Path(orders.checkpoint)), links)
+    poller = zmq.Poller()
+    for source in (inbox.socket, endpoint.socket, links.ear):
+        poller.register(source, zmq.POLLIN)
+    next_check = 0.0
+
+    while frontend.status.state is not EngineState.SHUTDOWN:
+        ready = dict(poller.poll(int(1000 * (TICK_SECONDS if frontend.requests else CHECK_SECONDS))))
+        for message in inbox.drain():
+            match message:
+                case TokenBatch():
+                    frontend.on_tokens(message)
+                case Status():
+                    frontend.on_status(message)
+                    launcher.send(Acknowledged(message.state))
+        for caller, call in endpoint.receive():
+            frontend.on_call(caller, call)
+        if links.ear in ready:
+            os.read(links.ear, 1)
+            links.finished.popleft()()
+        frontend.expire()
+        if time.monotonic() >= next_check:
+            endpoint.check(client for client, _ in frontend.requests)
+            next_check = time.monotonic() + CHECK_SECONDS
+        while endpoint.lost:
+            frontend.drop_client(endpoint.lost.pop())
+        if frontend.status.state is EngineState.DRAINING and not frontend.requests:
+            launcher.send(Drained())
+
+
+if __name__ == "__main__":
+    run_child(serve)

@@ -1,0 +1,121 @@
+"""An open request: its prompt, each choice's tokens so far, and what its client has not been sent yet."""
+
+import time
+from dataclasses import dataclass, replace
+
+from vsgl.protocol.calls import Generate
+from vsgl.protocol.messages import Admission, Progress, Score, Submit
+from vsgl.protocol.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
+from vsgl.tokenizer_proc.detokenize import Detokenizer
+from vsgl.tokenizer_proc.intake import Prepared
+from vsgl.tokenizer_proc.stops import StopStrings
+from vsgl.tokenizer_proc.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Where a call's replies go."""
+
+    client: bytes
+    call: bytes
+
+
+class Choice:
+    """One of a request's `n` answers. To the scheduler it is a request of its own."""
+
+    def __init__(self, request: "OpenRequest", submit: Submit, tokenizer: Tokenizer) -> None:
+        self.request, self.submit, self.tokenizer = request, submit, tokenizer
+        self.detokenizer = Detokenizer(tokenizer, submit.prompt)
+        self.stops = StopStrings(request.call.params.stop)
+        self.tokens: list[int] = []
+        self.prompt_logprobs: list[Logprob] = []
+        self.finish_reason: FinishReason | None = None
+
+    def advance(self, progress: Progress) -> CompletionOutput:
+        """Turn a step's tokens into the next piece of the answer."""
+        sampling, first, text = self.submit.sampling, len(self.tokens), ""
+        for scored in progress.prompt_scores:
+            self.prompt_logprobs.append(self._logprob(self.submit.prompt[len(self.prompt_logprobs) + 1], scored))
+        for token in progress.tokens:
+            self.tokens.append(token)
+            if token not in sampling.stop_ids:
+                text += self._release(self.detokenizer.push(token))
+            if self.stops.found:
+                break
+        if progress.finish_reason and not self.stops.found:
+            text += self._release(self.detokenizer.flush()) + self.stops.held
+        self.finish_reason = "stop" if self.stops.found else progress.finish_reason
+        tokens = self.tokens[first:]
+        logprobs = [self._logprob(*pair) for pair in zip(tokens, progress.scores, strict=False)]
+        return CompletionOutput(
+            sampling.choice, text, tokens, None if sampling.logprobs is None else logprobs, self.finish_reason
+        )
+
+    def _release(self, piece: str) -> str:
+        return piece if len(self.tokens) < self.submit.sampling.min_tokens else self.stops.push(piece)
+
+    def _logprob(self, token: int, scored: Score) -> Logprob:
+        top = [Logprob(other, self.tokenizer.decode([other]), logprob) for other, logprob in scored.top]
+        return Logprob(token, self.tokenizer.decode([token]), scored.logprob, top)
+
+
+class OpenRequest:
+    def __init__(self, caller: Caller, call: Generate, timeout: float | None) -> None:
+        self.caller, self.call, self.timeout = caller, call, timeout
+        self.deadline = time.monotonic() + timeout if timeout else None
+        self.metrics = RequestMetrics(arrival_time=time.time())
+        self.prompt: Prepared | None = None  # Both are set once the prompt is tokenized.
+        self.choices: list[Choice] = []
+        self.cached_tokens = 0
+        self.unsent: list[CompletionOutput] = []
+        self.introduced = False
+
+    @property
+    def key(self) -> tuple[bytes, str]:
+        return self.caller.client, self.call.request_id
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.finish_reason for choice in self.choices)
+
+    def start(self, prompt: Prepared, ids: list[int], tokenizer: Tokenizer) -> None:
+        self.prompt = prompt
+        for index, submit_id in enumerate(ids):
+            sampling = replace(prompt.sampling, choice=index)
+            if index:  # The first choice scores the prompt for all.
+                sampling = replace(sampling, prompt_logprobs=None)
+            self.choices.append(Choice(self, Submit(submit_id, prompt.ids, sampling), tokenizer))
+
+    def admit(self, admission: Admission) -> None:
+        self.metrics = replace(self.metrics, scheduled_time=admission.time)
+        self.cached_tokens = admission.cached_tokens
+
+    def add(self, piece: CompletionOutput) -> None:
+        if piece.token_ids and self.metrics.first_token_time is None:
+            self.metrics = replace(self.metrics, first_token_time=time.time())
+        if piece.token_ids or piece.finish_reason:
+            self.unsent.append(piece)
+
+    def abort(self) -> None:
+        if not self.choices:
+            self.unsent += [CompletionOutput(index, "", [], None, "abort") for index in range(self.call.params.n)]
+        for choice in self.choices:
+            if not choice.finish_reason:
+                self.add(choice.advance(Progress(choice.submit.id, finish_reason="abort")))
+
+    def take_delta(self) -> RequestOutput | None:
+        """What has not been sent. The first delta carries the prompt, so it waits for the prompt's logprobs."""
+        scorer = self.choices[0] if self.choices and self.call.params.prompt_logprobs is not None else None
+        if not self.unsent or (scorer and not scorer.tokens and not scorer.finish_reason):
+            return None
+        if self.finished:
+            self.metrics = replace(self.metrics, finish_time=time.time())
+        delta = RequestOutput(self.call.request_id, self.unsent, self.finished, self.cached_tokens, self.metrics)
+        if self.prompt and not self.introduced:
+            ids = self.prompt.ids
+            delta = replace(delta, prompt=self.prompt.text, prompt_token_ids=ids)
+            if scorer:
+                first = Logprob(ids[0], scorer.tokenizer.decode(ids[:1]), None)
+                delta = replace(delta, prompt_logprobs=[first, *scorer.prompt_logprobs])
+        self.unsent, self.introduced = [], True
+        return delta

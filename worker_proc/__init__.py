@@ -1,0 +1,1 @@
+"""The worker process: running one step."""
