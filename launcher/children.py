@@ -10,7 +10,9 @@ from vsgl.protocol.child import Orders
 from vsgl.protocol.status import ProcessInfo, Role
 
 DEFAULT_ENVIRONMENT = {
-    "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin while they wait would starve the other processes.
+    # Threads that spin while they wait would starve the other processes. Some 40 µs bridges the gap between kernels.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "2000",
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }

@@ -41,4 +41,4 @@ class GenerationError(EngineError):
     """The request was valid, but running it failed."""
 
 
-BY_NAME = {kind.__name__: kind for kind in (EngineError, *EngineError.__subclasses__())}
+BY_NAME = {"EngineError": EngineError} | {kind.__name__: kind for kind in EngineError.__subclasses__()}

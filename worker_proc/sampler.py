@@ -69,7 +69,7 @@ def candidates(
         total = float(weights.sum(dtype=np.float64))
         # Weights below half the mean of what is cut cannot add up to it, so only the others need sorting.
         heavy = np.sort(weights[weights >= (1 - top_p) * total / len(weights) / 2])[::-1]
-        last = heavy.cumsum(dtype=np.float64).searchsorted(top_p * total)
+        last = int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total))
         least = max(least, float(heavy[min(last, len(heavy) - 1)]))
     if least:
         keep = np.flatnonzero(weights >= least)
