@@ -20,7 +20,7 @@ class Detokenizer:
         self.released = len(tokenizer.decode(self.window))
 
     def push(self, token: int) -> str:
-        if token in self.tokenizer.special_ids:
+        if token in self.tokenizer.special_ids or token >= self.tokenizer.size:
             return ""
         self.window.append(token)
         text = self.tokenizer.decode(self.window)

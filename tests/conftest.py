@@ -1,0 +1,73 @@
+import os
+import socket
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Before torch loads: the servers under test share these cores.
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support.checkpoints import make_tokenizer, write_checkpoint  # noqa: E402
+from support.servers import Launched, assert_settles  # noqa: E402
+from vsgl import Engine  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_long(tmp_path_factory):
+    """The same, with a context that no test waits to the end of."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-long"), max_position_embeddings=200_000)
+
+
+@pytest.fixture(scope="session")
+def hf_tokenizer():
+    return make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def shared_server(tiny_long):
+    with Launched(tiny_long, "--kv-cache-tokens", 400_000, "--context-length", 100_000) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def server(shared_server):
+    """Default settings and a large pool. It starts each test with a cold cache, and must end it balanced."""
+    shared_server.client.flush_cache()
+    yield shared_server
+    assert_settles(shared_server.client)
+    assert "Traceback" not in shared_server.log
+
+
+@pytest.fixture
+def client(server):
+    return server.client
+
+
+@pytest.fixture(scope="session")
+def shared_cramped(tiny_long):
+    settings = {"kv_cache_tokens": 256, "chunked_prefill_size": 7, "threads": 1, "context_length": 512}
+    with Engine(tiny_long, max_concurrent=8, max_queue_size=8, **settings) as engine:
+        yield engine
+
+
+@pytest.fixture
+def cramped(shared_cramped):
+    """The same model with 16 pages, chunks of 7 tokens, one thread, and room for 16 requests."""
+    shared_cramped.flush_cache()
+    yield shared_cramped
+    assert_settles(shared_cramped)
+
+
+@pytest.fixture
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

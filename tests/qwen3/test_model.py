@@ -1,0 +1,132 @@
+"""Whole rows of logits against transformers, for each way that a checkpoint can be written."""
+
+import itertools
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.checkpoints import QWEN, SMOLLM, copy_checkpoint, edit_json, real_model, write_checkpoint
+from support.oracle import TOLERANCE, random_tokens, reference_logits
+from vsgl import ModelLoadError
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.messages import Row
+from vsgl.qwen3.batch import Batch
+from vsgl.qwen3.config import read_config
+from vsgl.worker_proc.startup import load
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = {
+    "untied": {},
+    "tied": {"tie_word_embeddings": True},
+    "shards": {"save": {"max_shard_size": "100KB"}},
+    "fp16": {"dtype": torch.float16},
+    "fp32 and odd sizes": {"dtype": torch.float32, "hidden_size": 72, "head_dim": 20, "intermediate_size": 45},
+    "yarn": {"rope_parameters": YARN | {"rope_theta": 1e6}},
+    "yarn, tuned": {"rope_parameters": YARN | {"rope_theta": 1e4, "attention_factor": 1.3, "truncate": False}},
+    "linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "llama 3": {"model_type": "llama", "rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
+}
+
+
+def our_logits(folder, tokens, backend="cpu", dtype="float32"):
+    """A prefill in two chunks, then decode steps."""
+    model, _ = load(EngineConfig(backend=backend, dtype=dtype, device="cpu"), folder)
+    cache, pages = model.new_cache(8), [5, 1, 7, 0, 3, 2]
+    cuts = [0, 21, *range(len(tokens) - 3, len(tokens) + 1)]
+    rows = [Row(0, start, tokens[start:end], pages, True) for start, end in itertools.pairwise(cuts)]
+    return torch.cat([model.logits(model.forward(Batch.of([row]), cache)) for row in rows]).float()
+
+
+def assert_same_logits(folder, reference=None):
+    tokens = random_tokens(90, seed=1)
+    expected = reference_logits(reference or folder, tokens)
+    for backend in ("cpu", "torch"):
+        torch.testing.assert_close(our_logits(folder, tokens, backend), expected, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tmp_path, variant):
+    assert_same_logits(write_checkpoint(tmp_path, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("name", [SMOLLM, QWEN])
+def test_logits_match_transformers_on_real_weights(name):
+    assert_same_logits(real_model(name))
+
+
+def test_published_spelling_of_the_config_gives_the_same_logits(tmp_path):
+    saved = write_checkpoint(tmp_path / "saved", **VARIANTS["yarn"])
+    published = copy_checkpoint(saved, tmp_path / "published")
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    changes = {"rope_theta": 1e6, "rope_scaling": scaling, "torch_dtype": "bfloat16", "max_position_embeddings": 300}
+    edit_json(published / "config.json", rope_parameters=None, dtype=None, **changes)
+    assert_same_logits(published, reference=saved)
+    assert read_config(published).context_length == 1024
+
+
+def test_tied_head_may_still_be_in_the_file(tmp_path):
+    weights = write_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    assert "lm_head.weight" not in tensors
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, weights, {"format": "pt"})
+    assert_same_logits(tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])
+def test_16_bit_settings_stay_near_fp32(tiny, backend, dtype):
+    tokens = random_tokens(60, seed=2)
+    expected = reference_logits(tiny, tokens)
+    error = (our_logits(tiny, tokens, backend, dtype) - expected).norm() / expected.norm()
+    # Rounding to 11 bits, or to 8 where torch computes in bf16, over a few dozen operations.
+    assert 0 < error < (0.05 if (backend, dtype) == ("torch", "bfloat16") else 0.005)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}, "longrope"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_attention_heads": None}, "num_attention_heads"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2\."),
+        ({"intermediate_size": 100}, r"gate_proj.weight has shape \[200, 96\], but config.json implies \[100, 96\]"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(tiny, tmp_path, changes, named):
+    edit_json(copy_checkpoint(tiny, tmp_path) / "config.json", **changes)
+    with pytest.raises(ModelLoadError, match=named):
+        load(EngineConfig(), tmp_path)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_cut_off_file_is_named(tiny, tmp_path, file):
+    path = copy_checkpoint(tiny, tmp_path) / file
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ModelLoadError, match=file):
+        load(EngineConfig(), tmp_path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(write_checkpoint(tmp_path, **VARIANTS["shards"]).glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(ModelLoadError, match=shard.name):
+        load(EngineConfig(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"context_length": 2000}, "2,000.*1,024"),
+        ({"kv_cache_tokens": 10**13}, "--kv-cache-tokens"),
+        ({"device": "mps", "backend": "cpu"}, "--backend torch"),
+    ],
+)
+def test_settings_that_cannot_work_say_what_would(tiny, settings, named):
+    with pytest.raises(ModelLoadError, match=named):
+        load(EngineConfig(**settings), tiny)

@@ -1,0 +1,119 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.simulation import STOP, Simulation
+from vsgl.protocol.config import PAGE_SIZE
+from vsgl.protocol.messages import Flush
+from vsgl.scheduler_proc.policy import LongestPrefixMatch
+
+
+def text(name, length):
+    return [name * 1000 + position for position in range(length)]
+
+
+def cached(simulation):
+    return [(admission.id, admission.cached_tokens) for admission in simulation.admissions]
+
+
+@settings(max_examples=300)
+@given(
+    random=st.randoms(use_true_random=True),
+    pages=st.integers(1, 30),
+    config=st.fixed_dictionaries(
+        {
+            "schedule_policy": st.sampled_from(["lpm", "fcfs"]),
+            "chunked_prefill_size": st.sampled_from([1, 7, 16, 50, 8192]),
+            "step_target_ms": st.sampled_from([0, 10]),
+            "max_concurrent": st.integers(1, 8),
+            "max_cache_tokens": st.sampled_from([None, None, 0, 40]),
+            "disable_radix_cache": st.sampled_from([False, False, False, True]),
+        }
+    ),
+)
+def test_invariants_hold_under_random_arrivals_aborts_and_pool_sizes(random, pages, config):
+    simulation, pool = Simulation(pages, **config), pages * PAGE_SIZE
+    for _ in range(60):
+        action = random.random()
+        if action < 0.3:
+            shared = text(random.randrange(2), random.choice([0, 16, 32, 45, 70]))
+            prompt = (shared + text(random.randrange(2, 5), random.choice([0, 1, 16, 30])))[: pool - 1] or [1]
+            simulation.submit(
+                prompt,
+                min(random.randrange(50), pool - len(prompt)),
+                stop_ids=random.choice([[], [STOP]]),
+                prompt_logprobs=random.choice([None, None, 0]),
+            )
+        elif action < 0.38 and simulation.submits:
+            simulation.abort(random.randrange(len(simulation.submits)))
+        elif action < 0.4:
+            simulation.scheduler.receive(Flush())
+        else:
+            simulation.step()
+    simulation.finish()
+
+
+def test_a_chunked_prefill_shares_steps_with_decoding():
+    simulation = Simulation(100, chunked_prefill_size=100)
+    simulation.submit(text(0, 5), max_tokens=20)
+    simulation.step()
+    simulation.submit(text(1, 250))
+    sizes = [[len(row.tokens) for row in simulation.step().rows] for _ in range(4)]
+    assert sizes == [[1, 99], [1, 99], [1, 52], [1, 1]]
+
+
+def test_chunks_follow_the_measured_speed():
+    simulation = Simulation(200, step_target_ms=1000, chunked_prefill_size=1000)
+    simulation.submit(text(0, 3000))
+    sizes = [len(simulation.step(seconds).rows[0].tokens) for seconds in (0.25, 2, 60, 0.001, 1)]
+    assert sizes == [64, 256, 128, 64, 1000]
+
+
+def test_the_least_recently_used_leaves_are_evicted_first():
+    simulation = Simulation(7)
+    for name in (0, 1, 0, 2, 2, 0, 1):  # Three pages each, and one being written.
+        simulation.submit(text(name, 49), max_tokens=1)
+        simulation.finish()
+    assert [tokens for _, tokens in cached(simulation)] == [0, 0, 48, 0, 48, 48, 0]
+
+
+def test_the_newest_request_is_preempted():
+    simulation = Simulation(4)
+    first, _ = (simulation.submit(text(name, 10), max_tokens=50) for name in range(2))
+    while not simulation.preemptions:
+        step = simulation.step()
+    assert [row.id for row in step.rows] == [first]
+    simulation.finish()
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("lpm", [(0, 0), (2, 0), (1, 64)]), ("fcfs", [(0, 0), (1, 0), (2, 0)])]
+)
+def test_lpm_holds_back_a_request_whose_prefix_is_being_computed(policy, expected):
+    simulation = Simulation(100, schedule_policy=policy)
+    for prompt in (text(0, 70), text(0, 64) + text(1, 9), text(2, 70)):
+        simulation.submit(prompt)
+    simulation.finish()
+    assert cached(simulation) == expected
+
+
+def test_lpm_prefers_cached_prefixes_but_starves_nobody():
+    simulation = Simulation(100, max_concurrent=1)
+    simulation.submit(text(0, 40), max_tokens=1)
+    simulation.finish()
+    stranger = simulation.submit(text(1, 40), max_tokens=1)
+    for _ in range(2 * LongestPrefixMatch.patience):
+        simulation.submit(text(0, 40), max_tokens=1)
+        simulation.step()
+    assert [request_id for request_id, _ in cached(simulation)].index(stranger) == 1 + LongestPrefixMatch.patience
+
+
+@pytest.mark.parametrize(
+    ("config", "hit"), [({}, 96), ({"max_cache_tokens": 40}, 32), ({"disable_radix_cache": True}, 0)]
+)
+def test_the_cache_can_be_capped_or_turned_off(config, hit):
+    simulation = Simulation(100, **config)
+    for _ in range(2):
+        simulation.submit(text(0, 100))
+        simulation.finish()
+    assert cached(simulation) == [(0, 0), (1, hit)]

@@ -1,0 +1,86 @@
+"""Tiny random-weight checkpoints, written by transformers so that their layout is the real one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from vsgl import ModelLoadError
+from vsgl.launcher.fetch import fetch
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN = "Qwen/Qwen3-0.6B"
+QWEN_TOKENIZER = Path(__file__).parents[3] / "shared/data/qwen3-tokenizer"
+
+END_OF_TEXT, IM_START, IM_END = 0, 1, 2
+TOKENS, ROWS, CONTEXT = 300, 333, 1024  # Like Qwen3, the model has more rows than the tokenizer has tokens.
+CORPUS = ["hello world, the quick brown fox jumps over the lazy dog", "hello world the fox"] * 10
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role != 'developer' and m.content is string %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ opening }}{% endif %}"
+)
+TINY = {
+    "model_type": "qwen3",
+    "vocab_size": ROWS,
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "tie_word_embeddings": False,
+    "initializer_range": 0.15,  # Wide enough that attention changes the arg-max.
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": IM_END,
+}
+
+
+def make_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENS,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([*CORPUS, "extra words until every merge is spent"], trainer)
+    assert core.get_vocab_size() == TOKENS
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=TEMPLATE)
+
+
+def write_checkpoint(folder, dtype=torch.bfloat16, save=None, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | changes), dtype=dtype)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name:  # They start at one, which would hide a loader that drops them.
+                weight.uniform_(0.7, 1.3)
+    model.generation_config.eos_token_id = [IM_END, END_OF_TEXT]
+    model.save_pretrained(folder, **save or {})
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def copy_checkpoint(source, folder):
+    return Path(shutil.copytree(source, folder, dirs_exist_ok=True))
+
+
+def edit_json(path, **changes):
+    """Set keys, or with None remove them."""
+    merged = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not None}))
+
+
+def real_model(name):
+    try:
+        return fetch(name)
+    except ModelLoadError as error:
+        pytest.skip(str(error).splitlines()[0])

@@ -1,0 +1,109 @@
+"""Real servers, started by the installed command, and ways to look at them."""
+
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from vsgl import Client, SamplingParams
+
+LAUNCH = str(Path(sys.executable).with_name("vsgl-launch"))
+ENDLESS = SamplingParams(ignore_eos=True, temperature=0)  # To the end of the context.
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def assert_settles(client):
+    """The pool balances once it is idle, and an ordinary request still works."""
+
+    def balanced():
+        stats = client.get_stats()
+        idle = stats.requests_running == stats.current_queue_size == 0
+        return idle and stats.pages_free + stats.pages_cached == stats.pages_total
+
+    wait_until(balanced)
+    assert len(client.generate([5, 6], SamplingParams(max_tokens=2, ignore_eos=True)).outputs[0].token_ids) == 2
+
+
+def _refuse_constant(name):
+    raise ValueError(f"{name} is not JSON")
+
+
+class Launched:
+    """`vsgl-launch` in a process of its own."""
+
+    def __init__(self, model, *flags, **popen):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [LAUNCH, "--model", str(model), "--port", "0", *map(str, flags)]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen)
+        self.client = None
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def ready(self):
+        wait_until(lambda: "ready at" in self.log or self.process.poll() is not None, 200)
+        found = re.search(r"ready at http://[\d.]+:(\d+) and (\S+)", self.log)
+        assert found, self.log
+        self.port, self.endpoint = int(found[1]), found[2]
+        self.client = Client(self.endpoint)
+        return self
+
+    def children(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children()]
+
+    def pid(self, role, rank=0):
+        return next(p["pid"] for p in self.get("/health")[1]["processes"] if (p["role"], p["rank"]) == (role, rank))
+
+    def send(self, method, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection.request(method, path, body if body is None or isinstance(body, bytes) else json.dumps(body))
+        return connection
+
+    def call(self, method, path, body=None):
+        connection = self.send(method, path, body)
+        response = connection.getresponse()
+        result = response.status, json.loads(response.read(), parse_constant=_refuse_constant)
+        connection.close()
+        return result
+
+    def get(self, path):
+        return self.call("GET", path)
+
+    def complete(self, **body):
+        return self.call("POST", "/v1/completions", body)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.client:
+            self.client.close()
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.process.wait(10)
+        finally:
+            self.process.kill()
+            self.process.wait()
+            self._log.close()

@@ -1,0 +1,129 @@
+"""A scheduler with a pretend worker, whose KV is a hash of all the tokens up to a slot.
+
+Reading a wrong, stale or unwritten slot shows at once, and the invariants are checked after every step.
+"""
+
+from collections import Counter, defaultdict
+
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.protocol.messages import Abort, Progress, Sampling, Score, StepResult, Submit
+from vsgl.scheduler_proc.scheduler import Scheduler
+
+VOCABULARY, STOP = 23, 0
+
+
+def digests(tokens):
+    digest, result = 1, []
+    for token in tokens:
+        result.append(digest := (digest * 1_000_003 + token + 1) % (2**61 - 1))
+    return result
+
+
+def answer_alone(submit):
+    output = []
+    while len(output) < submit.sampling.max_tokens and not set(output[-1:]) & set(submit.sampling.stop_ids):
+        output.append(digests(submit.prompt + output)[-1] % VOCABULARY)
+    return output
+
+
+class Simulation:
+    def __init__(self, pages, **settings):
+        self.scheduler = Scheduler(EngineConfig(**{"step_target_ms": 0} | settings), pages)
+        self.kv = {}  # (page, offset) -> digest
+        self.known = {}  # The worker's state: id -> (submit, tokens)
+        self.submits, self.aborted, self.finished = {}, set(), {}
+        self.outputs, self.scored = defaultdict(list), defaultdict(list)
+        self.admissions, self.preemptions = [], 0
+
+    def submit(self, prompt, max_tokens=4, **sampling):
+        submit = Submit(len(self.submits), prompt, Sampling(max_tokens, VOCABULARY, **sampling))
+        self.submits[submit.id] = submit
+        self.scheduler.receive(submit)
+        return submit.id
+
+    def abort(self, request_id):
+        self.scheduler.receive(Abort(request_id))
+        if request_id not in self.finished:
+            self.aborted.add(request_id)
+
+    def step(self, seconds=0.01):
+        scheduler, step = self.scheduler, self.scheduler.plan()
+        if scheduler.requests:
+            # Invariant 6: a step always does something, and for every running request.
+            assert step.rows and all(row.tokens for row in step.rows)
+            assert {row.id for row in step.rows} == {request.id for request in scheduler.running}
+        if step:
+            self._check_pages()
+            scheduler.commit(step, self._run(step), seconds)
+        self._check_pages()
+        self._record(scheduler.report())
+        return step
+
+    def finish(self, most_steps=20_000):
+        for _ in range(most_steps):
+            if self.scheduler.idle:
+                break
+            self.step()
+        assert self.scheduler.idle
+        # Invariants 2 and 4: nothing is left behind.
+        assert not self.known and not self.scheduler.waiting and not self.scheduler.running
+        assert self.scheduler.pool.free + len(self.scheduler.tree.unlocked) == self.scheduler.pool.total
+        # Invariant 1: whatever was not aborted has ended, with no gap or repeat.
+        assert self.finished.keys() == self.submits.keys() - self.aborted
+        for request_id, submit in self.submits.items():
+            output, expected = self.outputs[request_id], answer_alone(submit)
+            assert output == (expected if request_id in self.finished else expected[: len(output)])
+            if request_id in self.finished and submit.sampling.prompt_logprobs is not None:
+                assert self.scored[request_id] == list(range(len(submit.prompt) - 1))
+
+    def _nodes(self):
+        nodes = list(self.scheduler.tree.root.children.values())
+        for node in nodes:
+            nodes.extend(node.children.values())
+        return nodes
+
+    def _run(self, step):
+        for request_id in step.left:
+            del self.known[request_id]
+        for submit in step.joined:
+            assert submit.id not in self.known
+            self.known[submit.id] = (submit, submit.prompt + submit.output)
+        shared, users = {node.page for node in self._nodes()}, Counter(p for row in step.rows for p in row.pages)
+        results = []
+        for row in step.rows:
+            (submit, tokens), end = self.known[row.id], row.start + len(row.tokens)
+            assert row.tokens == tokens[row.start : end]
+            for position, digest in enumerate(digests(tokens[:end])):
+                slot = (row.pages[position // PAGE_SIZE], position % PAGE_SIZE)
+                if position >= row.start:  # Invariant 3: not written while shared, nor shared before it is written.
+                    assert slot[0] not in shared and users[slot[0]] == 1
+                    self.kv[slot] = digest
+                assert self.kv[slot] == digest
+            scored = range(max(row.start, submit.scored), min(end, len(submit.prompt) - 1))
+            scores = [Score(position, []) for position in scored if submit.sampling.prompt_logprobs is not None]
+            chosen = [digest % VOCABULARY] if row.sample else []
+            tokens += chosen
+            results.append(Progress(row.id, chosen, prompt_scores=scores))
+        return StepResult(results)
+
+    def _record(self, batch):
+        self.admissions += batch.admissions
+        self.preemptions += batch.preemptions
+        for progress in batch.progress:
+            assert progress.id not in self.finished and progress.id not in self.aborted
+            self.outputs[progress.id] += progress.tokens
+            self.scored[progress.id] += [score.logprob for score in progress.prompt_scores]
+            if progress.finish_reason:
+                self.finished[progress.id] = progress.finish_reason
+
+    def _check_pages(self):
+        """Invariant 2: free, owned and cached pages partition the pool, and the locks count the readers."""
+        scheduler, nodes = self.scheduler, self._nodes()
+        pool, tree = scheduler.pool, scheduler.tree
+        free = [*pool.returned, *range(pool.fresh, pool.total)]
+        owned = [page for request in scheduler.running for page in request.pages[request.prefix.length // PAGE_SIZE :]]
+        assert sorted(free + owned + [node.page for node in nodes]) == list(range(pool.total))
+        readers = Counter(node for request in scheduler.running for node in request.prefix.path())
+        assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
+        assert tree.size == len(nodes) and (tree.size <= scheduler.max_cached or not tree.unlocked)
+        assert len(scheduler.running) <= scheduler.max_running

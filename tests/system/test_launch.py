@@ -1,0 +1,115 @@
+"""Starting and stopping, as a user does it."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.checkpoints import SMOLLM, copy_checkpoint, edit_json, real_model
+from support.servers import LAUNCH, Launched, is_gone, wait_until
+from vsgl import Client, Engine, InvalidRequestError, ModelLoadError, SamplingParams
+from vsgl.protocol.config import EngineConfig
+
+
+def refusal(*flags, **popen):
+    result = subprocess.run([LAUNCH, *map(str, flags)], capture_output=True, text=True, timeout=120, **popen)
+    assert result.returncode != 0 and "Traceback" not in result.stderr
+    return result.stderr.partition("vsgl-launch: error: ")[2]
+
+
+def test_a_real_model_answers_sensibly_and_ctrl_c_exits_cleanly(tmp_path):
+    real_model(SMOLLM)
+    with Launched(SMOLLM, cwd=tmp_path, process_group=0) as server, Client(port=server.ready().port) as client:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        deltas = list(client.chat(question, SamplingParams(temperature=0, max_tokens=60), stream=True))
+        assert "Paris" in "".join(delta.outputs[0].text for delta in deltas)
+        assert len(deltas) > 3 and deltas[-1].outputs[0].finish_reason == "stop"
+        children = server.children()
+        os.killpg(server.process.pid, signal.SIGINT)  # As a terminal sends it.
+        assert server.process.wait(20) == 0
+        assert all(map(is_gone, children)) and "Traceback" not in server.log
+        assert not Path(server.endpoint.removeprefix("ipc://")).exists()
+
+
+def test_ctrl_c_while_loading_exits_cleanly(tiny):
+    with Launched(tiny) as server:
+        wait_until(lambda: len(server.children()) == 3)
+        children = server.children()
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(20) == 0
+        assert all(map(is_gone, children)) and "Traceback" not in server.log
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_it_starts_on_one_core_with_a_long_tmpdir_and_a_tcp_endpoint(tiny, tmp_path, unused_port):
+    long_folder = tmp_path / ("x" * 120)
+    long_folder.mkdir()
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        server = Launched(
+            tiny, "--endpoint", f"tcp://127.0.0.1:{unused_port}", env=os.environ | {"TMPDIR": str(long_folder)}
+        )
+    finally:
+        os.sched_setaffinity(0, allowed)
+    with server:
+        assert server.ready().client.generate("hello", SamplingParams(max_tokens=1)).finished
+        assert "threads: 1" in server.log
+
+
+def test_only_workers_load_torch(server):
+    for role, loads in {"tokenizer": False, "scheduler": False, "worker": True}.items():
+        maps = Path(f"/proc/{server.pid(role)}/maps")
+        if not maps.exists():
+            pytest.skip("needs /proc")
+        assert ("libtorch" in maps.read_text()) == loads
+
+
+def test_help_lists_every_setting():
+    text = subprocess.check_output([LAUNCH, "--help"], text=True)
+    assert all("--" + name.replace("_", "-") in text for name in EngineConfig.model_fields)
+
+
+def test_a_bad_setting_is_named(tiny):
+    assert refusal("--max-concurrent", "0").startswith("--max-concurrent: Input should be greater")
+    assert "tcp://127.0.0.1:PORT" in refusal("--port", 0, "--endpoint", "tcp://0.0.0.0:5555")
+    with pytest.raises(InvalidRequestError, match="max_concurent"):
+        Engine(tiny, max_concurent=3)
+
+
+def test_a_model_that_cannot_be_had_gives_a_command_that_works(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    for flags, why in [
+        ([], "Qwen/Qwen3-0.6B"),
+        (["--model", "./gone"], "no such folder"),
+        (["--model", tmp_path], "config.json"),
+    ]:
+        reason, advice = refusal("--port", 0, *flags, env=offline).splitlines()
+        assert why in reason and advice.endswith(f"vsgl-launch --model {SMOLLM}")
+
+
+def test_a_port_or_endpoint_in_use_is_refused_before_the_model_loads(server):
+    assert f"{server.port}: Address already in use" in refusal("--model", "./gone", "--port", server.port)
+    assert "another engine" in refusal("--model", "./gone", "--port", 0, "--endpoint", server.endpoint)
+
+
+@pytest.mark.parametrize("broken", ["model.safetensors", "tokenizer.json", "rope"])
+def test_a_broken_checkpoint_is_named_and_leaves_no_process(tiny, tmp_path, broken):
+    folder, before = copy_checkpoint(tiny, tmp_path), psutil.Process().children()
+    if broken == "rope":
+        edit_json(folder / "config.json", rope_parameters={"rope_type": "spiral"})
+    else:
+        (folder / broken).write_bytes((folder / broken).read_bytes()[:3000])
+    with pytest.raises(ModelLoadError, match={"rope": "spiral", "tokenizer.json": "tokenizer"}.get(broken, broken)):
+        Engine(folder)
+    assert psutil.Process().children() == before
+
+
+def test_the_quick_start_example_streams_an_answer(tiny):
+    example = Path(__file__).parents[2] / "examples/streaming.py"
+    printed = subprocess.check_output([sys.executable, example, "hello", "--model", tiny], text=True)
+    assert printed.partition("> hello\n")[2].strip()

@@ -1,0 +1,108 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from support.checkpoints import QWEN_TOKENIZER, ROWS, copy_checkpoint, edit_json
+from vsgl import InvalidRequestError, SamplingParams
+from vsgl.protocol.calls import Chat, Generate
+from vsgl.protocol.messages import ModelInfo
+from vsgl.tokenizer_proc.detokenize import LONGEST_WINDOW, Detokenizer
+from vsgl.tokenizer_proc.intake import Intake
+from vsgl.tokenizer_proc.stops import StopStrings
+from vsgl.tokenizer_proc.tokenizer import Tokenizer
+
+MODEL = ModelInfo("cpu", "cpu", 1, ROWS, context_length=100, pages=100)
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(tiny)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """As in Llama 2: a leading space is dropped, and unknown characters fall back to byte tokens."""
+    pieces = ["▁", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
+    core.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    steps = tokenizers.decoders
+    core.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)])
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    if not QWEN_TOKENIZER.exists():
+        pytest.skip("Qwen3's tokenizer is not at hand")
+    return Tokenizer(QWEN_TOKENIZER)
+
+
+def pieces(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    result = [detokenizer.push(token) for token in tokens]
+    assert len(detokenizer.window) < LONGEST_WINDOW
+    return [*result, detokenizer.flush()]
+
+
+@given(tokens=st.lists(st.integers(0, ROWS - 1), max_size=200), repeats=st.sampled_from([1, 1, 70]))
+def test_pieces_of_any_tokens_join_to_the_whole_text(byte_level, hf_tokenizer, tokens, repeats):
+    tokens = [token for token in tokens[: 200 // repeats] for _ in range(repeats)]
+    assert "".join(pieces(byte_level, [70], tokens)) == hf_tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "qwen"])
+@given(text=st.text("ab é語🫠", max_size=80))
+def test_real_text_streams_in_whole_characters(request, kind, text):
+    tokenizer = request.getfixturevalue(kind)
+    streamed = pieces(tokenizer, tokenizer.encode("a b"), tokenizer.encode(text))
+    assert "".join(streamed) == text and streamed[-1] == ""
+
+
+@given(
+    chunks=st.lists(st.text("abc", max_size=4), max_size=12),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_a_stop_string_cuts_at_the_same_place_however_the_text_arrives(chunks, stops):
+    text = "".join(chunks)
+    cuts = [
+        end - len(stop)
+        for end in range(len(text) + 1)
+        for stop in sorted(stops, key=len)[::-1]
+        if text[:end].endswith(stop)
+    ]
+    matcher, released = StopStrings(stops), ""
+    for chunk in chunks:
+        released += "" if matcher.found else matcher.push(chunk)
+    assert matcher.found == bool(cuts)
+    assert released + matcher.held == (text[: cuts[0]] if cuts else text)
+    assert not matcher.held or any(stop.startswith(matcher.held) for stop in stops)
+
+
+def test_qwen3s_template_gets_parts_and_the_developer_role(qwen):
+    given = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    ]
+    plain = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    expected = AutoTokenizer.from_pretrained(QWEN_TOKENIZER).apply_chat_template(
+        plain, tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    assert qwen.render(Chat(given, {"enable_thinking": False})) == expected
+
+
+def test_a_model_with_no_template_says_so(sentencepiece):
+    with pytest.raises(InvalidRequestError, match="no chat template"):
+        sentencepiece.render(Chat([{"role": "user", "content": "a"}]))
+
+
+def test_what_is_unset_comes_from_the_generation_config(tiny, tmp_path):
+    defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "max_new_tokens": 9, "do_sample": True}
+    edit_json(copy_checkpoint(tiny, tmp_path) / "generation_config.json", **defaults)
+    sampling = Intake(tmp_path).prepare(Generate("", "hello", SamplingParams(top_k=0)), MODEL).sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.max_tokens) == (0.6, 0, 0.95, 9)
+    edit_json(tmp_path / "generation_config.json", do_sample=False)
+    assert Intake(tmp_path).prepare(Generate("", "hello"), MODEL).sampling.temperature == 0
