@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from vsgl.launcher.claims import claim_endpoint, listen
 from vsgl.launcher.fetch import fetch
+from vsgl.launcher.split import check_flags, check_heads
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.addresses import port_endpoint, user_folder
 from vsgl.protocol.child import Orders, log, start_logging
@@ -66,6 +67,7 @@ class Server:
     def _start(self, findable: bool) -> None:
         config, hold = self.config, self._held.enter_context
         start_logging(config.log_level)
+        check_flags(config)
         listener = None if config.port is None else hold(listen(config.host, config.port))
         self.port = listener.getsockname()[1] if listener else None
         folder = hold(tempfile.TemporaryDirectory(prefix="run-", dir=user_folder(), ignore_cleanup_errors=True))
@@ -76,7 +78,9 @@ class Server:
 
         self._unstarted = replace(self._unstarted, state=EngineState.LOADING)
         log.info("loading %s", config.model)
-        self.supervisor = Supervisor(Orders(config, str(fetch(config.model)), self.endpoint, folder))
+        checkpoint = fetch(config.model)
+        check_heads(config, checkpoint)
+        self.supervisor = Supervisor(Orders(config, str(checkpoint), self.endpoint, folder))
         if listener:
             from vsgl.launcher.http.app import serving  # Only here, since FastAPI is slow to import.
 
@@ -86,7 +90,10 @@ class Server:
 
     def _log_ready(self) -> None:
         if model := self.status.model:
-            log.info("device %s, %s kernels, threads: %d", model.device, model.backend, model.threads)
+            split = f"tp {self.config.ranks}, ep {self.config.ep}"
+            log.info("device %s, %s kernels, %s, threads a rank: %d", model.device, model.backend, split, model.threads)
+            if self.config.ep > 1 and not model.experts:
+                log.info("this model has no experts, so --ep changes nothing")
             log.info(
                 "KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}"
             )

@@ -43,8 +43,10 @@ class Supervisor:
         self.inbox = Inbox[ToLauncher](self.orders.address("launcher"), ToLauncher)
         self.tokenizer = Outbox[ToTokenizer](self.orders.address("tokenizer"))
         try:
-            for role in ("tokenizer", "scheduler", "worker"):
+            for role in ("tokenizer", "scheduler"):
                 self.children.append(Child(role, self.orders))
+            for rank in range(self.orders.config.ranks):
+                self.children.append(Child("worker", replace(self.orders, rank=rank)))
             self._announce(processes=[child.info for child in self.children])
             while self._keep_going():
                 for message in self.inbox.drain(POLL_SECONDS):

@@ -13,6 +13,22 @@ PAGE_SIZE = 16  # Tokens in a page of KV.
 
 class EngineConfig(Checked):
     model: str = Field(default=DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
+    tp: int | None = Field(default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)")
+    ep: int = Field(
+        default=1, ge=1, le=1024, description="teams of workers that the experts are dealt to; divides --tp"
+    )
+    ep_dispatch: Literal["all-reduce", "all-to-all"] = Field(
+        default="all-reduce", description="how tokens reach their experts; all-reduce is faster on one host"
+    )
+    expert_capacity_factor: float | None = Field(
+        default=None,
+        gt=0,
+        le=1024,
+        description="drop tokens beyond this many times an expert's even share of a step; changes outputs",
+    )
+    collectives: Literal["auto", "gloo"] = Field(
+        default="auto", description="what joins CPU ranks; auto is shared memory (GPUs use NCCL)"
+    )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(
         default="auto", description="auto picks cuda when there is a GPU for each rank"
     )
@@ -56,3 +72,12 @@ class EngineConfig(Checked):
     request_timeout: float | None = Field(
         default=None, gt=0, description="seconds after which a request is stopped (default: never)"
     )
+
+    @property
+    def ranks(self) -> int:
+        return self.tp or self.ep
+
+    @property
+    def caching(self) -> bool:
+        """Where experts drop tokens, KV depends on what else was in the step, and must not be reused."""
+        return not self.disable_radix_cache and self.expert_capacity_factor is None

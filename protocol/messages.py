@@ -99,8 +99,19 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class ExpertUse:
+    """Over all layers: the tokens that each expert ran, and those that experts had no room for."""
+
+    load: list[int] = field(default_factory=list)
+    dropped: int = 0
+
+
+@dataclass(frozen=True)
 class StepResult:
+    """From rank 0 alone."""
+
     rows: list[Progress]
+    experts: ExpertUse = ExpertUse()
 
 
 @dataclass(frozen=True)
@@ -109,10 +120,11 @@ class ModelInfo:
 
     device: str
     backend: str
-    threads: int
+    threads: int  # Of this rank.
     vocab_rows: int
     context_length: int
     pages: int
+    experts: int = 0
 
 
 FromWorker = ModelInfo | StepResult
@@ -148,6 +160,7 @@ class TokenBatch:
     progress: list[Progress] = field(default_factory=list)
     preemptions: int = 0
     flushes: int = 0
+    experts: ExpertUse = ExpertUse()
 
 
 # Launcher to tokenizer process

@@ -57,6 +57,8 @@ class EngineStats:
     pages_free: int
     pages_cached: int
     preemptions: int
+    expert_load: list[int]
+    expert_tokens_dropped: int
     uptime_seconds: float
     start_time: float
 

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from vsgl.protocol.checked import invalid
 from vsgl.protocol.errors import ModelLoadError
@@ -22,6 +31,7 @@ class Family:
 
 FAMILIES = {
     "qwen3": Family(qk_norm=True, head_dim=128),
+    "qwen3_moe": Family(qk_norm=True),
     "llama": Family(qk_norm=False),
 }
 
@@ -46,6 +56,18 @@ class ModelConfig(BaseModel):
     tie_word_embeddings: bool = False
     dtype: str = Field(default="float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
 
+    num_experts: NonNegativeInt = Field(default=0, validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] = []
+
+    def is_sparse(self, layer: int) -> bool:
+        return (
+            bool(self.num_experts) and layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
+        )
+
     @property
     def context_length(self) -> int:
         # A config that opts in to YaRN often keeps its old `max_position_embeddings`.
@@ -65,6 +87,8 @@ def read_config(folder: Path) -> ModelConfig:
         raise ModelLoadError(f"{path}: {error}") from None
     if config.num_attention_heads % config.num_key_value_heads:
         raise ModelLoadError(f"{path}: num_key_value_heads does not divide num_attention_heads")
+    if config.num_experts_per_tok > config.num_experts > 0:
+        raise ModelLoadError(f"{path}: num_experts_per_tok is more than the {config.num_experts} experts")
     return config
 
 

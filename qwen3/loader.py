@@ -1,38 +1,44 @@
-"""Building a decoder from a checkpoint: which tensor goes where."""
-
-from dataclasses import dataclass
+"""Building one rank's decoder from a checkpoint: which slice of which tensor goes where."""
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from vsgl.protocol.config import EngineConfig
 from vsgl.qwen3.config import ModelConfig
-from vsgl.qwen3.kernels import Heads, Kernels
-from vsgl.qwen3.model import Attention, Decoder, Layer, Mlp, Norm
+from vsgl.qwen3.kernels import Heads, Kernels, Matrix
+from vsgl.qwen3.model import Attention, Decoder, Function, Layer, Mlp, Norm
+from vsgl.qwen3.moe import DISPATCHES, Experts, Router, Tally
 from vsgl.qwen3.rope import Rotation
+from vsgl.qwen3.sharding import Group, RowParallel, VocabParallel, head_share, share
 from vsgl.qwen3.weights import Weights
 
 
-@dataclass(frozen=True)
 class Loader:
-    config: ModelConfig
-    weights: Weights
-    kernels: Kernels
-
-    @property
-    def heads(self) -> Heads:
-        return Heads(self.config.num_attention_heads, self.config.num_key_value_heads, self.config.head_dim)
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, group: Group, settings: EngineConfig
+    ) -> None:
+        self.config, self.weights, self.kernels, self.group, self.settings = config, weights, kernels, group, settings
+        self.query_heads, self.kv_heads = head_share(
+            config.num_attention_heads, config.num_key_value_heads, group.rank, group.size
+        )
+        self.heads = Heads(len(self.query_heads), len(self.kv_heads), config.head_dim)
+        self.tally = Tally(config.num_experts)
 
     def decoder(self, progress: bool = False) -> Decoder:
         config = self.config
-        shape = (config.vocab_size, config.hidden_size)
-        embedding = head = self.kernels.matrix(self.weights.read("model.embed_tokens.weight", *shape))
-        if not config.tie_word_embeddings:
-            head = self.kernels.matrix(self.weights.read("lm_head.weight", *shape))
+        embedding = self.vocabulary("model.embed_tokens")
+        head = embedding if config.tie_word_embeddings else self.vocabulary("lm_head")
         numbers = tqdm(range(config.num_hidden_layers), "Loading", unit="layer", leave=False, disable=not progress)
         layers = [self.layer(number) for number in numbers]
-        rotation = Rotation(config.rope, config.head_dim)
-        return Decoder(self.kernels, self.heads, rotation, embedding, layers, self.norm("model.norm"), head)
+        rotation, norm = Rotation(config.rope, config.head_dim), self.norm("model.norm")
+        return Decoder(self.kernels, self.heads, rotation, embedding, layers, norm, head, self.tally)
+
+    def vocabulary(self, name: str) -> Matrix:
+        rows, group = self.config.vocab_size, self.group
+        shares = [share(rows, rank, group.size) for rank in range(group.size)]
+        matrix = self.kernels.matrix(self.outputs(name, rows, shares[group.rank]))
+        return VocabParallel(matrix, shares, group) if group.size > 1 else matrix
 
     def layer(self, number: int) -> Layer:
         name = f"model.layers.{number}"
@@ -40,28 +46,72 @@ class Loader:
             self.norm(f"{name}.input_layernorm"),
             self.attention(f"{name}.self_attn", number),
             self.norm(f"{name}.post_attention_layernorm"),
-            self.mlp(f"{name}.mlp"),
+            self.moe(f"{name}.mlp") if self.config.is_sparse(number) else self.mlp(f"{name}.mlp"),
         )
 
     def attention(self, name: str, number: int) -> Attention:
-        heads, hidden = self.heads, self.config.hidden_size
-        counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
-        qkv = [self.weights.read(f"{name}.{x}_proj.weight", count * heads.dim, hidden) for x, count in counts.items()]
-        out = self.weights.read(f"{name}.o_proj.weight", hidden, heads.query * heads.dim)
-        norms = None
-        if self.config.family.qk_norm:
-            norms = torch.stack([self.vector(f"{name}.{x}_norm", heads.dim) for x in "qk"])
-        matrix, eps = self.kernels.matrix, self.config.rms_norm_eps
-        return Attention(self.kernels, number, heads, matrix(torch.cat(qkv)), norms, eps, matrix(out))
+        config, dim = self.config, self.config.head_dim
+        q, kv = (
+            (count * dim, range(own.start * dim, own.stop * dim))
+            for count, own in (
+                (config.num_attention_heads, self.query_heads),
+                (config.num_key_value_heads, self.kv_heads),
+            )
+        )
+        qkv = torch.cat([self.outputs(f"{name}.{x}_proj", *part) for x, part in (("q", q), ("k", kv), ("v", kv))])
+        out = RowParallel(self.kernels.matrix(self.inputs(f"{name}.o_proj", *q)), self.group)
+        norms = torch.stack([self.vector(f"{name}.{x}_norm", dim) for x in "qk"]) if config.family.qk_norm else None
+        return Attention(self.kernels, number, self.heads, self.kernels.matrix(qkv), norms, config.rms_norm_eps, out)
 
     def mlp(self, name: str) -> Mlp:
-        hidden, width = self.config.hidden_size, self.config.intermediate_size
-        gate_up = [self.weights.read(f"{name}.{x}_proj.weight", width, hidden) for x in ("gate", "up")]
-        down = self.weights.read(f"{name}.down_proj.weight", hidden, width)
-        return Mlp(self.kernels, self.kernels.matrix(torch.cat(gate_up)), self.kernels.matrix(down))
+        width, matrix = self.config.intermediate_size, self.kernels.matrix
+        own = share(width, self.group.rank, self.group.size)
+        down = RowParallel(matrix(self.inputs(f"{name}.down_proj", width, own)), self.group)
+        return Mlp(self.kernels, matrix(self.gate_up(name, width, own)), down)
+
+    def moe(self, name: str) -> Function:
+        config, settings = self.config, self.settings
+        count, width, hidden = config.num_experts, config.moe_intermediate_size, config.hidden_size
+        team_size = self.group.size // settings.ep
+        team, member = divmod(self.group.rank, team_size)
+        ids, own = range(team, count, settings.ep), share(width, member, team_size)
+        if f"{name}.experts.gate_up_proj" in self.weights.files:  # All the experts in two tensors.
+            read, halves = self.weights.read, (own, range(width + own.start, width + own.stop))
+            gate_ups = (
+                torch.cat(
+                    [read(f"{name}.experts.gate_up_proj", [count, 2 * width, hidden], e, half) for half in halves]
+                )
+                for e in ids
+            )
+            downs = (read(f"{name}.experts.down_proj", [count, hidden, width], e, range(hidden), own) for e in ids)
+        else:
+            gate_ups = (self.gate_up(f"{name}.experts.{e}", width, own) for e in ids)
+            downs = (self.inputs(f"{name}.experts.{e}.down_proj", width, own) for e in ids)
+        gate = self.outputs(f"{name}.gate", count, range(count))
+        experts = Experts(
+            self.kernels,
+            ids,
+            self.kernels.matrices(gate_ups, (len(ids), 2 * len(own), hidden)),
+            self.kernels.matrices(downs, (len(ids), hidden, len(own))),
+        )
+        top_k, capacity = config.num_experts_per_tok, settings.expert_capacity_factor
+        router = Router(self.kernels.matrix(gate), top_k, config.norm_topk_prob, capacity, self.tally)
+        return DISPATCHES[settings.ep_dispatch](router, experts, self.group)
+
+    def gate_up(self, name: str, width: int, own: range) -> Tensor:
+        return torch.cat([self.outputs(f"{name}.{x}_proj", width, own) for x in ("gate", "up")])
+
+    def outputs(self, name: str, width: int, own: range) -> Tensor:
+        """Some outputs of a layer that reads the hidden state."""
+        return self.weights.read(f"{name}.weight", [width, self.config.hidden_size], own)
+
+    def inputs(self, name: str, width: int, own: range) -> Tensor:
+        """Some inputs of a layer that writes the hidden state."""
+        hidden = self.config.hidden_size
+        return self.weights.read(f"{name}.weight", [hidden, width], range(hidden), own)
 
     def norm(self, name: str) -> Norm:
         return Norm(self.kernels, self.vector(name, self.config.hidden_size), self.config.rms_norm_eps)
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.weights.read(f"{name}.weight", size).to(self.kernels.device, torch.float32, copy=True)
+        return self.weights.read(f"{name}.weight", [size]).to(self.kernels.device, torch.float32, copy=True)

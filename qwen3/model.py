@@ -1,5 +1,6 @@
-"""The Qwen3 decoder. Without its QK-norm it is Llama."""
+"""The Qwen3 decoder. Without its QK-norm it is Llama, and with `moe` in place of the MLP it is Qwen3-MoE."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,10 @@ from torch import Tensor
 
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.kernels import Attend, Heads, Kernels, KVCache, Matrix
+from vsgl.qwen3.moe import Tally
 from vsgl.qwen3.rope import Rotation
+
+Function = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Attention:
     qkv: Matrix
     qk_norms: Tensor | None  # [2, head dim]
     eps: float
-    out: Matrix
+    out: Function
 
     def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         qkv = self.qkv(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
@@ -40,7 +44,7 @@ class Attention:
 class Mlp:
     kernels: Kernels
     gate_up: Matrix
-    down: Matrix
+    down: Function
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.kernels.swiglu(self.gate_up(x)))
@@ -51,7 +55,7 @@ class Layer:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Function
 
     def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:  # x: [tokens, hidden]
         x = x + self.attention(self.attention_norm(x), rotation, attend)
@@ -67,6 +71,7 @@ class Decoder:
     layers: list[Layer]
     norm: Norm
     head: Matrix
+    tally: Tally
 
     def new_cache(self, pages: int) -> KVCache:
         return self.kernels.kv_cache(len(self.layers), pages, self.heads)

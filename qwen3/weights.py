@@ -22,18 +22,21 @@ class Weights:
             with _opened(path) as file:
                 self.files.update(dict.fromkeys(file.keys(), path))
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor maps its file, which stays in memory until the tensor is dropped: copy what is kept."""
+    def read(self, name: str, shape: list[int], *part: int | range) -> Tensor:
+        """Part of a tensor, by an index or a range on each of its first axes. No other part is read.
+
+        The result maps its file, which stays in memory until the result is dropped: copy what is kept.
+        """
         if name not in self.files:
             raise ModelLoadError(f"the checkpoint in {self.folder} has no tensor {name}")
         with _opened(self.files[name]) as file:
             stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape:
-                raise ModelLoadError(f"{name} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
+            if stored.get_shape() != shape:
+                raise ModelLoadError(f"{name} has shape {stored.get_shape()}, but config.json implies {shape}")
             if stored.get_dtype() not in DTYPES:
                 raise ModelLoadError(f"{name} is stored as {stored.get_dtype()}; vsgl reads {', '.join(DTYPES)}")
             tensor: Tensor = file.get_tensor(name)
-            return tensor
+            return tensor[tuple(slice(at.start, at.stop) if isinstance(at, range) else at for at in part)]
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -12,10 +12,10 @@ def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
     inbox = Inbox[ToScheduler](orders.address("scheduler"), ToScheduler)
     results = Inbox[FromWorker](orders.address("results"), FromWorker)
     tokenizer = Outbox[ToTokenizer](orders.address("tokenizer"))
-    worker = Outbox[Step](orders.address("worker-0"))
+    workers = [Outbox[Step](orders.address(f"worker-{rank}")) for rank in range(orders.config.ranks)]
 
-    model = results.receive()
-    assert isinstance(model, ModelInfo)
+    loaded = [info for _ in workers if isinstance(info := results.receive(), ModelInfo)]
+    model = min(loaded, key=lambda info: info.pages)  # A page has the same number on every rank.
     scheduler = Scheduler(orders.config, model.pages)
     tokenizer.send(scheduler.report())
     launcher.send(model)
@@ -25,7 +25,8 @@ def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
             scheduler.receive(message)
         step, started = scheduler.plan(), time.perf_counter()
         if step:
-            worker.send(step)
+            for worker in workers:
+                worker.send(step)
         tokenizer.send(scheduler.report())  # The last step's tokens become text while this one runs.
         if step:
             result = results.receive()

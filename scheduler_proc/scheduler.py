@@ -14,6 +14,7 @@ from vsgl.protocol.config import PAGE_SIZE, EngineConfig
 from vsgl.protocol.messages import (
     Abort,
     Admission,
+    ExpertUse,
     Flush,
     Load,
     Progress,
@@ -38,7 +39,7 @@ class Scheduler:
 
     def __init__(self, config: EngineConfig, pages: int) -> None:
         self.max_running = config.max_concurrent
-        self.caching = not config.disable_radix_cache
+        self.caching = config.caching
         self.max_cached = pages if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
         self.policy = POLICIES[config.schedule_policy if self.caching else "fcfs"]()
         self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000)
@@ -53,6 +54,7 @@ class Scheduler:
         self.admissions: list[Admission] = []
         self.progress: list[Progress] = []
         self.preemptions = self.flushes = 0
+        self.experts = ExpertUse()
 
     @property
     def idle(self) -> bool:
@@ -104,6 +106,7 @@ class Scheduler:
 
     def commit(self, step: Step, result: StepResult, seconds: float) -> None:
         self.budget.record(sum(len(row.tokens) for row in step.rows), seconds)
+        self.experts = result.experts
         for row, progress in zip(step.rows, result.rows, strict=True):
             request = self.requests[row.id]
             reason = request.advance(len(row.tokens), progress)
@@ -116,8 +119,8 @@ class Scheduler:
 
     def report(self) -> TokenBatch:
         load = Load(len(self.running), self.pool.total, self.pool.free, self.tree.size)
-        batch = TokenBatch(load, self.admissions, self.progress, self.preemptions, self.flushes)
-        self.admissions, self.progress, self.preemptions, self.flushes = [], [], 0, 0
+        batch = TokenBatch(load, self.admissions, self.progress, self.preemptions, self.flushes, self.experts)
+        self.admissions, self.progress, self.preemptions, self.flushes, self.experts = [], [], 0, 0, ExpertUse()
         return batch
 
     def _obtainable(self) -> int:

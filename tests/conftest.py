@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
-from support.checkpoints import make_tokenizer, write_checkpoint  # noqa: E402
+from support.checkpoints import MOE, make_tokenizer, write_checkpoint  # noqa: E402
 from support.servers import Launched, assert_settles  # noqa: E402
 from vsgl import Engine  # noqa: E402
 
@@ -19,6 +19,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-moe"), **MOE)
 
 
 @pytest.fixture(scope="session")

@@ -70,7 +70,7 @@ class Frontend:
 
     def on_tokens(self, batch: TokenBatch) -> None:
         self.load = batch.load
-        self.totals.preemptions += batch.preemptions
+        self.totals.add(batch)
         for admission in batch.admissions:
             choice = self.choices.get(admission.id)
             if choice and choice.request.metrics.scheduled_time is None:

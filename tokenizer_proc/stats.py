@@ -1,9 +1,10 @@
 """The engine's running totals."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 
-from vsgl.protocol.messages import Load, Status
+from vsgl.protocol.messages import Load, Status, TokenBatch
 from vsgl.protocol.status import EngineStats
 
 
@@ -18,6 +19,13 @@ class Totals:
     cached_tokens: int = 0
     total_latency_ms: float = 0.0
     preemptions: int = 0
+    expert_load: list[int] = field(default_factory=list)
+    expert_tokens_dropped: int = 0
+
+    def add(self, batch: TokenBatch) -> None:
+        self.preemptions += batch.preemptions
+        self.expert_load = [old + new for old, new in zip_longest(self.expert_load, batch.experts.load, fillvalue=0)]
+        self.expert_tokens_dropped += batch.experts.dropped
 
     def stats(self, status: Status, load: Load, queue_size: int) -> EngineStats:
         return EngineStats(

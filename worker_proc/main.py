@@ -12,11 +12,13 @@ from vsgl.worker_proc.startup import load
 def serve(orders: Orders, _: Outbox[ToLauncher]) -> None:
     steps = Inbox[Step](orders.address(f"worker-{orders.rank}"), Step)
     scheduler = Outbox[FromWorker](orders.address("results"))
-    model, info = load(orders.config, Path(orders.checkpoint))
+    model, info = load(orders.config, Path(orders.checkpoint), orders.rank, Path(orders.run_folder))
     runner = Runner(model, info.pages)
     scheduler.send(info)
     while step := steps.receive():
-        scheduler.send(runner.run(step))
+        result = runner.run(step)
+        if orders.rank == 0:
+            scheduler.send(result)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class Runner:
             for position in own
         ]
         logits = self._logits(hidden[wanted])
-        return StepResult([self._progress(row, own, logits) for row, own in zip(step.rows, positions, strict=True)])
+        rows = [self._progress(row, own, logits) for row, own in zip(step.rows, positions, strict=True)]
+        return StepResult(rows, self.model.tally.take())
 
     def _predicting(self, row: Row) -> list[int]:
         """The row's positions whose logits are needed: to score the prompt's next token, or to choose one."""
@@ -53,6 +54,7 @@ class Runner:
         return [*positions, end - 1] if row.sample else positions
 
     def _logits(self, hidden: Tensor) -> Iterator[Floats]:
+        """One row for each token on rank 0. The other ranks do their part of the work, and get none."""
         for first in range(0, len(hidden), LOGIT_ROWS):
             yield from self.model.logits(hidden[first : first + LOGIT_ROWS]).float().cpu().numpy()
 

@@ -17,38 +17,51 @@ from vsgl.qwen3.kernels import Kernels
 from vsgl.qwen3.kernels.reference import TorchKernels
 from vsgl.qwen3.loader import Loader
 from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.sharding import Group
 from vsgl.qwen3.weights import Weights
+from vsgl.worker_proc.collectives import join_group
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def load(config: EngineConfig, checkpoint: Path) -> tuple[Decoder, ModelInfo]:
+def load(config: EngineConfig, checkpoint: Path, rank: int = 0, meeting: Path = Path()) -> tuple[Decoder, ModelInfo]:
+    """`meeting` is a folder in which the ranks find each other."""
     shape = read_config(checkpoint)
     context_length = config.context_length or shape.context_length
     if context_length > shape.context_length:
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {shape.context_length:,}")
-    device = choose_device(config)
+    device = choose_device(config, rank)
     backend = config.backend if config.backend != "auto" else "cpu" if device.type == "cpu" else "torch"
-    threads = min(config.threads or usable_cores(), torch.multiprocessing.cpu_count())
+    threads = max(1, min(config.threads or usable_cores(), torch.multiprocessing.cpu_count()) // config.ranks)
     kernels = make_kernels(backend, device, config.dtype, shape.dtype, threads)
-    model = Loader(shape, Weights(checkpoint), kernels).decoder(progress=sys.stderr.isatty())
+    group = join_group(rank, config.ranks, meeting, device, config.collectives)
+    loader = Loader(shape, Weights(checkpoint), kernels, group, config)
+    model = loader.decoder(progress=rank == 0 and sys.stderr.isatty())
     # One token through everything, so that no request waits for the compiler.
     model.logits(model.forward(Batch.of([Row(0, 0, [0], [0], sample=True)]), model.new_cache(1)))
-    pages = count_pages(config, model, context_length)
-    return model, ModelInfo(str(device), backend, threads, shape.vocab_size, context_length, pages)
+    model.tally.take()
+    pages = count_pages(config, model, group, context_length)
+    return model, ModelInfo(device.type, backend, threads, shape.vocab_size, context_length, pages, shape.num_experts)
 
 
-def choose_device(config: EngineConfig) -> torch.device:
-    if config.device == "auto":
-        if config.backend != "cpu" and torch.cuda.is_available():
-            return torch.device("cuda")
-        log.info("using the CPU, since %s", "--backend is cpu" if config.backend == "cpu" else "torch sees no CUDA GPU")
-        return torch.device("cpu")
-    if config.device != "cpu" and config.backend == "cpu":
-        raise ModelLoadError(f"--backend cpu cannot run on --device {config.device}; use --backend torch")
-    if not getattr(torch, config.device).is_available():
-        raise ModelLoadError(f"--device is {config.device}, but torch sees no such device; use --device cpu")
-    return torch.device(config.device)
+def choose_device(config: EngineConfig, rank: int) -> torch.device:
+    name, gpus = config.device, torch.cuda.device_count()
+    if name == "auto":
+        name = "cuda" if config.backend != "cpu" and gpus >= config.ranks else "cpu"
+        if name == "cpu" and config.backend != "cpu" and rank == 0:
+            log.info(
+                "using the CPU, since torch sees %s", f"{gpus} GPUs for {config.ranks} ranks" if gpus else "no GPU"
+            )
+    if name != "cpu" and config.backend == "cpu":
+        raise ModelLoadError(f"--backend cpu cannot run on --device {name}; use --backend torch")
+    if not getattr(torch, name).is_available():
+        raise ModelLoadError(f"--device is {name}, but torch sees no such device; use --device cpu")
+    if name != "cuda":
+        return torch.device(name)
+    if gpus < config.ranks:
+        raise ModelLoadError(f"--tp is {config.ranks}, but there are {gpus} GPUs; use --tp {gpus} or --device cpu")
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
 
 
 def make_kernels(backend: str, device: torch.device, dtype: str, stored_dtype: str, threads: int) -> Kernels:
@@ -66,9 +79,11 @@ def make_kernels(backend: str, device: torch.device, dtype: str, stored_dtype: s
     return TorchKernels(device, chosen, chosen)
 
 
-def count_pages(config: EngineConfig, model: Decoder, context_length: int) -> int:
+def count_pages(config: EngineConfig, model: Decoder, group: Group, context_length: int) -> int:
     kernels, heads = model.kernels, model.heads
-    token_bytes = len(model.layers) * 2 * heads.kv * heads.dim * kernels.kv_dtype.itemsize
+    # CPU ranks draw on one memory, and GPU ranks each on their own.
+    kv_heads = int(group.all_reduce(torch.tensor([float(heads.kv)]))) if kernels.device.type == "cpu" else heads.kv
+    token_bytes = len(model.layers) * 2 * kv_heads * heads.dim * kernels.kv_dtype.itemsize
     free = torch.cuda.mem_get_info(kernels.device)[0] if kernels.device.type == "cuda" else free_memory()
     room = free // token_bytes
     tokens = config.kv_cache_tokens or max(PAGE_SIZE, room // 2)

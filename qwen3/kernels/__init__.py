@@ -1,6 +1,6 @@
 """The few operations that the model is made of. A backend implements them; the model knows no backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,6 +29,13 @@ class Matrix(Protocol):
         """Look rows up, as an embedding does: [len(ids), inputs]."""
 
 
+class Matrices(Protocol):
+    """Weights of one shape, one for each expert."""
+
+    def __call__(self, x: Tensor, counts: Indices) -> Tensor:
+        """The first counts[0] rows through the first matrix, the next counts[1] through the second, and so on."""
+
+
 # (layer, qkv) -> [tokens, query heads * dim]. Stores the tokens' K and V, then attends over the cache.
 Attend = Callable[[int, Tensor], Tensor]
 
@@ -46,6 +53,9 @@ class Kernels(Protocol):
     def kv_dtype(self) -> torch.dtype: ...
 
     def matrix(self, weight: Tensor) -> Matrix: ...
+
+    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> Matrices:
+        """Takes the weights one at a time. `shape` is (count, outputs, inputs), any of which may be zero."""
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> KVCache:
         """A pool whose memory is not touched until pages are written."""

@@ -1,5 +1,6 @@
 """The `torch` backend: each kernel in plain PyTorch, on any device. The other backends are tested against it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,18 @@ class TorchMatrix:
 
     def rows(self, ids: Indices) -> Tensor:
         return self.weight[torch.from_numpy(ids)]
+
+
+@dataclass(frozen=True)
+class TorchMatrices:
+    weights: Tensor  # [count, outputs, inputs]
+
+    def __call__(self, x: Tensor, counts: Indices) -> Tensor:
+        y, ends = x.new_empty(len(x), self.weights.shape[1]), counts.cumsum()
+        for index in counts.nonzero()[0]:
+            rows = slice(ends[index] - counts[index], ends[index])
+            y[rows] = functional.linear(x[rows], self.weights[index])
+        return y
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,12 @@ class TorchKernels:
     def matrix(self, weight: Tensor) -> TorchMatrix:
         return TorchMatrix(weight.to(self.device, self.dtype, copy=True))
 
+    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> TorchMatrices:
+        stack = torch.empty(shape, dtype=self.dtype, device=self.device)
+        for index, weight in enumerate(weights):
+            stack[index] = weight
+        return TorchMatrices(stack)
+
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> TorchKVCache:
         shape = (layers, pages * PAGE_SIZE, 2, heads.kv, heads.dim)
         return TorchKVCache(torch.empty(shape, dtype=self.kv_dtype, device=self.device), heads)
@@ -80,5 +99,5 @@ class TorchKernels:
         return torch.cat([turned.to(v.dtype), v], dim=1).flatten(1)
 
     def swiglu(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
+        gate, up = x.tensor_split(2, dim=-1)
         return functional.silu(gate) * up

@@ -34,6 +34,16 @@ def test_linear_and_embedding_match_torch(dtype, shape):
     assert torch.equal(ours.rows(ids), theirs.rows(ids))
 
 
+@pytest.mark.parametrize("counts", [[3, 0, 1, 70], [0, 0], []])
+@pytest.mark.parametrize("shape", [(37, 3000), (0, 8), (8, 0)])
+def test_grouped_matrices_give_each_row_its_own(counts, shape):
+    weights, x = (torch.randn(len(counts), *shape) / 50).bfloat16(), torch.randn(sum(counts), shape[1])
+    own = weights.float().repeat_interleave(torch.tensor(counts, dtype=torch.int64), dim=0)
+    for kernels in backends():
+        grouped = kernels.matrices(iter(weights), tuple(weights.shape))
+        torch.testing.assert_close(grouped(x, np.array(counts, np.int64)), (own * x[:, None]).sum(-1), **CLOSE)
+
+
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_thread_count():
     weight, x = torch.randn(70, 3000).bfloat16(), torch.randn(61, 3000)
     alone = backends(threads=1)[0].matrix(weight)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import QWEN, SMOLLM, copy_checkpoint, edit_json, real_model, write_checkpoint
+from support.checkpoints import MOE, QWEN, SMOLLM, copy_checkpoint, edit_json, real_model, write_checkpoint
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.protocol.config import EngineConfig
@@ -26,6 +26,9 @@ VARIANTS = {
     "yarn": {"rope_parameters": YARN | {"rope_theta": 1e6}},
     "yarn, tuned": {"rope_parameters": YARN | {"rope_theta": 1e4, "attention_factor": 1.3, "truncate": False}},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "moe": MOE,
+    "moe, fused experts": MOE | {"save": {"save_original_format": False}},
+    "moe, every other layer": MOE | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": False},
     "llama 3": {"model_type": "llama", "rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
 }
 
@@ -66,6 +69,17 @@ def test_published_spelling_of_the_config_gives_the_same_logits(tmp_path):
     assert read_config(published).context_length == 1024
 
 
+def test_both_layouts_and_spellings_of_experts_are_really_covered(tmp_path):
+    fused = write_checkpoint(tmp_path / "fused", **VARIANTS["moe, fused experts"])
+    apart = write_checkpoint(tmp_path / "apart", **MOE)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(fused / "model.safetensors")
+    assert "model.layers.0.mlp.experts.7.up_proj.weight" in load_file(apart / "model.safetensors")
+    edit_json(fused / "config.json", num_experts=None, num_local_experts=8)
+    edit_json(apart / "config.json", num_experts=8, num_local_experts=None)
+    tokens = random_tokens(30, seed=0)
+    assert torch.equal(our_logits(fused, tokens), our_logits(apart, tokens))
+
+
 def test_tied_head_may_still_be_in_the_file(tmp_path):
     weights = write_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
@@ -95,7 +109,7 @@ def test_16_bit_settings_stay_near_fp32(tiny, backend, dtype):
         ({"num_attention_heads": None}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2\."),
-        ({"intermediate_size": 100}, r"gate_proj.weight has shape \[200, 96\], but config.json implies \[100, 96\]"),
+        ({"intermediate_size": 100}, r"down_proj.weight has shape \[96, 200\], but config.json implies \[96, 100\]"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused_by_name(tiny, tmp_path, changes, named):

@@ -39,6 +39,15 @@ TINY = {
     "bos_token_id": END_OF_TEXT,
     "eos_token_id": IM_END,
 }
+MOE = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 3,
+    "mlp_only_layers": [1],
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "norm_topk_prob": True,
+}
 
 
 def make_tokenizer():

@@ -58,7 +58,7 @@ def test_it_starts_on_one_core_with_a_long_tmpdir_and_a_tcp_endpoint(tiny, tmp_p
         os.sched_setaffinity(0, allowed)
     with server:
         assert server.ready().client.generate("hello", SamplingParams(max_tokens=1)).finished
-        assert "threads: 1" in server.log
+        assert "threads a rank: 1" in server.log
 
 
 def test_only_workers_load_torch(server):

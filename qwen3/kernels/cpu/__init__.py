@@ -7,6 +7,7 @@ Read `simd`, then `tile`, then `linear` and `attention`, which are both made of 
 """
 
 import sys
+from collections.abc import Iterable
 
 import numba
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from vsgl.qwen3.kernels import Heads
 from vsgl.qwen3.kernels.cpu import pointwise
 from vsgl.qwen3.kernels.cpu.attention import PagedCache
-from vsgl.qwen3.kernels.cpu.linear import PackedMatrix
+from vsgl.qwen3.kernels.cpu.linear import PackedMatrices, PackedMatrix
 
 
 class CpuKernels:
@@ -35,6 +36,9 @@ class CpuKernels:
 
     def matrix(self, weight: Tensor) -> PackedMatrix:
         return PackedMatrix(weight.to(self.weight_dtype or weight.dtype), self.threads)
+
+    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> PackedMatrices:
+        return PackedMatrices((weight.to(self.weight_dtype or weight.dtype) for weight in weights), shape, self.threads)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
         return PagedCache(layers, pages, heads, self.kv_dtype, self.threads)

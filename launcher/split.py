@@ -1,0 +1,26 @@
+"""Refusing a split that cannot work, before any process starts."""
+
+import json
+from pathlib import Path
+
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.errors import InvalidRequestError
+
+
+def check_flags(config: EngineConfig) -> None:
+    """What can be told without the model."""
+    tp, ep = config.ranks, config.ep
+    if tp % ep:
+        divisors = ", ".join(str(count) for count in range(1, tp + 1) if tp % count == 0)
+        raise InvalidRequestError(f"--ep {ep} does not divide --tp {tp}; with that --tp, --ep can be {divisors}")
+    if tp > 1 and config.device == "mps":
+        raise InvalidRequestError(f"--device mps runs one rank, not {tp}; use --tp 1 or --device cpu")
+
+
+def check_heads(config: EngineConfig, checkpoint: Path) -> None:
+    try:
+        heads = int(json.loads((checkpoint / "config.json").read_bytes())["num_attention_heads"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return  # A worker will say what is wrong with the file.
+    if config.ranks > heads > 0:
+        raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} query heads; use 1 to {heads}")

@@ -1,0 +1,126 @@
+"""Collectives for CPU ranks on one host: data goes through shared memory, and signals through Unix sockets.
+
+Each rank writes to its own buffer, tells every peer with one byte, and reads theirs once they have
+told it. The sockets do the hard parts. A system call orders memory on any CPU, a dead peer shows as
+the end of its stream, and a rank that has waited long enough can sleep. The buffers have no name,
+so nothing is left behind however a rank ends.
+"""
+
+import math
+import mmap
+import os
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vsgl.protocol.errors import EngineError
+from vsgl.qwen3.batch import Indices
+
+ROUND_BYTES = 2**20  # What a rank can publish at a time. A larger tensor takes several rounds.
+SPIN_SECONDS = 0.002  # Waking from sleep takes longer than most waits in a step.
+
+Floats = NDArray[np.float32]
+
+
+class SharedMemoryGroup:
+    def __init__(self, rank: int, size: int, folder: Path) -> None:
+        self.rank, self.size = rank, size
+        own = _nameless_file(2 * ROUND_BYTES)
+        self.peers: dict[int, socket.socket] = {}
+        files = {rank: own}
+        for link in _connect_all(rank, size, folder):
+            socket.send_fds(link, [rank.to_bytes(2)], [own])
+            name, descriptors, _, _ = socket.recv_fds(link, 2, 1)
+            if not descriptors:
+                raise EngineError(f"a peer of worker {rank} has gone")
+            self.peers[int.from_bytes(name)], files[int.from_bytes(name)] = link, descriptors[0]
+        maps = [np.frombuffer(mmap.mmap(files[peer], 2 * ROUND_BYTES), np.float32) for peer in range(size)]
+        for descriptor in files.values():
+            os.close(descriptor)
+        # Rounds take turns between two halves. Nobody can be two rounds ahead, so no half is written while it is read.
+        self.buffers, self._other_buffers = ([half.reshape(2, -1)[turn] for half in maps] for turn in (0, 1))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Every rank adds in order of rank, so all get the same bits whatever else is in x."""
+        total = x.float().contiguous()
+        flat, most = total.numpy().reshape(-1), len(self.buffers[0])
+        for start in range(0, len(flat), most):
+            part = flat[start : start + most]
+            self.buffers[self.rank][: len(part)] = part
+            first, second, *rest = (buffer[: len(part)] for buffer in self._publish())
+            with np.errstate(all="ignore"):  # A token that is not finite fails its own request later.
+                np.add(first, second, out=part)
+                for other in rest:
+                    part += other
+        return total.to(x.dtype)
+
+    def all_to_all(self, x: Tensor, counts: Indices) -> Tensor:
+        sizes, lane = counts * math.prod(x.shape[1:]), len(self.buffers[0]) // self.size
+        result = torch.empty(int(counts[:, self.rank].sum()), *x.shape[1:])
+        outgoing = np.split(x.float().numpy().reshape(-1), sizes[self.rank].cumsum()[:-1])
+        incoming = np.split(result.numpy().reshape(-1), sizes[:, self.rank].cumsum()[:-1])
+        for start in range(0, int(sizes.max()), lane):  # A buffer has a lane for each destination.
+            for target, whole in enumerate(outgoing):
+                part = whole[start : start + lane]
+                self.buffers[self.rank][target * lane :][: len(part)] = part
+            for buffer, whole in zip(self._publish(), incoming, strict=True):
+                part = whole[start : start + lane]
+                part[:] = buffer[self.rank * lane :][: len(part)]
+        return result.to(x.dtype)
+
+    def _publish(self) -> list[Floats]:
+        """Say that this rank's buffer is written, wait until all are, and return them."""
+        try:
+            for link in self.peers.values():
+                link.send(b".")
+            alive = all(_wait_for_byte(link) for link in self.peers.values())
+        except ConnectionError:
+            alive = False
+        if not alive:
+            raise EngineError(f"a peer of worker {self.rank} has gone")
+        self.buffers, self._other_buffers = self._other_buffers, self.buffers
+        return self._other_buffers
+
+
+def _wait_for_byte(link: socket.socket) -> bytes:
+    give_up = time.perf_counter() + SPIN_SECONDS
+    while time.perf_counter() < give_up:
+        try:
+            return link.recv(1, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            os.sched_yield()  # The peer may be waiting for this very core.
+    return link.recv(1)
+
+
+def _nameless_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("vsgl")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def _connect_all(rank: int, size: int, folder: Path) -> list[socket.socket]:
+    """A link to each other rank. This one calls those below it, and those above call it."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / f"peer-{rank}"))
+        listener.listen(size)
+        links = [_call(folder / f"peer-{lower}") for lower in range(rank)]
+        return links + [listener.accept()[0] for _ in range(rank + 1, size)]
+
+
+def _call(path: Path) -> socket.socket:
+    while True:
+        link = socket.socket(socket.AF_UNIX)
+        if link.connect_ex(str(path)) == 0:
+            return link
+        link.close()
+        time.sleep(0.02)
