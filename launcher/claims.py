@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 
@@ -26,12 +25,12 @@ def claim_endpoint(endpoint: str) -> Iterator[None]:
         with _claim_path(Path(endpoint.removeprefix("ipc://"))):
             yield
         return
-    address = urlsplit(endpoint)
-    if address.scheme != "tcp" or address.hostname != "127.0.0.1" or not address.netloc.rpartition(":")[2].isdigit():
+    port = endpoint.removeprefix("tcp://127.0.0.1:")
+    if port == endpoint or not port.isdecimal() or not 0 < int(port) < 2**16:
         raise InvalidRequestError(
             f"endpoint must be ipc://PATH or tcp://127.0.0.1:PORT, since it has no authentication; got {endpoint!r}"
         )
-    listen(address.hostname, int(address.netloc.rpartition(":")[2]), "--endpoint").close()
+    listen("127.0.0.1", int(port), "--endpoint").close()
     yield
 
 

@@ -1,5 +1,6 @@
 """One running engine and all that it holds: addresses, child processes and the HTTP server."""
 
+import os
 import tempfile
 import threading
 import time
@@ -29,6 +30,7 @@ class Server:
         self.supervisor: Supervisor | None = None
         self._unstarted = Status(EngineState.UNINITIALIZED, time.time())
         self._held = ExitStack()
+        self._pid = os.getpid()
         self._releasing = threading.RLock()
 
     @property
@@ -45,6 +47,8 @@ class Server:
 
     def stop(self, timeout: float = DRAIN_SECONDS) -> None:
         """Refuse new work, give open requests `timeout` seconds, and free everything. Ctrl-C cuts the wait short."""
+        if self._pid != os.getpid():  # A fork may use its parent's engine, but does not own it.
+            return
         try:
             if self.supervisor:
                 self.supervisor.stop(timeout)
@@ -84,7 +88,7 @@ class Server:
         if listener:
             from vsgl.launcher.http.app import serving  # Only here, since FastAPI is slow to import.
 
-            hold(serving(listener, self.client, self.health, config.model))
+            hold(serving(listener, self.client, self.health, config))
         self.supervisor.wait_until_ready()
         self._log_ready()
 

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from tqdm import tqdm
 
-from vsgl.protocol.calls import AbortRequest, Failure, Generate, Reply, is_final
+from vsgl.protocol.calls import Failure, Generate, Reply, is_final
 from vsgl.protocol.connection import Connection
 from vsgl.protocol.errors import EngineError, QueueFullError
 from vsgl.protocol.outputs import RequestOutput, join
@@ -22,6 +22,7 @@ def run_batch(
     most_open = max(1, window // max((request.params.n for request in requests), default=1))
     unsent = deque(range(len(requests)))
     deltas: dict[int, list[RequestOutput]] = {}  # Of the open requests.
+    open_calls: dict[int, bytes] = {}
     results: dict[int, RequestOutput | EngineError] = {}
     replies: SimpleQueue[tuple[int, Reply]] = SimpleQueue()
 
@@ -31,7 +32,7 @@ def run_batch(
     def send(index: int) -> None:
         deltas[index] = []
         try:
-            connection.call(requests[index], partial(deliver, index))
+            open_calls[index] = connection.call(requests[index], partial(deliver, index))
         except EngineError as error:
             deliver(index, Failure.of(error))
 
@@ -46,6 +47,7 @@ def run_batch(
             if not is_final(reply):
                 continue
             pieces = deltas.pop(index)
+            open_calls.pop(index, None)
             result = reply.exception() if isinstance(reply, Failure) else join(pieces)
             if isinstance(result, QueueFullError):  # Other clients have filled it.
                 unsent.appendleft(index)
@@ -57,6 +59,6 @@ def run_batch(
                 bar.update()
     finally:
         bar.close()
-        for index in deltas:
-            connection.call(AbortRequest(requests[index].request_id), lambda _: None)
+        for call in open_calls.values():
+            connection.cancel(call)
     return [results[index] for index in range(len(requests))]

@@ -6,7 +6,7 @@ Each travels as two frames: a call id of the client's choosing, then the message
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import Field, StrictInt
+from pydantic import Discriminator, Field, StrictInt, Tag
 
 from vsgl.protocol.errors import BY_NAME, EngineError
 from vsgl.protocol.outputs import RequestOutput
@@ -19,8 +19,21 @@ MAX_ID_LENGTH = 256
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+def _kind(prompt: object) -> str:
+    return "[ids]" if isinstance(prompt, list) else "[chat]" if isinstance(prompt, dict) else "[text]"
+
+
+# One arm, and its first fault: a million bad ids must not become a million errors.
+Prompt = Annotated[
+    Annotated[list[StrictInt], Field(fail_fast=True), Tag("[ids]")]
+    | Annotated[str, Tag("[text]")]
+    | Annotated[Chat, Tag("[chat]")],
+    Discriminator(_kind),
+]
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,7 @@ class Generate:
     """Answered by `RequestOutput` deltas up to one that is finished, or up to a `Failure`."""
 
     request_id: Annotated[str, Field(max_length=MAX_ID_LENGTH)]
-    prompt: list[StrictInt] | str | Chat
+    prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)
     timeout: Annotated[float, Field(gt=0)] | None = None
 
@@ -36,6 +49,11 @@ class Generate:
 @dataclass(frozen=True)
 class AbortRequest:
     request_id: str
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Aborts the request that was made under the same call id, whose last delta is the only answer."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,7 @@ class Failure:
         return BY_NAME.get(self.error, EngineError)(self.message)
 
 
-Call = Generate | AbortRequest | FlushCache | GetHealth | GetStats
+Call = Generate | AbortRequest | Cancel | FlushCache | GetHealth | GetStats
 Reply = RequestOutput | HealthStatus | EngineStats | Done | Failure
 
 

@@ -1,5 +1,6 @@
 """Validation of what users write, with errors that name the field."""
 
+import reprlib
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -22,10 +23,15 @@ class Checked(BaseModel):
 def invalid(error: ValidationError) -> InvalidRequestError:
     """Say in one line what is wrong. Of a union's complaints, the deepest is about what the user meant."""
     problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
-    field = problem["loc"][0] if problem["loc"] else "message"
+    field = ".".join(f"{part!s:.80}" for part in problem["loc"] if "[" not in str(part))  # Not a union's arms.
     if problem["type"] == "value_error":
-        return InvalidRequestError(f"{field!s:.80}: {problem['ctx']['error']}")
+        return InvalidRequestError(f"{field}: {problem['ctx']['error']}")
     if problem["type"] == "extra_forbidden":
-        return InvalidRequestError(f"unknown field {field!a:.80}")
-    value = "" if problem["type"] == "missing" else f", got {problem['input']!a:.80}"
-    return InvalidRequestError(f"{field!s:.80}: {problem['msg']}{value}")
+        return InvalidRequestError(f"unknown field {field!a}")
+    value = "" if problem["type"] == "missing" else f", got {brief(problem['input'])}"
+    return InvalidRequestError(f"{field}: {problem['msg']}{value}")
+
+
+def brief(value: object) -> str:
+    """A user's value, for a message. Quick and short however large or deep it is."""
+    return f"{reprlib.repr(value):.100}"

@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 from vsgl.protocol import calls
 from vsgl.protocol.addresses import port_endpoint
 from vsgl.protocol.batching import run_batch
+from vsgl.protocol.checked import brief
 from vsgl.protocol.config import DEFAULT_PORT
 from vsgl.protocol.connection import Connection
 from vsgl.protocol.errors import InvalidRequestError
@@ -46,10 +47,10 @@ class Client:
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Generator[RequestOutput, None, None]:
-        """Yield the answer in deltas. Leaving the loop early aborts the request."""
+        """Yield the answer in deltas. Closing or dropping the iterator aborts the request."""
         request = _request(prompt, params, request_id, timeout)
         replies: SimpleQueue[calls.Reply] = SimpleQueue()
-        self._connection.call(request, replies.put)
+        call = self._connection.call(request, replies.put)
         ended = False
         try:
             while not ended:
@@ -58,7 +59,7 @@ class Client:
                 yield _unwrap(reply)
         finally:
             if not ended:
-                self.abort(request.request_id)
+                self._connection.cancel(call)
 
     async def generate_async(
         self,
@@ -86,7 +87,7 @@ class Client:
             with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
                 loop.call_soon_threadsafe(replies.put_nowait, reply)
 
-        self._connection.call(request, deliver)
+        call = self._connection.call(request, deliver)
         ended = False
         try:
             while not ended:
@@ -95,7 +96,7 @@ class Client:
                 yield _unwrap(reply)
         finally:
             if not ended:
-                self.abort(request.request_id)
+                self._connection.cancel(call)
 
     def generate_batch(
         self,
@@ -168,7 +169,13 @@ class Client:
 def _request(
     prompt: Prompt, params: SamplingParams | None, request_id: str | None, timeout: float | None
 ) -> calls.Generate:
-    # The engine validates all of this, as it must for any client.
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequestError(f"params must be a SamplingParams, got {brief(params)}")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list | dict):
+        raise InvalidRequestError(
+            "a prompt is text or token ids; use generate_batch for several, and chat for messages"
+        )
+    # The engine validates the rest, as it must for any client.
     plain: Any = list(prompt) if isinstance(prompt, range) else prompt
     name = uuid.uuid4().hex if request_id is None else request_id
     return calls.Generate(name, plain, params or SamplingParams(), timeout)

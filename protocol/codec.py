@@ -6,8 +6,10 @@ from typing import Any, get_args
 import msgpack
 from pydantic import TypeAdapter, ValidationError
 
-from vsgl.protocol.checked import invalid
+from vsgl.protocol.checked import brief, invalid
 from vsgl.protocol.errors import InvalidRequestError
+
+MAX_MAP_ENTRIES = 4096  # Validation builds an error for each bad one.
 
 
 def encode(message: object) -> bytes:
@@ -15,14 +17,14 @@ def encode(message: object) -> bytes:
         return bytes(msgpack.packb({"type": type(message).__name__, **vars(message)}, default=_plain))
     except UnicodeEncodeError as error:
         raise InvalidRequestError(f"text holds the lone surrogate {error.object[error.start]!a}") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the request cannot be sent: {error}") from None
 
 
 def decode(data: bytes, kinds: Any) -> Any:
     """Read and validate a message whose class is `kinds`, or is in that union."""
     try:
-        fields = msgpack.unpackb(data, strict_map_key=False)
+        fields = msgpack.unpackb(data, strict_map_key=False, max_map_len=MAX_MAP_ENTRIES)
         adapter = _adapters(kinds)[fields.pop("type")]
     except (ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException):
         raise InvalidRequestError(
@@ -32,6 +34,8 @@ def decode(data: bytes, kinds: Any) -> Any:
         return adapter.validate_python(fields)
     except ValidationError as error:
         raise invalid(error) from None
+    except TypeError as error:  # A field's name that is not text.
+        raise InvalidRequestError(f"the message is malformed: {error}") from None
 
 
 @cache
@@ -44,4 +48,4 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if hasattr(value, "__dict__"):
         return vars(value)
-    raise TypeError(f"{value!a:.80} is out of range, or is not plain data")
+    raise TypeError(f"{brief(value)} is out of range, or is not plain data")

@@ -78,6 +78,11 @@ class EngineConfig(Checked):
         return self.tp or self.ep
 
     @property
+    def places(self) -> int:
+        """How many choices may be open at once."""
+        return self.max_concurrent + self.max_queue_size
+
+    @property
     def caching(self) -> bool:
         """Where experts drop tokens, KV depends on what else was in the step, and must not be reused."""
         return not self.disable_radix_cache and self.expert_capacity_factor is None

@@ -1,6 +1,7 @@
 """A client's link to the endpoint. One thread owns the socket, so any thread or event loop can make calls."""
 
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Failure, Reply, is_final
+from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Cancel, Failure, Reply, is_final
 from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 
@@ -23,45 +24,64 @@ class Connection:
     """Every call gets exactly one final reply: the engine's, or a `Failure` if the engine is gone."""
 
     def __init__(self, endpoint: str) -> None:
-        self.endpoint = endpoint
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.setsockopt(zmq.LINGER, 0)
-        self._context.setsockopt(zmq.SNDHWM, 0)
-        try:
-            self._open_socket()
-        except zmq.ZMQError as error:
-            self._context.destroy()
-            raise InvalidRequestError(f"endpoint {endpoint!r} is not a ZMQ address: {error.strerror}") from None
-        self._bell, self._ear = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        self._ear.bind("inproc://bell")
-        self._bell.connect("inproc://bell")
-        self._lock = threading.RLock()  # Reentrant, since collecting a dropped stream makes a call.
-        self._ids = itertools.count()
-        self._unsent: deque[tuple[float, bytes, bytes, Listener]] = deque()
-        self._listeners: dict[bytes, Listener] = {}
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="vsgl-client", daemon=True)
-        self._thread.start()
+        self.endpoint, self._closed = endpoint, False
+        self._start()
 
-    def call(self, message: Call, listener: Listener) -> None:
-        """Send a message. `listener` gets each reply on the connection's thread, and must not block."""
+    def call(self, message: Call, listener: Listener) -> bytes:
+        """Send a message, and return its call id. `listener` gets each reply on another thread, and must not block."""
         data = encode(message)
         if len(data) > MAX_MESSAGE_BYTES:  # The endpoint would drop it without a word.
             raise InvalidRequestError(f"the request is {len(data):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}")
-        with self._lock:
-            if self._closed:
-                listener(Failure.of(EngineUnavailableError("this client is closed")))
-                return
-            self._unsent.append((time.monotonic() + CONNECT_SECONDS, b"%d" % next(self._ids), data, listener))
-            self._bell.send(b"")
+        if self._pid != os.getpid():  # A fork inherits no thread, and must not use its parent's sockets.
+            self._start()
+        call = b"%d" % next(self._ids)
+        self._enqueue(call, data, listener)
+        return call
+
+    def cancel(self, call: bytes) -> None:
+        """Abort a call's request, unless it has had its final reply."""
+        if self._pid == os.getpid():
+            self._enqueue(call, encode(Cancel()), None)
 
     def close(self) -> None:
+        if self._pid != os.getpid():
+            return
         with self._lock:
             if not self._closed:
                 self._closed = True
                 self._bell.send(b"")
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        try:
+            self._open_socket()
+        except (zmq.ZMQError, TypeError):
+            self._context.destroy()
+            raise InvalidRequestError(
+                f"{self.endpoint!r} is not a ZMQ address; give ipc://PATH, tcp://HOST:PORT, or the HTTP port as port=N"
+            ) from None
+        self._bell, self._ear = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
+        self._ear.bind("inproc://bell")
+        self._bell.connect("inproc://bell")
+        self._lock = threading.RLock()  # Reentrant, since collecting a dropped stream cancels its call.
+        self._ids = itertools.count()
+        self._unsent: deque[tuple[float, bytes, bytes, Listener | None]] = deque()
+        self._listeners: dict[bytes, Listener] = {}
+        self._thread = threading.Thread(target=self._run, name="vsgl-client", daemon=True)
+        self._thread.start()
+
+    def _enqueue(self, call: bytes, data: bytes, listener: Listener | None) -> None:
+        with self._lock:
+            if not self._closed:
+                self._unsent.append((time.monotonic() + CONNECT_SECONDS, call, data, listener))
+                self._bell.send(b"")
+            elif listener:
+                listener(Failure.of(EngineUnavailableError("this client is closed")))
 
     def _open_socket(self) -> None:
         self._socket = self._context.socket(zmq.DEALER)
@@ -84,7 +104,7 @@ class Connection:
             self._socket.close()
             self._open_socket()
         with self._lock:
-            self._listeners = {call: listener for _, call, _, listener in self._unsent}
+            self._listeners = {call: listener for _, call, _, listener in self._unsent if listener}
             self._fail_open_calls("this client is closed")
             self._socket.disable_monitor()
             self._context.destroy()
@@ -105,10 +125,11 @@ class Connection:
                 connected = True
             while self._unsent and (connected or self._unsent[0][0] < time.monotonic()):
                 _, call, data, listener = self._unsent.popleft()
-                if connected:
+                if connected and listener:
                     self._listeners[call] = listener
+                if call in self._listeners:
                     self._socket.send_multipart([call, data])
-                else:
+                elif listener:
                     reason = f"no engine is listening at {self.endpoint}; start one with vsgl-launch"
                     listener(Failure.of(EngineUnavailableError(reason)))
 

@@ -1,8 +1,9 @@
 """How a request's tokens are chosen, and when it ends."""
 
+from collections.abc import Sized
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from vsgl.protocol.checked import Checked
 
@@ -31,20 +32,19 @@ class SamplingParams(Checked):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, gt=0)
-    logit_bias: dict[Integer, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=MAX_LISTED_TOKENS
-    )
+    logit_bias: dict[Integer, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     stop: list[StopString] | str = Field(default=[])
-    stop_token_ids: list[Integer] = Field(default=[], max_length=MAX_LISTED_TOKENS)
+    stop_token_ids: list[Integer] = Field(default=[])
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "stop_token_ids", "logit_bias", mode="before")
     @classmethod
-    def _list_stop_strings(cls, stop: Any) -> Any:
-        if isinstance(stop, str):
-            return [stop] if stop else []
-        if isinstance(stop, list | tuple) and len(stop) > MAX_STOP_STRINGS:
-            raise ValueError(f"{len(stop)} strings were given, and the limit is {MAX_STOP_STRINGS}")
-        return stop
+    def _count_before_reading(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "stop" and isinstance(value, str):
+            return [value] if value else []
+        limit = MAX_STOP_STRINGS if info.field_name == "stop" else MAX_LISTED_TOKENS
+        if isinstance(value, Sized) and len(value) > limit:
+            raise ValueError(f"{len(value):,} were given, and the limit is {limit:,}")
+        return value

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vsgl.protocol.checked import brief
 from vsgl.protocol.errors import InvalidRequestError
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -16,7 +17,7 @@ def plain_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _plain_message(message: dict[str, Any], name: str) -> dict[str, Any]:
     role = message.get("role")
     if not isinstance(role, str) or role not in ROLES:
-        raise InvalidRequestError(f"{name}.role must be one of {', '.join(ROLES)}, got {role!a:.80}")
+        raise InvalidRequestError(f"{name}.role must be one of {', '.join(ROLES)}, got {brief(role)}")
     match message.get("content"):
         case str(text):
             content = text
@@ -25,7 +26,7 @@ def _plain_message(message: dict[str, Any], name: str) -> dict[str, Any]:
         case None if role == "assistant":  # It may hold only tool calls.
             content = ""
         case other:
-            raise InvalidRequestError(f"{name}.content must be text or a list of parts, got {other!a:.80}")
+            raise InvalidRequestError(f"{name}.content must be text or a list of parts, got {brief(other)}")
     return {key: value for key, value in message.items() if value is not None} | {
         "role": ROLES[role],
         "content": content,
@@ -36,4 +37,4 @@ def _text_of(part: object, name: str) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-    raise InvalidRequestError(f"{name}.content may hold only text parts, got {part!a:.80}")
+    raise InvalidRequestError(f"{name}.content may hold only text parts, got {brief(part)}")

@@ -22,6 +22,7 @@ class Endpoint:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # Raise for a full or departed client; do not drop silently.
         self.socket.setsockopt(zmq.SNDHWM, UNREAD_REPLIES)
+        self.socket.setsockopt(zmq.RCVHWM, CALLS_AT_A_TIME)
         self.socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self.socket.setsockopt(zmq.LINGER, LINGER_MS)
         try:
@@ -31,7 +32,8 @@ class Endpoint:
         self.backlogs: dict[bytes, deque[list[bytes]]] = {}
         self.lost: set[bytes] = set()  # Clients whose requests should be aborted.
 
-    def receive(self) -> Iterator[tuple[Caller, Call]]:
+    def receive(self) -> Iterator[tuple[Caller, Call, int]]:
+        """The calls that are waiting, each with its size in bytes."""
         for _ in range(CALLS_AT_A_TIME):
             if not self.socket.poll(0):
                 return
@@ -44,7 +46,7 @@ class Endpoint:
             except InvalidRequestError as error:
                 self.send(caller, Failure.of(error))
             else:
-                yield caller, call
+                yield caller, call, len(frames[2])
 
     def send(self, caller: Caller, reply: Reply) -> None:
         backlog = self.backlogs.setdefault(caller.client, deque(maxlen=BACKLOG))

@@ -18,7 +18,7 @@ from vsgl.tokenizer_proc.intake import Intake, Prepared
 from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
 from vsgl.tokenizer_proc.stats import Totals
 
-LONG_PROMPT = 8192  # Characters or ids. A longer one is prepared in the background, so that it stalls no stream.
+LARGE_CALL_BYTES = 8192  # A larger request is prepared in the background, so that it stalls no stream.
 
 
 class Links(Protocol):
@@ -47,15 +47,18 @@ class Frontend:
         waiting = len(self.choices) + sum(r.call.params.n for r in self.requests.values() if not r.choices)
         return max(0, waiting - self.load.running)
 
-    def on_call(self, caller: Caller, call: calls.Call) -> None:
+    def on_call(self, caller: Caller, call: calls.Call, size: int) -> None:
         try:
             match call:
                 case calls.Generate():
-                    self._open(caller, call)
+                    self._open(caller, call, size)
                 case calls.AbortRequest():
                     if request := self.requests.get((caller.client, call.request_id)):
                         self._abort(request)
                     self.links.reply(caller, calls.Done())
+                case calls.Cancel():
+                    for request in [request for request in self.requests.values() if request.caller == caller]:
+                        self._abort(request)
                 case calls.FlushCache():
                     self._ready_model()
                     self.flushing.append(caller)
@@ -106,10 +109,10 @@ class Frontend:
             raise unavailable(self.status)
         return self.status.model
 
-    def _open(self, caller: Caller, call: calls.Generate) -> None:
+    def _open(self, caller: Caller, call: calls.Generate, size: int) -> None:
         model, count = self._ready_model(), call.params.n
         request = OpenRequest(caller, call, call.timeout or self.config.request_timeout)
-        places = self.config.max_concurrent + self.config.max_queue_size
+        places = self.config.places
         if request.key in self.requests:
             raise InvalidRequestError(f"request id {call.request_id!a} is already in use")
         if count > places:
@@ -120,7 +123,7 @@ class Frontend:
             )
         self.requests[request.key] = request
         self.taken += count
-        if len(str(call.prompt) if isinstance(call.prompt, calls.Chat) else call.prompt) > LONG_PROMPT:
+        if size > LARGE_CALL_BYTES:
             self.links.in_background(partial(self._prepare, request, model))
         else:
             self._prepare(request, model)()

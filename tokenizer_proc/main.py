@@ -63,8 +63,8 @@ def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
                 case Status():
                     frontend.on_status(message)
                     launcher.send(Acknowledged(message.state))
-        for caller, call in endpoint.receive():
-            frontend.on_call(caller, call)
+        for caller, call, size in endpoint.receive():
+            frontend.on_call(caller, call, size)
         if links.ear in ready:
             os.read(links.ear, 1)
             links.finished.popleft()()

@@ -14,11 +14,12 @@ from starlette.requests import ClientDisconnect
 from vsgl.launcher.http.completions import complete
 from vsgl.launcher.http.wire import error_body, json_response
 from vsgl.protocol.client import Client
+from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.status import HealthStatus
 
 
-def create_app(client: Client, get_health: Callable[[], HealthStatus], model: str) -> FastAPI:
+def create_app(client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig) -> FastAPI:
     app = FastAPI(openapi_url=None)
     created = int(time.time())
 
@@ -46,25 +47,25 @@ def create_app(client: Client, get_health: Callable[[], HealthStatus], model: st
 
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"id": model, "object": "model", "created": created, "owned_by": "vsgl"}
+        card = {"id": config.model, "object": "model", "created": created, "owned_by": "vsgl"}
         return json_response({"object": "list", "data": [card]})
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, client, model)
+        return await complete(request, client, config)
 
     return app
 
 
 @contextmanager
 def serving(
-    listener: socket.socket, client: Client, get_health: Callable[[], HealthStatus], model: str
+    listener: socket.socket, client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig
 ) -> Iterator[None]:
-    app = create_app(client, get_health, model)
-    config = uvicorn.Config(
+    app = create_app(client, get_health, config)
+    options = uvicorn.Config(
         app, loop="uvloop", lifespan="off", log_config=None, access_log=False, backlog=2048, timeout_graceful_shutdown=2
     )
-    server = uvicorn.Server(config)
+    server = uvicorn.Server(options)
     thread = threading.Thread(target=server.run, args=([listener.dup()],), name="vsgl-http", daemon=True)
     thread.start()
     try:

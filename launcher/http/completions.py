@@ -3,23 +3,23 @@
 import time
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import asdict
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import ConfigDict, Field
 
 from vsgl.launcher.http.streams import merge
 from vsgl.launcher.http.wire import error_body, event, json_response, read_object
-from vsgl.protocol.checked import Checked
+from vsgl.protocol.checked import Checked, brief
 from vsgl.protocol.client import Client
+from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.outputs import CompletionOutput, Logprob, RequestOutput, join
 from vsgl.protocol.params import SamplingParams
 
 DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
-MAX_PROMPTS = 256
+MAX_PROMPT_LOGPROBS = 128
 
 
 class StreamOptions(Checked):
@@ -33,39 +33,36 @@ class CompletionBody(Checked):
 
     model_config = ConfigDict(extra="ignore")
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: Any
     echo: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     timeout: float | None = Field(default=None, gt=0)
 
-    @property
-    def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
-
 
 class Completion:
     """Writes the response to one request, whole or in chunks."""
 
-    def __init__(self, fields: dict[str, Any], model: str) -> None:
+    def __init__(self, fields: dict[str, Any], config: EngineConfig) -> None:
         self.body = CompletionBody(**fields)
-        if len(self.body.prompts) > MAX_PROMPTS:
-            raise InvalidRequestError(
-                f"prompt lists {len(self.body.prompts):,} prompts, and the limit is {MAX_PROMPTS}"
-            )
         given = {name: fields[name] for name in SamplingParams.model_fields if fields.get(name) is not None}
         self.lists_prompt_logprobs = "prompt_logprobs" in given
-        defaults: dict[str, Any] = {
-            "max_tokens": DEFAULT_MAX_TOKENS,
-            "prompt_logprobs": given.get("logprobs") if self.body.echo else None,
-        }
-        self.params = SamplingParams(**defaults | given)
+        implied: Any = given.get("logprobs") if self.body.echo else None
+        self.params = params = SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, "prompt_logprobs": implied} | given)
+        self.prompts = _list_prompts(self.body.prompt, params.n, config.places)
+        if (
+            params.prompt_logprobs is not None
+            and (copies := params.n * (params.prompt_logprobs + 1)) > MAX_PROMPT_LOGPROBS
+        ):
+            raise InvalidRequestError(
+                f"each choice repeats the prompt's logprobs, which makes {copies} for each of its tokens, "
+                f"and the limit is {MAX_PROMPT_LOGPROBS}; lower n or logprobs"
+            )
         self.header = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": model,
+            "model": config.model,
         }
         self.firsts: dict[int, RequestOutput] = {}  # Each prompt's first delta, which carries the prompt.
         self.offsets: dict[int, int] = {}  # For each choice that has begun, where its next token's text starts.
@@ -93,7 +90,7 @@ class Completion:
             if self.body.echo:
                 choice["text"], logprobs = first.prompt + piece.text, (first.prompt_logprobs or []) + logprobs
             if self.lists_prompt_logprobs:
-                choice["prompt_logprobs"] = [asdict(logprob) for logprob in first.prompt_logprobs or []]
+                choice["prompt_logprobs"] = first.prompt_logprobs
         choice["logprobs"] = None if piece.logprobs is None else self._logprobs(index, logprobs)
         return choice | {"finish_reason": piece.finish_reason}
 
@@ -110,6 +107,20 @@ class Completion:
         }
 
 
+def _list_prompts(prompt: Any, choices: int, places: int) -> list[Any]:
+    """Tell one prompt from a list of them. The engine checks the token ids."""
+    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+    if len(prompts) * choices > places:
+        raise InvalidRequestError(
+            f"{len(prompts):,} prompts with n {choices} are more than the {places} choices that can be open at once; "
+            "send fewer or raise --max-queue-size"
+        )
+    for one in prompts:
+        if not isinstance(one, str | list):
+            raise InvalidRequestError(f"a prompt must be text or a list of token ids, got {brief(one)}")
+    return prompts
+
+
 def _by_text(chosen: Logprob) -> dict[str, float | None]:
     """The likeliest tokens and the chosen one. Of two with the same text, the likelier stands."""
     table: dict[str, float | None] = {}
@@ -118,14 +129,16 @@ def _by_text(chosen: Logprob) -> dict[str, float | None]:
     return table
 
 
-async def complete(request: Request, client: Client, model: str) -> Response:
-    completion = Completion(await read_object(request), model)
+async def complete(request: Request, client: Client, config: EngineConfig) -> Response:
+    completion = Completion(await read_object(request), config)
     body = completion.body
-    deltas = merge(request, [client.generate_stream(p, completion.params, timeout=body.timeout) for p in body.prompts])
+    deltas = merge(
+        request, [client.generate_stream(p, completion.params, timeout=body.timeout) for p in completion.prompts]
+    )
     if body.stream:
         # Wait for the first delta, so that a refusal is an HTTP status and not an event in a 200.
         return StreamingResponse(_events(completion, await anext(deltas), deltas), media_type="text/event-stream")
-    streams: list[list[RequestOutput]] = [[] for _ in body.prompts]
+    streams: list[list[RequestOutput]] = [[] for _ in completion.prompts]
     async for prompt, delta in deltas:
         streams[prompt].append(delta)
     choices = [choice for prompt, stream in enumerate(streams) for choice in completion.choices(prompt, join(stream))]

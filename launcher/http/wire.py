@@ -27,11 +27,11 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    return Response(json.dumps(body), status, media_type="application/json")
+    return Response(json.dumps(body, default=vars), status, media_type="application/json")
 
 
 def event(body: object) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+    return f"data: {json.dumps(body, default=vars)}\n\n"
 
 
 def error_body(message: str, status: int) -> dict[str, Any]:

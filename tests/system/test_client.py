@@ -71,6 +71,19 @@ def test_a_client_that_goes_away_has_its_request_aborted(server, client):
         list(stream)
 
 
+def test_dropping_an_old_stream_spares_a_new_request_with_its_id(client):
+    processed = client.get_stats().requests_processed
+    old = client.stream("hello", SEEDED, "reused")
+    next(old)
+    wait_until(lambda: client.get_stats().requests_processed > processed)
+    new = client.stream("hello", ENDLESS, "reused")
+    next(new)
+    aborted = client.get_stats().requests_aborted
+    old.close()
+    assert client.get_stats().requests_aborted == aborted
+    new.close()
+
+
 def test_a_timeout_stops_the_work(client):
     with pytest.raises(vsgl.TimeoutError, match=r"0\.1 s"):
         client.generate("hello", ENDLESS, timeout=0.1)
@@ -80,12 +93,14 @@ def test_a_timeout_stops_the_work(client):
     ("arguments", "named"),
     [
         ({"prompt": None}, "prompt"),
-        ({"prompt": ["one", "two"]}, "prompt"),
+        ({"prompt": ["one", "two"]}, "generate_batch"),
+        ({"prompt": [None] * 1_000_000}, r"prompt\.0"),
+        ({"prompt": "hello", "params": {5: -100}}, "SamplingParams"),
         ({"prompt": "x" * 17_000_000}, "limit is 16,777,216"),
         ({"prompt": "hello", "timeout": -1}, "timeout"),
         ({"prompt": "hello", "request_id": "x" * 300}, "request_id"),
     ],
-    ids=["none", "strings", "huge", "timeout", "id"],
+    ids=["none", "strings", "nones", "params", "huge", "timeout", "id"],
 )
 def test_bad_arguments_are_named(client, arguments, named):
     with pytest.raises(InvalidRequestError, match=named):

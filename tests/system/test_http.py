@@ -83,10 +83,14 @@ def test_null_and_unknown_fields_are_as_if_absent(server):
         ({"prompt": []}, "prompt is empty"),
         ({"prompt": ["hello", ""]}, "prompt is empty"),
         ({"prompt": None}, "prompt"),
+        ({"prompt": ["hello", None]}, "got None"),
+        ({"prompt": {"messages": []}}, "prompt"),
+        ({"prompt": ["hello"] * 200, "n": 2}, "320"),
+        ({"echo": True, "logprobs": 20, "n": 100}, "lower n"),
         ({"prompt": "\ud83d"}, "ud83d"),
         ({"stream_options": {"include_usage": "maybe"}}, "include_usage"),
     ],
-    ids=ascii,
+    ids=lambda value: ascii(value)[:40],
 )
 def test_a_bad_field_is_a_400_that_names_it(server, bad, named, stream):
     status, body = server.complete(**GREEDY | bad, stream=stream)

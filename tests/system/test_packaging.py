@@ -12,9 +12,13 @@ ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 PROGRAM = """
-import sys, vsgl
+import os, sys, vsgl
 assert vsgl.__file__.startswith(sys.argv[1])
 with vsgl.Engine(sys.argv[2], backend="torch") as engine:  # With no __main__ guard.
+    if os.fork() == 0:
+        engine.generate("a fork can use it, and its exit does not stop it", vsgl.SamplingParams(max_tokens=1))
+        sys.exit()
+    assert os.wait()[1] == 0
     print(len(engine.generate("hello", vsgl.SamplingParams(max_tokens=3, ignore_eos=True)).outputs[0].token_ids))
 """
 

@@ -1,3 +1,5 @@
+from functools import reduce
+
 import pytest
 
 from support.checkpoints import END_OF_TEXT, IM_END, ROWS, TOKENS
@@ -85,7 +87,8 @@ def test_chat_goes_through_the_template_with_parts_and_the_developer_role(client
     ("messages", "named"),
     [
         ([], "messages is empty"),
-        ("hello", "prompt"),
+        ("hello", "messages"),
+        ([{"role": "user", "content": reduce(lambda inner, _: [inner], range(400), [])}], "only text"),
         ([{"role": "king", "content": "x"}], "king"),
         ([{"role": "user"}], r"messages\[0\].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
