@@ -23,7 +23,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("shape", [(1, 1), (37, 21), (48, 130), (20, 3000)])
+@pytest.mark.parametrize("shape", [(1, 1), (37, 21), (150, 130), (20, 3000)])
 def test_linear_and_embedding_match_torch(dtype, shape):
     weight = (torch.randn(shape) / shape[1] ** 0.5).to(dtype)
     ours, theirs = (kernels.matrix(weight) for kernels in backends())

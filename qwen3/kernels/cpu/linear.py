@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from vsgl.qwen3.batch import Indices
-from vsgl.qwen3.kernels.cpu.jit import Array, allocating, kernel, parallel_kernel, routine
+from vsgl.qwen3.kernels.cpu.jit import Array, allocating, inlined, kernel, parallel_kernel, routine
 from vsgl.qwen3.kernels.cpu.pointwise import floats
 from vsgl.qwen3.kernels.cpu.simd import LANES, as_array, lane, load
 from vsgl.qwen3.kernels.cpu.tasks import deal, take
-from vsgl.qwen3.kernels.cpu.tile import TILE_ROWS, multiply
+from vsgl.qwen3.kernels.cpu.tile import TILE_ROWS, WIDE_PANELS, multiply
 
-AHEAD = 1024  # Weights to prefetch ahead: memory's latency, at its bandwidth.
+AHEAD = 1024  # Weights to prefetch ahead, over all streams: memory's latency, at its bandwidth.
 BLOCK_FLOATS = 64 * 1024  # A block of input rows stays in the L2 cache while the panels stream past it.
 CACHE_LINE = 64
 
@@ -79,9 +79,14 @@ def _pack(weight: Tensor, panels: Array) -> None:
 @parallel_kernel
 def _linear(x: Array, counts: Array, panels: Array, y: Array, threads: int) -> None:
     blocks = _cut_blocks(counts, max(4, BLOCK_FLOATS // max(1, x.shape[1]) // TILE_ROWS) * TILE_ROWS)
-    runs = deal(len(blocks) * panels.shape[1], threads)
+    runs = deal(len(blocks) * _tasks_a_block(panels), threads)
     for thread in prange(threads):
         _run_tasks(x, panels, y, blocks, runs, intp(thread))
+
+
+@inlined
+def _tasks_a_block(panels: Array) -> int:
+    return int((panels.shape[1] + WIDE_PANELS - 1) // WIDE_PANELS)
 
 
 @allocating
@@ -102,17 +107,21 @@ def _cut_blocks(counts: Array, most: int) -> Array:
 
 @routine
 def _run_tasks(x: Array, panels: Array, y: Array, blocks: Array, runs: Array, thread: int) -> None:
-    """A task is one panel times one block of rows."""
+    """A task is a few panels times one block of rows."""
     (_, count, depth, _), width = panels.shape, y.shape[1]
     while True:
         task = take(runs, thread)
         if task < 0:
             return
-        block, panel = divmod(task, count)
+        block, panel = divmod(task, _tasks_a_block(panels))
+        panel *= WIDE_PANELS
         matrix, first, rows = blocks[block, 0], blocks[block, 1], blocks[block, 2]
-        weights = (panels, (matrix * count + panel) * depth * LANES, 0)
+        weights = (panels, (matrix * count + panel) * depth * LANES, depth * LANES)
         outputs = (y, first * width + panel * LANES, width)
-        multiply(rows, depth, 1, (x, first * depth, depth), weights, outputs, False, AHEAD)
+        ahead = AHEAD // WIDE_PANELS if rows == 1 else AHEAD
+        multiply(
+            rows, depth, min(WIDE_PANELS, count - panel), (x, first * depth, depth), weights, outputs, False, ahead
+        )
 
 
 @kernel

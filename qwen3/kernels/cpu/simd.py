@@ -97,6 +97,12 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def broadcast(_: Any, array: Any, index: Any) -> Any:
+    """One fp32 element in every lane."""
+    return _emits(vector(array, types.intp), lambda b, data, at: _splat(b, b.load(b.gep(data, [at]))))
+
+
+@intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(builder: Any, data: Any, at: Any, x: Any) -> None:
         builder.store(x, _pointer(builder, data, at, FLOATS), align=4)
