@@ -1,12 +1,17 @@
-"""Starting and ending one child process."""
+"""One child process: starting it, telling whether it is well, and ending it."""
 
+import math
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
+import psutil
+
 from vsgl.protocol.child import Orders
+from vsgl.protocol.messages import Alive
 from vsgl.protocol.status import ProcessInfo, Role
 
 DEFAULT_ENVIRONMENT = {
@@ -16,6 +21,7 @@ DEFAULT_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+STOPPED_SECONDS = 3.0  # A process that a signal has stopped for this long counts as hung, even while it loads.
 
 
 class Child:
@@ -24,21 +30,52 @@ class Child:
             [sys.executable, "-P", "-m", f"vsgl.{role}_proc.main", orders.to_json()],
             stdin=subprocess.PIPE,  # Closes when this process ends, however it ends. The child watches for that.
             env=DEFAULT_ENVIRONMENT | os.environ,
-            process_group=0,  # Ctrl-C in a terminal reaches only the launcher.
+            # Ctrl-C in a terminal reaches only the launcher. And if that dies while the child is stopped,
+            # the kernel hangs up on the orphaned group.
+            process_group=0,
         )
         self.info = ProcessInfo(role, orders.rank, self.process.pid)
+        self.pulse: Alive | None = None  # None while it loads, which may take any time.
+        self._system = psutil.Process(self.process.pid)
+        self._watchdog = orders.config.watchdog_timeout
+        self._silent = self._stopped = 0.0
 
     def __str__(self) -> str:
         return f"worker {self.info.rank}" if self.info.role == "worker" else f"the {self.info.role} process"
+
+    def hear(self, pulse: Alive) -> None:
+        self.pulse, self._silent = pulse, 0.0
 
     def death(self) -> str | None:
         """How it ended, if it has."""
         if (code := self.process.poll()) is None:
             return None
-        return f"{self} was ended by a signal: {signal.strsignal(-code)}" if code < 0 else f"{self} exited with {code}"
+        return f"{self} was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"{self} exited with {code}"
 
-    def end(self, grace: float = 0) -> None:
+    def hang(self, elapsed: float) -> str | None:
+        """Why it counts as hung, if it does now that `elapsed` more seconds have passed."""
+        self._silent += elapsed
+        with suppress(psutil.Error):
+            self._stopped = self._stopped + elapsed if self._system.status() == psutil.STATUS_STOPPED else 0.0
+        if self._stopped > STOPPED_SECONDS:
+            return f"{self} was stopped by a signal"
+        if self._silent > (self.pulse.next_within + self._watchdog if self.pulse else math.inf):
+            return f"{self} hung: it gave no sign of life for {self._silent:.0f} s (see --watchdog-timeout)"
+        return None
+
+    def resident_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return self._system.memory_info().rss
+        return 0
+
+    def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(grace)
-        self.process.kill()
-        self.process.communicate()
+            self.process.wait(seconds)
+
+
+def end(children: Sequence[Child]) -> None:
+    """Kill them all before waiting for any, so that none lives to complain that its peers have gone."""
+    for child in children:
+        child.process.kill()
+    for child in children:
+        child.process.communicate()

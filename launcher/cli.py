@@ -1,6 +1,7 @@
 """`vsgl-launch`: serve a model until Ctrl-C."""
 
 import argparse
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -10,6 +11,8 @@ from vsgl.launcher.server import DRAIN_SECONDS, Server
 from vsgl.protocol.child import log
 from vsgl.protocol.config import DEFAULT_PORT, EngineConfig
 from vsgl.protocol.errors import EngineError, InvalidRequestError
+
+OPEN_FILES = 10240
 
 
 def parse_flags(arguments: list[str] | None = None) -> EngineConfig:
@@ -39,6 +42,10 @@ def _flag(name: str) -> str:
 
 def main() -> None:
     server = Server(parse_flags())
+    # Each HTTP connection is an open file, and the usual limit is as low as 256.
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most, OPEN_FILES)), most))
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     try:

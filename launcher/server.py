@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from vsgl.launcher.claims import claim_endpoint, listen
@@ -21,6 +21,7 @@ from vsgl.protocol.messages import Status
 from vsgl.protocol.status import EngineState, HealthStatus
 
 DRAIN_SECONDS = 30.0
+SERVING = (EngineState.READY, EngineState.DRAINING)
 
 
 class Server:
@@ -60,13 +61,10 @@ class Server:
 
     def health(self) -> HealthStatus:
         """Answers in every state, also when the tokenizer process cannot."""
-        status = self.status
-        if status.state not in (EngineState.READY, EngineState.DRAINING):
-            return assess(status, self.config)
-        try:
-            return self.client.get_health()
-        except EngineUnavailableError as error:
-            return replace(assess(self.status, self.config), status="unhealthy", last_error=str(error))
+        if self.supervisor and self.supervisor.report and self.status.state in SERVING:
+            with suppress(EngineUnavailableError):
+                return self.client.get_health()
+        return replace(assess(self.status, self.config), status="unhealthy")
 
     def _start(self, findable: bool) -> None:
         config, hold = self.config, self._held.enter_context

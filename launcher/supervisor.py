@@ -1,20 +1,30 @@
-"""Watching the child processes, on a thread of its own. It alone decides the engine's state."""
+"""Watching the child processes, on a thread of its own. It alone decides the engine's state.
+
+There is one recovery. When anything dies or hangs, the core (the scheduler and every worker) starts
+again on new sockets, and the tokenizer process submits the open requests to it.
+"""
 
 import math
+import shutil
 import threading
 import time
 from dataclasses import replace
 from typing import Any
 
-from vsgl.launcher.children import Child
+from vsgl.launcher.children import Child, end
+from vsgl.launcher.memory import poll_memory
 from vsgl.protocol.child import Orders, log
-from vsgl.protocol.errors import BY_NAME, EngineError, ModelLoadError
-from vsgl.protocol.messages import Acknowledged, Drained, Failed, ModelInfo, Status, ToLauncher, ToTokenizer
+from vsgl.protocol.errors import EngineError, ModelLoadError
+from vsgl.protocol.messages import Alive, Failed, Loaded, Report, Status, ToLauncher, ToTokenizer
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.transport import Inbox, Outbox
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
+MEMORY_SECONDS = 1.0
 GOODBYE_SECONDS = 2.0  # For the tokenizer process to answer the requests that are still open.
+# The wait before each restart in a row. When they run out, the engine has failed.
+BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0)
+STABLE_SECONDS = 60.0  # A run this long ends the row, as does any request's progress.
 
 
 class Supervisor:
@@ -22,11 +32,18 @@ class Supervisor:
         self.orders = orders
         self.status = Status(EngineState.LOADING, time.time())
         self.error: EngineError | None = None
-        self.children: list[Child] = []
+        self.tokenizer: Child | None = None
+        self.core: list[Child] = []
+        self.report: Report | None = None  # The latest from this tokenizer process.
+        self._failures = 0
+        self._start_at, self._stop_at, self._stable_at, self._poll_memory_at = 0.0, math.inf, math.inf, 0.0
         self._settled, self._ended = threading.Event(), threading.Event()
-        self._stop_at = math.inf
         self._thread = threading.Thread(target=self._run, name="vsgl-supervisor", daemon=True)
         self._thread.start()
+
+    @property
+    def children(self) -> list[Child]:
+        return [self.tokenizer, *self.core] if self.tokenizer else self.core
 
     def wait_until_ready(self) -> None:
         self._settled.wait()
@@ -40,30 +57,20 @@ class Supervisor:
             self._ended.wait()
 
     def _run(self) -> None:
-        self.inbox = Inbox[ToLauncher](self.orders.address("launcher"), ToLauncher)
-        self.tokenizer = Outbox[ToTokenizer](self.orders.address("tokenizer"))
+        self._inbox = Inbox[ToLauncher](self.orders.address("launcher"), ToLauncher)
+        self._outbox = Outbox[ToTokenizer](self.orders.address("tokenizer"))
         try:
-            for role in ("tokenizer", "scheduler"):
-                self.children.append(Child(role, self.orders))
-            for rank in range(self.orders.config.ranks):
-                self.children.append(Child("worker", replace(self.orders, rank=rank)))
-            self._announce(processes=[child.info for child in self.children])
             while self._keep_going():
-                for message in self.inbox.drain(POLL_SECONDS):
-                    self._receive(message)
-                if death := next(filter(None, (child.death() for child in self.children)), None):
-                    self._fail(
-                        EngineError(death) if self._settled.is_set() else ModelLoadError(f"{death} while loading")
-                    )
+                self._watch()
         except Exception as error:
-            self._fail(EngineError(f"the supervisor failed: {error!r}"))
+            self._give_up(EngineError(f"the supervisor failed: {error!r}"))
         finally:
-            served = self._settled.is_set() and self.status.state is not EngineState.LOADING
-            self._announce(state=EngineState.SHUTDOWN, processes=[], model=None)
-            for child in reversed(self.children):
-                child.end(GOODBYE_SECONDS if served and child.info.role == "tokenizer" else 0)
-            self.inbox.close()
-            self.tokenizer.close()
+            self._announce(state=EngineState.SHUTDOWN, processes=[], scheduler=None)
+            if self.tokenizer and self.report:
+                self.tokenizer.wait(GOODBYE_SECONDS)
+            end(self.children)
+            self._inbox.close()
+            self._outbox.close()
             self._ended.set()
 
     def _keep_going(self) -> bool:
@@ -71,36 +78,106 @@ class Supervisor:
             return True
         if self.status.state is EngineState.READY:
             self._announce(state=EngineState.DRAINING)
-        return self.status.state is EngineState.DRAINING and time.monotonic() < self._stop_at
+        if self.status.state is not EngineState.DRAINING or not self.report:
+            return False
+        drained = self.report.state is EngineState.DRAINING and not self.report.open_requests
+        return not drained and time.monotonic() < self._stop_at
 
-    def _receive(self, message: ToLauncher) -> None:
+    def _watch(self) -> None:
+        now = time.monotonic()
+        if now >= self._start_at:
+            self._start()
+        if now >= self._stable_at:
+            self._failures = 0
+        if now >= self._poll_memory_at:
+            self._poll_memory()
+        for message in self._inbox.drain(POLL_SECONDS):
+            if child := next((child for child in self.children if child.info.pid == message.pid), None):
+                self._receive(child, message)
+        # If this process was itself suspended, the children are not to blame for that time.
+        elapsed = min(time.monotonic() - now, 2 * POLL_SECONDS)
+        for child in self.children:
+            if cause := child.death() or child.hang(elapsed):
+                self._recover(child, cause)
+                return
+
+    def _start(self) -> None:
+        self._start_at = math.inf
+        self.orders = replace(self.orders, generation=self.status.restarts)
+        self.orders.core_folder.mkdir()
+        self.tokenizer = self.tokenizer or Child("tokenizer", self.orders)
+        self.core.append(Child("scheduler", self.orders))
+        for rank in range(self.orders.config.ranks):
+            self.core.append(Child("worker", replace(self.orders, rank=rank)))
+        self._announce(processes=[child.info for child in self.children])
+
+    def _receive(self, child: Child, message: ToLauncher) -> None:
         match message:
-            case ModelInfo() if self.status.state is EngineState.LOADING:
-                # READY only once the tokenizer process knows it, or the first request could be refused.
-                self.status = replace(self.status, model=message)
-                self.tokenizer.send(replace(self.status, state=EngineState.READY))
-            case Acknowledged(EngineState.READY) if self.status.state is EngineState.LOADING:
-                self.status = replace(self.status, state=EngineState.READY)
-                self._settled.set()
-            case Drained():
-                self._stop_at = 0
+            case Alive():
+                child.hear(message)
+            case Loaded():
+                # Open requests were checked against this pool's size, so a later core must have the same.
+                self.orders = replace(self.orders, pages=message.model.pages)
+                self._stable_at = time.monotonic() + STABLE_SECONDS
+                self._poll_memory()
+                state = EngineState.READY if self.status.state is EngineState.LOADING else self.status.state
+                self._announce(state=state, model=message.model, scheduler=self.orders.core_address("scheduler"))
+                if self._settled.is_set():
+                    log.warning("recovered; open requests go on")
+            case Report():
+                if message.progress > (self.report.progress if self.report else 0):
+                    self._failures = 0
+                self.report = message
+                if message.state is EngineState.READY:  # Any sooner, and the first request could be refused.
+                    self._settled.set()
             case Failed():
-                self._fail(BY_NAME[message.error](message.message))
+                child.wait(POLL_SECONDS)  # If it failed because a peer died, that is the cause to name.
+                if any(other.death() for other in self.children):
+                    return
+                if self._settled.is_set():
+                    self._recover(child, f"{child} failed: {message.message}")
+                else:  # Trying again would not mend a checkpoint or a setting.
+                    self._give_up(ModelLoadError(message.message))
 
-    def _fail(self, error: EngineError) -> None:
+    def _recover(self, child: Child, cause: str) -> None:
+        if child is self.tokenizer:  # Its requests are lost with it, but its totals are not.
+            self.status = replace(self.status, totals=self.report.totals if self.report else self.status.totals)
+            end([child])
+            self.tokenizer = self.report = None
+            self._outbox.close()
+            self._outbox = Outbox[ToTokenizer](self.orders.address("tokenizer"))
+        if self.error:
+            self._end_core()
+        elif self._failures == len(BACKOFF_SECONDS):
+            kind = EngineError if self._settled.is_set() else ModelLoadError
+            self._give_up(kind(f"gave up after {self._failures} restarts in a row: {cause}"))
+        else:
+            log.warning("%s; restarting", cause)
+            self._end_core(last_error=cause, restarts=self.status.restarts + 1)
+            self._start_at = time.monotonic() + BACKOFF_SECONDS[self._failures]
+            self._failures += 1
+
+    def _give_up(self, error: EngineError) -> None:
+        """The tokenizer process stays, to tell clients what happened."""
         if self._settled.is_set():
             log.error("%s", error)
-        # The tokenizer process stays, if it can, to tell clients what happened.
-        kept = [c for c in self.children if c.info.role == "tokenizer" and self._settled.is_set() and not c.death()]
-        for child in self.children:
-            if child not in kept:
-                child.end()
-        self.children, self.error = kept, self.error or error
-        self._announce(
-            state=EngineState.ERROR, processes=[c.info for c in kept], model=None, last_error=str(self.error)
-        )
+        self.error, self._start_at = error, math.inf
+        self._end_core(state=EngineState.ERROR, last_error=str(error))
         self._settled.set()
+
+    def _end_core(self, **changes: Any) -> None:
+        end(self.core)
+        shutil.rmtree(self.orders.core_folder, ignore_errors=True)
+        self.core, self._stable_at = [], math.inf
+        self._announce(processes=[child.info for child in self.children], scheduler=None, **changes)
+
+    def _poll_memory(self) -> None:
+        self._poll_memory_at = time.monotonic() + MEMORY_SECONDS
+        memory = poll_memory(self.status.memory, self.children, self.orders.config.low_memory_mb)
+        if memory != self.status.memory:
+            self._announce(memory=memory)
 
     def _announce(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
-        self.tokenizer.send(self.status)
+        if self.tokenizer:
+            self._outbox.send(self.status)

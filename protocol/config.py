@@ -72,6 +72,12 @@ class EngineConfig(Checked):
     request_timeout: float | None = Field(
         default=None, gt=0, description="seconds after which a request is stopped (default: never)"
     )
+    watchdog_timeout: float = Field(
+        default=30, gt=0, description="seconds that a process may be late, beyond what its step needs, before a restart"
+    )
+    low_memory_mb: int = Field(
+        default=256, ge=0, description="with less memory free, give the KV cache back and report degraded"
+    )
 
     @property
     def ranks(self) -> int:

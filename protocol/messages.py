@@ -3,6 +3,7 @@
 Behind the tokenizer process a request is one choice, made of token ids, and is known by an integer.
 """
 
+import os
 from dataclasses import dataclass, field
 
 from vsgl.protocol.outputs import FinishReason
@@ -42,6 +43,7 @@ class Submit:
     sampling: Sampling
     output: list[int] = field(default_factory=list)
     scored: int = 0  # How many prompt logprobs have been delivered.
+    chunk: int | None = None  # The most tokens in one of its rows.
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Step:
     rows: list[Row]
     joined: list[Submit] = field(default_factory=list)  # Requests that start or resume in this step.
     left: list[int] = field(default_factory=list)  # Requests to forget first.
+    release: list[int] = field(default_factory=list)  # Free pages whose memory to give back first.
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ class StepResult:
 
     rows: list[Progress]
     experts: ExpertUse = ExpertUse()
+    out_of_memory: bool = False  # Then there are no rows, and the step's requests must join again.
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,7 @@ class ModelInfo:
     context_length: int
     pages: int
     experts: int = 0
+    token_seconds: float = 0.0  # What a step of one token took.
 
 
 FromWorker = ModelInfo | StepResult
@@ -166,6 +171,32 @@ class TokenBatch:
 # Launcher to tokenizer process
 
 
+@dataclass
+class Totals:
+    """The tokenizer process keeps them, and the launcher keeps a copy for its successor."""
+
+    requests_processed: int = 0
+    requests_failed: int = 0
+    requests_timeout: int = 0
+    requests_aborted: int = 0
+    tokens_generated: int = 0
+    steps: int = 0  # That gave a token.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    total_latency_ms: float = 0.0
+    preemptions: int = 0
+    expert_load: list[int] = field(default_factory=list)
+    expert_tokens_dropped: int = 0
+
+
+@dataclass(frozen=True)
+class Memory:
+    low: bool = False
+    peak_mb: int = 0
+    gpu_used_mb: int = 0
+    gpu_total_mb: int = 0
+
+
 @dataclass(frozen=True)
 class Status:
     """The launcher's view of the engine, sent whenever it changes."""
@@ -173,8 +204,12 @@ class Status:
     state: EngineState
     start_time: float
     processes: list[ProcessInfo] = field(default_factory=list)
-    model: ModelInfo | None = None  # Set while a scheduler is there to take requests.
+    model: ModelInfo | None = None  # From the first load on.
+    scheduler: str | None = None  # Its address, while there is one to take requests.
+    restarts: int = 0
     last_error: str | None = None
+    memory: Memory = Memory()
+    totals: Totals = field(default_factory=Totals)  # For a new tokenizer process to start from.
 
 
 ToTokenizer = TokenBatch | Status
@@ -183,23 +218,39 @@ ToTokenizer = TokenBatch | Status
 
 
 @dataclass(frozen=True)
-class Acknowledged:
-    """The tokenizer process now acts on this state."""
-
-    state: EngineState
+class FromChild:
+    pid: int = field(default_factory=os.getpid, kw_only=True)  # So that a dead child's last words can be ignored.
 
 
 @dataclass(frozen=True)
-class Drained:
-    """No request is open any more."""
+class Alive(FromChild):
+    """From a child's main loop, so that a hang stops it."""
+
+    next_within: float
+    gpu_used_bytes: int = 0
+    gpu_total_bytes: int = 0
 
 
 @dataclass(frozen=True)
-class Failed:
-    """A child's last words."""
+class Loaded(FromChild):
+    """From the scheduler, when every worker is ready."""
 
-    error: str  # The name of a class in `errors`.
+    model: ModelInfo
+
+
+@dataclass(frozen=True)
+class Report(FromChild):
+    """From the tokenizer process."""
+
+    state: EngineState  # The one that it now acts on.
+    open_requests: int
+    progress: int  # Grows whenever a request gets further.
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Failed(FromChild):
     message: str
 
 
-ToLauncher = ModelInfo | Acknowledged | Drained | Failed
+ToLauncher = Alive | Loaded | Report | Failed

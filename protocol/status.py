@@ -29,6 +29,8 @@ class HealthStatus:
     state: EngineState
     model_loaded: bool
     device: str | None
+    gpu_memory_used_mb: int
+    gpu_memory_total_mb: int
     queue_size: int
     queue_capacity: int
     max_concurrent: int
@@ -53,10 +55,13 @@ class EngineStats:
     cached_tokens: int
     cache_hit_rate: float
     total_latency_ms: float
+    avg_tokens_per_step: float
     pages_total: int
     pages_free: int
     pages_cached: int
     preemptions: int
+    restarts: int
+    peak_memory_mb: int
     expert_load: list[int]
     expert_tokens_dropped: int
     uptime_seconds: float

@@ -29,6 +29,10 @@ class Request:
             return self.scored
         return len(self.tokens) - 1
 
+    def chunk(self, budget: int) -> int:
+        """How many tokens to run next. Even with no budget it is one, so that every running request has a row."""
+        return max(1, min(self.pending, budget, self.submit.chunk or budget))
+
     @property
     def room(self) -> int:
         """How many more tokens it may be given."""

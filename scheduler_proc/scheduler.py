@@ -51,6 +51,7 @@ class Scheduler:
         self.arrivals = itertools.count()
         # News for the workers, and for the tokenizer process.
         self.left: list[int] = []
+        self.release: list[int] = []
         self.admissions: list[Admission] = []
         self.progress: list[Progress] = []
         self.preemptions = self.flushes = 0
@@ -58,7 +59,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self.requests and not self.left
+        return not (self.requests or self.left)
 
     def receive(self, message: ToScheduler) -> None:
         match message:
@@ -73,6 +74,7 @@ class Scheduler:
                         self.waiting.remove(request)
             case Flush():
                 self.tree.evict(self.tree.size)
+                self.release = list(self.pool.returned)
                 self.flushes += 1
 
     def plan(self) -> Step | None:
@@ -81,8 +83,7 @@ class Scheduler:
         preempted = False
         while len(rows) < len(self.running):
             request = self.running[len(rows)]
-            # A prefill that gets no budget still gets a token, so every running request has a row.
-            count = max(1, min(request.pending, budget))
+            count = request.chunk(budget)
             if self._pages_short(request, count) > self._obtainable():
                 self._preempt(self.running[-1])  # The newest, which may be this one. So the oldest always ends.
                 preempted = True
@@ -98,14 +99,19 @@ class Scheduler:
                 if budget <= 0 or len(self.running) == self.max_running or not self._admit(request):
                     break
                 joined.append(request.resumed())
-                rows.append(self._row(request, min(request.pending, budget)))
+                rows.append(self._row(request, request.chunk(budget)))
                 budget -= len(rows[-1].tokens)
 
-        left, self.left = self.left, []
-        return Step(rows, joined, left) if rows or left else None
+        step = Step(rows, joined, self.left, self.release)
+        self.left, self.release = [], []
+        return step if rows or step.left or step.release else None
 
     def commit(self, step: Step, result: StepResult, seconds: float) -> None:
-        self.budget.record(sum(len(row.tokens) for row in step.rows), seconds)
+        tokens = sum(len(row.tokens) for row in step.rows)
+        if result.out_of_memory:
+            self._retry_smaller(tokens)
+            return
+        self.budget.record(tokens, seconds)
         self.experts = result.experts
         for row, progress in zip(step.rows, result.rows, strict=True):
             request = self.requests[row.id]
@@ -114,6 +120,7 @@ class Scheduler:
                 self._share(request)
             if reason or progress.error:
                 self._stop(self.requests.pop(row.id))
+                self.budget.relax()
             if reason or progress.error or progress.tokens or progress.prompt_scores:
                 self.progress.append(replace(progress, finish_reason=reason) if reason else progress)
 
@@ -175,3 +182,13 @@ class Scheduler:
         self._stop(request)
         insort(self.waiting, request, key=BY_ARRIVAL)
         self.preemptions += 1
+
+    def _retry_smaller(self, tokens: int) -> None:
+        """Send a failed step's requests back to the queue. What they had in the tree is still there."""
+        self.budget.ran_out_of_memory(tokens)
+        for request in list(self.running):
+            if tokens > 1:
+                self._preempt(request)
+            else:
+                self._stop(self.requests.pop(request.id))
+                self.progress.append(Progress(request.id, error="there is not enough memory to run even one token"))

@@ -1,4 +1,5 @@
 import os
+import resource
 import socket
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Before torch loads: the servers under test share these cores.
@@ -14,6 +15,9 @@ from vsgl import Engine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+# One test opens a thousand connections.
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(4096, most_files), most_files))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """The life of every request, from a client's call to its one final reply. Knows no sockets."""
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,11 +11,12 @@ from vsgl.protocol.child import log
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TimeoutError
 from vsgl.protocol.health import assess, unavailable
-from vsgl.protocol.messages import Abort, Flush, Load, ModelInfo, Progress, Status, TokenBatch, ToScheduler
+from vsgl.protocol.messages import Flush, Load, ModelInfo, Progress, Report, Status, TokenBatch, ToScheduler, Totals
 from vsgl.protocol.status import EngineState
 from vsgl.tokenizer_proc.intake import Intake, Prepared
 from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
-from vsgl.tokenizer_proc.stats import Totals
+from vsgl.tokenizer_proc.roster import CRASHES_TO_FAIL, Roster
+from vsgl.tokenizer_proc.stats import count_batch, engine_stats
 
 LARGE_CALL_BYTES = 8192  # A larger request is prepared in the background, so that it stalls no stream.
 
@@ -25,6 +25,8 @@ class Links(Protocol):
     """The frontend's ways out."""
 
     def reply(self, caller: Caller, reply: calls.Reply) -> None: ...
+
+    def connect(self, scheduler: str) -> None: ...
 
     def to_scheduler(self, message: ToScheduler) -> None: ...
 
@@ -37,14 +39,14 @@ class Frontend:
         self.config, self.intake, self.links = config, intake, links
         self.status, self.load, self.totals = Status(EngineState.LOADING, time.time()), Load(), Totals()
         self.requests: dict[tuple[bytes, str], OpenRequest] = {}  # By client and request id.
-        self.choices: dict[int, Choice] = {}  # Those that the scheduler has, by its id for them.
-        self.flushing: deque[Caller] = deque()
-        self.ids = itertools.count()
+        self.roster = Roster(links.to_scheduler)
+        self.flushing: deque[Caller | None] = deque()  # Who asked for each flush that is under way.
+        self.progress = 0
         self.taken = 0  # Places in the queue or the batch: one for each choice of each open request.
 
     @property
     def queue_size(self) -> int:
-        waiting = len(self.choices) + sum(r.call.params.n for r in self.requests.values() if not r.choices)
+        waiting = len(self.roster.choices) + sum(r.call.params.n for r in self.requests.values() if not r.choices)
         return max(0, waiting - self.load.running)
 
     def on_call(self, caller: Caller, call: calls.Call, size: int) -> None:
@@ -61,38 +63,52 @@ class Frontend:
                         self._abort(request)
                 case calls.FlushCache():
                     self._ready_model()
-                    self.flushing.append(caller)
-                    self.links.to_scheduler(Flush())
+                    self._flush(caller)
                 case calls.GetHealth():
                     self.links.reply(caller, assess(self.status, self.config, self.queue_size))
                 case calls.GetStats():
-                    self.links.reply(caller, self.totals.stats(self.status, self.load, self.queue_size))
+                    self.links.reply(caller, engine_stats(self.totals, self.status, self.load, self.queue_size))
         except EngineError as error:
             self.totals.requests_failed += isinstance(call, calls.Generate)
             self.links.reply(caller, calls.Failure.of(error))
 
     def on_tokens(self, batch: TokenBatch) -> None:
-        self.load = batch.load
-        self.totals.add(batch)
+        """What is not on the roster ended here while its step was running, or was sent to an earlier core."""
+        if self.roster.connected:
+            self.load = batch.load
+        count_batch(self.totals, batch)
         for admission in batch.admissions:
-            choice = self.choices.get(admission.id)
-            if choice and choice.request.metrics.scheduled_time is None:
-                choice.request.admit(admission)
-                self.totals.prompt_tokens += len(choice.submit.prompt)
-                self.totals.cached_tokens += admission.cached_tokens
+            if choice := self.roster.submitted.get(admission.id):
+                choice.running = True
+                if choice.request.metrics.scheduled_time is None:
+                    choice.request.admit(admission)
+                    self.totals.prompt_tokens += len(choice.submit.prompt)
+                    self.totals.cached_tokens += admission.cached_tokens
         for progress in batch.progress:
-            if choice := self.choices.get(progress.id):  # If not, it ended here while the step was running.
+            if choice := self.roster.submitted.get(progress.id):
+                self.progress += 1
                 self._advance(choice, progress)
-        for _ in range(min(batch.flushes, len(self.flushing))):
-            self.links.reply(self.flushing.popleft(), calls.Done())
+        self._flushed(batch.flushes)
 
     def on_status(self, status: Status) -> None:
-        self.status = status
+        before, self.status = self.status, status
+        if not before.processes:  # The first that this process has heard.
+            self.totals = status.totals
         if status.state in (EngineState.SHUTDOWN, EngineState.ERROR):
             for request in list(self.requests.values()):
                 self._fail(request, unavailable(status))
-            while self.flushing:
-                self.links.reply(self.flushing.popleft(), calls.Failure.of(unavailable(status)))
+        if status.scheduler == before.scheduler or not status.model:
+            return
+        self.load = Load(pages_total=status.model.pages, pages_free=status.model.pages)
+        self._flushed(len(self.flushing))
+        if status.scheduler:
+            self.links.connect(status.scheduler)
+            self.roster.connect()
+            return
+        for choice in self.roster.disconnect():
+            self.progress += 1
+            reason = f"the engine crashed {CRASHES_TO_FAIL} times in a row while it ran this request"
+            self._fail(choice.request, GenerationError(f"{reason}: {status.last_error}"))
 
     def drop_client(self, client: bytes) -> None:
         for request in [request for request in self.requests.values() if request.caller.client == client]:
@@ -103,6 +119,25 @@ class Frontend:
         for request in [r for r in self.requests.values() if r.deadline is not None and r.deadline <= now]:
             self.totals.requests_timeout += 1
             self._fail(request, TimeoutError(f"the request did not finish within its timeout of {request.timeout:g} s"))
+
+    def relieve_memory(self) -> None:
+        if self.status.memory.low and self.load.pages_cached and not self.flushing:
+            self._flush(None)
+
+    def report(self) -> Report:
+        return Report(self.status.state, len(self.requests), self.progress, self.totals)
+
+    def _flush(self, caller: Caller | None) -> None:
+        self.flushing.append(caller)
+        if self.roster.connected:
+            self.links.to_scheduler(Flush())
+        else:  # The cache went with the core.
+            self._flushed(1)
+
+    def _flushed(self, count: int) -> None:
+        for _ in range(min(count, len(self.flushing))):
+            if caller := self.flushing.popleft():
+                self.links.reply(caller, calls.Done())
 
     def _ready_model(self) -> ModelInfo:
         if self.status.state is not EngineState.READY or self.status.model is None:
@@ -145,10 +180,9 @@ class Frontend:
 
     def _submit(self, request: OpenRequest, prompt: Prepared) -> None:
         if self._is_open(request):
-            request.start(prompt, [next(self.ids) for _ in range(request.call.params.n)], self.intake.tokenizer)
+            request.start(prompt, self.intake.tokenizer)
             for choice in request.choices:
-                self.choices[choice.submit.id] = choice
-                self.links.to_scheduler(choice.submit)
+                self.roster.add(choice)
 
     def _advance(self, choice: Choice, progress: Progress) -> None:
         request = choice.request
@@ -159,9 +193,10 @@ class Frontend:
         self.totals.tokens_generated += len(piece.token_ids)
         request.add(piece)
         if choice.finish_reason:
-            del self.choices[progress.id]
-            if not progress.finish_reason:  # A stop string, which only this process can see.
-                self.links.to_scheduler(Abort(progress.id))
+            # Only this process can see a stop string.
+            self.roster.remove(choice, ended_there=progress.finish_reason is not None)
+        else:
+            self.roster.progressed(choice)
         if delta := request.take_delta():
             self.links.reply(request.caller, delta)
         if request.finished:
@@ -186,5 +221,4 @@ class Frontend:
         del self.requests[request.key]
         self.taken -= request.call.params.n
         for choice in request.choices:
-            if self.choices.pop(choice.submit.id, None):
-                self.links.to_scheduler(Abort(choice.submit.id))
+            self.roster.remove(choice)

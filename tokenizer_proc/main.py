@@ -10,8 +10,8 @@ from pathlib import Path
 import zmq
 
 from vsgl.protocol.calls import Reply
-from vsgl.protocol.child import Orders, run_child
-from vsgl.protocol.messages import Acknowledged, Drained, Status, TokenBatch, ToLauncher, ToScheduler, ToTokenizer
+from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent, run_child
+from vsgl.protocol.messages import Status, TokenBatch, ToScheduler, ToTokenizer
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.tokenizer_proc.endpoint import Endpoint
@@ -20,13 +20,12 @@ from vsgl.tokenizer_proc.intake import Intake
 from vsgl.tokenizer_proc.request import Caller
 
 TICK_SECONDS = 0.05  # How often deadlines are checked while requests are open.
-CHECK_SECONDS = 1.0  # How often their clients are.
 
 
 class SocketLinks:
     def __init__(self, orders: Orders) -> None:
         self.endpoint = Endpoint(orders.endpoint)
-        self.scheduler = Outbox[ToScheduler](orders.address("scheduler"))
+        self.scheduler: Outbox[ToScheduler] | None = None
         self.background = ThreadPoolExecutor(1)
         self.finished: deque[Callable[[], None]] = deque()
         self.ear, self.bell = os.pipe()  # A byte for each entry of `finished`.
@@ -34,7 +33,13 @@ class SocketLinks:
     def reply(self, caller: Caller, reply: Reply) -> None:
         self.endpoint.send(caller, reply)
 
+    def connect(self, scheduler: str) -> None:
+        if self.scheduler:
+            self.scheduler.close()
+        self.scheduler = Outbox[ToScheduler](scheduler)
+
     def to_scheduler(self, message: ToScheduler) -> None:
+        assert self.scheduler
         self.scheduler.send(message)
 
     def in_background(self, work: Callable[[], Callable[[], None]]) -> None:
@@ -45,7 +50,7 @@ class SocketLinks:
         self.background.submit(run)
 
 
-def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
+def serve(orders: Orders, parent: Parent) -> None:
     inbox = Inbox[ToTokenizer](orders.address("tokenizer"), ToTokenizer)
     links = SocketLinks(orders)
     endpoint, frontend = links.endpoint, Frontend(orders.config, Intake(Path(orders.checkpoint)), links)
@@ -55,14 +60,15 @@ def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
     next_check = 0.0
 
     while frontend.status.state is not EngineState.SHUTDOWN:
-        ready = dict(poller.poll(int(1000 * (TICK_SECONDS if frontend.requests else CHECK_SECONDS))))
+        parent.pulse()
+        ready = dict(poller.poll(int(1000 * (TICK_SECONDS if frontend.requests else PULSE_SECONDS))))
         for message in inbox.drain():
             match message:
                 case TokenBatch():
                     frontend.on_tokens(message)
                 case Status():
                     frontend.on_status(message)
-                    launcher.send(Acknowledged(message.state))
+                    parent.send(frontend.report())
         for caller, call, size in endpoint.receive():
             frontend.on_call(caller, call, size)
         if links.ear in ready:
@@ -71,11 +77,13 @@ def serve(orders: Orders, launcher: Outbox[ToLauncher]) -> None:
         frontend.expire()
         if time.monotonic() >= next_check:
             endpoint.check(client for client, _ in frontend.requests)
-            next_check = time.monotonic() + CHECK_SECONDS
+            frontend.relieve_memory()
+            parent.send(frontend.report())
+            next_check = time.monotonic() + PULSE_SECONDS / 2
         while endpoint.lost:
             frontend.drop_client(endpoint.lost.pop())
         if frontend.status.state is EngineState.DRAINING and not frontend.requests:
-            launcher.send(Drained())
+            parent.send(frontend.report())
 
 
 if __name__ == "__main__":

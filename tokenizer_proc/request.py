@@ -30,6 +30,8 @@ class Choice:
         self.tokens: list[int] = []
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: FinishReason | None = None
+        self.running = False  # Whether this scheduler has admitted it.
+        self.crashes = 0  # How many it has been caught in since it last got further.
 
     def advance(self, progress: Progress) -> CompletionOutput:
         """Turn a step's tokens into the next piece of the answer."""
@@ -78,13 +80,13 @@ class OpenRequest:
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
 
-    def start(self, prompt: Prepared, ids: list[int], tokenizer: Tokenizer) -> None:
+    def start(self, prompt: Prepared, tokenizer: Tokenizer) -> None:
         self.prompt = prompt
-        for index, submit_id in enumerate(ids):
+        for index in range(self.call.params.n):
             sampling = replace(prompt.sampling, choice=index)
             if index:  # The first choice scores the prompt for all.
                 sampling = replace(sampling, prompt_logprobs=None)
-            self.choices.append(Choice(self, Submit(submit_id, prompt.ids, sampling), tokenizer))
+            self.choices.append(Choice(self, Submit(index, prompt.ids, sampling), tokenizer))
 
     def admit(self, admission: Admission) -> None:
         self.metrics = replace(self.metrics, scheduled_time=admission.time)

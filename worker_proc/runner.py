@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from vsgl.protocol.child import log
 from vsgl.protocol.messages import Progress, Row, Step, StepResult, Submit
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.model import Decoder
@@ -21,8 +22,8 @@ class Running:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pages: int) -> None:
-        self.model, self.cache = model, model.new_cache(pages)
+    def __init__(self, model: Decoder, pages: int, alone: bool) -> None:
+        self.model, self.cache, self.alone = model, model.new_cache(pages), alone
         self.requests: dict[int, Running] = {}
 
     def run(self, step: Step) -> StepResult:
@@ -30,9 +31,18 @@ class Runner:
             del self.requests[request_id]
         for submit in step.joined:
             self.requests[submit.id] = Running(submit, Sampler(submit))
-        if not step.rows:
-            return StepResult([])
+        self.cache.release(step.release)
+        try:
+            return self._run_rows(step) if step.rows else StepResult([])
+        except (MemoryError, RuntimeError) as error:
+            # With peers, they are waiting for this rank in a collective, and only a restart can free them.
+            if not self.alone or not _is_out_of_memory(error):
+                raise
+            log.warning("a step of %d tokens ran out of memory", sum(len(row.tokens) for row in step.rows))
+            self.model.tally.take()
+            return StepResult([], out_of_memory=True)
 
+    def _run_rows(self, step: Step) -> StepResult:
         batch = Batch.of(step.rows)
         hidden = self.model.forward(batch, self.cache)
         positions = [self._predicting(row) for row in step.rows]
@@ -73,3 +83,8 @@ class Runner:
             if sampling.logprobs is not None:
                 progress.scores.append(score(logits, progress.tokens[-1], sampling.logprobs))
         return progress if finite else Progress(row.id, error="the model's logits are not finite (NaN or infinity)")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch raises RuntimeError, in other words for a CPU than for a GPU.
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -24,8 +25,10 @@ from vsgl.worker_proc.collectives import join_group
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def load(config: EngineConfig, checkpoint: Path, rank: int = 0, meeting: Path = Path()) -> tuple[Decoder, ModelInfo]:
-    """`meeting` is a folder in which the ranks find each other."""
+def load(
+    config: EngineConfig, checkpoint: Path, rank: int = 0, meeting: Path = Path(), pages: int | None = None
+) -> tuple[Decoder, ModelInfo]:
+    """`meeting` is a folder in which the ranks find each other. `pages` is an earlier pool's size, to keep."""
     shape = read_config(checkpoint)
     context_length = config.context_length or shape.context_length
     if context_length > shape.context_length:
@@ -37,11 +40,18 @@ def load(config: EngineConfig, checkpoint: Path, rank: int = 0, meeting: Path = 
     group = join_group(rank, config.ranks, meeting, device, config.collectives)
     loader = Loader(shape, Weights(checkpoint), kernels, group, config)
     model = loader.decoder(progress=rank == 0 and sys.stderr.isatty())
-    # One token through everything, so that no request waits for the compiler.
-    model.logits(model.forward(Batch.of([Row(0, 0, [0], [0], sample=True)]), model.new_cache(1)))
+    time_one_token(model)  # So that no request waits for the compiler.
+    token_seconds = time_one_token(model)
+    pages = pages or count_pages(config, model, group, context_length)
+    sizes = shape.vocab_size, context_length, pages, shape.num_experts
+    return model, ModelInfo(device.type, backend, threads, *sizes, token_seconds)
+
+
+def time_one_token(model: Decoder) -> float:
+    started = time.perf_counter()
+    model.logits(model.forward(Batch.of([Row(0, 0, [0], [0], sample=True)]), model.new_cache(1))).cpu()
     model.tally.take()
-    pages = count_pages(config, model, group, context_length)
-    return model, ModelInfo(device.type, backend, threads, shape.vocab_size, context_length, pages, shape.num_experts)
+    return time.perf_counter() - started
 
 
 def choose_device(config: EngineConfig, rank: int) -> torch.device:

@@ -1,6 +1,6 @@
 """The few operations that the model is made of. A backend implements them; the model knows no backend."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,6 +43,9 @@ Attend = Callable[[int, Tensor], Tensor]
 class KVCache(Protocol):
     def plan(self, batch: Batch) -> Attend:
         """Prepare, once a step, what every layer's attention needs."""
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Give these pages' memory back, where the device allows it. They can be written again later."""
 
 
 class Kernels(Protocol):

@@ -1,6 +1,6 @@
 """The `torch` backend: each kernel in plain PyTorch, on any device. The other backends are tested against it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 from vsgl.protocol.config import PAGE_SIZE
 from vsgl.qwen3.batch import Batch, Indices
 from vsgl.qwen3.kernels import Attend, Heads
+from vsgl.qwen3.kernels.pool import HostPool
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class TorchMatrices:
 class TorchKVCache:
     pool: Tensor  # [layers, slots, K or V, kv heads, dim]
     heads: Heads
+    host: HostPool | None  # What holds the pool, on a CPU.
+
+    def release(self, pages: Sequence[int]) -> None:
+        if self.host:
+            self.host.release(pages)
 
     def plan(self, batch: Batch) -> Attend:
         heads, device = self.heads, self.pool.device
@@ -83,8 +89,10 @@ class TorchKernels:
         return TorchMatrices(stack)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> TorchKVCache:
-        shape = (layers, pages * PAGE_SIZE, 2, heads.kv, heads.dim)
-        return TorchKVCache(torch.empty(shape, dtype=self.kv_dtype, device=self.device), heads)
+        shape = (layers, pages, PAGE_SIZE, 2, heads.kv, heads.dim)
+        host = HostPool(shape, self.kv_dtype) if self.device.type == "cpu" else None
+        pool = host.tensor if host else torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+        return TorchKVCache(pool.flatten(1, 2), heads, host)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)

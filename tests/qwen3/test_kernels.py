@@ -105,6 +105,17 @@ def test_a_token_sees_to_the_end_of_its_block(block):
         torch.testing.assert_close(attend_in_chunks(kernels, Heads(1, 1, 16), qkv, 40, block), expected, **CLOSE)
 
 
+@pytest.mark.parametrize("heads", [Heads(1, 1, 16), Heads(8, 8, 128)])
+def test_releasing_pages_spares_those_beside_them(heads):
+    qkv, row = torch.randn(33, 3 * heads.kv * heads.dim), Row(0, 0, [0] * 32, [20, 3, 41], False)
+    for kernels in backends():
+        cache, last = kernels.kv_cache(2, 50, heads), Batch.of([Row(0, 32, [0], row.pages, False)])
+        cache.plan(Batch.of([row]))(1, qkv[:32])
+        expected = cache.plan(last)(1, qkv[32:])
+        cache.release([page for page in range(50) if page not in (20, 3)])
+        assert torch.equal(cache.plan(last)(1, qkv[32:]), expected)
+
+
 def test_values_beyond_fp16_saturate():
     qkv = torch.cat([torch.ones(1, 32), torch.full((1, 16), -1e6)], dim=1)
     for kernels in backends(torch.float16):

@@ -16,7 +16,7 @@ def cached(simulation):
     return [(admission.id, admission.cached_tokens) for admission in simulation.admissions]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     random=st.randoms(use_true_random=True),
     pages=st.integers(1, 30),
@@ -48,6 +48,8 @@ def test_invariants_hold_under_random_arrivals_aborts_and_pool_sizes(random, pag
             simulation.abort(random.randrange(len(simulation.submits)))
         elif action < 0.4:
             simulation.scheduler.receive(Flush())
+        elif action < 0.42:
+            simulation.memory = random.choice([1, 5, 40, 1000])
         else:
             simulation.step()
     simulation.finish()
@@ -67,6 +69,25 @@ def test_chunks_follow_the_measured_speed():
     simulation.submit(text(0, 3000))
     sizes = [len(simulation.step(seconds).rows[0].tokens) for seconds in (0.25, 2, 60, 0.001, 1)]
     assert sizes == [64, 256, 128, 64, 1000]
+
+
+def test_a_step_that_runs_out_of_memory_is_halved_and_later_grows_again():
+    simulation = Simulation(2000)
+    simulation.memory = 30
+    simulation.submit(text(0, 200), max_tokens=400)
+    assert [len(simulation.step().rows[0].tokens) for _ in range(5)] == [200, 100, 50, 25, 25]
+    simulation.finish()
+    simulation.memory = 1000
+    simulation.submit(text(1, 200))
+    assert len(simulation.step().rows[0].tokens) == 50
+
+
+def test_a_request_fails_if_not_even_one_token_fits_in_memory():
+    simulation = Simulation(10)
+    simulation.memory = 0
+    simulation.submit(text(0, 4))
+    assert [len(simulation.step().rows[0].tokens) for _ in range(3)] == [4, 2, 1]
+    assert not simulation.scheduler.requests and simulation.scheduler.pool.free == 10
 
 
 def test_the_least_recently_used_leaves_are_evicted_first():

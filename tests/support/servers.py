@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -52,9 +53,9 @@ def _refuse_constant(name):
 class Launched:
     """`vsgl-launch` in a process of its own."""
 
-    def __init__(self, model, *flags, **popen):
+    def __init__(self, model, *flags, prefix=(), **popen):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [LAUNCH, "--model", str(model), "--port", "0", *map(str, flags)]
+        command = [*prefix, LAUNCH, "--model", str(model), "--port", "0", *map(str, flags)]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen)
         self.client = None
 
@@ -73,8 +74,15 @@ class Launched:
     def children(self):
         return [child.pid for child in psutil.Process(self.process.pid).children()]
 
-    def pid(self, role, rank=0):
-        return next(p["pid"] for p in self.get("/health")[1]["processes"] if (p["role"], p["rank"]) == (role, rank))
+    def child(self, name):
+        """The pid of "tokenizer", "scheduler" or "worker-N", if it is there. Needs no answer from the server."""
+        role, _, rank = name.partition("-")
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                command = child.cmdline()
+                if f"vsgl.{role}_proc.main" in command and json.loads(command[-1])["rank"] == int(rank or 0):
+                    return child.pid
+        return None
 
     def send(self, method, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)

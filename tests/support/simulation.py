@@ -3,6 +3,7 @@
 Reading a wrong, stale or unwritten slot shows at once, and the invariants are checked after every step.
 """
 
+import math
 from collections import Counter, defaultdict
 
 from vsgl.protocol.config import PAGE_SIZE, EngineConfig
@@ -28,6 +29,7 @@ def answer_alone(submit):
 
 class Simulation:
     def __init__(self, pages, **settings):
+        self.memory = math.inf  # A step with more tokens than this runs out of it.
         self.scheduler = Scheduler(EngineConfig(**{"step_target_ms": 0} | settings), pages)
         self.kv = {}  # (page, offset) -> digest
         self.known = {}  # The worker's state: id -> (submit, tokens)
@@ -88,6 +90,9 @@ class Simulation:
         for submit in step.joined:
             assert submit.id not in self.known
             self.known[submit.id] = (submit, submit.prompt + submit.output)
+        self.kv = {slot: digest for slot, digest in self.kv.items() if slot[0] not in step.release}
+        if sum(len(row.tokens) for row in step.rows) > self.memory:
+            return StepResult([], out_of_memory=True)
         shared, users = {node.page for node in self._nodes()}, Counter(p for row in step.rows for p in row.pages)
         results = []
         for row in step.rows:

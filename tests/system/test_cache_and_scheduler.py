@@ -101,6 +101,8 @@ def test_a_full_queue_refuses_and_then_recovers(client):
         wait_until(lambda: (stats := client.get_stats()).requests_running + stats.current_queue_size == 320)
         with pytest.raises(QueueFullError, match="--max-queue-size"):
             client.generate("hello", SHORT)
+        health = client.get_health()
+        assert health.status == "degraded" and health.queue_size >= health.queue_capacity == 256
 
 
 def test_flush_cache_frees_every_page(client):

@@ -62,8 +62,8 @@ def test_it_starts_on_one_core_with_a_long_tmpdir_and_a_tcp_endpoint(tiny, tmp_p
 
 
 def test_only_workers_load_torch(server):
-    for role, loads in {"tokenizer": False, "scheduler": False, "worker": True}.items():
-        maps = Path(f"/proc/{server.pid(role)}/maps")
+    for role, loads in {"tokenizer": False, "scheduler": False, "worker-0": True}.items():
+        maps = Path(f"/proc/{server.child(role)}/maps")
         if not maps.exists():
             pytest.skip("needs /proc")
         assert ("libtorch" in maps.read_text()) == loads

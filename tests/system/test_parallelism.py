@@ -66,7 +66,7 @@ def test_expert_load_is_what_transformers_routes_and_a_kill_leaves_nothing(tiny_
         stats, children = server.get("/stats")[1], server.children()
         assert stats["expert_load"] == torch.cat(logits).topk(3).indices.flatten().bincount(minlength=8).tolist()
         assert stats["expert_tokens_dropped"] == 0
-        for pid in [server.process.pid, *children[2:]]:
+        for pid in [server.process.pid, server.child("worker-0"), server.child("worker-1")]:
             os.kill(pid, signal.SIGKILL)
         wait_until(lambda: all(map(is_gone, children)), 5)
     assert set(Path("/dev/shm").glob("*")) <= shared

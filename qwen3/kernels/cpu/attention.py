@@ -6,6 +6,7 @@ whose rows are the query heads of one KV head, for a few tokens.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from vsgl.qwen3.kernels.cpu.simd import (
 )
 from vsgl.qwen3.kernels.cpu.tasks import deal, take
 from vsgl.qwen3.kernels.cpu.tile import multiply
+from vsgl.qwen3.kernels.pool import HostPool
 
 assert PAGE_SIZE == LANES
 TASK_ROWS = 24  # Enough to share each page that is read, and few enough that their scores stay in the cache.
@@ -39,8 +41,13 @@ TASK_ROWS = 24  # Enough to share each page that is read, and few enough that th
 class PagedCache:
     def __init__(self, layers: int, pages: int, heads: Heads, dtype: torch.dtype, threads: int) -> None:
         self.heads, self.pages, self.threads = heads, pages, threads
-        shape = (layers, 2, pages, heads.kv, math.ceil(heads.dim / LANES) * LANES * PAGE_SIZE)
-        self.layers = [tuple(layer) for layer in as_array(torch.empty(shape, dtype=dtype))]
+        shape = (2 * layers, pages, heads.kv, math.ceil(heads.dim / LANES) * LANES * PAGE_SIZE)
+        self.pool = HostPool(shape, dtype)
+        regions = as_array(self.pool.tensor)
+        self.layers = list(zip(regions[::2], regions[1::2], strict=True))  # Keys and values.
+
+    def release(self, pages: Sequence[int]) -> None:
+        self.pool.release(pages)
 
     def plan(self, batch: Batch) -> Attend:
         if not 0 <= batch.pages.min() <= batch.pages.max() < self.pages:

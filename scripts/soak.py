@@ -1,0 +1,188 @@
+#!/usr/bin/env python3
+"""Run mixed load against a server while killing its workers and scheduler, and check that nothing is lost.
+
+    soak.py [--seconds 600] [--kills 30] [vsgl-launch flags]
+
+Every answer is compared with the same request's before the first kill. Prints one JSON object, and
+exits with 1 if a request was lost or a token changed, or if memory or descriptors grew.
+"""
+
+import argparse
+import http.client
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from vsgl import Client, EngineError, SamplingParams
+
+USERS = 6
+ALLOWED_GROWTH = {"mb": 20, "descriptors": 2}
+Case = tuple[list[int], dict[str, Any]]
+
+
+def make_cases(count: int) -> list[Case]:
+    draw = random.Random(0)
+
+    def tokens(length: int) -> list[int]:
+        return [draw.randrange(3, 290) for _ in range(length)]
+
+    prefixes = [[], tokens(50), tokens(200)]
+    settings = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}, {"frequency_penalty": 0.5}]
+    return [
+        (
+            draw.choice(prefixes) + tokens(draw.randint(1, 80)),
+            {"max_tokens": draw.randint(8, 64), "seed": seed, "ignore_eos": True, **draw.choice(settings)},
+        )
+        for seed in range(count)
+    ]
+
+
+class Soak:
+    def __init__(self, port: int, pid: int) -> None:
+        self.port, self.pid, self.client = port, pid, Client(port=port)
+        self.cases = make_cases(40)
+        answers = self.client.generate_batch(
+            [prompt for prompt, _ in self.cases], [SamplingParams(**own) for _, own in self.cases], progress=False
+        )
+        self.expected = [answer.outputs[0].token_ids for answer in answers]
+        self.going = True
+
+    def user(self, seed: int) -> Counter[str]:
+        draw, outcomes = random.Random(seed), Counter[str]()
+        while self.going:
+            index = draw.randrange(len(self.cases))
+            expected, way = self.expected[index], draw.choice([self.over_zmq, self.over_http])
+            leave_after = draw.randrange(1, len(expected)) if draw.random() < 0.25 else None
+            try:
+                tokens = way(self.cases[index], leave_after, draw)
+            except (EngineError, OSError, KeyError) as error:
+                print(f"lost a request: {error!r}", file=sys.stderr)
+                outcomes["lost"] += 1
+                continue
+            right = tokens == (expected[: max(leave_after, len(tokens))] if leave_after else expected)
+            outcomes["changed" if not right else "left_early" if leave_after else "completed"] += 1
+        return outcomes
+
+    def over_zmq(self, case: Case, leave_after: int | None, draw: random.Random) -> list[int]:
+        tokens: list[int] = []
+        with Client(port=self.port) as client:
+            stream = client.stream(case[0], SamplingParams(**case[1]), "soak", timeout=120)
+            for delta in stream:
+                tokens += delta.outputs[0].token_ids
+                if len(tokens) == leave_after:
+                    if draw.random() < 0.5:
+                        break  # And disconnect.
+                    client.abort("soak")
+        return tokens
+
+    def over_http(self, case: Case, leave_after: int | None, _: random.Random) -> list[int]:
+        tokens: list[int] = []
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps({"prompt": case[0], "stream": True, **case[1]}))
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise OSError(response.read())
+                for line in response:
+                    if line.startswith(b"data: {"):
+                        tokens += json.loads(line[6:])["choices"][0]["token_ids"]
+                    if len(tokens) == leave_after:
+                        break
+        return tokens
+
+    def kill_one(self, draw: random.Random) -> float:
+        """Returns the seconds until tokens flow again."""
+        restarts = self.client.get_stats().restarts
+        victim = draw.choice([one for one in self.client.get_health().processes if one.role != "tokenizer"])
+        started = time.monotonic()
+        os.kill(victim.pid, signal.SIGKILL)
+        while (down := self.client.get_stats()).restarts == restarts:
+            time.sleep(0.05)
+        while self.client.get_stats().tokens_generated == down.tokens_generated and time.monotonic() < started + 120:
+            time.sleep(0.05)
+        return time.monotonic() - started
+
+    def footprint(self) -> dict[str, int]:
+        """Of the two processes that live through it all, once they are idle."""
+        time.sleep(2)
+        tokenizer = next(one.pid for one in self.client.get_health().processes if one.role == "tokenizer")
+        processes = [psutil.Process(self.pid), psutil.Process(tokenizer)]
+        return {
+            "mb": sum(process.memory_info().rss for process in processes) // 2**20,
+            "descriptors": sum(process.num_fds() for process in processes),
+        }
+
+    def load(self, seconds: float, kills: int) -> tuple[Counter[str], list[float]]:
+        draw, start, self.going = random.Random(1), time.monotonic(), True
+        with ThreadPoolExecutor(USERS) as pool:
+            users = [pool.submit(self.user, seed) for seed in range(USERS)]
+            try:
+                resumes = []
+                for kill in range(kills):  # At a random moment in each of equal spans.
+                    time.sleep(max(0, start + (kill + draw.random()) * seconds / kills - time.monotonic()))
+                    resumes.append(self.kill_one(draw))
+                time.sleep(max(0, start + seconds - time.monotonic()))
+            finally:
+                self.going = False
+        return sum((user.result() for user in users), Counter[str]()), resumes
+
+
+def run(port: int, pid: int, seconds: float, kills: int) -> bool:
+    soak = Soak(port, pid)
+    soak.load(seconds / 60, kills=0)  # So that the first footprint holds what any load would allocate.
+    before = soak.footprint()
+    outcomes, resumes = soak.load(seconds, kills)
+    after, stats = soak.footprint(), soak.client.get_stats()
+    figures = {
+        **{name: outcomes[name] for name in ("completed", "left_early", "lost", "changed")},
+        "restarts": stats.restarts,
+        "resume_s": {"median": round(median(resumes), 1), "most": round(max(resumes), 1)},
+        "pages_leaked": stats.pages_total - stats.pages_free - stats.pages_cached,
+        "before": before,
+        "after": after,
+    }
+    print(json.dumps(figures))
+    flat = all(after[name] - before[name] <= growth for name, growth in ALLOWED_GROWTH.items())
+    return flat and not (outcomes["lost"] or outcomes["changed"] or figures["pages_leaked"])
+
+
+def is_ready(port: int) -> bool:
+    with suppress(EngineError), Client(port=port) as client:
+        return client.get_health().status != "unhealthy"
+    return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--kills", type=int, default=30)
+    args, flags = parser.parse_known_args()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = Path(sys.executable).with_name("vsgl-launch")
+    with subprocess.Popen([launch, "--model", args.model, "--port", str(port), *flags]) as server:
+        try:
+            while not is_ready(port):
+                if server.poll() is not None:
+                    sys.exit("the server did not start")
+                time.sleep(0.2)
+            sys.exit(0 if run(port, server.pid, args.seconds, args.kills) else 1)
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

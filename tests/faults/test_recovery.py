@@ -1,0 +1,113 @@
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from support.oracle import random_tokens
+from support.servers import ENDLESS, Launched, assert_settles, wait_until
+from vsgl import EngineUnavailableError, GenerationError, SamplingParams
+from vsgl.launcher.supervisor import BACKOFF_SECONDS
+
+SEEDED = SamplingParams(max_tokens=30, seed=0, ignore_eos=True)
+
+
+def test_a_request_that_keeps_crashing_the_worker_fails_alone(client, tiny_long):
+    """The test plays the kernel's OOM killer: it kills any worker whose KV grows past a limit."""
+    with ThreadPoolExecutor() as pool, Launched(tiny_long, "--chunked-prefill-size", 256) as server:
+        neighbour = pool.submit(server.ready().client.generate, "hello", ENDLESS, "neighbour")
+        wait_until(lambda: server.client.get_stats().tokens_generated)
+        poison = pool.submit(server.client.generate, random_tokens(90_000, seed=0), SEEDED)
+        kills = 0
+        while wait_until(lambda: poison.done() or server.client.get_stats().pages_cached > 250) and not poison.done():
+            os.kill(server.child("worker-0"), signal.SIGKILL)
+            kills += 1
+            wait_until(lambda: server.client.get_stats().restarts == kills)  # noqa: B023
+        assert kills == 4 and isinstance(poison.exception(), GenerationError)
+        assert "crashed 4 times" in str(poison.exception())
+
+        tokens = server.client.get_stats().tokens_generated
+        wait_until(lambda: server.client.get_stats().tokens_generated > tokens + 20)
+        server.client.abort("neighbour")
+        survived = neighbour.result().outputs[0].token_ids
+        expected = client.generate("hello", ENDLESS.model_copy(update={"max_tokens": len(survived)}))
+        assert survived == expected.outputs[0].token_ids
+        assert_settles(server.client)
+
+
+def test_restarts_are_bounded_and_then_every_request_is_answered(tiny_long):
+    with ThreadPoolExecutor() as pool, Launched(tiny_long) as server:
+        request = pool.submit(server.ready().client.generate, "hello", ENDLESS)
+        wait_until(lambda: server.client.get_stats().tokens_generated)
+
+        def kill_on_sight():
+            with suppress(ProcessLookupError):
+                if worker := server.child("worker-0"):
+                    os.kill(worker, signal.SIGKILL)
+            return request.done()
+
+        wait_until(kill_on_sight, 60)
+        assert isinstance(request.exception(), EngineUnavailableError) and "gave up" in str(request.exception())
+        status, health = server.get("/health")
+        assert (status, health["status"], health["state"]) == (503, "unhealthy", "error")
+        assert "worker 0" in health["last_error"] and len(server.children()) == 1
+        assert server.get("/stats")[1]["restarts"] >= len(BACKOFF_SECONDS)
+        assert server.complete(prompt="hello")[0] == 503
+        server.process.terminate()
+        assert server.process.wait(20) == 1
+
+
+@contextmanager
+def held_by_a_debugger(pid):
+    """Freeze a process's main thread. Unlike SIGSTOP this leaves the others running, as a deadlock would."""
+    ptrace, seize, interrupt = ctypes.CDLL(None).ptrace, 0x4206, 0x4207
+    if sys.platform != "linux" or ptrace(seize, pid, None, None) or ptrace(interrupt, pid, None, None):
+        pytest.skip("needs ptrace")
+    yield
+    while os.WIFSTOPPED(os.waitpid(pid, 0)[1]):  # Its parent hears of its death only after its tracer.
+        pass
+
+
+def test_the_watchdog_spares_a_long_step_but_not_a_silent_worker(tiny_long):
+    flags = ["--watchdog-timeout", 1, "--step-target-ms", 0, "--chunked-prefill-size", 30_000]
+    with ThreadPoolExecutor() as pool, Launched(tiny_long, *flags) as server:
+        client = server.ready().client
+        long_step = pool.submit(client.generate, random_tokens(14_000, seed=0), SamplingParams(max_tokens=1))
+        answers = []
+        wait_until(lambda: answers.append(server.get("/health")[0]) or long_step.done(), 120)
+        assert long_step.result().finished and set(answers) == {200} and client.get_stats().restarts == 0
+
+        expected = client.generate("hello", SEEDED)
+        worker = server.child("worker-0")
+        with held_by_a_debugger(worker):
+            request = pool.submit(client.generate, "hello", SEEDED)
+            wait_until(lambda: "hung" in server.log, 120)
+        assert request.result().outputs == expected.outputs
+        assert "worker 0 hung" in client.get_health().last_error
+
+
+def test_stats_survive_the_tokenizer_process(tiny):
+    with Launched(tiny) as server:
+        server.ready().client.generate("hello", SEEDED)
+        # The launcher's copy is brought up to date with every change of status, such as this restart.
+        os.kill(server.child("scheduler"), signal.SIGKILL)
+        wait_until(lambda: "recovered" in server.log)
+        os.kill(server.child("tokenizer"), signal.SIGKILL)
+        wait_until(lambda: server.get("/stats")[1].get("restarts") == 2)
+        stats = server.client.get_stats()
+        assert (stats.requests_processed, stats.tokens_generated, stats.avg_tokens_per_step) == (1, 30, 1)
+        assert stats.peak_memory_mb > 100 and stats.uptime_seconds > 0
+
+
+@pytest.mark.slow
+def test_a_short_soak_loses_nothing(tiny):
+    script = Path(__file__).parents[2] / "scripts/soak.py"
+    printed = subprocess.check_output([sys.executable, script, "--model", tiny, "--seconds", "20", "--kills", "2"])
+    figures = json.loads(printed)
+    assert figures["restarts"] == 2 and figures["completed"] and figures["left_early"]
