@@ -3,8 +3,7 @@
 import fcntl
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from vsgl.protocol.errors import EngineError, InvalidRequestError
@@ -19,11 +18,9 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise EngineError(f"cannot listen on {host}:{port}: {reason}; choose another --host or {flag}") from None
 
 
-@contextmanager
-def claim_endpoint(endpoint: str) -> Iterator[None]:
+def claim_endpoint(endpoint: str, held: ExitStack) -> None:
     if endpoint.startswith("ipc://"):
-        with _claim_path(Path(endpoint.removeprefix("ipc://"))):
-            yield
+        _claim_path(Path(endpoint.removeprefix("ipc://")), held)
         return
     port = endpoint.removeprefix("tcp://127.0.0.1:")
     if port == endpoint or not port.isdecimal() or not 0 < int(port) < 2**16:
@@ -31,27 +28,21 @@ def claim_endpoint(endpoint: str) -> Iterator[None]:
             f"endpoint must be ipc://PATH or tcp://127.0.0.1:PORT, since it has no authentication; got {endpoint!r}"
         )
     listen("127.0.0.1", int(port), "--endpoint").close()
-    yield
 
 
-@contextmanager
-def _claim_path(path: Path) -> Iterator[None]:
+def _claim_path(path: Path, held: ExitStack) -> None:
     """ZMQ would take a live path from its owner without a word. The lock ends with its process, however that ends."""
     if path.exists() and not path.is_socket():
         raise EngineError(f"cannot listen at ipc://{path}: that would replace a file")
+    lock_path = Path(f"{path}.lock")
     try:
-        lock = Path(f"{path}.lock").open("a")  # noqa: SIM115
+        lock = held.enter_context(lock_path.open("a"))
     except OSError as error:
         raise EngineError(f"cannot listen at ipc://{path}: {error.strerror}") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # If its last owner removed the file just now, a third engine could lock a new one of that name.
-            os.stat(lock.name)
-        except OSError:
-            raise EngineError(f"another engine is using ipc://{path}; choose another --endpoint") from None
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-            Path(lock.name).unlink(missing_ok=True)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock_path.stat()  # If its last owner removed the file just now, a third engine could lock a new one.
+    except OSError:
+        raise EngineError(f"another engine is using ipc://{path}; choose another --endpoint") from None
+    held.callback(lock_path.unlink, missing_ok=True)
+    held.callback(path.unlink, missing_ok=True)

@@ -2,12 +2,22 @@
 
 import json
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from vsgl.protocol.errors import ModelLoadError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja", INDEX]
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    """The small files' bar would show on every start, even when they are all cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def fetch(model: str) -> Path:
@@ -31,7 +41,7 @@ def fetch(model: str) -> Path:
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and a folder needs neither.
 
-    folder = Path(snapshot_download(name, allow_patterns=SMALL_FILES))
+    folder = Path(snapshot_download(name, allow_patterns=SMALL_FILES, tqdm_class=_NoBar))
     files = {"model.safetensors"}
     if (folder / INDEX).exists():
         files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())

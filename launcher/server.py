@@ -1,6 +1,7 @@
 """One running engine and all that it holds: addresses, child processes and the HTTP server."""
 
 import os
+import shutil
 import tempfile
 import threading
 import time
@@ -72,10 +73,12 @@ class Server:
         check_flags(config)
         listener = None if config.port is None else hold(listen(config.host, config.port))
         self.port = listener.getsockname()[1] if listener else None
-        folder = hold(tempfile.TemporaryDirectory(prefix="run-", dir=user_folder(), ignore_cleanup_errors=True))
+        folder = tempfile.mkdtemp(prefix="run-", dir=user_folder())
+        # Only callbacks remove files. A finalizer would also run when a fork of this program exits.
+        self._held.callback(shutil.rmtree, folder, ignore_errors=True)
         private = f"ipc://{folder}/endpoint"
         self.endpoint = config.endpoint or (port_endpoint(self.port) if findable and self.port else private)
-        hold(claim_endpoint(self.endpoint))
+        claim_endpoint(self.endpoint, self._held)
         self.client = hold(Client(self.endpoint))
 
         self._unstarted = replace(self._unstarted, state=EngineState.LOADING)

@@ -19,7 +19,8 @@ with vsgl.Engine(sys.argv[2], backend="torch") as engine:  # With no __main__ gu
         engine.generate("a fork can use it, and its exit does not stop it", vsgl.SamplingParams(max_tokens=1))
         sys.exit()
     assert os.wait()[1] == 0
-    print(len(engine.generate("hello", vsgl.SamplingParams(max_tokens=3, ignore_eos=True)).outputs[0].token_ids))
+    output = vsgl.Client(engine.endpoint).generate("hello", vsgl.SamplingParams(max_tokens=3, ignore_eos=True))
+    print(len(output.outputs[0].token_ids))
 """
 
 
