@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import psutil
 
@@ -36,12 +37,15 @@ class Child:
         )
         self.info = ProcessInfo(role, orders.rank, self.process.pid)
         self.pulse: Alive | None = None  # None while it loads, which may take any time.
-        self._system = psutil.Process(self.process.pid)
         self._watchdog = orders.config.watchdog_timeout
         self._silent = self._stopped = 0.0
 
     def __str__(self) -> str:
         return f"worker {self.info.rank}" if self.info.role == "worker" else f"the {self.info.role} process"
+
+    @cached_property
+    def _system(self) -> psutil.Process:
+        return psutil.Process(self.process.pid)
 
     def hear(self, pulse: Alive) -> None:
         self.pulse, self._silent = pulse, 0.0
@@ -55,8 +59,9 @@ class Child:
     def hang(self, elapsed: float) -> str | None:
         """Why it counts as hung, if it does now that `elapsed` more seconds have passed."""
         self._silent += elapsed
-        with suppress(psutil.Error):
-            self._stopped = self._stopped + elapsed if self._system.status() == psutil.STATUS_STOPPED else 0.0
+        with suppress(psutil.Error, OSError):
+            stopped = self._system.status() == psutil.STATUS_STOPPED
+            self._stopped = self._stopped + elapsed if stopped else 0.0
         if self._stopped > STOPPED_SECONDS:
             return f"{self} was stopped by a signal"
         if self._silent > (self.pulse.next_within + self._watchdog if self.pulse else math.inf):
@@ -64,7 +69,7 @@ class Child:
         return None
 
     def resident_bytes(self) -> int:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             return self._system.memory_info().rss
         return 0
 

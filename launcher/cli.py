@@ -4,6 +4,7 @@ import argparse
 import resource
 import signal
 import sys
+import time
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
@@ -51,7 +52,7 @@ def main() -> None:
     try:
         server.start(findable=True)
         while True:
-            signal.pause()
+            time.sleep(0.5)  # Not signal.pause(), which misses a signal that lands on another thread.
     except EngineError as error:
         sys.exit(f"vsgl-launch: error: {error}")
     except KeyboardInterrupt:

@@ -31,8 +31,8 @@ class Engine(Client):
         """The HTTP port, if there is one."""
         return self._server.port
 
-    def get_health(self) -> HealthStatus:
-        return self._server.health()
+    def get_health(self, timeout: float | None = None) -> HealthStatus:
+        return self._server.health(timeout)
 
     def shutdown(self, timeout: float = DRAIN_SECONDS) -> None:
         """Refuse new requests, let the open ones finish for up to `timeout` seconds, and end the processes."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from vsgl.protocol.errors import ModelLoadError
 
@@ -17,7 +17,8 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
     """The small files' bar would show on every start, even when they are all cached."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*arguments, **options)
 
 
 def fetch(model: str) -> Path:

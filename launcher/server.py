@@ -22,6 +22,7 @@ from vsgl.protocol.messages import Status
 from vsgl.protocol.status import EngineState, HealthStatus
 
 DRAIN_SECONDS = 30.0
+HEALTH_SECONDS = 2.0  # A tokenizer process that takes longer to answer is not serving.
 SERVING = (EngineState.READY, EngineState.DRAINING)
 
 
@@ -60,11 +61,11 @@ class Server:
             with self._releasing:
                 self._held.close()
 
-    def health(self) -> HealthStatus:
+    def health(self, timeout: float | None = None) -> HealthStatus:
         """Answers in every state, also when the tokenizer process cannot."""
         if self.supervisor and self.supervisor.report and self.status.state in SERVING:
             with suppress(EngineUnavailableError):
-                return self.client.get_health()
+                return self.client.get_health(timeout or HEALTH_SECONDS)
         return replace(assess(self.status, self.config), status="unhealthy")
 
     def _start(self, findable: bool) -> None:

@@ -24,7 +24,7 @@ MEMORY_SECONDS = 1.0
 GOODBYE_SECONDS = 2.0  # For the tokenizer process to answer the requests that are still open.
 # The wait before each restart in a row. When they run out, the engine has failed.
 BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0)
-STABLE_SECONDS = 60.0  # A run this long ends the row, as does any request's progress.
+STABLE_SECONDS = 60.0  # A run this long ends the row. So does one that ran requests: they answer for their crashes.
 
 
 class Supervisor:
@@ -38,6 +38,8 @@ class Supervisor:
         self._failures = 0
         self._start_at, self._stop_at, self._stable_at, self._poll_memory_at = 0.0, math.inf, math.inf, 0.0
         self._settled, self._ended = threading.Event(), threading.Event()
+        self._inbox = Inbox[ToLauncher](orders.address("launcher"), ToLauncher)
+        self._outbox = Outbox[ToTokenizer](orders.address("tokenizer"))
         self._thread = threading.Thread(target=self._run, name="vsgl-supervisor", daemon=True)
         self._thread.start()
 
@@ -46,7 +48,7 @@ class Supervisor:
         return [self.tokenizer, *self.core] if self.tokenizer else self.core
 
     def wait_until_ready(self) -> None:
-        self._settled.wait()
+        _wait(self._settled)
         if self.error:
             raise self.error
 
@@ -54,11 +56,9 @@ class Supervisor:
         """Let open requests finish for up to `timeout` seconds, then end every child. Calling again can hurry it."""
         self._stop_at = min(self._stop_at, time.monotonic() + timeout)
         if threading.current_thread() is not self._thread:
-            self._ended.wait()
+            _wait(self._ended)
 
     def _run(self) -> None:
-        self._inbox = Inbox[ToLauncher](self.orders.address("launcher"), ToLauncher)
-        self._outbox = Outbox[ToTokenizer](self.orders.address("tokenizer"))
         try:
             while self._keep_going():
                 self._watch()
@@ -86,7 +86,10 @@ class Supervisor:
     def _watch(self) -> None:
         now = time.monotonic()
         if now >= self._start_at:
-            self._start()
+            try:
+                self._start()
+            except OSError as error:
+                self._recover(None, f"a process could not start: {error}")
         if now >= self._stable_at:
             self._failures = 0
         if now >= self._poll_memory_at:
@@ -139,13 +142,11 @@ class Supervisor:
                 else:  # Trying again would not mend a checkpoint or a setting.
                     self._give_up(ModelLoadError(message.message))
 
-    def _recover(self, child: Child, cause: str) -> None:
-        if child is self.tokenizer:  # Its requests are lost with it, but its totals are not.
-            self.status = replace(self.status, totals=self.report.totals if self.report else self.status.totals)
+    def _recover(self, child: Child | None, cause: str) -> None:
+        if child and child is self.tokenizer:  # Its requests are lost with it, but its totals are not.
+            self.orders = replace(self.orders, totals=self.report.totals if self.report else self.orders.totals)
             end([child])
             self.tokenizer = self.report = None
-            self._outbox.close()
-            self._outbox = Outbox[ToTokenizer](self.orders.address("tokenizer"))
         if self.error:
             self._end_core()
         elif self._failures == len(BACKOFF_SECONDS):
@@ -173,7 +174,10 @@ class Supervisor:
 
     def _poll_memory(self) -> None:
         self._poll_memory_at = time.monotonic() + MEMORY_SECONDS
-        memory = poll_memory(self.status.memory, self.children, self.orders.config.low_memory_mb)
+        try:
+            memory = poll_memory(self.status.memory, self.children, self.orders.config.low_memory_mb)
+        except OSError:  # A flood of connections can take every descriptor for a while.
+            return
         if memory != self.status.memory:
             self._announce(memory=memory)
 
@@ -181,3 +185,9 @@ class Supervisor:
         self.status = replace(self.status, **changes)
         if self.tokenizer:
             self._outbox.send(self.status)
+
+
+def _wait(event: threading.Event) -> None:
+    """In short turns: a signal that lands on another thread does not wake this one to handle it."""
+    while not event.wait(POLL_SECONDS):
+        pass

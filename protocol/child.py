@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import zmq
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError
-from vsgl.protocol.messages import Alive, Failed, ToLauncher
+from vsgl.protocol.messages import Alive, Failed, ToLauncher, Totals
 from vsgl.protocol.transport import Outbox
 
 log = logging.getLogger("vsgl")
@@ -35,6 +35,7 @@ class Orders:
     rank: int = 0
     generation: int = 0  # How many cores there were before this one.
     pages: int | None = None  # The size of their KV pool.
+    totals: Totals = field(default_factory=Totals)  # For a new tokenizer process to start from.
 
     def address(self, name: str) -> str:
         return f"ipc://{self.run_folder}/{name}"

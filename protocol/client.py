@@ -5,7 +5,7 @@ import contextlib
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self, cast
 
 from vsgl.protocol import calls
@@ -14,7 +14,7 @@ from vsgl.protocol.batching import run_batch
 from vsgl.protocol.checked import brief
 from vsgl.protocol.config import DEFAULT_PORT
 from vsgl.protocol.connection import Connection
-from vsgl.protocol.errors import InvalidRequestError
+from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput, join
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
@@ -144,8 +144,8 @@ class Client:
         """Free every cached page that no running request is using."""
         self._ask(calls.FlushCache())
 
-    def get_health(self) -> HealthStatus:
-        return cast(HealthStatus, self._ask(calls.GetHealth()))
+    def get_health(self, timeout: float | None = None) -> HealthStatus:
+        return cast(HealthStatus, self._ask(calls.GetHealth(), timeout))
 
     def get_stats(self) -> EngineStats:
         return cast(EngineStats, self._ask(calls.GetStats()))
@@ -160,10 +160,13 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, call: calls.Call) -> object:
+    def _ask(self, call: calls.Call, timeout: float | None = None) -> object:
         replies: SimpleQueue[calls.Reply] = SimpleQueue()
         self._connection.call(call, replies.put)
-        return _unwrap(replies.get())
+        try:
+            return _unwrap(replies.get(timeout=timeout))
+        except Empty:
+            raise EngineUnavailableError(f"the engine did not answer within {timeout:g} s") from None
 
 
 def _request(

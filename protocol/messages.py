@@ -209,7 +209,6 @@ class Status:
     restarts: int = 0
     last_error: str | None = None
     memory: Memory = Memory()
-    totals: Totals = field(default_factory=Totals)  # For a new tokenizer process to start from.
 
 
 ToTokenizer = TokenBatch | Status
@@ -244,7 +243,7 @@ class Report(FromChild):
 
     state: EngineState  # The one that it now acts on.
     open_requests: int
-    progress: int  # Grows whenever a request gets further.
+    progress: int  # Grows whenever a request gets further, or is caught in a crash.
     totals: Totals
 
 

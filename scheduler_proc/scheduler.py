@@ -70,6 +70,7 @@ class Scheduler:
                 if request := self.requests.pop(message.id, None):
                     if request in self.running:
                         self._stop(request)
+                        self.budget.relax()
                     else:
                         self.waiting.remove(request)
             case Flush():

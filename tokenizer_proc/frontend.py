@@ -35,12 +35,13 @@ class Links(Protocol):
 
 
 class Frontend:
-    def __init__(self, config: EngineConfig, intake: Intake, links: Links) -> None:
+    def __init__(self, config: EngineConfig, intake: Intake, links: Links, totals: Totals) -> None:
         self.config, self.intake, self.links = config, intake, links
-        self.status, self.load, self.totals = Status(EngineState.LOADING, time.time()), Load(), Totals()
+        self.status, self.load, self.totals = Status(EngineState.LOADING, time.time()), Load(), totals
         self.requests: dict[tuple[bytes, str], OpenRequest] = {}  # By client and request id.
         self.roster = Roster(links.to_scheduler)
         self.flushing: deque[Caller | None] = deque()  # Who asked for each flush that is under way.
+        self.just_flushed = True  # Then another flush would free nothing.
         self.progress = 0
         self.taken = 0  # Places in the queue or the batch: one for each choice of each open request.
 
@@ -89,11 +90,10 @@ class Frontend:
                 self.progress += 1
                 self._advance(choice, progress)
         self._flushed(batch.flushes)
+        self.just_flushed = batch.flushes > 0
 
     def on_status(self, status: Status) -> None:
         before, self.status = self.status, status
-        if not before.processes:  # The first that this process has heard.
-            self.totals = status.totals
         if status.state in (EngineState.SHUTDOWN, EngineState.ERROR):
             for request in list(self.requests.values()):
                 self._fail(request, unavailable(status))
@@ -105,8 +105,8 @@ class Frontend:
             self.links.connect(status.scheduler)
             self.roster.connect()
             return
+        self.progress += bool(self.roster.submitted)
         for choice in self.roster.disconnect():
-            self.progress += 1
             reason = f"the engine crashed {CRASHES_TO_FAIL} times in a row while it ran this request"
             self._fail(choice.request, GenerationError(f"{reason}: {status.last_error}"))
 
@@ -121,7 +121,7 @@ class Frontend:
             self._fail(request, TimeoutError(f"the request did not finish within its timeout of {request.timeout:g} s"))
 
     def relieve_memory(self) -> None:
-        if self.status.memory.low and self.load.pages_cached and not self.flushing:
+        if self.status.memory.low and not self.just_flushed and not self.flushing:
             self._flush(None)
 
     def report(self) -> Report:

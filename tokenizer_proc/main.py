@@ -53,7 +53,7 @@ class SocketLinks:
 def serve(orders: Orders, parent: Parent) -> None:
     inbox = Inbox[ToTokenizer](orders.address("tokenizer"), ToTokenizer)
     links = SocketLinks(orders)
-    endpoint, frontend = links.endpoint, Frontend(orders.config, Intake(Path(orders.checkpoint)), links)
+    endpoint, frontend = links.endpoint, Frontend(orders.config, Intake(Path(orders.checkpoint)), links, orders.totals)
     poller = zmq.Poller()
     for source in (inbox.socket, endpoint.socket, links.ear):
         poller.register(source, zmq.POLLIN)

@@ -66,9 +66,10 @@ class Roster:
             self._submit(choice)
 
     def _submit(self, choice: Choice) -> None:
-        chunk = TRIAL_CHUNK if choice is self.on_trial else None
+        if choice is self.on_trial:  # For life, or it would pass its trial and crash again.
+            choice.submit = replace(choice.submit, chunk=TRIAL_CHUNK)
         output, scored = list(choice.tokens), len(choice.prompt_logprobs)
-        submit = replace(choice.submit, id=next(self.ids), output=output, scored=scored, chunk=chunk)
+        submit = replace(choice.submit, id=next(self.ids), output=output, scored=scored)
         self.choices[choice], self.submitted[submit.id] = submit.id, choice
         self.send(submit)
 

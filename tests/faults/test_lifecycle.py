@@ -30,7 +30,8 @@ def test_sigterm_drains_and_a_second_signal_stops_at_once(tiny_long):
         stream = client.stream("hello", SamplingParams(max_tokens=500, ignore_eos=True))
         next(stream)
         children = server.children()
-        server.process.terminate()
+        for sent in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):  # Ctrl-Z and `kill %1`: any thread may get it.
+            server.process.send_signal(sent)
         wait_until(lambda: server.get("/health")[1]["state"] == "draining")
         assert server.get("/health")[0] == server.complete(prompt="hello")[0] == 503
         assert sum(len(delta.outputs[0].token_ids) for delta in stream) == 499

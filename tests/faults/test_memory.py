@@ -1,5 +1,6 @@
 import resource
 import sys
+import time
 
 import psutil
 import pytest
@@ -24,6 +25,17 @@ def test_low_memory_frees_the_cache_warns_and_is_degraded(tiny):
         status, health = server.get("/health")
         assert (status, health["status"]) == (200, "degraded")
         assert server.log.count("MB of memory is free") == 1
+
+
+@linux_only
+def test_running_out_of_descriptors_for_a_while_does_not_end_the_engine(server):
+    launcher = psutil.Process(server.process.pid)
+    usual = launcher.rlimit(resource.RLIMIT_NOFILE)
+    launcher.rlimit(resource.RLIMIT_NOFILE, (16, usual[1]))
+    time.sleep(1.5)  # Long enough for every kind of poll.
+    launcher.rlimit(resource.RLIMIT_NOFILE, usual)
+    status, health = server.get("/health")
+    assert (status, health["last_error"]) == (200, None)
 
 
 @linux_only

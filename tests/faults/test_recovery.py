@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -75,13 +75,17 @@ def held_by_a_debugger(pid):
 
 
 def test_the_watchdog_spares_a_long_step_but_not_a_silent_worker(tiny_long):
-    flags = ["--watchdog-timeout", 1, "--step-target-ms", 0, "--chunked-prefill-size", 30_000]
+    flags = ["--watchdog-timeout", 1, "--step-target-ms", 0, "--chunked-prefill-size", 100_000]
     with ThreadPoolExecutor() as pool, Launched(tiny_long, *flags) as server:
         client = server.ready().client
-        long_step = pool.submit(client.generate, random_tokens(14_000, seed=0), SamplingParams(max_tokens=1))
-        answers = []
-        wait_until(lambda: answers.append(server.get("/health")[0]) or long_step.done(), 120)
-        assert long_step.result().finished and set(answers) == {200} and client.get_stats().restarts == 0
+        answers, length, seconds = set(), 10_000, 0
+        while seconds < 3:  # Longer than a worker with no step may be silent.
+            length += length // 2
+            step = pool.submit(client.generate, random_tokens(length, seed=length), SamplingParams(max_tokens=1))
+            while not wait([step], timeout=0.1).done:
+                answers.add(server.get("/health")[0])
+            seconds = step.result().metrics.finish_time - step.result().metrics.scheduled_time
+        assert answers == {200} and client.get_stats().restarts == 0
 
         expected = client.generate("hello", SEEDED)
         worker = server.child("worker-0")

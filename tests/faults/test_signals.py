@@ -56,7 +56,7 @@ class Scene:
 
     def __init__(self, folder, tp):
         self.server, self.tp = Launched(folder, "--tp", tp, "--chunked-prefill-size", 100), tp
-        self.pool = ThreadPoolExecutor()
+        self.pool = ThreadPoolExecutor(8)
 
     def open_streams(self):
         client = self.server.ready().client
@@ -128,9 +128,10 @@ def test_clients_hear_that_the_tokenizer_process_is_gone_and_then_work_again(sce
     if phase == "load":
         server.ready()
     else:
+        health = scene.pool.submit(server.get, "/health")
         assert isinstance(scene.anchor.exception(timeout=2 if how == signal.SIGKILL else 10), EngineUnavailableError)
+        assert phase == "drain" or health.result()[1]["status"] != "healthy"
     if phase in ("prefill", "decode"):
-        wait_until(lambda: server.get("/health")[0] == 503)
         wait_until(lambda: server.get("/health")[1]["status"] == "healthy")
     scene.assert_ends_well(phase, restarts=1)
 

@@ -41,6 +41,7 @@ def test_invariants_hold_under_random_arrivals_aborts_and_pool_sizes(random, pag
             simulation.submit(
                 prompt,
                 min(random.randrange(50), pool - len(prompt)),
+                chunk=random.choice([None, None, None, 5]),
                 stop_ids=random.choice([[], [STOP]]),
                 prompt_logprobs=random.choice([None, None, 0]),
             )

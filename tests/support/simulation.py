@@ -37,8 +37,8 @@ class Simulation:
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
         self.admissions, self.preemptions = [], 0
 
-    def submit(self, prompt, max_tokens=4, **sampling):
-        submit = Submit(len(self.submits), prompt, Sampling(max_tokens, VOCABULARY, **sampling))
+    def submit(self, prompt, max_tokens=4, chunk=None, **sampling):
+        submit = Submit(len(self.submits), prompt, Sampling(max_tokens, VOCABULARY, **sampling), chunk=chunk)
         self.submits[submit.id] = submit
         self.scheduler.receive(submit)
         return submit.id

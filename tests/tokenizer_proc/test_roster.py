@@ -67,4 +67,4 @@ def test_suspects_are_tried_alone_and_only_the_guilty_one_fails():
     assert [core.crash(), core.crash(1)] == [[], [1]]
     assert core.names() == [2]
     core.roster.remove(core.choices[2])
-    assert core.names() == [0, 3] and [submit.chunk for submit in core.has.values()] == [None, None]
+    assert core.names() == [0, 3] and [submit.chunk for submit in core.has.values()] == [TRIAL_CHUNK, None]
