@@ -28,7 +28,7 @@ STOPPED_SECONDS = 3.0  # A process that a signal has stopped for this long count
 class Child:
     def __init__(self, role: Role, orders: Orders) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"vsgl.{role}_proc.main", orders.to_json()],
+            [sys.executable, "-P", "-m", "vsgl.launcher.bootstrap", f"vsgl.{role}_proc.main", orders.to_json()],
             stdin=subprocess.PIPE,  # Closes when this process ends, however it ends. The child watches for that.
             env=DEFAULT_ENVIRONMENT | os.environ,
             # Ctrl-C in a terminal reaches only the launcher. And if that dies while the child is stopped,

@@ -1,23 +1,15 @@
-"""What every child process has in common: its orders, its pulse, its last words, and ending with its parent."""
+"""What every child process has in common: its orders, its line to the launcher, and its log."""
 
 import logging
-import os
-import select
-import shutil
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import zmq
 from pydantic import TypeAdapter
 
 from vsgl.protocol.config import EngineConfig
-from vsgl.protocol.errors import EngineError
-from vsgl.protocol.messages import Alive, Failed, ToLauncher, Totals
+from vsgl.protocol.messages import Alive, ToLauncher, Totals
 from vsgl.protocol.transport import Outbox
 
 log = logging.getLogger("vsgl")
@@ -26,7 +18,7 @@ PULSE_SECONDS = 1.0  # The longest that a main loop waits for a message.
 
 @dataclass(frozen=True)
 class Orders:
-    """What the launcher tells a child, as its one command-line argument."""
+    """What the launcher tells a child, on its command line."""
 
     config: EngineConfig
     checkpoint: str  # The model's folder.
@@ -75,32 +67,3 @@ def start_logging(level: str) -> None:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
         log.addHandler(handler)
-
-
-def run_child(serve: Callable[[Orders, Parent], None]) -> None:
-    """Run a child's loop. If it raises, tell the launcher why, so that the cause is named once."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    orders = TypeAdapter(Orders).validate_json(sys.argv[1])
-    start_logging(orders.config.log_level)
-    threading.Thread(target=_exit_with_parent, args=(orders.run_folder,), daemon=True).start()
-    parent = Parent(orders)
-    try:
-        serve(orders, parent)
-    except EngineError as error:
-        parent.send(Failed(str(error)))
-    except Exception as error:
-        log.debug("a child process failed", exc_info=True)
-        parent.send(Failed(f"{type(error).__name__}: {error} (--log-level debug shows where)"))
-    else:
-        zmq.Context.instance().destroy()  # Waits for what is still to be sent.
-        os._exit(0)
-    threading.Event().wait()  # The launcher ends this process once it has read the cause.
-
-
-def _exit_with_parent(run_folder: str) -> None:
-    # The launcher holds the other end of stdin and never writes. A fork of its program may hold it too.
-    parent = os.getppid()
-    while os.getppid() == parent and not select.select([sys.stdin], [], [], 1)[0]:
-        pass
-    shutil.rmtree(run_folder, ignore_errors=True)
-    os._exit(1)

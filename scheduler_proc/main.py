@@ -2,7 +2,7 @@
 
 import time
 
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent, run_child
+from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.messages import FromWorker, Loaded, ModelInfo, Step, StepResult, ToScheduler, ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.scheduler_proc.scheduler import Scheduler
@@ -42,7 +42,3 @@ def serve(orders: Orders, parent: Parent) -> None:
             result = from_workers()
             assert isinstance(result, StepResult)
             scheduler.commit(step, result, time.perf_counter() - started)
-
-
-if __name__ == "__main__":
-    run_child(serve)

@@ -10,7 +10,7 @@ from pathlib import Path
 import zmq
 
 from vsgl.protocol.calls import Reply
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent, run_child
+from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.messages import Status, TokenBatch, ToScheduler, ToTokenizer
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.transport import Inbox, Outbox
@@ -84,7 +84,3 @@ def serve(orders: Orders, parent: Parent) -> None:
             frontend.drop_client(endpoint.lost.pop())
         if frontend.status.state is EngineState.DRAINING and not frontend.requests:
             parent.send(frontend.report())
-
-
-if __name__ == "__main__":
-    run_child(serve)

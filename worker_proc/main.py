@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent, run_child
+from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.messages import FromWorker, Step
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.worker_proc.runner import Runner
@@ -35,7 +35,3 @@ def serve(orders: Orders, parent: Parent) -> None:
             result = runner.run(step)
             if orders.rank == 0:
                 scheduler.send(result)
-
-
-if __name__ == "__main__":
-    run_child(serve)
