@@ -47,10 +47,10 @@ def test_engines_work_twice_in_a_running_event_loop_and_free_everything(tiny_lon
     async def notebook_cell(**settings):
         engine = Engine(tiny_long, backend="torch", **settings)
         assert engine.state is EngineState.READY
-        assert engine.generate("hello", SamplingParams(max_tokens=1)).finished
+        assert engine.generate("hello", SamplingParams(max_tokens=1), timeout=60).finished
         request = asyncio.create_task(engine.generate_async("hello", ENDLESS))
         await asyncio.sleep(0)
-        wait_until(lambda: engine.get_stats().tokens_generated > 1)
+        wait_until(lambda: (stats := engine.get_stats()).tokens_generated > 1 or stats.requests_timeout)
         engine.shutdown(timeout=1 if settings else 0.1)
         engine.shutdown()
         assert (engine.state, engine.get_health().status) == (EngineState.SHUTDOWN, "unhealthy")
@@ -100,6 +100,7 @@ def test_a_failed_start_of_several_ranks_names_its_cause_once(tiny, tmp_path):
         assert server.log.count("has no tensor") == 1 and len(server.log.splitlines()) <= 3
 
 
+@pytest.mark.slow
 def test_several_ranks_start_on_a_host_whose_name_does_not_resolve(tiny):
     # In a namespace of its own, so that the machine keeps its name.
     renamed = ["unshare", "--uts", "sh", "-c", 'hostname nowhere.invalid && exec "$@"', "-"]

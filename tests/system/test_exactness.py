@@ -18,7 +18,10 @@ def test_logprobs_match_transformers_with_cache_hits_chunks_and_preemption(tiny,
         for seed in range(4)
     ]
     with Engine(folder, backend=backend, dtype="float32", kv_cache_tokens=128, chunked_prefill_size=13) as engine:
-        outputs = engine.generate_batch(prompts, params, progress=False)
+        outputs = []
+        for _ in range(5):  # They crowd the pool only if they arrive together.
+            if not engine.get_stats().preemptions:
+                outputs += engine.generate_batch(prompts, params, progress=False)
         assert engine.get_stats().preemptions > 0
         assert any(output.cached_tokens for output in outputs)
         assert_settles(engine)

@@ -31,13 +31,24 @@ def check_split(folder, same_bits=True, **split):
         assert cached.cached_tokens and cached.outputs == alone[-1].outputs
 
 
-@pytest.mark.parametrize("dispatch", ["all-reduce", "all-to-all"])
-@pytest.mark.parametrize(("tp", "ep"), [(1, 1), (2, 1), (2, 2), (3, 3), (4, 2), (4, 4)])
+# By default each split runs under one dispatch. `-m slow` runs it under the other.
+SPLITS = {"all-reduce": [(1, 1), (2, 1), (4, 4)], "all-to-all": [(2, 2), (3, 3), (4, 2)]}
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "dispatch"),
+    [
+        pytest.param(*split, dispatch, marks=[] if dispatch == usual else [pytest.mark.slow])
+        for usual, splits in SPLITS.items()
+        for split in splits
+        for dispatch in SPLITS
+    ],
+)
 def test_moe_matches_transformers_and_keeps_its_bits(tiny_moe, tp, ep, dispatch):
     check_split(tiny_moe, tp=tp, ep=ep, ep_dispatch=dispatch)
 
 
-@pytest.mark.parametrize("tp", [2, 3, 4])
+@pytest.mark.parametrize("tp", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_dense_model_matches_transformers_and_keeps_its_bits(tiny, tp):
     check_split(tiny, tp=tp)
 
