@@ -20,7 +20,7 @@ from vsgl.protocol.status import EngineState
 from vsgl.protocol.transport import Inbox, Outbox
 
 POLL_SECONDS = 0.25
-MEMORY_SECONDS = 1.0
+MEMORY_SECONDS = 2.0
 GOODBYE_SECONDS = 2.0  # For the tokenizer process to answer the requests that are still open.
 # The wait before each restart in a row. When they run out, the engine has failed.
 BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0)

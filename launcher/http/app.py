@@ -1,5 +1,6 @@
 """The routes, and the thread that serves them."""
 
+import asyncio
 import socket
 import threading
 import time
@@ -57,6 +58,14 @@ def create_app(client: Client, get_health: Callable[[], HealthStatus], config: E
     return app
 
 
+class CalmServer(uvicorn.Server):
+    """Looks for the order to stop twice a second. uvicorn's ten times are much of an idle engine's CPU."""
+
+    async def main_loop(self) -> None:
+        while not await self.on_tick(0):
+            await asyncio.sleep(0.5)
+
+
 @contextmanager
 def serving(
     listener: socket.socket, client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig
@@ -65,7 +74,7 @@ def serving(
     options = uvicorn.Config(
         app, loop="uvloop", lifespan="off", log_config=None, access_log=False, backlog=2048, timeout_graceful_shutdown=2
     )
-    server = uvicorn.Server(options)
+    server = CalmServer(options)
     thread = threading.Thread(target=server.run, args=([listener.dup()],), name="vsgl-http", daemon=True)
     thread.start()
     try:

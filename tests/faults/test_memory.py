@@ -32,7 +32,7 @@ def test_running_out_of_descriptors_for_a_while_does_not_end_the_engine(server):
     launcher = psutil.Process(server.process.pid)
     usual = launcher.rlimit(resource.RLIMIT_NOFILE)
     launcher.rlimit(resource.RLIMIT_NOFILE, (16, usual[1]))
-    time.sleep(1.5)  # Long enough for every kind of poll.
+    time.sleep(2.5)  # Long enough for every kind of poll.
     launcher.rlimit(resource.RLIMIT_NOFILE, usual)
     status, health = server.get("/health")
     assert (status, health["last_error"]) == (200, None)
