@@ -18,7 +18,7 @@ class EngineConfig(Checked):
         default=1, ge=1, le=1024, description="teams of workers that the experts are dealt to; divides --tp"
     )
     ep_dispatch: Literal["all-reduce", "all-to-all"] = Field(
-        default="all-reduce", description="how tokens reach their experts; all-reduce is faster on one host"
+        default="all-reduce", description="how tokens reach their experts; all-reduce needs fewer exchanges"
     )
     expert_capacity_factor: float | None = Field(
         default=None,
