@@ -17,9 +17,11 @@ def poll_memory(before: Memory, children: Sequence[Child], low_mb: int) -> Memor
     if low and not before.low:
         log.warning("only %s MB of memory is free, under --low-memory-mb; freeing the KV cache", f"{free_mb:,}")
     pulses = [child.pulse for child in children if child.pulse]
+    resident_mb = sum(child.resident_bytes() for child in children) // MB
     return Memory(
         low=low,
-        peak_mb=max(before.peak_mb, sum(child.resident_bytes() for child in children) // MB),
+        resident_mb=resident_mb,
+        peak_mb=max(before.peak_mb, resident_mb),
         gpu_used_mb=sum(pulse.gpu_used_bytes for pulse in pulses) // MB,
         gpu_total_mb=sum(pulse.gpu_total_bytes for pulse in pulses) // MB,
     )

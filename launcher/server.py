@@ -1,5 +1,6 @@
 """One running engine and all that it holds: addresses, child processes and the HTTP server."""
 
+import ipaddress
 import os
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.addresses import port_endpoint, user_folder
 from vsgl.protocol.child import Orders, log, start_logging
 from vsgl.protocol.client import Client
-from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.protocol.config import API_KEY_VARIABLE, PAGE_SIZE, EngineConfig
 from vsgl.protocol.errors import EngineUnavailableError
 from vsgl.protocol.health import assess
 from vsgl.protocol.messages import Status
@@ -72,7 +73,10 @@ class Server:
         config, hold = self.config, self._held.enter_context
         start_logging(config.log_level)
         check_flags(config)
+        api_key = config.api_key or os.environ.get(API_KEY_VARIABLE)
         listener = None if config.port is None else hold(listen(config.host, config.port))
+        if listener and not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            log.warning("--host %s is open to the network, and anyone there can use it; set --api-key", config.host)
         self.port = listener.getsockname()[1] if listener else None
         folder = tempfile.mkdtemp(prefix="run-", dir=user_folder())
         # Only callbacks remove files. A finalizer would also run when a fork of this program exits.
@@ -88,9 +92,10 @@ class Server:
         check_heads(config, checkpoint)
         self.supervisor = Supervisor(Orders(config, str(checkpoint), self.endpoint, folder))
         if listener:
-            from vsgl.launcher.http.app import serving  # Only here, since FastAPI is slow to import.
+            from vsgl.launcher.http.app import create_app  # Only here, since FastAPI is slow to import.
+            from vsgl.launcher.http.serving import serving
 
-            hold(serving(listener, self.client, self.health, config))
+            hold(serving(listener, create_app(self.client, self.health, config, api_key)))
         self.supervisor.wait_until_ready()
         self._log_ready()
 

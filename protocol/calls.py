@@ -4,10 +4,11 @@ Each travels as two frames: a call id of the client's choosing, then the message
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Discriminator, Field, StrictInt, Tag
 
+from vsgl.protocol.chat import Chat
 from vsgl.protocol.errors import BY_NAME, EngineError
 from vsgl.protocol.outputs import RequestOutput
 from vsgl.protocol.params import SamplingParams
@@ -15,12 +16,6 @@ from vsgl.protocol.status import EngineStats, HealthStatus
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_ID_LENGTH = 256
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def _kind(prompt: object) -> str:
@@ -44,6 +39,14 @@ class Generate:
     prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)
     timeout: Annotated[float, Field(gt=0)] | None = None
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    """Answered by `Tokenized`. Token ids are turned into text."""
+
+    prompt: Prompt
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,23 @@ class GetStats:
 
 
 @dataclass(frozen=True)
+class GetMetrics:
+    pass
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    text: str
+    token_ids: list[int]
+    context_length: int
+
+
+@dataclass(frozen=True)
+class MetricsText:
+    text: str
+
+
+@dataclass(frozen=True)
 class Done:
     pass
 
@@ -90,8 +110,8 @@ class Failure:
         return BY_NAME.get(self.error, EngineError)(self.message)
 
 
-Call = Generate | AbortRequest | Cancel | FlushCache | GetHealth | GetStats
-Reply = RequestOutput | HealthStatus | EngineStats | Done | Failure
+Call = Generate | Tokenize | AbortRequest | Cancel | FlushCache | GetHealth | GetStats | GetMetrics
+Reply = RequestOutput | Tokenized | HealthStatus | EngineStats | MetricsText | Done | Failure
 
 
 def is_final(reply: Reply) -> bool:

@@ -11,15 +11,16 @@ from typing import Any, Self, cast
 from vsgl.protocol import calls
 from vsgl.protocol.addresses import port_endpoint
 from vsgl.protocol.batching import run_batch
+from vsgl.protocol.chat import Chat
 from vsgl.protocol.checked import brief
 from vsgl.protocol.config import DEFAULT_PORT
-from vsgl.protocol.connection import Connection
+from vsgl.protocol.connection import Connection, Listener
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput, join
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
 
-Prompt = str | Sequence[int] | calls.Chat
+Prompt = str | Sequence[int] | Chat
 
 
 class Client:
@@ -80,14 +81,8 @@ class Client:
     ) -> AsyncGenerator[RequestOutput, None]:
         """`stream` as an async iterator."""
         request = _request(prompt, params, request_id, timeout)
-        replies: asyncio.Queue[calls.Reply] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(reply: calls.Reply) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
-                loop.call_soon_threadsafe(replies.put_nowait, reply)
-
-        call = self._connection.call(request, deliver)
+        replies, listener = _async_replies()
+        call = self._connection.call(request, listener)
         ended = False
         try:
             while not ended:
@@ -133,7 +128,7 @@ class Client:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> Any:
         """Answer a conversation through the model's chat template: a `RequestOutput`, or with `stream` its deltas."""
-        chat = calls.Chat(cast(list[dict[str, Any]], messages), chat_template_kwargs or {})
+        chat = Chat(cast(list[dict[str, Any]], messages), chat_template_kwargs or {})
         return (self.stream if stream else self.generate)(chat, params, request_id, timeout)
 
     def abort(self, request_id: str) -> None:
@@ -149,6 +144,12 @@ class Client:
 
     def get_stats(self) -> EngineStats:
         return cast(EngineStats, self._ask(calls.GetStats()))
+
+    async def call_async(self, call: calls.Call) -> Any:
+        """For the HTTP layer: any call of the protocol that has one reply."""
+        replies, listener = _async_replies()
+        self._connection.call(call, listener)
+        return _unwrap(await replies.get())
 
     def close(self) -> None:
         """Disconnect. The engine aborts this client's open requests."""
@@ -182,6 +183,17 @@ def _request(
     plain: Any = list(prompt) if isinstance(prompt, range) else prompt
     name = uuid.uuid4().hex if request_id is None else request_id
     return calls.Generate(name, plain, params or SamplingParams(), timeout)
+
+
+def _async_replies() -> tuple[asyncio.Queue[calls.Reply], Listener]:
+    replies: asyncio.Queue[calls.Reply] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def deliver(reply: calls.Reply) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+            loop.call_soon_threadsafe(replies.put_nowait, reply)
+
+    return replies, deliver
 
 
 def _unwrap(reply: calls.Reply) -> Any:

@@ -8,6 +8,7 @@ from vsgl.protocol.checked import Checked
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_PORT = 30000
+API_KEY_VARIABLE = "VSGL_API_KEY"
 PAGE_SIZE = 16  # Tokens in a page of KV.
 
 
@@ -47,6 +48,13 @@ class EngineConfig(Checked):
     port: int | None = Field(default=None, ge=0, le=65535, description="the HTTP port; 0 picks a free one")
     endpoint: str | None = Field(
         default=None, description="the ZMQ address for clients (default: an ipc:// path named after the port)"
+    )
+    api_key: str | None = Field(
+        default=None,
+        min_length=1,
+        exclude=True,  # From the children's command lines.
+        repr=False,
+        description=f"the bearer token that every HTTP route but /health requires (default: ${API_KEY_VARIABLE})",
     )
 
     context_length: int | None = Field(

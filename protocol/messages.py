@@ -6,10 +6,17 @@ Behind the tokenizer process a request is one choice, made of token ids, and is 
 import os
 from dataclasses import dataclass, field
 
+from vsgl.protocol.calls import Failure
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.status import EngineState, ProcessInfo
 
 # Tokenizer process to scheduler
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    eos_ids: tuple[int, ...]  # Allowed only once the output is complete.
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +105,7 @@ class Progress:
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
-    error: str | None = None
+    error: Failure | None = None
     finish_reason: FinishReason | None = None
 
 
@@ -192,6 +200,7 @@ class Totals:
 @dataclass(frozen=True)
 class Memory:
     low: bool = False
+    resident_mb: int = 0
     peak_mb: int = 0
     gpu_used_mb: int = 0
     gpu_total_mb: int = 0

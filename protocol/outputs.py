@@ -16,6 +16,8 @@ class Logprob:
     text: str
     logprob: float | None  # None for a prompt's first token, which nothing predicts.
     top: list["Logprob"] = field(default_factory=list)  # The likeliest tokens at this position, best first.
+    bytes: list[int] | None = None  # Only of a token that is not whole characters, whose `text` cannot show them.
+    special: bool = False  # Such a token adds nothing to an output's text.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How a request's tokens are chosen, and when it ends."""
 
+import json
 from collections.abc import Sized
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 1024
+NO_LIMIT = 2**63 - 1  # As `max_tokens`, which is always cut to what fits.
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # What msgpack can carry.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -38,6 +40,16 @@ class SamplingParams(Checked):
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _read_json_text(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
     @field_validator("stop", "stop_token_ids", "logit_bias", mode="before")
     @classmethod

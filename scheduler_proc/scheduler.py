@@ -10,7 +10,9 @@ from bisect import insort
 from dataclasses import replace
 from operator import attrgetter
 
+from vsgl.protocol.calls import Failure
 from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.protocol.errors import GenerationError
 from vsgl.protocol.messages import (
     Abort,
     Admission,
@@ -192,4 +194,5 @@ class Scheduler:
                 self._preempt(request)
             else:
                 self._stop(self.requests.pop(request.id))
-                self.progress.append(Progress(request.id, error="there is not enough memory to run even one token"))
+                error = GenerationError("there is not enough memory to run even one token")
+                self.progress.append(Progress(request.id, error=Failure.of(error)))

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
-from support.checkpoints import MOE, make_tokenizer, write_checkpoint  # noqa: E402
-from support.servers import Launched, assert_settles  # noqa: E402
+from support.checkpoints import MOE, make_agent_tokenizer, make_tokenizer, write_checkpoint  # noqa: E402
+from support.servers import KEY, Launched, assert_settles  # noqa: E402
 from vsgl import Engine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -59,6 +59,31 @@ def server(shared_server):
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="session")
+def tiny_agent(tmp_path_factory):
+    """It has tokens for thoughts and tool calls, and as many vocabulary rows as Qwen3."""
+    shape = {"vocab_size": 152_000, "hidden_size": 16, "max_position_embeddings": 5000}
+    folder = write_checkpoint(tmp_path_factory.mktemp("tiny-agent"), **shape)
+    make_agent_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared_agent(tiny_agent):
+    with Launched(tiny_agent, "--threads", 1, env=os.environ | {"VSGL_API_KEY": KEY}) as server:
+        server.headers = {"Authorization": f"Bearer {KEY}"}
+        yield server.ready()
+
+
+@pytest.fixture
+def agent(shared_agent):
+    """A server of that model, behind an API key."""
+    shared_agent.client.flush_cache()
+    yield shared_agent
+    assert_settles(shared_agent.client)
+    assert "Traceback" not in shared_agent.log
 
 
 @pytest.fixture(scope="session")

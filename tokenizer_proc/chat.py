@@ -27,10 +27,27 @@ def _plain_message(message: dict[str, Any], name: str) -> dict[str, Any]:
             content = ""
         case other:
             raise InvalidRequestError(f"{name}.content must be text or a list of parts, got {brief(other)}")
-    return {key: value for key, value in message.items() if value is not None} | {
+    plain = message | {
         "role": ROLES[role],
         "content": content,
+        "reasoning_content": message.get("reasoning_content") or message.get("reasoning"),
+        "tool_calls": _plain_calls(message.get("tool_calls") or [], name) or None,
     }
+    return {key: value for key, value in plain.items() if value is not None}
+
+
+def _plain_calls(calls: object, name: str) -> list[dict[str, Any]]:
+    if not isinstance(calls, list):
+        raise InvalidRequestError(f"{name}.tool_calls must be a list, got {brief(calls)}")
+    return [_plain_call(call, name) for call in calls]
+
+
+def _plain_call(call: Any, name: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(function), **rest}} | {"name": str(function), **rest}:
+            if isinstance(arguments := rest.get("arguments") or "{}", str | dict):
+                return {**call, "function": {"name": function, "arguments": arguments}}
+    raise InvalidRequestError(f"each of {name}.tool_calls must have a function's name and arguments, got {brief(call)}")
 
 
 def _text_of(part: object, name: str) -> str:

@@ -4,9 +4,8 @@ A token's text can depend on those before it, and a character can span tokens. S
 a short window of recent tokens, and releases only whole characters that it has not released before.
 """
 
-from vsgl.tokenizer_proc.tokenizer import Tokenizer
+from vsgl.tokenizer_proc.tokenizer import BROKEN, Tokenizer
 
-BROKEN = "\ufffd"  # What bytes decode to while they are not, or not yet, a character.
 CONTEXT = 8  # Tokens kept when the window is cut. A character spans four at most.
 LONGEST_WINDOW = 64
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from vsgl.protocol import calls
 from vsgl.protocol.child import log
@@ -12,13 +12,17 @@ from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TimeoutError
 from vsgl.protocol.health import assess, unavailable
 from vsgl.protocol.messages import Flush, Load, ModelInfo, Progress, Report, Status, TokenBatch, ToScheduler, Totals
-from vsgl.protocol.status import EngineState
+from vsgl.protocol.status import EngineState, EngineStats
+from vsgl.tokenizer_proc.grammar import is_constrained
 from vsgl.tokenizer_proc.intake import Intake, Prepared
+from vsgl.tokenizer_proc.metrics import Metrics
 from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
 from vsgl.tokenizer_proc.roster import CRASHES_TO_FAIL, Roster
 from vsgl.tokenizer_proc.stats import count_batch, engine_stats
 
 LARGE_CALL_BYTES = 8192  # A larger request is prepared in the background, so that it stalls no stream.
+
+Result = TypeVar("Result")
 
 
 class Links(Protocol):
@@ -42,7 +46,9 @@ class Frontend:
         self.roster = Roster(links.to_scheduler)
         self.flushing: deque[Caller | None] = deque()  # Who asked for each flush that is under way.
         self.just_flushed = True  # Then another flush would free nothing.
+        self.metrics = Metrics()
         self.progress = 0
+        self.tokenizing = 0  # `Tokenize` calls that are under way.
         self.taken = 0  # Places in the queue or the batch: one for each choice of each open request.
 
     @property
@@ -55,6 +61,8 @@ class Frontend:
             match call:
                 case calls.Generate():
                     self._open(caller, call, size)
+                case calls.Tokenize():
+                    self._tokenize(caller, call)
                 case calls.AbortRequest():
                     if request := self.requests.get((caller.client, call.request_id)):
                         self._abort(request)
@@ -68,7 +76,9 @@ class Frontend:
                 case calls.GetHealth():
                     self.links.reply(caller, assess(self.status, self.config, self.queue_size))
                 case calls.GetStats():
-                    self.links.reply(caller, engine_stats(self.totals, self.status, self.load, self.queue_size))
+                    self.links.reply(caller, self._stats())
+                case calls.GetMetrics():
+                    self.links.reply(caller, calls.MetricsText(self.metrics.render(self._stats(), self.status.memory)))
         except EngineError as error:
             self.totals.requests_failed += isinstance(call, calls.Generate)
             self.links.reply(caller, calls.Failure.of(error))
@@ -83,6 +93,7 @@ class Frontend:
                 choice.running = True
                 if choice.request.metrics.scheduled_time is None:
                     choice.request.admit(admission)
+                    self.metrics.queued.observe(admission.time - choice.request.metrics.arrival_time)
                     self.totals.prompt_tokens += len(choice.submit.prompt)
                     self.totals.cached_tokens += admission.cached_tokens
         for progress in batch.progress:
@@ -127,6 +138,21 @@ class Frontend:
     def report(self) -> Report:
         return Report(self.status.state, len(self.requests), self.progress, self.totals)
 
+    def _stats(self) -> EngineStats:
+        return engine_stats(self.totals, self.status, self.load, self.queue_size)
+
+    def _tokenize(self, caller: Caller, call: calls.Tokenize) -> None:
+        model = self._ready_model()
+        if self.tokenizing >= self.config.places:
+            raise QueueFullError(f"{self.tokenizing} texts are waiting to be tokenized; try again")
+
+        def answer(result: calls.Tokenized | EngineError) -> None:
+            self.tokenizing -= 1
+            self.links.reply(caller, calls.Failure.of(result) if isinstance(result, EngineError) else result)
+
+        self.tokenizing += 1
+        self.links.in_background(lambda: partial(answer, _attempt(lambda: self.intake.tokenize(call, model))))
+
     def _flush(self, caller: Caller | None) -> None:
         self.flushing.append(caller)
         if self.roster.connected:
@@ -158,7 +184,8 @@ class Frontend:
             )
         self.requests[request.key] = request
         self.taken += count
-        if size > LARGE_CALL_BYTES:
+        # Even a short grammar can take long to compile, and needs that thread's stack.
+        if size > LARGE_CALL_BYTES or is_constrained(call):
             self.links.in_background(partial(self._prepare, request, model))
         else:
             self._prepare(request, model)()
@@ -167,13 +194,10 @@ class Frontend:
         """The slow part of opening a request, which changes nothing. Returns the rest."""
         if not self._is_open(request):
             return lambda: None
-        try:
-            return partial(self._submit, request, self.intake.prepare(request.call, model))
-        except EngineError as error:
-            return partial(self._fail, request, error)
-        except Exception as error:  # No input may end this process.
-            log.exception("could not prepare a request")
-            return partial(self._fail, request, GenerationError(f"could not prepare the request: {error!r}"))
+        result = _attempt(lambda: self.intake.prepare(request.call, model))
+        if isinstance(result, EngineError):
+            return partial(self._fail, request, result)
+        return partial(self._submit, request, result)
 
     def _is_open(self, request: OpenRequest) -> bool:
         return self.requests.get(request.key) is request
@@ -187,10 +211,11 @@ class Frontend:
     def _advance(self, choice: Choice, progress: Progress) -> None:
         request = choice.request
         if progress.error:
-            self._fail(request, GenerationError(progress.error))
+            self._fail(request, progress.error.exception())
             return
         piece = choice.advance(progress)
         self.totals.tokens_generated += len(piece.token_ids)
+        self._time_tokens(choice, len(piece.token_ids))
         request.add(piece)
         if choice.finish_reason:
             # Only this process can see a stop string.
@@ -201,8 +226,19 @@ class Frontend:
             self.links.reply(request.caller, delta)
         if request.finished:
             self.totals.requests_processed += 1
-            self.totals.total_latency_ms += 1000 * (time.time() - request.metrics.arrival_time)
+            seconds = time.time() - request.metrics.arrival_time
+            self.totals.total_latency_ms += 1000 * seconds
+            self.metrics.whole.observe(seconds)
             self._close(request)
+
+    def _time_tokens(self, choice: Choice, count: int) -> None:
+        now, metrics = time.time(), choice.request.metrics
+        if count and metrics.first_token_time is None:
+            self.metrics.first_token.observe(now - metrics.arrival_time)
+        for _ in range(count):
+            if choice.last_token_time:
+                self.metrics.between_tokens.observe(now - choice.last_token_time)
+            choice.last_token_time = now
 
     def _abort(self, request: OpenRequest) -> None:
         self.totals.requests_aborted += 1
@@ -222,3 +258,13 @@ class Frontend:
         self.taken -= request.call.params.n
         for choice in request.choices:
             self.roster.remove(choice)
+
+
+def _attempt(work: Callable[[], Result]) -> Result | EngineError:
+    try:
+        return work()
+    except EngineError as error:
+        return error
+    except Exception as error:  # No input may end this process. The error's text may quote a prompt, so is not logged.
+        log.error("could not prepare a request: %s", type(error).__name__)
+        return GenerationError(f"could not prepare the request: {error!r}")

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vsgl.protocol.calls import Chat, Generate
+from vsgl.protocol.calls import Generate, Tokenize, Tokenized
+from vsgl.protocol.chat import Chat
 from vsgl.protocol.config import PAGE_SIZE
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
-from vsgl.protocol.messages import ModelInfo, Sampling
+from vsgl.protocol.messages import Grammar, ModelInfo, Sampling
 from vsgl.protocol.params import SamplingParams
+from vsgl.tokenizer_proc.grammar import write_grammar
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 # For each token of the context. Real text has about four, so a longer prompt is refused without tokenizing it.
@@ -51,9 +53,17 @@ class Intake:
         text, ids = (None, prompt) if isinstance(prompt, list) else self._encode(prompt, model)
         room = _room_after(len(ids), params.max_tokens, model)
         _check_ids("prompt", ids, model)
-        return Prepared(self.tokenizer.decode(ids) if text is None else text, ids, self._sampling(params, room, model))
+        text = self.tokenizer.decode(ids) if text is None else text
+        lark = write_grammar(params, prompt if isinstance(prompt, Chat) else None, text, self.tokenizer.tags)
+        return Prepared(text, ids, self._sampling(params, lark, room, model))
 
-    def _encode(self, prompt: str | Chat, model: ModelInfo) -> tuple[str, list[int]]:
+    def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
+        if not isinstance(call.prompt, list):
+            return Tokenized(*self._encode(call.prompt, model, call.add_special_tokens), model.context_length)
+        _check_ids("tokens", call.prompt, model)
+        return Tokenized(self.tokenizer.decode(call.prompt), call.prompt, model.context_length)
+
+    def _encode(self, prompt: str | Chat, model: ModelInfo, add_special_tokens: bool = True) -> tuple[str, list[int]]:
         text = self.tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
         if len(text) > MAX_CHARACTERS_PER_TOKEN * model.context_length:
             raise InvalidRequestError(
@@ -61,14 +71,18 @@ class Intake:
                 f"{model.context_length:,} tokens; shorten it"
             )
         # A template writes its own special tokens.
-        return text, self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)) if text else []
+        return text, self.tokenizer.encode(text, add_special_tokens and isinstance(prompt, str)) if text else []
 
-    def _sampling(self, params: SamplingParams, room: int, model: ModelInfo) -> Sampling:
+    def _sampling(self, params: SamplingParams, lark: str | None, room: int, model: ModelInfo) -> Sampling:
         fields: dict[str, Any] = {"max_tokens": room, "seed": secrets.randbits(63)}
         for source in (self.defaults, params):
             fields |= source.model_dump(include={"max_tokens", "seed", *INHERITED, *PASSED_ON}, exclude_none=True)
         fields["max_tokens"] = min(fields["max_tokens"], room)
-        eos_ids = [] if params.ignore_eos else [token for token in self.eos_ids if 0 <= token < model.vocab_rows]
+        eos_ids = sorted(token for token in self.eos_ids if 0 <= token < model.vocab_rows)
+        if lark:  # Only EOS can follow a complete answer, so it cannot be ignored.
+            fields["grammar"] = Grammar(lark, tuple(eos_ids))
+        elif params.ignore_eos:
+            eos_ids = []
         return Sampling(vocab_size=self.tokenizer.size, stop_ids=[*eos_ids, *params.stop_token_ids], **fields)
 
 

@@ -4,13 +4,13 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import zmq
 
 from vsgl.protocol.calls import Reply
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
+from vsgl.protocol.deep import deep_thread
 from vsgl.protocol.messages import Status, TokenBatch, ToScheduler, ToTokenizer
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.transport import Inbox, Outbox
@@ -26,7 +26,7 @@ class SocketLinks:
     def __init__(self, orders: Orders) -> None:
         self.endpoint = Endpoint(orders.endpoint)
         self.scheduler: Outbox[ToScheduler] | None = None
-        self.background = ThreadPoolExecutor(1)
+        self.background = deep_thread()
         self.finished: deque[Callable[[], None]] = deque()
         self.ear, self.bell = os.pipe()  # A byte for each entry of `finished`.
 

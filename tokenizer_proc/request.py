@@ -30,6 +30,7 @@ class Choice:
         self.tokens: list[int] = []
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: FinishReason | None = None
+        self.last_token_time: float | None = None
         self.running = False  # Whether this scheduler has admitted it.
         self.crashes = 0  # How many it has been caught in since it last got further.
 
@@ -57,8 +58,7 @@ class Choice:
         return piece if len(self.tokens) < self.submit.sampling.min_tokens else self.stops.push(piece)
 
     def _logprob(self, token: int, scored: Score) -> Logprob:
-        top = [Logprob(other, self.tokenizer.decode([other]), logprob) for other, logprob in scored.top]
-        return Logprob(token, self.tokenizer.decode([token]), scored.logprob, top)
+        return self.tokenizer.logprob(token, scored.logprob, [self.tokenizer.logprob(*pair) for pair in scored.top])
 
 
 class OpenRequest:
@@ -117,7 +117,7 @@ class OpenRequest:
             ids = self.prompt.ids
             delta = replace(delta, prompt=self.prompt.text, prompt_token_ids=ids)
             if scorer:
-                first = Logprob(ids[0], scorer.tokenizer.decode(ids[:1]), None)
+                first = scorer.tokenizer.logprob(ids[0], None)
                 delta = replace(delta, prompt_logprobs=[first, *scorer.prompt_logprobs])
         self.unsent, self.introduced = [], True
         return delta

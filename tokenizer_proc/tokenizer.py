@@ -1,13 +1,21 @@
-"""A checkpoint's tokenizer and chat template."""
+"""A checkpoint's tokenizer."""
 
+import re
 from pathlib import Path
 from typing import cast
 
 from transformers import PreTrainedTokenizerFast  # Unlike AutoTokenizer, it does not import torch.
 
-from vsgl.protocol.calls import Chat
-from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
-from vsgl.tokenizer_proc.chat import plain_messages
+from vsgl.protocol.chat import TAGS
+from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.outputs import Logprob
+from vsgl.tokenizer_proc.template import Template
+
+BROKEN = "\ufffd"  # What bytes decode to while they are not, or not yet, a character.
+# A byte-level vocabulary spells each printable byte as itself, and the others as the characters from 256 on.
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTES = {chr(byte): byte for byte in PRINTABLE}
+BYTES |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))}
 
 
 class Tokenizer:
@@ -15,15 +23,18 @@ class Tokenizer:
         if not (folder / "tokenizer.json").exists():
             raise ModelLoadError(f"{folder} has no tokenizer.json")
         try:
-            self._wrapper = PreTrainedTokenizerFast.from_pretrained(folder)
+            wrapper = PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:  # The Rust library raises plain Exceptions.
             raise ModelLoadError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self._core = self._wrapper.backend_tokenizer
+        self.render = Template(wrapper).render
+        self._core = wrapper.backend_tokenizer
         self._core.no_truncation()
         self._core.no_padding()
         self.size: int = self._core.get_vocab_size()
-        self.eos_id = cast(int | None, self._wrapper.eos_token_id)
-        self.special_ids = {index for index, token in self._core.get_added_tokens_decoder().items() if token.special}
+        self.eos_id = cast(int | None, wrapper.eos_token_id)
+        self.tags: dict[str, int] = {tag: token for tag in TAGS if (token := self._core.token_to_id(tag)) is not None}
+        added = self._core.get_added_tokens_decoder()
+        self.special_ids = {index for index, token in added.items() if token.special and token.content not in TAGS}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch call lets go of the GIL.
@@ -32,14 +43,15 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return cast(str, self._core.decode(ids, skip_special_tokens=False))
 
-    def render(self, chat: Chat) -> str:
-        if not self._wrapper.chat_template:
-            raise InvalidRequestError("this model has no chat template; send a plain prompt")
-        messages = plain_messages(chat.messages)
-        if "chat_template" in chat.template_kwargs:
-            raise InvalidRequestError("chat_template_kwargs cannot replace the model's chat_template")
-        options = {"add_generation_prompt": True, **chat.template_kwargs, "tokenize": False}
-        try:
-            return cast(str, self._wrapper.apply_chat_template(messages, **options))
-        except Exception as error:  # A template can raise anything.
-            raise InvalidRequestError(f"the chat template refused these messages: {error}") from None
+    def logprob(self, token: int, logprob: float | None, top: list[Logprob] | None = None) -> Logprob:
+        text = self.decode([token])
+        return Logprob(token, text, logprob, top or [], self._bytes(token, text), token in self.special_ids)
+
+    def _bytes(self, token: int, text: str) -> list[int] | None:
+        """Those of a token that is not whole characters."""
+        if BROKEN not in text:
+            return None
+        spelling = self._core.id_to_token(token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # As SentencePiece spells one.
+            return [int(byte[1], 16)]
+        return [BYTES[letter] for letter in spelling] if set(spelling) <= BYTES.keys() else None

@@ -24,7 +24,7 @@ def serve(orders: Orders, parent: Parent) -> None:
     steps = Inbox[Step](orders.core_address(f"worker-{orders.rank}"), Step)
     scheduler = Outbox[FromWorker](orders.core_address("results"))
     model, info = load(orders.config, Path(orders.checkpoint), orders.rank, orders.core_folder, orders.pages)
-    runner = Runner(model, info.pages, alone=orders.config.ranks == 1)
+    runner = Runner(model, info.pages, alone=orders.config.ranks == 1, checkpoint=Path(orders.checkpoint))
     if info.device == "cuda":
         parent.gpu_memory = torch.cuda.mem_get_info
     scheduler.send(info)

@@ -1,12 +1,16 @@
 """Running one step: the forward pass, logits for the tokens that need them, and sampling."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from vsgl.protocol.calls import Failure
 from vsgl.protocol.child import log
+from vsgl.protocol.errors import EngineError, GenerationError
 from vsgl.protocol.messages import Progress, Row, Step, StepResult, Submit
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.model import Decoder
@@ -22,15 +26,16 @@ class Running:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pages: int, alone: bool) -> None:
+    def __init__(self, model: Decoder, pages: int, alone: bool, checkpoint: Path = Path()) -> None:
         self.model, self.cache, self.alone = model, model.new_cache(pages), alone
+        self.checkpoint = checkpoint
         self.requests: dict[int, Running] = {}
 
     def run(self, step: Step) -> StepResult:
         for request_id in step.left:
             del self.requests[request_id]
         for submit in step.joined:
-            self.requests[submit.id] = Running(submit, Sampler(submit))
+            self.requests[submit.id] = Running(submit, Sampler(submit, self.checkpoint))
         self.cache.release(step.release)
         try:
             return self._run_rows(step) if step.rows else StepResult([])
@@ -71,18 +76,21 @@ class Runner:
     def _progress(self, row: Row, positions: list[int], all_logits: Iterator[Floats]) -> Progress:
         request, progress = self.requests[row.id], Progress(row.id)
         prompt, sampling = request.submit.prompt, request.submit.sampling
-        finite = True
-        for position, logits in zip(positions, all_logits, strict=False):
-            finite = finite and bool(np.isfinite(logits).all())
-            if not finite:
-                continue  # Still take this row's logits, so that the next row gets its own.
-            if position + 1 < len(prompt):
-                progress.prompt_scores.append(score(logits, prompt[position + 1], sampling.prompt_logprobs or 0))
-                continue
-            progress.tokens.append(request.sampler.choose(logits))
-            if sampling.logprobs is not None:
-                progress.scores.append(score(logits, progress.tokens[-1], sampling.logprobs))
-        return progress if finite else Progress(row.id, error="the model's logits are not finite (NaN or infinity)")
+        own = zip(positions, all_logits, strict=False)
+        try:
+            for position, logits in own:
+                if not np.isfinite(logits).all():
+                    raise GenerationError("the model's logits are not finite (NaN or infinity)")
+                if position + 1 < len(prompt):
+                    progress.prompt_scores.append(score(logits, prompt[position + 1], sampling.prompt_logprobs or 0))
+                    continue
+                progress.tokens.append(request.sampler.choose(logits))
+                if sampling.logprobs is not None:
+                    progress.scores.append(score(logits, progress.tokens[-1], sampling.logprobs))
+        except EngineError as error:
+            deque(own, maxlen=0)  # Take the rest of this row's logits, so that the next row gets its own.
+            return Progress(row.id, error=Failure.of(error))
+        return progress
 
 
 def _is_out_of_memory(error: Exception) -> bool:

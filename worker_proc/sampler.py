@@ -6,11 +6,14 @@ state. So the choice depends on nothing but the request.
 
 import hashlib
 from collections import Counter
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vsgl.protocol.messages import Score, Submit
+from vsgl.worker_proc.constraint import Constraint
 
 Floats = NDArray[np.float32]
 GREEDY_BELOW = 1e-5  # A temperature this low could only overflow.
@@ -20,23 +23,30 @@ HUGE = 1e30  # Adjusted logits stay within this, so that their differences are f
 class Sampler:
     """One request's sampling state, all of which follows from its `Submit`."""
 
-    def __init__(self, submit: Submit) -> None:
-        self.sampling = submit.sampling
-        self.position = len(submit.output)
+    def __init__(self, submit: Submit, checkpoint: Path = Path()) -> None:
+        self.sampling, self.checkpoint = submit.sampling, checkpoint
+        self.output = list(submit.output)
         self.counts = Counter(submit.output)
         self.seen = {*submit.prompt, *submit.output} if self.sampling.repetition_penalty != 1 else set()
+
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        """Made when first needed, so only on the rank that samples."""
+        return Constraint(self.checkpoint, self.sampling.grammar) if self.sampling.grammar else None
 
     def choose(self, logits: Floats) -> int:
         sampling = self.sampling
         logits = self._adjust(logits)[: sampling.vocab_size]
+        if self.constraint:
+            logits = np.where(self.constraint.allowed(self.output)[: len(logits)], logits, -np.inf)
         if sampling.temperature < GREEDY_BELOW:
             token = int(logits.argmax())
         else:
             ids, weights = candidates(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
             totals = weights.cumsum(dtype=np.float64)
-            point = uniform(sampling.seed, sampling.choice, self.position) * totals[-1]
+            point = uniform(sampling.seed, sampling.choice, len(self.output)) * totals[-1]
             token = int(ids[totals.searchsorted(point, side="right")])
-        self.position += 1
+        self.output.append(token)
         self.counts[token] += 1
         self.seen.add(token)
         return token
@@ -52,7 +62,7 @@ class Sampler:
         if sampling.frequency_penalty or sampling.presence_penalty:
             ids, counts = np.fromiter(self.counts, np.int64), np.fromiter(self.counts.values(), np.float32)
             logits[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-        if self.position < sampling.min_tokens:
+        if len(self.output) < sampling.min_tokens:
             logits[sampling.stop_ids] = -2 * HUGE
         return logits
 

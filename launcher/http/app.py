@@ -1,37 +1,41 @@
-"""The routes, and the thread that serves them."""
+"""The routes."""
 
-import asyncio
-import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
-from vsgl.launcher.http.completions import complete
-from vsgl.launcher.http.wire import error_body, json_response
+from vsgl.launcher.http.answer import answer
+from vsgl.launcher.http.auth import requiring_key
+from vsgl.launcher.http.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from vsgl.launcher.http.chat import ChatCompletion
+from vsgl.launcher.http.completions import Completion
+from vsgl.launcher.http.wire import error_response, json_response, read_object
+from vsgl.protocol import calls
 from vsgl.protocol.client import Client
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.status import HealthStatus
 
+PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
-def create_app(client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig) -> FastAPI:
+
+def create_app(
+    client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig, api_key: str | None
+) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    created = int(time.time())
+    card = {"id": config.model, "object": "model", "created": int(time.time()), "owned_by": "vsgl"}
 
     @app.exception_handler(EngineError)
     async def engine_error(_: Request, error: EngineError) -> Response:
-        return json_response(error_body(str(error), error.status), error.status)
+        return error_response(str(error), error.status)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}"
-        return json_response(error_body(message, error.status_code), error.status_code)
+        return error_response(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
 
     @app.exception_handler(ClientDisconnect)
     async def body_cut_off(*_: object) -> Response:
@@ -43,42 +47,50 @@ def create_app(client: Client, get_health: Callable[[], HealthStatus], config: E
         return json_response(report.to_dict(), 503 if report.status == "unhealthy" else 200)
 
     @app.get("/stats")
-    def stats() -> Response:
-        return json_response(client.get_stats().to_dict())
+    async def stats() -> Response:
+        return json_response(await client.call_async(calls.GetStats()))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response((await client.call_async(calls.GetMetrics())).text, media_type=PROMETHEUS_TEXT)
+
+    @app.post("/flush_cache")
+    async def flush_cache() -> Response:
+        await client.call_async(calls.FlushCache())
+        return json_response({"flushed": True})
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        fields = await read_object(request)
+        if fields.get("messages") is None:
+            call = calls.Tokenize(**dict(TokenizeBody(**fields)))
+        else:
+            call = calls.Tokenize(ChatBody(**fields).chat())
+        found = await client.call_async(call)
+        ids = found.token_ids
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": found.context_length})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        found = await client.call_async(calls.Tokenize(DetokenizeBody(**await read_object(request)).tokens))
+        return json_response({"prompt": found.text})
 
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"id": config.model, "object": "model", "created": created, "owned_by": "vsgl"}
         return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != config.model:
+            raise HTTPException(404)
+        return json_response(card)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, client, config)
+        return await answer(request, client, config.model, Completion(await read_object(request), config.places))
 
-    return app
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await answer(request, client, config.model, ChatCompletion(await read_object(request)))
 
-
-class CalmServer(uvicorn.Server):
-    """Looks for the order to stop twice a second. uvicorn's ten times are much of an idle engine's CPU."""
-
-    async def main_loop(self) -> None:
-        while not await self.on_tick(0):
-            await asyncio.sleep(0.5)
-
-
-@contextmanager
-def serving(
-    listener: socket.socket, client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig
-) -> Iterator[None]:
-    app = create_app(client, get_health, config)
-    options = uvicorn.Config(
-        app, loop="uvloop", lifespan="off", log_config=None, access_log=False, backlog=2048, timeout_graceful_shutdown=2
-    )
-    server = CalmServer(options)
-    thread = threading.Thread(target=server.run, args=([listener.dup()],), name="vsgl-http", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join()
+    return requiring_key(app, api_key) if api_key else app

@@ -8,13 +8,13 @@ from fastapi import Request
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput
 
+Deltas = list[tuple[int, RequestOutput]]  # Each with the index of its stream.
+
 _watchers: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
 
-async def merge(
-    request: Request, streams: Sequence[AsyncIterator[RequestOutput]]
-) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-    """Yield (which stream, delta) as they come. An error in one stream, or a disconnect, aborts them all."""
+async def merge(request: Request, streams: Sequence[AsyncIterator[RequestOutput]]) -> AsyncGenerator[Deltas, None]:
+    """Yield all the deltas that have come. An error in one stream, or a disconnect, aborts them all."""
     events: asyncio.Queue[tuple[int, RequestOutput] | EngineError] = asyncio.Queue()
 
     async def pump(index: int) -> None:
@@ -38,8 +38,9 @@ async def merge(
     watcher.add_done_callback(_watchers.discard)
     unfinished = len(streams)
     while unfinished:
-        item = await events.get()
-        if isinstance(item, EngineError):
-            raise item
-        unfinished -= item[1].finished
-        yield item
+        items = [await events.get(), *(events.get_nowait() for _ in range(events.qsize()))]
+        if deltas := [item for item in items if not isinstance(item, EngineError)]:
+            unfinished -= sum(delta.finished for _, delta in deltas)
+            yield deltas
+        if unfinished and (errors := [item for item in items if isinstance(item, EngineError)]):
+            raise errors[0]

@@ -8,7 +8,13 @@ from fastapi import Request, Response
 from vsgl.protocol.calls import MAX_MESSAGE_BYTES
 from vsgl.protocol.errors import InvalidRequestError
 
-ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "service_unavailable", 504: "timeout"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "service_unavailable",
+    504: "timeout",
+}
 
 
 async def read_object(request: Request) -> dict[str, Any]:
@@ -28,6 +34,10 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(json.dumps(body, default=vars), status, media_type="application/json")
+
+
+def error_response(message: str, status: int) -> Response:
+    return json_response(error_body(message, status), status)
 
 
 def event(body: object) -> str:

@@ -50,6 +50,27 @@ MOE = {
 }
 
 
+# Laid out as Qwen3's is: tools in a system turn, thoughts kept only since the last question, calls between tags.
+AGENT_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{% for t in tools %}{{ t | tojson }}\n{% endfor %}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ '\n' if m.content or not loop.first }}"
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{{ opening }}"
+)
+THINK, END_THINK, CALL, END_CALL = range(TOKENS, TOKENS + 4)
+
+
+def make_agent_tokenizer():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = AGENT_TEMPLATE
+    return tokenizer
+
+
 def make_tokenizer():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -11,11 +11,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import openai
 import psutil
 
 from vsgl import Client, SamplingParams
 
 LAUNCH = str(Path(sys.executable).with_name("vsgl-launch"))
+KEY = "sesame"
 ENDLESS = SamplingParams(ignore_eos=True, temperature=0)  # To the end of the context.
 
 
@@ -57,7 +59,7 @@ class Launched:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*prefix, LAUNCH, "--model", str(model), "--port", "0", *map(str, flags)]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen)
-        self.client = None
+        self.client, self.headers = None, {}
 
     @property
     def log(self):
@@ -86,7 +88,8 @@ class Launched:
 
     def send(self, method, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        connection.request(method, path, body if body is None or isinstance(body, bytes) else json.dumps(body))
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request(method, path, data, self.headers)
         return connection
 
     def call(self, method, path, body=None):
@@ -101,6 +104,12 @@ class Launched:
 
     def complete(self, **body):
         return self.call("POST", "/v1/completions", body)
+
+    def chat(self, **body):
+        return self.call("POST", "/v1/chat/completions", body)
+
+    def openai(self, key="none"):
+        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0)
 
     def __enter__(self):
         return self

@@ -1,6 +1,5 @@
 import json
 
-import openai
 import pytest
 
 from support.checkpoints import ROWS
@@ -13,13 +12,13 @@ GREEDY = {"prompt": "hello world", "max_tokens": 12, "temperature": 0}
 
 @pytest.fixture
 def api(server):
-    with openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", max_retries=0) as official:
+    with server.openai() as official:
         yield official
 
 
 def test_the_official_client_gets_what_the_python_client_gets(api, client, tiny_long):
     (model,) = api.models.list()
-    assert model.id == str(tiny_long)
+    assert model.id == str(tiny_long) and api.models.retrieve(model.id) == model
     prompt = random_tokens(40, seed=0)
     expected = client.generate(prompt, SamplingParams(max_tokens=16, seed=4, logprobs=2)).outputs[0]
     response = api.completions.create(model=model.id, prompt=prompt, seed=4, logprobs=2)

@@ -69,6 +69,14 @@ def test_only_workers_load_torch(server):
         assert ("libtorch" in maps.read_text()) == loads
 
 
+def test_a_host_open_to_the_network_with_no_key_is_warned_of(caplog):
+    for settings, warned in [({"host": "0.0.0.0"}, True), ({"host": "0.0.0.0", "api_key": "k"}, False), ({}, False)]:
+        caplog.clear()
+        with pytest.raises(ModelLoadError):  # Before anything is served.
+            Engine("./no-such-folder", port=0, **settings)
+        assert ("--api-key" in caplog.text) == warned
+
+
 def test_help_lists_every_setting():
     text = subprocess.check_output([LAUNCH, "--help"], text=True)
     assert all("--" + name.replace("_", "-") in text for name in EngineConfig.model_fields)

@@ -1,0 +1,1 @@
+"""`vsgl chat`, `vsgl status` and `vsgl batch`: HTTP clients of a running server."""

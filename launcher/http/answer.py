@@ -1,0 +1,96 @@
+"""Answering a completion or a chat, whole or as events. A `Format` gives the shapes that differ between the two."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from vsgl.launcher.http.bodies import GenerateBody
+from vsgl.launcher.http.streams import Deltas, merge
+from vsgl.launcher.http.wire import error_body, event, json_response
+from vsgl.protocol.chat import Object
+from vsgl.protocol.client import Client, Prompt
+from vsgl.protocol.errors import EngineError
+from vsgl.protocol.outputs import CompletionOutput, RequestOutput, join
+from vsgl.protocol.params import SamplingParams
+
+
+class Format(Protocol):
+    id_prefix: str
+    object: str
+    params: SamplingParams
+
+    @property
+    def body(self) -> GenerateBody: ...
+
+    @property
+    def prompts(self) -> Sequence[Prompt]: ...
+
+    def choice(self, index: int, first: RequestOutput, piece: CompletionOutput) -> Object:
+        """A whole choice, or a stream's next piece of one. `first` is the delta that carries its prompt."""
+
+
+class Writer:
+    """Puts a format's choices in the envelope that both share, and counts the usage."""
+
+    def __init__(self, shape: Format, model: str) -> None:
+        self.shape = shape
+        name = f"{shape.id_prefix}-{uuid.uuid4().hex}"
+        self.header = {"id": name, "object": shape.object, "created": int(time.time()), "model": model}
+        self.firsts: dict[int, RequestOutput] = {}
+        self.generated = 0
+
+    def choices(self, deltas: Deltas) -> list[Object]:
+        """One for each choice that the deltas have anything of."""
+        streams: dict[int, list[RequestOutput]] = {}
+        for prompt, delta in deltas:
+            streams.setdefault(prompt, []).append(delta)
+        choices = []
+        for prompt in sorted(streams):
+            first = self.firsts.setdefault(prompt, streams[prompt][0])
+            for piece in join(streams[prompt]).outputs:
+                self.generated += len(piece.token_ids)
+                choices.append(self.shape.choice(prompt * self.shape.params.n + piece.index, first, piece))
+        return choices
+
+    def usage(self) -> Object:
+        prompt_tokens = sum(len(first.prompt_token_ids) for first in self.firsts.values())
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.generated,
+            "total_tokens": prompt_tokens + self.generated,
+            "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in self.firsts.values())},
+        }
+
+    def events(self, deltas: Deltas) -> str:
+        return "".join(
+            event(self.header | {"choices": [choice]}) for delta in deltas for choice in self.choices([delta])
+        )
+
+
+async def answer(request: Request, client: Client, model: str, shape: Format) -> Response:
+    writer, timeout = Writer(shape, model), shape.body.timeout
+    later = merge(request, [client.generate_stream(prompt, shape.params, timeout=timeout) for prompt in shape.prompts])
+    deltas: Deltas = []
+    unheard = set(range(len(shape.prompts)))
+    async for more in later:
+        deltas += more
+        unheard -= {prompt for prompt, _ in more}
+        if shape.body.stream and not unheard:  # Any sooner, and a refusal would be an event in a 200.
+            return StreamingResponse(_events(writer, deltas, later), media_type="text/event-stream")
+    return json_response(writer.header | {"choices": writer.choices(deltas), "usage": writer.usage()})
+
+
+async def _events(writer: Writer, first: Deltas, later: AsyncIterator[Deltas]) -> AsyncIterator[str]:
+    try:
+        yield writer.events(first)
+        async for deltas in later:
+            yield writer.events(deltas)
+        if writer.shape.body.stream_options.include_usage:
+            yield event(writer.header | {"choices": [], "usage": writer.usage()})
+    except EngineError as error:
+        yield event(error_body(str(error), error.status))
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,102 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from support.checkpoints import THINK
+from support.servers import KEY
+from vsgl import SamplingParams
+from vsgl.launcher.commands.chat import run_chat
+from vsgl.launcher.commands.remote import Remote
+
+VSGL = str(Path(sys.executable).with_name("vsgl"))
+MESSAGES = [{"role": "user", "content": "héllo"}]
+LINES = [
+    {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "語\u2028", "seed": 0}},
+    {"custom_id": "b", "url": "/v1/chat/completions", "body": {"messages": MESSAGES, "seed": 0, "max_tokens": 4}},
+]
+
+
+def vsgl(server, *arguments, **options):
+    command = [VSGL, *map(str, arguments), "--port", str(server.port)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+
+def test_status_shows_the_server_and_needs_its_key(agent):
+    refused = vsgl(agent, "status")
+    assert refused.returncode == 1 and "--api-key" in refused.stderr
+    shown = vsgl(agent, "status", "--api-key", KEY)
+    assert shown.returncode == 0 and "healthy" in shown.stdout and f"worker {agent.child('worker-0')}" in shown.stdout
+    fields = json.loads(vsgl(agent, "status", "--json", env=os.environ | {"VSGL_API_KEY": KEY}).stdout)
+    assert fields["stats"]["pages_total"] == agent.client.get_stats().pages_total
+
+
+def test_with_no_server_the_error_says_how_to_start_one(unused_port):
+    result = subprocess.run([VSGL, "chat", "--port", str(unused_port)], capture_output=True, text=True)
+    assert result.returncode == 1 and "vsgl-launch" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_chat_keeps_the_conversation_and_goes_on_after_an_error(server, client):
+    first = "the quick brown fox " * 9
+    expected = client.chat([{"role": "user", "content": first}], SamplingParams(max_tokens=3, temperature=0))
+    client.flush_cache()
+    typed = f"{first}\n\n{'~' * 100_001}\nmore\n/clear\nhi\n"
+    result = vsgl(server, "chat", "--max-tokens", 3, "--temperature", 0, input=typed)
+    one, error, two, fresh = result.stderr.splitlines()
+    assert result.returncode == 1 and "the context holds" in error and "tokens/s" in one
+    count = len(expected.prompt_token_ids)
+    assert f"0 of {count} prompt" in one and f" {count // 16 * 16} of " in two and "; 0 of " in fresh
+    assert result.stdout.splitlines()[0] == "".join(c for c in expected.outputs[0].text if c >= " ").splitlines()[0]
+
+
+def test_chat_dims_the_thought_on_a_terminal_and_drops_control_codes(agent, monkeypatch):
+    reader, writer = pty.openpty()
+    lines = iter(["hello"])
+
+    def typed(_):
+        with suppress(StopIteration):
+            return next(lines)
+        raise EOFError
+
+    with open(writer, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr("builtins.input", typed)
+        patch.setattr("sys.stdout", terminal)
+        script = {"regex": "<think>Z</think>Y\x1b!", "logit_bias": {THINK: -100}}
+        assert run_chat(Remote("127.0.0.1", agent.port, KEY), None, True, **script)
+        shown = b""
+        while not shown.endswith(b"!\r\n"):
+            shown += os.read(reader, 1000)
+    os.close(reader)
+    assert shown == b"\x1b[2mZ\x1b[0m\r\n\r\nY!\r\n"
+
+
+def rows_of(text):
+    return sorted(map(json.loads, text.splitlines()), key=lambda row: (row["error"] or {}).get("line", 0))
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "\ufeff{}\r\n\r\n  \r\n{}", "\ufeff\n{}\n{}\n\n"])
+def test_a_batch_file_gives_the_servers_answers_however_it_was_saved(server, tmp_path, layout):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(layout.format(*(json.dumps(line, ensure_ascii=False) for line in LINES)).encode())
+    result = vsgl(server, "batch", source, "-o", output)
+    assert result.returncode == 0 and "2/2" in result.stderr
+    found = {row["custom_id"]: row["response"]["body"]["choices"] for row in rows_of(output.read_text())}
+    assert found == {line["custom_id"]: server.call("POST", line["url"], line["body"])[1]["choices"] for line in LINES}
+
+
+def test_a_bad_line_gets_a_row_with_its_number_and_the_rest_go_on(server, tmp_path):
+    good, source = LINES[0], tmp_path / "in.jsonl"
+    bad = [[], good | {"url": "/flush_cache"}, good | {"body": None}, good | {"body": {"prompt": ""}}]
+    lines = [b"{", b"", b'{"custom_id": "\xe9"}', *(json.dumps(line).encode() for line in [*bad, good])]
+    source.write_bytes(b"\n".join(lines))
+    result = vsgl(server, "batch", source)
+    done, *failed = rows_of(result.stdout)
+    assert result.returncode == 1 and done["response"]["status_code"] == 200
+    assert [row["error"]["line"] for row in failed] == [1, 3, 4, 5, 6, 7]
+    assert failed[-1]["error"]["message"] == "line 7: prompt is empty" and failed[-1]["custom_id"] == "a"
+    assert vsgl(server, "batch", source, "-o", source).returncode == 1 and source.read_bytes() == b"\n".join(lines)

@@ -1,0 +1,52 @@
+import pytest
+
+from support.checkpoints import QWEN_TOKENIZER, make_tokenizer
+from vsgl import InvalidRequestError, SamplingParams
+from vsgl.protocol.chat import Chat
+from vsgl.protocol.messages import Grammar
+from vsgl.tokenizer_proc.grammar import write_grammar
+from vsgl.tokenizer_proc.template import Template
+from vsgl.tokenizer_proc.tokenizer import Tokenizer
+from vsgl.worker_proc.constraint import Constraint
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
+QUESTION = {"role": "user", "content": "?"}
+
+
+def history(arguments):
+    calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}]
+    return [QUESTION, {"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "seven"}]
+
+
+def test_a_template_that_ignores_tools_still_shows_them_with_calls_and_results():
+    text = Template(make_tokenizer()).render(
+        Chat([{"role": "system", "content": "Be brief."}, *history("{}")], {}, TOOLS)
+    )
+    system, _, called, result, _ = text.split("<|im_end|>\n")
+    assert system.startswith("<|im_start|>system\nBe brief.\n") and '"type": "integer"' in system
+    assert called == '<|im_start|>assistant\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    assert result == "<|im_start|>user\n<tool_response>\nseven\n</tool_response>"
+
+
+def test_a_template_that_needs_arguments_as_objects_gets_them():
+    wrapper = make_tokenizer()
+    wrapper.chat_template = (
+        "{{ tools[0].function.name }}:{% for m in messages %}{% for c in m.tool_calls %}"
+        "{% for key, value in c.function.arguments | items %}{{ key }}={{ value }}{% endfor %}{% endfor %}{% endfor %}"
+    )
+    assert Template(wrapper).render(Chat(history('{"a": 1}'), tools=TOOLS)) == "f:a=1"
+    with pytest.raises(InvalidRequestError, match="arguments of a call of 'f'"):
+        Template(wrapper).render(Chat(history("{"), tools=TOOLS))
+
+
+@pytest.mark.skipif(not QWEN_TOKENIZER.exists(), reason="needs Qwen3's tokenizer")
+def test_a_forced_call_takes_the_tokens_that_the_real_template_writes():
+    qwen, chat = Tokenizer(QWEN_TOKENIZER), Chat([QUESTION], tools=TOOLS, tool_choice="required")
+    prompt, turn = qwen.render(chat), history('{"a": 12}')[1] | {"reasoning": "Hm."}
+    whole = qwen.render(Chat([QUESTION, turn], {"add_generation_prompt": False}, TOOLS))
+    tokens = qwen.encode(whole.removeprefix(prompt).rstrip())
+    grammar = Grammar(write_grammar(SamplingParams(), chat, prompt, qwen.tags), (151643, 151645))
+    constraint = Constraint(QWEN_TOKENIZER, grammar)
+    for place, token in enumerate(tokens):
+        allowed = constraint.allowed(tokens[:place])
+        assert allowed[token] and allowed[qwen.eos_id] == (token == qwen.eos_id)
