@@ -13,6 +13,7 @@ from zmq.utils.monitor import recv_monitor_message
 from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Cancel, Failure, Reply, is_final
 from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
+from vsgl.protocol.transport import has_message
 
 CONNECT_SECONDS = 1.5  # How long a call waits for an engine to be there.
 SILENCE_MS = 10_000  # An engine that answers no heartbeat for this long counts as gone.
@@ -134,7 +135,7 @@ class Connection:
                     listener(Failure.of(EngineUnavailableError(reason)))
 
     def _receive(self) -> None:
-        while self._socket.poll(0):
+        while has_message(self._socket):
             call, data = self._socket.recv_multipart()
             reply = decode(data, Reply)
             if listener := self._listeners.get(call):

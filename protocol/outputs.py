@@ -61,6 +61,8 @@ class RequestOutput:
 
 def join(deltas: Sequence[RequestOutput]) -> RequestOutput:
     """The whole answer that a stream's deltas add up to."""
+    if len(deltas) == 1 and len(deltas[0].outputs) == 1:
+        return deltas[0]
     pieces: dict[int, list[CompletionOutput]] = {}
     for piece in chain.from_iterable(delta.outputs for delta in deltas):
         pieces.setdefault(piece.index, []).append(piece)

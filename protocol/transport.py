@@ -10,6 +10,11 @@ Message = TypeVar("Message")
 LINGER_MS = 500  # Time for last words to leave a process that is ending.
 
 
+def has_message(socket: zmq.Socket[bytes]) -> bool:
+    """`poll(0)`, but with no Poller to build each time."""
+    return bool(cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN.value)
+
+
 class Inbox(Generic[Message]):
     def __init__(self, address: str, kinds: Any) -> None:
         self.kinds = kinds
@@ -18,7 +23,7 @@ class Inbox(Generic[Message]):
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None if `timeout` seconds pass first."""
-        if timeout is not None and not self.socket.poll(int(timeout * 1000)):
+        if timeout is not None and not (self.socket.poll(int(timeout * 1000)) if timeout else has_message(self.socket)):
             return None
         return cast(Message, decode(self.socket.recv(), self.kinds))
 

@@ -8,7 +8,7 @@ import zmq
 from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Done, Failure, Reply
 from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.errors import EngineError, InvalidRequestError
-from vsgl.protocol.transport import LINGER_MS
+from vsgl.protocol.transport import LINGER_MS, has_message
 from vsgl.tokenizer_proc.request import Caller
 
 UNREAD_REPLIES = 10_000  # A client that is this far behind has stopped reading.
@@ -35,7 +35,7 @@ class Endpoint:
     def receive(self) -> Iterator[tuple[Caller, Call, int]]:
         """The calls that are waiting, each with its size in bytes."""
         for _ in range(CALLS_AT_A_TIME):
-            if not self.socket.poll(0):
+            if not has_message(self.socket):
                 return
             frames = self.socket.recv_multipart()
             if len(frames) != 3 or len(frames[1]) > MAX_CALL_ID_BYTES:

@@ -8,6 +8,11 @@ from fastapi import Request
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput
 
+# Writing to a socket costs more than a small model's token. So the more requests are open, the longer each one
+# lets its deltas gather. A real model's steps are further apart than that, and lose nothing.
+PAUSE_A_REQUEST = 0.0005
+LONGEST_PAUSE = 0.04
+
 Deltas = list[tuple[int, RequestOutput]]  # Each with the index of its stream.
 
 _watchers: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
@@ -44,3 +49,5 @@ async def merge(request: Request, streams: Sequence[AsyncIterator[RequestOutput]
             yield deltas
         if unfinished and (errors := [item for item in items if isinstance(item, EngineError)]):
             raise errors[0]
+        if unfinished:
+            await asyncio.sleep(min(LONGEST_PAUSE, PAUSE_A_REQUEST * len(_watchers)))

@@ -15,6 +15,7 @@ ERROR_TYPES = {
     503: "service_unavailable",
     504: "timeout",
 }
+_encode = json.JSONEncoder(default=vars, check_circular=False).encode
 
 
 async def read_object(request: Request) -> dict[str, Any]:
@@ -33,7 +34,7 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    return Response(json.dumps(body, default=vars), status, media_type="application/json")
+    return Response(_encode(body), status, media_type="application/json")
 
 
 def error_response(message: str, status: int) -> Response:
@@ -41,7 +42,7 @@ def error_response(message: str, status: int) -> Response:
 
 
 def event(body: object) -> str:
-    return f"data: {json.dumps(body, default=vars)}\n\n"
+    return f"data: {_encode(body)}\n\n"
 
 
 def error_body(message: str, status: int) -> dict[str, Any]:
