@@ -105,6 +105,10 @@ class Server:
             log.info("device %s, %s kernels, %s, threads a rank: %d", model.device, model.backend, split, model.threads)
             if self.config.ep > 1 and not model.experts:
                 log.info("this model has no experts, so --ep changes nothing")
+            if self.config.enable_apd and not model.diffusion:
+                log.info("this is not a diffusion model, so --enable-apd changes nothing")
+            if self.config.diffusion_cache != "none" and not (model.diffusion and model.diffusion.full_attention):
+                log.info("this model's KV is exact and always kept, so --diffusion-cache changes nothing")
             log.info(
                 "KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}"
             )

@@ -19,8 +19,9 @@ def check_flags(config: EngineConfig) -> None:
 
 def check_heads(config: EngineConfig, checkpoint: Path) -> None:
     try:
-        heads = int(json.loads((checkpoint / "config.json").read_bytes())["num_attention_heads"])
-    except (OSError, ValueError, KeyError, TypeError):
+        shape = json.loads((checkpoint / "config.json").read_bytes())
+        heads = int(shape.get("num_attention_heads") or shape["n_heads"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return  # A worker will say what is wrong with the file.
     if config.ranks > heads > 0:
         raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} query heads; use 1 to {heads}")

@@ -54,8 +54,10 @@ class Chat:
 def _function(tool: Object, index: int) -> tuple[str, Object]:
     match tool:
         case {"function": {"name": str(name), **rest}} if name:
-            if isinstance(parameters := rest.get("parameters") or {"additionalProperties": False}, dict):
-                return name, {"type": "object", **parameters}
+            if isinstance(parameters := rest.get("parameters") or {"properties": {}}, dict):
+                # A function takes the arguments that it lists, though to JSON Schema any others would do.
+                closed = {"additionalProperties": False} if "properties" in parameters else {}
+                return name, {"type": "object", **closed, **parameters}
     raise InvalidRequestError(
         f'tools[{index}] must be {{"type": "function", "function": {{"name": ..., "parameters": {{...}}}}}}, '
         f"got {brief(tool)}"

@@ -75,6 +75,13 @@ class EngineConfig(Checked):
     )
     disable_radix_cache: bool = Field(default=False, description="never reuse KV between requests")
 
+    enable_apd: bool = Field(
+        default=False, description="diffusion: by default, commit every token whose confidence reaches 0.9"
+    )
+    diffusion_cache: Literal["none", "prefix"] = Field(
+        default="none", description="LLaDA: prefix reuses the KV before a block for its passes; changes outputs"
+    )
+
     max_concurrent: int = Field(default=64, ge=1, description="the most requests that run at once")
     max_queue_size: int = Field(default=256, ge=0, description="how many more may wait before new ones are refused")
     request_timeout: float | None = Field(

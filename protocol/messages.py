@@ -20,6 +20,23 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class Denoising:
+    """How a diffusion model fills in one request's masks, a block at a time."""
+
+    mask_id: int
+    full_attention: bool  # Otherwise a token sees to the end of its block.
+    origin: int  # Where the first block starts.
+    block_length: int
+    steps_per_block: int
+    threshold: float  # Every candidate this sure is kept, even beyond a pass's quota.
+    prefix_cache: bool = False
+
+    def block_at(self, position: int) -> range:
+        start = position - (position - self.origin) % self.block_length
+        return range(start, start + self.block_length)
+
+
+@dataclass(frozen=True)
 class Sampling:
     """`SamplingParams` for one choice, with every default filled in."""
 
@@ -40,6 +57,7 @@ class Sampling:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    denoising: Denoising | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +70,7 @@ class Submit:
     output: list[int] = field(default_factory=list)
     scored: int = 0  # How many prompt logprobs have been delivered.
     chunk: int | None = None  # The most tokens in one of its rows.
+    passes: int = 0  # The denoising passes that its output took.
 
 
 @dataclass(frozen=True)
@@ -99,7 +118,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Progress:
-    """What a step did for one request. The worker gives the tokens, and the scheduler says if they end it."""
+    """What a step did for one request. The worker gives the tokens, and the scheduler says if they end it.
+
+    After a denoising pass the worker gives the whole block, and the scheduler passes on what has no mask before it.
+    """
 
     id: int
     tokens: list[int] = field(default_factory=list)
@@ -107,6 +129,7 @@ class Progress:
     prompt_scores: list[Score] = field(default_factory=list)
     error: Failure | None = None
     finish_reason: FinishReason | None = None
+    passes: int = 0  # Denoising passes so far.
 
 
 @dataclass(frozen=True)
@@ -127,6 +150,14 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class Diffusion:
+    mask_id: int
+    full_attention: bool
+    block_length: int  # The usual one.
+    stop_ids: list[int]  # Beside EOS.
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What a worker has loaded. Its first message."""
 
@@ -138,6 +169,7 @@ class ModelInfo:
     pages: int
     experts: int = 0
     token_seconds: float = 0.0  # What a step of one token took.
+    diffusion: Diffusion | None = None
 
 
 FromWorker = ModelInfo | StepResult
@@ -174,6 +206,7 @@ class TokenBatch:
     preemptions: int = 0
     flushes: int = 0
     experts: ExpertUse = ExpertUse()
+    sampled: bool = False  # Whether the step chose any token.
 
 
 # Launcher to tokenizer process
@@ -188,7 +221,7 @@ class Totals:
     requests_timeout: int = 0
     requests_aborted: int = 0
     tokens_generated: int = 0
-    steps: int = 0  # That gave a token.
+    steps: int = 0  # That chose a token.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     total_latency_ms: float = 0.0

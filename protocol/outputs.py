@@ -39,6 +39,7 @@ class RequestMetrics:
     scheduled_time: float | None = None
     first_token_time: float | None = None
     finish_time: float | None = None
+    denoise_passes: int = 0  # Of a diffusion model, over all choices.
 
     @property
     def queue_time(self) -> float | None:

@@ -42,6 +42,10 @@ class SamplingParams(Checked):
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
+    # For diffusion models.
+    block_length: int | None = Field(default=None, ge=1, lt=2**31)
+    steps_per_block: int | None = Field(default=None, ge=1, lt=2**31)
+    confidence_threshold: float | None = Field(default=None, ge=0, le=1)
 
     @field_validator("json_schema", mode="before")
     @classmethod

@@ -1,7 +1,6 @@
 """A checkpoint's `config.json`, read into the few numbers that the decoder needs."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +17,9 @@ from pydantic import (
 
 from vsgl.protocol.checked import invalid
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.messages import Diffusion
+from vsgl.qwen3.families import FAMILIES, Family
 from vsgl.qwen3.rope import Rope
-
-
-@dataclass(frozen=True)
-class Family:
-    """What tells one `model_type` from another."""
-
-    qk_norm: bool
-    head_dim: int | None = None  # Where the config names none. None means hidden / heads.
-
-
-FAMILIES = {
-    "qwen3": Family(qk_norm=True, head_dim=128),
-    "qwen3_moe": Family(qk_norm=True),
-    "llama": Family(qk_norm=False),
-}
-
-# Switches that the decoder does not have, with the value that they must hold.
-FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
 
 
 class ModelConfig(BaseModel):
@@ -62,6 +45,9 @@ class ModelConfig(BaseModel):
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] = []
+
+    block_size: PositiveInt | None = None
+    mask_token_id: NonNegativeInt | None = None
 
     def is_sparse(self, layer: int) -> bool:
         return (
@@ -92,6 +78,24 @@ def read_config(folder: Path) -> ModelConfig:
     return config
 
 
+def read_diffusion(folder: Path, config: ModelConfig) -> Diffusion | None:
+    """What requests need to know of a diffusion model, if this is one."""
+    family, path = config.family, folder / "tokenizer.json"
+    if family.attention == "causal":
+        return None
+    try:
+        added = {token["content"]: token["id"] for token in json.loads(path.read_bytes())["added_tokens"]}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelLoadError(f"cannot read {path}: {error!r}") from None
+    mask_id = added.get(family.mask_token) if config.mask_token_id is None else config.mask_token_id
+    if mask_id is None or mask_id >= config.vocab_size:
+        raise ModelLoadError(
+            f"{folder} needs a mask_token_id below {config.vocab_size} in config.json, or a token {family.mask_token}"
+        )
+    stop_ids = [added[token] for token in family.stop_tokens if token in added]
+    return Diffusion(mask_id, family.attention == "full", config.block_size or family.block_length, stop_ids)
+
+
 def _normalize(raw: dict[str, Any]) -> dict[str, Any]:
     """Refuse what the decoder cannot run, and bring the published and the re-saved spelling to one."""
     raw = {key: value for key, value in raw.items() if value is not None}
@@ -100,9 +104,12 @@ def _normalize(raw: dict[str, Any]) -> dict[str, Any]:
     if "quantization_config" in raw:
         method = raw["quantization_config"].get("quant_method")
         raise ValueError(f"quant_method {method!r} is not supported; use the unquantised checkpoint")
-    for key, value in FIXED.items():
+    for key, value in family.fixed.items():
         if raw.get(key, value) != value:
             raise ValueError(f"{key} {raw[key]!r} is not supported; it must be {value!r}")
+    raw |= {ours: raw[theirs] for ours, theirs in family.config_keys.items() if theirs in raw}
+    if "intermediate_size" not in raw and "mlp_ratio" in raw:
+        raw["intermediate_size"] = raw["mlp_ratio"] * raw["hidden_size"]
     rope = {
         "rope_theta": raw.get("rope_theta", 10000.0),
         "original_max_position_embeddings": raw["max_position_embeddings"],

@@ -15,8 +15,9 @@ DTYPES = ("BF16", "F16", "F32")
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, renames: dict[str, str]) -> None:
+        """Tensors are asked for by Qwen3's names. `renames` turns parts of those into the checkpoint's."""
+        self.folder, self.renames = folder, renames
         self.files: dict[str, Path] = {}
         for path in _shards(folder):
             with _opened(path) as file:
@@ -27,6 +28,8 @@ class Weights:
 
         The result maps its file, which stays in memory until the result is dropped: copy what is kept.
         """
+        for ours, theirs in self.renames.items():
+            name = name.replace(ours, theirs)
         if name not in self.files:
             raise ModelLoadError(f"the checkpoint in {self.folder} has no tensor {name}")
         with _opened(self.files[name]) as file:

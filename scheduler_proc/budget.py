@@ -12,8 +12,11 @@ class TokenBudget:
         self.memory_limit: int | None = None
         self.steps_that_fit = 0
 
-    def prefill(self, decoding: int) -> int:
-        """What is left for prefill after one token for each decoding request."""
+    def prefill(self, rows: list[int]) -> int:
+        """What is left for prefill after rows of these lengths, which cannot be split."""
+        decoding = sum(rows)
+        if decoding - len(rows) >= self.ceiling:  # Denoising passes are long, and must not add up without bound.
+            return 0
         tokens = max(self.tokens - decoding, self.floor)
         return tokens if self.memory_limit is None else min(tokens, self.memory_limit - decoding)
 
@@ -30,4 +33,4 @@ class TokenBudget:
             self.steps_that_fit = 0
 
     def ran_out_of_memory(self, tokens: int) -> None:
-        self.memory_limit, self.steps_that_fit = max(1, tokens // 2), 0
+        self.memory_limit, self.steps_that_fit = max(1, min(tokens, self.memory_limit or tokens) // 2), 0

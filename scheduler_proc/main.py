@@ -23,7 +23,10 @@ def serve(orders: Orders, parent: Parent) -> None:
 
     loaded = [info for _ in workers if isinstance(info := from_workers(), ModelInfo)]
     model = min(loaded, key=lambda info: info.pages)  # A page has the same number on every rank.
-    scheduler = Scheduler(orders.config, model.pages)
+    config = orders.config
+    if model.diffusion and model.diffusion.full_attention:  # All its KV depends on the whole canvas.
+        config = config.model_copy(update={"disable_radix_cache": True})
+    scheduler = Scheduler(config, model.pages)
     parent.send(Loaded(model))
 
     while True:

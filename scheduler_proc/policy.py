@@ -26,9 +26,9 @@ class LongestPrefixMatch:
     patience = 64  # A request that has been overtaken this often goes to the front, so that none starves.
 
     def order(self, waiting: Sequence[Request], running: Sequence[Request]) -> Iterator[Request]:
-        under_way = {(request.prefix, request.prefix.next_key(request.tokens)) for request in running}
+        under_way = {(request.prefix, request.key_at(request.prefix.length)) for request in running}
         for request in sorted(waiting, key=self._rank):
-            page = (request.prefix, request.prefix.next_key(request.tokens))
+            page = (request.prefix, request.key_at(request.prefix.length))
             if page in under_way and request.prefix.length + PAGE_SIZE <= request.reusable:
                 continue  # Another request is computing its next page. Soon that will be a cache hit.
             yield request

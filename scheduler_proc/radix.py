@@ -5,7 +5,7 @@ the path that it reads. Unlocked nodes stay for later requests until their pages
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from vsgl.protocol.config import PAGE_SIZE
@@ -31,9 +31,6 @@ class Node:
             yield node
             node = node.parent
 
-    def next_key(self, tokens: list[int]) -> Key:
-        return tuple(tokens[self.length : self.length + PAGE_SIZE])
-
 
 class RadixTree:
     def __init__(self, pool: PagePool) -> None:
@@ -43,10 +40,10 @@ class RadixTree:
         # Least recently used first. Paths are unlocked from the leaf up, so the first is always a leaf.
         self.unlocked: OrderedDict[Node, None] = OrderedDict()
 
-    def match(self, tokens: list[int], limit: int, earlier: Node) -> Node:
-        """The longest cached prefix of `tokens[:limit]`. Goes on from an earlier match, so asking again is cheap."""
+    def match(self, key_at: Callable[[int], Key], limit: int, earlier: Node) -> Node:
+        """The longest cached prefix of up to `limit` tokens. Goes on from an earlier match, which is cheap."""
         node = next((node for node in earlier.path() if not node.evicted), self.root)
-        while node.length + PAGE_SIZE <= limit and (child := node.children.get(node.next_key(tokens))):
+        while node.length + PAGE_SIZE <= limit and (child := node.children.get(key_at(node.length))):
             node = child
         return node
 
@@ -60,9 +57,8 @@ class RadixTree:
             if not node.locks:
                 self.unlocked[node] = None
 
-    def extend(self, last: Node, tokens: list[int], page: int) -> Node:
-        """Add the next page of `tokens` to a locked path. If the tree has those tokens already, `page` is freed."""
-        key = last.next_key(tokens)
+    def extend(self, last: Node, key: Key, page: int) -> Node:
+        """Add a page to a locked path. If the tree has that key there already, `page` is freed."""
         if key in last.children:
             self.pool.release(page)
         else:

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from vsgl.protocol.config import PAGE_SIZE
 from vsgl.protocol.messages import Progress, Submit
-from vsgl.protocol.outputs import FinishReason
-from vsgl.scheduler_proc.radix import Node
+from vsgl.scheduler_proc.radix import Key, Node
 
 
 class Request:
+    block = 1  # A token sees to the end of its block of this many positions.
+
     def __init__(self, submit: Submit, arrival: int, root: Node) -> None:
         self.id, self.submit, self.arrival = submit.id, submit, arrival
         self.tokens = submit.prompt + submit.output
@@ -19,8 +21,13 @@ class Request:
 
     @property
     def pending(self) -> int:
-        """Tokens to run before the next can be chosen: one while it decodes."""
+        """Tokens to run before the next can be chosen."""
         return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> int:
+        """The length of its next row if it is past its prefill, and otherwise 0."""
+        return int(self.pending == 1)
 
     @property
     def reusable(self) -> int:
@@ -29,25 +36,36 @@ class Request:
             return self.scored
         return len(self.tokens) - 1
 
-    def chunk(self, budget: int) -> int:
-        """How many tokens to run next. Even with no budget it is one, so that every running request has a row."""
-        return max(1, min(self.pending, budget, self.submit.chunk or budget))
-
     @property
-    def room(self) -> int:
-        """How many more tokens it may be given."""
-        return len(self.submit.prompt) + self.submit.sampling.max_tokens - len(self.tokens)
+    def wants_tokens(self) -> bool:
+        return len(self.tokens) < len(self.submit.prompt) + self.submit.sampling.max_tokens
 
-    def advance(self, computed: int, progress: Progress) -> FinishReason | None:
+    def key_at(self, start: int) -> Key:
+        """All that the KV of the page at `start` depends on, given the pages before it."""
+        end = start + PAGE_SIZE
+        return (self.block, *self.tokens[start : end + -end % self.block])
+
+    def chunk(self, budget: int) -> int:
+        """How many tokens to run next, to a block's edge. Even with no budget there are some, so that it has a row."""
+        if decoding := self.decoding:
+            return decoding
+        end = self.computed + min(self.pending, budget, self.submit.chunk or budget)
+        return max(end // self.block, self.computed // self.block + 1) * self.block - self.computed
+
+    def advance(self, computed: int, progress: Progress) -> Progress:
         """Take in a step's result, and say whether it ends the request."""
         self.computed += computed
         self.tokens += progress.tokens
         self.scored += len(progress.prompt_scores)
         if progress.tokens and progress.tokens[-1] in self.submit.sampling.stop_ids:
-            return "stop"
-        if not self.room and (progress.tokens or not self.pending):
-            return "length"
-        return None
+            return replace(progress, finish_reason="stop")
+        if not self.wants_tokens and (progress.tokens or not self.pending):
+            return replace(progress, finish_reason="length")
+        return progress
+
+    def forget(self) -> None:
+        """Its pages have been taken."""
+        self.pages, self.computed = [], 0
 
     def resumed(self) -> Submit:
         """What a worker needs to take it up from here."""

@@ -7,7 +7,6 @@ import itertools
 import math
 import time
 from bisect import insort
-from dataclasses import replace
 from operator import attrgetter
 
 from vsgl.protocol.calls import Failure
@@ -28,6 +27,7 @@ from vsgl.protocol.messages import (
     ToScheduler,
 )
 from vsgl.scheduler_proc.budget import TokenBudget
+from vsgl.scheduler_proc.denoising import DenoisingRequest
 from vsgl.scheduler_proc.pages import PagePool
 from vsgl.scheduler_proc.policy import POLICIES
 from vsgl.scheduler_proc.radix import RadixTree
@@ -57,7 +57,7 @@ class Scheduler:
         self.admissions: list[Admission] = []
         self.progress: list[Progress] = []
         self.preemptions = self.flushes = 0
-        self.experts = ExpertUse()
+        self.experts, self.sampled = ExpertUse(), False
 
     @property
     def idle(self) -> bool:
@@ -66,7 +66,8 @@ class Scheduler:
     def receive(self, message: ToScheduler) -> None:
         match message:
             case Submit():
-                self.requests[message.id] = Request(message, next(self.arrivals), self.tree.root)
+                kind = DenoisingRequest if message.sampling.denoising else Request
+                self.requests[message.id] = kind(message, next(self.arrivals), self.tree.root)
                 self.waiting.append(self.requests[message.id])
             case Abort():
                 if request := self.requests.pop(message.id, None):
@@ -81,7 +82,7 @@ class Scheduler:
                 self.flushes += 1
 
     def plan(self) -> Step | None:
-        budget = self.budget.prefill(decoding=sum(request.pending == 1 for request in self.running))
+        budget = self.budget.prefill([request.decoding for request in self.running])
         rows: list[Row] = []
         preempted = False
         while len(rows) < len(self.running):
@@ -91,7 +92,7 @@ class Scheduler:
                 self._preempt(self.running[-1])  # The newest, which may be this one. So the oldest always ends.
                 preempted = True
                 continue
-            budget -= count if request.pending > 1 else 0
+            budget -= count - request.decoding
             rows.append(self._row(request, count))
 
         joined: list[Submit] = []
@@ -112,25 +113,27 @@ class Scheduler:
     def commit(self, step: Step, result: StepResult, seconds: float) -> None:
         tokens = sum(len(row.tokens) for row in step.rows)
         if result.out_of_memory:
-            self._retry_smaller(tokens)
+            self._retry_smaller(step, tokens)
             return
         self.budget.record(tokens, seconds)
-        self.experts = result.experts
+        self.experts, self.sampled = result.experts, any(row.sample for row in step.rows)
         for row, progress in zip(step.rows, result.rows, strict=True):
             request = self.requests[row.id]
-            reason = request.advance(len(row.tokens), progress)
-            if self.caching and not progress.error:
+            if not progress.error:
+                progress = request.advance(len(row.tokens), progress)
                 self._share(request)
-            if reason or progress.error:
+            if ended := progress.finish_reason or progress.error:
                 self._stop(self.requests.pop(row.id))
                 self.budget.relax()
-            if reason or progress.error or progress.tokens or progress.prompt_scores:
-                self.progress.append(replace(progress, finish_reason=reason) if reason else progress)
+            if ended or progress.tokens or progress.prompt_scores:
+                self.progress.append(progress)
 
     def report(self) -> TokenBatch:
         load = Load(len(self.running), self.pool.total, self.pool.free, self.tree.size)
-        batch = TokenBatch(load, self.admissions, self.progress, self.preemptions, self.flushes, self.experts)
-        self.admissions, self.progress, self.preemptions, self.flushes, self.experts = [], [], 0, 0, ExpertUse()
+        counts = self.preemptions, self.flushes, self.experts, self.sampled
+        batch = TokenBatch(load, self.admissions, self.progress, *counts)
+        self.admissions, self.progress = [], []
+        self.preemptions, self.flushes, self.experts, self.sampled = 0, 0, ExpertUse(), False
         return batch
 
     def _obtainable(self) -> int:
@@ -144,11 +147,11 @@ class Scheduler:
         self.tree.evict(short - self.pool.free)
         request.pages += [self.pool.take() for _ in range(short)]
         tokens = request.tokens[request.computed : request.computed + count]
-        sample = count == request.pending and request.room > 0
-        return Row(request.id, request.computed, tokens, list(request.pages), sample)
+        sample = count == request.pending and request.wants_tokens
+        return Row(request.id, request.computed, tokens, list(request.pages), sample, request.block)
 
     def _match(self, request: Request) -> None:
-        request.prefix = self.tree.match(request.tokens, request.reusable, request.prefix)
+        request.prefix = self.tree.match(request.key_at, request.reusable, request.prefix)
 
     def _admit(self, request: Request) -> bool:
         """Start a request if all that it has so far fits, with a page to spare for each one that is running."""
@@ -168,8 +171,8 @@ class Scheduler:
 
     def _share(self, request: Request) -> None:
         """Move the pages that a step has filled into the tree, where other requests can use them at once."""
-        for index in range(request.prefix.length // PAGE_SIZE, request.computed // PAGE_SIZE):
-            request.prefix = self.tree.extend(request.prefix, request.tokens, request.pages[index])
+        for index in range(request.prefix.length // PAGE_SIZE, request.computed // PAGE_SIZE if self.caching else 0):
+            request.prefix = self.tree.extend(request.prefix, request.key_at(index * PAGE_SIZE), request.pages[index])
             request.pages[index] = request.prefix.page
         self.tree.evict(self.tree.size - self.max_cached)
 
@@ -178,7 +181,7 @@ class Scheduler:
         self.pool.release(*request.pages[request.prefix.length // PAGE_SIZE :])
         self.tree.unlock(request.prefix)
         self.tree.evict(self.tree.size - self.max_cached)
-        request.pages, request.computed = [], 0
+        request.forget()
         self.left.append(request.id)
 
     def _preempt(self, request: Request) -> None:
@@ -186,13 +189,13 @@ class Scheduler:
         insort(self.waiting, request, key=BY_ARRIVAL)
         self.preemptions += 1
 
-    def _retry_smaller(self, tokens: int) -> None:
+    def _retry_smaller(self, step: Step, tokens: int) -> None:
         """Send a failed step's requests back to the queue. What they had in the tree is still there."""
         self.budget.ran_out_of_memory(tokens)
         for request in list(self.running):
-            if tokens > 1:
+            if len(step.rows) > 1 or tokens > request.chunk(0):
                 self._preempt(request)
             else:
                 self._stop(self.requests.pop(request.id))
-                error = GenerationError("there is not enough memory to run even one token")
+                error = GenerationError("there is not enough memory to run even one token, or one denoising pass")
                 self.progress.append(Progress(request.id, error=Failure.of(error)))

@@ -65,7 +65,7 @@ def _regex(pattern: str) -> str:
     _check_length("regex", pattern, MAX_PATTERN_CHARACTERS)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word.
         raise InvalidRequestError("regex ends with a lone backslash")
-    return _checked("regex", f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""')  # \d is 0 to 9.
+    return _checked("regex", f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""')  # ASCII \d and \w.
 
 
 def _json(name: str, schema: Object) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 
 from vsgl.protocol.calls import Generate, Tokenize, Tokenized
 from vsgl.protocol.chat import Chat
-from vsgl.protocol.config import PAGE_SIZE
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.messages import Grammar, ModelInfo, Sampling
 from vsgl.protocol.params import SamplingParams
+from vsgl.tokenizer_proc.denoising import check_kind, with_denoising
 from vsgl.tokenizer_proc.grammar import write_grammar
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
@@ -29,8 +30,8 @@ class Prepared:
 
 
 class Intake:
-    def __init__(self, folder: Path) -> None:
-        self.tokenizer = Tokenizer(folder)
+    def __init__(self, folder: Path, config: EngineConfig) -> None:
+        self.tokenizer, self.config = Tokenizer(folder), config
         generation = _read_json(folder / "generation_config.json")
         eos = generation.get("eos_token_id", _read_json(folder / "config.json").get("eos_token_id"))
         listed = [*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_id]
@@ -46,6 +47,8 @@ class Intake:
     def prepare(self, request: Generate, model: ModelInfo) -> Prepared:
         """Safe to call from any thread."""
         prompt, params = request.prompt, request.params
+        chat = prompt if isinstance(prompt, Chat) else None
+        check_kind(params, bool(chat and chat.must_call), model.diffusion)
         _check_ids("logit_bias", list(params.logit_bias), model)
         _check_ids("stop_token_ids", params.stop_token_ids, model)
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -54,8 +57,10 @@ class Intake:
         room = _room_after(len(ids), params.max_tokens, model)
         _check_ids("prompt", ids, model)
         text = self.tokenizer.decode(ids) if text is None else text
-        lark = write_grammar(params, prompt if isinstance(prompt, Chat) else None, text, self.tokenizer.tags)
-        return Prepared(text, ids, self._sampling(params, lark, room, model))
+        sampling = self._sampling(params, write_grammar(params, chat, text, self.tokenizer.tags), room, model)
+        if model.diffusion:
+            sampling = with_denoising(sampling, params, model.diffusion, self.config, len(ids), room)
+        return Prepared(text, ids, sampling)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         if not isinstance(call.prompt, list):
@@ -75,10 +80,13 @@ class Intake:
 
     def _sampling(self, params: SamplingParams, lark: str | None, room: int, model: ModelInfo) -> Sampling:
         fields: dict[str, Any] = {"max_tokens": room, "seed": secrets.randbits(63)}
+        if model.diffusion and model.diffusion.full_attention:  # LLaDA is meant to be greedy.
+            fields["temperature"] = 0
         for source in (self.defaults, params):
             fields |= source.model_dump(include={"max_tokens", "seed", *INHERITED, *PASSED_ON}, exclude_none=True)
         fields["max_tokens"] = min(fields["max_tokens"], room)
-        eos_ids = sorted(token for token in self.eos_ids if 0 <= token < model.vocab_rows)
+        listed = self.eos_ids.union(model.diffusion.stop_ids if model.diffusion else [])
+        eos_ids = sorted(token for token in listed if 0 <= token < model.vocab_rows)
         if lark:  # Only EOS can follow a complete answer, so it cannot be ignored.
             fields["grammar"] = Grammar(lark, tuple(eos_ids))
         elif params.ignore_eos:

@@ -52,8 +52,8 @@ class SocketLinks:
 
 def serve(orders: Orders, parent: Parent) -> None:
     inbox = Inbox[ToTokenizer](orders.address("tokenizer"), ToTokenizer)
-    links = SocketLinks(orders)
-    endpoint, frontend = links.endpoint, Frontend(orders.config, Intake(Path(orders.checkpoint)), links, orders.totals)
+    links, intake = SocketLinks(orders), Intake(Path(orders.checkpoint), orders.config)
+    endpoint, frontend = links.endpoint, Frontend(orders.config, intake, links, orders.totals)
     poller = zmq.Poller()
     for source in (inbox.socket, endpoint.socket, links.ear):
         poller.register(source, zmq.POLLIN)

@@ -29,6 +29,7 @@ class Choice:
         self.stops = StopStrings(request.call.params.stop)
         self.tokens: list[int] = []
         self.prompt_logprobs: list[Logprob] = []
+        self.passes = 0
         self.finish_reason: FinishReason | None = None
         self.last_token_time: float | None = None
         self.running = False  # Whether this scheduler has admitted it.
@@ -37,6 +38,7 @@ class Choice:
     def advance(self, progress: Progress) -> CompletionOutput:
         """Turn a step's tokens into the next piece of the answer."""
         sampling, first, text = self.submit.sampling, len(self.tokens), ""
+        self.passes = max(self.passes, progress.passes)
         for scored in progress.prompt_scores:
             self.prompt_logprobs.append(self._logprob(self.submit.prompt[len(self.prompt_logprobs) + 1], scored))
         for token in progress.tokens:
@@ -110,6 +112,8 @@ class OpenRequest:
         scorer = self.choices[0] if self.choices and self.call.params.prompt_logprobs is not None else None
         if not self.unsent or (scorer and not scorer.tokens and not scorer.finish_reason):
             return None
+        if passes := sum(choice.passes for choice in self.choices):
+            self.metrics = replace(self.metrics, denoise_passes=passes)
         if self.finished:
             self.metrics = replace(self.metrics, finish_time=time.time())
         delta = RequestOutput(self.call.request_id, self.unsent, self.finished, self.cached_tokens, self.metrics)

@@ -69,7 +69,7 @@ class Roster:
         if choice is self.on_trial:  # For life, or it would pass its trial and crash again.
             choice.submit = replace(choice.submit, chunk=TRIAL_CHUNK)
         output, scored = list(choice.tokens), len(choice.prompt_logprobs)
-        submit = replace(choice.submit, id=next(self.ids), output=output, scored=scored)
+        submit = replace(choice.submit, id=next(self.ids), output=output, scored=scored, passes=choice.passes)
         self.choices[choice], self.submitted[submit.id] = submit.id, choice
         self.send(submit)
 

@@ -9,7 +9,7 @@ from vsgl.protocol.status import EngineStats
 
 
 def count_batch(totals: Totals, batch: TokenBatch) -> None:
-    totals.steps += any(progress.tokens for progress in batch.progress)
+    totals.steps += batch.sampled
     totals.preemptions += batch.preemptions
     totals.expert_load = [old + new for old, new in zip_longest(totals.expert_load, batch.experts.load, fillvalue=0)]
     totals.expert_tokens_dropped += batch.experts.dropped

@@ -29,7 +29,7 @@ class Constraint:
         bits = self.matcher.compute_bitmask()
         if self.matcher.is_error():
             reason = self.matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no token can follow")
-            raise InvalidRequestError(f"the constraint cannot be enforced: {reason:.200}")
+            raise InvalidRequestError(f"the constraint cannot be enforced: {reason:.200}; simplify it")
         return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(np.bool_)
 
 

@@ -1,70 +1,33 @@
 """Choosing a token from one row of logits.
 
-Each row is handled alone, and its random number comes from (seed, choice, position) with no generator
+Each row is handled alone, and its random number comes from (seed, choice, position, pass) with no generator
 state. So the choice depends on nothing but the request.
 """
 
 import hashlib
-from collections import Counter
-from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vsgl.protocol.messages import Score, Submit
-from vsgl.worker_proc.constraint import Constraint
+from vsgl.protocol.messages import Sampling, Score
 
 Floats = NDArray[np.float32]
 GREEDY_BELOW = 1e-5  # A temperature this low could only overflow.
 HUGE = 1e30  # Adjusted logits stay within this, so that their differences are finite.
 
 
-class Sampler:
-    """One request's sampling state, all of which follows from its `Submit`."""
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < GREEDY_BELOW
 
-    def __init__(self, submit: Submit, checkpoint: Path = Path()) -> None:
-        self.sampling, self.checkpoint = submit.sampling, checkpoint
-        self.output = list(submit.output)
-        self.counts = Counter(submit.output)
-        self.seen = {*submit.prompt, *submit.output} if self.sampling.repetition_penalty != 1 else set()
 
-    @cached_property
-    def constraint(self) -> Constraint | None:
-        """Made when first needed, so only on the rank that samples."""
-        return Constraint(self.checkpoint, self.sampling.grammar) if self.sampling.grammar else None
-
-    def choose(self, logits: Floats) -> int:
-        sampling = self.sampling
-        logits = self._adjust(logits)[: sampling.vocab_size]
-        if self.constraint:
-            logits = np.where(self.constraint.allowed(self.output)[: len(logits)], logits, -np.inf)
-        if sampling.temperature < GREEDY_BELOW:
-            token = int(logits.argmax())
-        else:
-            ids, weights = candidates(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-            totals = weights.cumsum(dtype=np.float64)
-            point = uniform(sampling.seed, sampling.choice, len(self.output)) * totals[-1]
-            token = int(ids[totals.searchsorted(point, side="right")])
-        self.output.append(token)
-        self.counts[token] += 1
-        self.seen.add(token)
-        return token
-
-    def _adjust(self, logits: Floats) -> Floats:
-        sampling, logits = self.sampling, logits.copy()
-        if sampling.logit_bias:
-            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if sampling.repetition_penalty != 1:
-            ids, penalty = np.fromiter(self.seen, np.int64), np.clip(sampling.repetition_penalty, 1 / HUGE, HUGE)
-            seen = logits[ids].astype(np.float64)
-            logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-HUGE, HUGE)
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            ids, counts = np.fromiter(self.counts, np.int64), np.fromiter(self.counts.values(), np.float32)
-            logits[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-        if len(self.output) < sampling.min_tokens:
-            logits[sampling.stop_ids] = -2 * HUGE
-        return logits
+def draw(logits: Floats, sampling: Sampling, *place: int) -> tuple[int, float]:
+    """A token, and the chance that it had. `place` tells this draw from the choice's others."""
+    if is_greedy(sampling):
+        return int(logits.argmax()), 1.0
+    ids, weights = candidates(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    totals = weights.cumsum(dtype=np.float64)
+    index = totals.searchsorted(uniform(sampling.seed, sampling.choice, *place) * totals[-1], side="right")
+    return int(ids[index]), float(weights[index] / totals[-1])
 
 
 def candidates(
@@ -98,11 +61,16 @@ def uniform(*key: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def score(logits: Floats, token: int, top: int) -> Score:
+def log_total(logits: Floats) -> float:
+    """What turns a logit into a logprob."""
     peak = logits.max()
-    log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+
+
+def score(logits: Floats, token: int, top: int) -> Score:
+    total = log_total(logits)
     best: list[int] = []
     if top:
         ids = best_ids(logits, min(top, len(logits)))
         best = ids[np.argsort(-logits[ids], kind="stable")[:top]].tolist()
-    return Score(float(logits[token]) - log_total, [(other, float(logits[other]) - log_total) for other in best])
+    return Score(float(logits[token]) - total, [(other, float(logits[other]) - total) for other in best])

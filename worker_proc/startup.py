@@ -13,7 +13,7 @@ from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import ModelInfo, Row
 from vsgl.protocol.resources import free_memory, usable_cores
 from vsgl.qwen3.batch import Batch
-from vsgl.qwen3.config import read_config
+from vsgl.qwen3.config import read_config, read_diffusion
 from vsgl.qwen3.kernels import Kernels
 from vsgl.qwen3.kernels.reference import TorchKernels
 from vsgl.qwen3.loader import Loader
@@ -30,6 +30,7 @@ def load(
 ) -> tuple[Decoder, ModelInfo]:
     """`meeting` is a folder in which the ranks find each other. `pages` is an earlier pool's size, to keep."""
     shape = read_config(checkpoint)
+    diffusion = read_diffusion(checkpoint, shape)
     context_length = config.context_length or shape.context_length
     if context_length > shape.context_length:
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {shape.context_length:,}")
@@ -38,13 +39,13 @@ def load(
     threads = max(1, min(config.threads or usable_cores(), torch.multiprocessing.cpu_count()) // config.ranks)
     kernels = make_kernels(backend, device, config.dtype, shape.dtype, threads)
     group = join_group(rank, config.ranks, meeting, device, config.collectives)
-    loader = Loader(shape, Weights(checkpoint), kernels, group, config)
+    loader = Loader(shape, Weights(checkpoint, shape.family.tensor_names), kernels, group, config)
     model = loader.decoder(progress=rank == 0 and sys.stderr.isatty())
     time_one_token(model)  # So that no request waits for the compiler.
     token_seconds = time_one_token(model)
     pages = pages or count_pages(config, model, group, context_length)
     sizes = shape.vocab_size, context_length, pages, shape.num_experts
-    return model, ModelInfo(device.type, backend, threads, *sizes, token_seconds)
+    return model, ModelInfo(device.type, backend, threads, *sizes, token_seconds, diffusion)
 
 
 def time_one_token(model: Decoder) -> float:

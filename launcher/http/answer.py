@@ -29,8 +29,8 @@ class Format(Protocol):
     @property
     def prompts(self) -> Sequence[Prompt]: ...
 
-    def choice(self, index: int, first: RequestOutput, piece: CompletionOutput) -> Object:
-        """A whole choice, or a stream's next piece of one. `first` is the delta that carries its prompt."""
+    def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[Object]:
+        """A whole choice, or a stream's next pieces of one. `first` is the delta that carries its prompt."""
 
 
 class Writer:
@@ -41,19 +41,20 @@ class Writer:
         name = f"{shape.id_prefix}-{uuid.uuid4().hex}"
         self.header = {"id": name, "object": shape.object, "created": int(time.time()), "model": model}
         self.firsts: dict[int, RequestOutput] = {}
+        self.passes: dict[int, int] = {}
         self.generated = 0
 
     def choices(self, deltas: Deltas) -> list[Object]:
-        """One for each choice that the deltas have anything of."""
         streams: dict[int, list[RequestOutput]] = {}
         for prompt, delta in deltas:
             streams.setdefault(prompt, []).append(delta)
         choices = []
         for prompt in sorted(streams):
             first = self.firsts.setdefault(prompt, streams[prompt][0])
+            self.passes[prompt] = streams[prompt][-1].metrics.denoise_passes
             for piece in join(streams[prompt]).outputs:
                 self.generated += len(piece.token_ids)
-                choices.append(self.shape.choice(prompt * self.shape.params.n + piece.index, first, piece))
+                choices += self.shape.choices(prompt * self.shape.params.n + piece.index, first, piece)
         return choices
 
     def usage(self) -> Object:
@@ -63,6 +64,7 @@ class Writer:
             "completion_tokens": self.generated,
             "total_tokens": prompt_tokens + self.generated,
             "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in self.firsts.values())},
+            **({"denoise_passes": passes} if (passes := sum(self.passes.values())) else {}),
         }
 
     def events(self, deltas: Deltas) -> str:

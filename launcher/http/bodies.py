@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, StrictInt
 
 from vsgl.protocol.chat import Chat, Object, Objects
 from vsgl.protocol.checked import Checked, brief
@@ -38,9 +38,16 @@ class ChatBody(GenerateBody):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    functions: Any = None
 
     def chat(self) -> Chat:
-        return Chat(self.messages, self.chat_template_kwargs, self.tools, self.tool_choice, self.parallel_tool_calls)
+        if self.functions:
+            raise InvalidRequestError("functions is OpenAI's older form; use tools")
+        options = {"add_generation_prompt": self.add_generation_prompt and not self.continue_final_message}
+        options |= {"continue_final_message": self.continue_final_message, **self.chat_template_kwargs}
+        return Chat(self.messages, options, self.tools, self.tool_choice, self.parallel_tool_calls)
 
 
 class TokenizeBody(Body):
@@ -49,7 +56,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[Any]
+    tokens: list[StrictInt] = Field(fail_fast=True)
 
 
 def sampling_params(fields: Object, **defaults: Any) -> SamplingParams:

@@ -23,28 +23,34 @@ class ChatCompletion:
         self.functions = body.chat().functions()
         self.parsers: dict[int, tuple[ThinkingParser, ToolCallParser]] = {}
 
-    def choice(self, index: int, first: RequestOutput, piece: CompletionOutput) -> Object:
-        message: Object = {}
-        if index not in self.parsers:
-            thinking = ThinkingParser(opened=ends_with(first.prompt, THINK))
-            self.parsers[index] = thinking, ToolCallParser(self.functions, self.body.parallel_tool_calls)
-            message = {"role": "assistant", "content": ""}
+    def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[Object]:
+        opening = {"role": "assistant", "content": ""}
+        if is_new := index not in self.parsers:
+            tools = ToolCallParser(self.functions, self.body.parallel_tool_calls, self.params.json_schema is not None)
+            self.parsers[index] = ThinkingParser(opened=ends_with(first.prompt, THINK)), tools
         (thinking, tools), last = self.parsers[index], piece.finish_reason is not None
         thought, text = thinking.push(piece.text, last)
-        content, calls = tools.push(text, last) if self.functions else (text, [])
+        content, calls = tools.push(text, last)
+        message: Object = {}
         if thought or not self.body.stream:  # Clients know it by either name.
             message["reasoning_content"] = message["reasoning"] = thought or None
         if content or (calls and not self.body.stream):
             message["content"] = content or None
         if calls:
             message["tool_calls"] = [self._call(call) for call in calls]
-        return {
+        choice = {
             "index": index,
-            "delta" if self.body.stream else "message": message,
             "token_ids": piece.token_ids,
             "logprobs": None if piece.logprobs is None else chat_logprobs(piece.logprobs),
-            "finish_reason": "tool_calls" if tools.count and piece.finish_reason == "stop" else piece.finish_reason,
+            "finish_reason": "tool_calls"
+            if tools.has_called and piece.finish_reason == "stop"
+            else piece.finish_reason,
         }
+        if not self.body.stream:
+            return [choice | {"message": opening | message}]
+        # The role has a chunk of its own, since OpenAI's client counts the logprobs of a first chunk twice.
+        role = {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+        return [*[role] * is_new, choice | {"delta": message}]
 
     def _call(self, call: CallPiece) -> Object:
         place = {"index": call.index} if self.body.stream else {}

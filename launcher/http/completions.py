@@ -30,7 +30,7 @@ class Completion:
             )
         self.begun: dict[int, CompletionLogprobs] = {}
 
-    def choice(self, index: int, first: RequestOutput, piece: CompletionOutput) -> Object:
+    def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[Object]:
         choice: Object = {"index": index, "text": piece.text, "token_ids": piece.token_ids}
         echoed: list[Logprob] = []
         if index not in self.begun:
@@ -40,7 +40,7 @@ class Completion:
             if self.lists_prompt_logprobs:
                 choice["prompt_logprobs"] = first.prompt_logprobs
         choice["logprobs"] = None if piece.logprobs is None else self.begun[index].write(echoed, piece.logprobs)
-        return choice | {"finish_reason": piece.finish_reason}
+        return [choice | {"finish_reason": piece.finish_reason}]
 
 
 def _list_prompts(prompt: Any, choices: int, places: int) -> list[Any]:

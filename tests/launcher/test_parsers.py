@@ -53,6 +53,13 @@ def parse(pieces, opened=False, several=True):
         ),
         (call('{"arguments": {"a": "é"}, "name": "f"}'), ("", "", [("f", '{"a": "é"}')])),
         (call(r'{"name": "f", "arguments": "{\"a\": 1}"}'), ("", "", [("f", '{"a": 1}')])),
+        (call('{"name": "f", "parameters": {"a": 1}}'), ("", "", [("f", '{"a": 1}')])),
+        ('<tool_call>\n{"name": "f", "arguments": {}}\nDone.', ("", "Done.", [("f", "{}")])),
+        ("Use <tool_call> so: " + call('{"name": "f"}'), ("", "Use <tool_call> so:", [("f", "{}")])),
+        (
+            call('{"name": "f", "arguments": {"a": "5"in"}}') + call('{"name": "g"}'),
+            ("", "", [("f", '{"a": "5"in"}}'), ("g", "{}")]),
+        ),
         ("So " + call("no JSON") + " then", ("", "So " + call("no JSON") + " then", [])),
         ('<tool_call>\n{"name": "f", "argu', ("", '<tool_call>\n{"name": "f", "argu', [])),
         ('<tool_call>\n{"name": "f", "arguments": {"a": "cu', ("", "", [("f", '{"a": "cu')])),
@@ -66,6 +73,11 @@ def parse(pieces, opened=False, several=True):
 )
 def test_text_is_split_into_thought_content_and_calls(text, expected):
     assert parse([text]) == parse(list(text)) == expected
+
+
+def test_tags_in_a_json_answer_are_text():
+    text = json.dumps(["<tool_call><function=f></function></tool_call>"])
+    assert ToolCallParser(FUNCTIONS, True, or_json=True).push(text, True) == (text, [])
 
 
 def test_a_prompt_can_open_the_thought():

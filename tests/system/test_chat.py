@@ -21,7 +21,10 @@ class Weather(BaseModel):
     metric: bool
 
 
-TOOLS = [openai.pydantic_function_tool(Weather), {"type": "function", "function": {"name": "now"}}]
+TOOLS = [
+    openai.pydantic_function_tool(Weather),
+    {"type": "function", "function": {"name": "now", "parameters": {"properties": {}}}},
+]
 
 
 @pytest.fixture
@@ -81,7 +84,9 @@ def test_a_chat_is_the_python_clients_with_openai_shapes(chat, agent):
         pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert pieces[0].delta.role == "assistant" and pieces[-1].finish_reason == "length"
         assert "".join(piece.delta.content or "" for piece in pieces) == choice.message.content
-        assert [entry for piece in pieces for entry in piece.logprobs.content] == choice.logprobs.content
+        assert [entry for piece in pieces[1:] for entry in piece.logprobs.content] == choice.logprobs.content
+    with chat.stream(**ASK, **saying("abc"), n=2, logprobs=True) as stream:
+        assert [len(choice.logprobs.content) for choice in stream.get_final_completion().choices] == [4, 4]
 
 
 def test_the_bytes_of_tokens_join_to_the_text(chat):
@@ -126,6 +131,7 @@ def test_calls_are_found_whole_and_streamed(chat):
     assert whole_and_streamed(chat, **request) == (None, "Wait.", calls, "tool_calls")
     assert whole_and_streamed(chat, **request, parallel_tool_calls=False) == (None, "Wait.", calls[:1], "tool_calls")
     assert whole_and_streamed(chat, **request, tool_choice="none") == (None, text, [], "stop")
+    assert whole_and_streamed(chat, **request, stop=" true")[2:] == ([("Weather", calls[0][1][:-6])], "stop")
 
 
 def test_a_tool_round_trip_reaches_the_model_and_hits_the_cache(chat, agent):
@@ -188,6 +194,7 @@ def test_closing_a_stream_aborts_it(server, client):
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "messages[0].tool_calls"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"functions": [{"name": "f"}]}, "use tools"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
         ({"tools": TOOLS * 200}, "limit is 256"),

@@ -70,7 +70,9 @@ def test_tokenize_and_detokenize_are_the_tokenizers(server, hf_tokenizer):
         assert server.call("POST", "/detokenize", {"tokens": ids}) == (200, {"prompt": text})
     for route, bad in [("/tokenize", {}), ("/tokenize", {"prompt": "\ud83d"}), ("/detokenize", {"tokens": [ROWS]})]:
         assert server.call("POST", route, bad)[0] == 400
-    assert server.call("POST", "/detokenize", {"tokens": ["a"]})[0] == 400
+    assert "tokens.0" in server.call("POST", "/detokenize", {"tokens": ["a"]})[1]["error"]["message"]
+    begun = {"messages": [{"role": "assistant", "content": "hello"}], "continue_final_message": True}
+    assert server.call("POST", "/tokenize", begun)[1]["tokens"] == hf_tokenizer.encode("<|im_start|>assistant\nhello")
 
 
 def test_offsets_follow_the_text_past_partial_and_special_tokens(server):

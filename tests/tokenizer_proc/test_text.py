@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from support.checkpoints import QWEN_TOKENIZER, ROWS, copy_checkpoint, edit_json
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.protocol.calls import Chat, Generate
+from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import ModelInfo
 from vsgl.tokenizer_proc.detokenize import LONGEST_WINDOW, Detokenizer
 from vsgl.tokenizer_proc.intake import Intake
@@ -102,7 +103,7 @@ def test_a_model_with_no_template_says_so(sentencepiece):
 def test_what_is_unset_comes_from_the_generation_config(tiny, tmp_path):
     defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "max_new_tokens": 9, "do_sample": True}
     edit_json(copy_checkpoint(tiny, tmp_path) / "generation_config.json", **defaults)
-    sampling = Intake(tmp_path).prepare(Generate("", "hello", SamplingParams(top_k=0)), MODEL).sampling
+    sampling = Intake(tmp_path, EngineConfig()).prepare(Generate("", "hello", SamplingParams(top_k=0)), MODEL).sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.max_tokens) == (0.6, 0, 0.95, 9)
     edit_json(tmp_path / "generation_config.json", do_sample=False)
-    assert Intake(tmp_path).prepare(Generate("", "hello"), MODEL).sampling.temperature == 0
+    assert Intake(tmp_path, EngineConfig()).prepare(Generate("", "hello"), MODEL).sampling.temperature == 0

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vsgl.protocol.messages import Sampling, Submit
-from vsgl.worker_proc.sampler import Sampler, candidates, score
+from vsgl.worker_proc.decode import Continuer
+from vsgl.worker_proc.sampler import candidates, score
 
 
 def sampler(size, prompt=(0,), output=(), **sampling):
-    return Sampler(Submit(0, list(prompt), Sampling(10**6, size, **sampling), list(output)))
+    return Continuer(Submit(0, list(prompt), Sampling(10**6, size, **sampling), list(output)))
 
 
 def random_logits(seed, size=500, spread=3):
