@@ -39,6 +39,9 @@ class EngineConfig(Checked):
     backend: Literal["auto", "torch", "cpu"] = Field(
         default="auto", description="the kernels; auto picks cpu on a CPU and torch elsewhere"
     )
+    quantization: Literal["int8", "int4"] | None = Field(
+        default=None, description="int8 or int4: round the weights to that many bits as they load"
+    )
     threads: int | None = Field(
         default=None, ge=1, description="compute threads in all (default: the cores that affinity and quota allow)"
     )

@@ -13,7 +13,8 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 1024
-NO_LIMIT = 2**63 - 1  # As `max_tokens`, which is always cut to what fits.
+MAX_BLOCK_LENGTH = 1024
+NO_LIMIT = 2**63 - 1  # As `max_tokens`, for as many as fit, whatever `generation_config.json` says.
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # What msgpack can carry.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -43,7 +44,7 @@ class SamplingParams(Checked):
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     # For diffusion models.
-    block_length: int | None = Field(default=None, ge=1, lt=2**31)
+    block_length: int | None = Field(default=None, ge=1, le=MAX_BLOCK_LENGTH)
     steps_per_block: int | None = Field(default=None, ge=1, lt=2**31)
     confidence_threshold: float | None = Field(default=None, ge=0, le=1)
 

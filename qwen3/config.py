@@ -46,6 +46,7 @@ class ModelConfig(BaseModel):
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] = []
 
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None  # Of FP8 weights.
     block_size: PositiveInt | None = None
     mask_token_id: NonNegativeInt | None = None
 
@@ -101,9 +102,9 @@ def _normalize(raw: dict[str, Any]) -> dict[str, Any]:
     raw = {key: value for key, value in raw.items() if value is not None}
     if (family := FAMILIES.get(raw["model_type"])) is None:
         raise ValueError(f"model_type {raw['model_type']!r} is not supported; vsgl runs {', '.join(FAMILIES)}")
-    if "quantization_config" in raw:
-        method = raw["quantization_config"].get("quant_method")
-        raise ValueError(f"quant_method {method!r} is not supported; use the unquantised checkpoint")
+    quantization = raw.get("quantization_config", {"quant_method": "fp8"})
+    if (method := quantization.get("quant_method")) != "fp8":
+        raise ValueError(f"quant_method {method!r} is not supported; use the unquantised or the FP8 checkpoint")
     for key, value in family.fixed.items():
         if raw.get(key, value) != value:
             raise ValueError(f"{key} {raw[key]!r} is not supported; it must be {value!r}")
@@ -122,5 +123,6 @@ def _normalize(raw: dict[str, Any]) -> dict[str, Any]:
         "head_dim": family.head_dim or raw["hidden_size"] // max(1, heads),
         **raw,
         "family": family,
+        "weight_block_size": quantization.get("weight_block_size"),
         "rope": {key: value for key, value in rope.items() if value is not None},
     }

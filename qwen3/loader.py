@@ -75,7 +75,7 @@ class Loader:
         team_size = self.group.size // settings.ep
         team, member = divmod(self.group.rank, team_size)
         ids, own = range(team, count, settings.ep), share(width, member, team_size)
-        if f"{name}.experts.gate_up_proj" in self.weights.files:  # All the experts in two tensors.
+        if f"{name}.experts.gate_up_proj" in self.weights.stored:  # All the experts in two tensors.
             read, halves = self.weights.read, (own, range(width + own.start, width + own.stop))
             gate_ups = (
                 torch.cat(
@@ -95,7 +95,8 @@ class Loader:
             self.kernels.matrices(downs, (len(ids), hidden, len(own))),
         )
         top_k, capacity = config.num_experts_per_tok, settings.expert_capacity_factor
-        router = Router(self.kernels.matrix(gate), top_k, config.norm_topk_prob, capacity, self.tally)
+        # The router is small, and an error in it would send a token to other experts.
+        router = Router(self.kernels.matrix(gate, exact=True), top_k, config.norm_topk_prob, capacity, self.tally)
         return DISPATCHES[settings.ep_dispatch](router, experts, self.group)
 
     def gate_up(self, name: str, width: int, own: range) -> Tensor:

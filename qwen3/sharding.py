@@ -15,7 +15,7 @@ from torch import Tensor
 from vsgl.qwen3.batch import Indices
 from vsgl.qwen3.kernels import Matrix
 
-UNIT = 16  # A shard is whole panels of the kernels, but for the last.
+UNIT = 32  # A shard is whole panels and quantisation groups, but for the last.
 
 
 class Group(Protocol):

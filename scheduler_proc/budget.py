@@ -15,7 +15,8 @@ class TokenBudget:
     def prefill(self, rows: list[int]) -> int:
         """What is left for prefill after rows of these lengths, which cannot be split."""
         decoding = sum(rows)
-        if decoding - len(rows) >= self.ceiling:  # Denoising passes are long, and must not add up without bound.
+        # Denoising passes are long, and must not add up without bound. But one alone keeps nobody out.
+        if decoding - max(rows, default=0) - len(rows) >= max(self.tokens, self.floor):
             return 0
         tokens = max(self.tokens - decoding, self.floor)
         return tokens if self.memory_limit is None else min(tokens, self.memory_limit - decoding)

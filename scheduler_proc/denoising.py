@@ -26,7 +26,9 @@ class DenoisingRequest(Request):
 
     @property
     def decoding(self) -> int:
-        """A block's first pass also stores the final KV of the block before it."""
+        """A block's first pass is the longest: the whole canvas, or also the block before it, for its final KV."""
+        if self.plan.full_attention:
+            return self.end
         return self.pending if self.pending <= 2 * self.block else 0
 
     @property

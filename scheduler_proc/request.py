@@ -26,7 +26,7 @@ class Request:
 
     @property
     def decoding(self) -> int:
-        """The length of its next row if it is past its prefill, and otherwise 0."""
+        """What to reserve for its row if it is past its prefill, and otherwise 0."""
         return int(self.pending == 1)
 
     @property
@@ -47,8 +47,8 @@ class Request:
 
     def chunk(self, budget: int) -> int:
         """How many tokens to run next, to a block's edge. Even with no budget there are some, so that it has a row."""
-        if decoding := self.decoding:
-            return decoding
+        if self.decoding:
+            return self.pending
         end = self.computed + min(self.pending, budget, self.submit.chunk or budget)
         return max(end // self.block, self.computed // self.block + 1) * self.block - self.computed
 

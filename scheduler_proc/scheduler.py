@@ -92,7 +92,7 @@ class Scheduler:
                 self._preempt(self.running[-1])  # The newest, which may be this one. So the oldest always ends.
                 preempted = True
                 continue
-            budget -= count - request.decoding
+            budget -= 0 if request.decoding else count
             rows.append(self._row(request, count))
 
         joined: list[Submit] = []

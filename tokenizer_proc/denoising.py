@@ -59,5 +59,5 @@ def with_denoising(
             f"the canvas needs {prompt + needed:,} tokens, {prompt:,} for the prompt and the rest in whole blocks, "
             f"but the context and the KV cache hold {prompt + room:,}; lower max_tokens or block_length"
         )
-    most = CANVAS_TOKENS if full and not asked else sampling.max_tokens
+    most = max(CANVAS_TOKENS, sampling.min_tokens) if full and not asked else sampling.max_tokens
     return replace(sampling, max_tokens=min(most, fits), denoising=plan)

@@ -3,6 +3,8 @@
 import math
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,6 +25,7 @@ from vsgl.qwen3.weights import Weights
 from vsgl.worker_proc.collectives import join_group
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BITS = {"int8": 8, "int4": 4}
 
 
 def load(
@@ -37,9 +40,11 @@ def load(
     device = choose_device(config, rank)
     backend = config.backend if config.backend != "auto" else "cpu" if device.type == "cpu" else "torch"
     threads = max(1, min(config.threads or usable_cores(), torch.multiprocessing.cpu_count()) // config.ranks)
-    kernels = make_kernels(backend, device, config.dtype, shape.dtype, threads)
+    kernels = make_kernels(backend, device, config, shape.dtype, threads)
     group = join_group(rank, config.ranks, meeting, device, config.collectives)
-    loader = Loader(shape, Weights(checkpoint, shape.family.tensor_names), kernels, group, config)
+    loader = Loader(
+        shape, Weights(checkpoint, shape.family.tensor_names, shape.weight_block_size), kernels, group, config
+    )
     model = loader.decoder(progress=rank == 0 and sys.stderr.isatty())
     time_one_token(model)  # So that no request waits for the compiler.
     token_seconds = time_one_token(model)
@@ -75,19 +80,25 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
     return torch.device("cuda", rank)
 
 
-def make_kernels(backend: str, device: torch.device, dtype: str, stored_dtype: str, threads: int) -> Kernels:
-    asked = DTYPES.get(dtype)
+def make_kernels(backend: str, device: torch.device, config: EngineConfig, stored_dtype: str, threads: int) -> Kernels:
+    asked, bits = DTYPES.get(config.dtype), BITS.get(config.quantization or "")
     if backend == "cpu":
         from vsgl.qwen3.kernels.cpu import CpuKernels  # Only here, since numba is slow to import.
 
         if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
-            return CpuKernels(threads, None, torch.float32)
-        return CpuKernels(threads, asked, torch.float16)
+            return CpuKernels(threads, None, torch.float32, bits)
+        return CpuKernels(threads, asked, torch.float16, bits)
     torch.set_num_threads(threads)
     if asked is None and device.type == "cpu":
-        return TorchKernels(device, torch.float32, torch.float16)
-    chosen = asked or DTYPES.get(stored_dtype, torch.float32)
-    return TorchKernels(device, chosen, chosen)
+        kernels = TorchKernels(device, torch.float32, torch.float16)
+    else:
+        chosen = asked or DTYPES.get(stored_dtype, torch.float32)
+        kernels = TorchKernels(device, chosen, chosen)
+    if not bits:
+        return kernels
+    from vsgl.qwen3.kernels.cpu.linear import rounded
+
+    return replace(kernels, rounded=partial(rounded, bits=bits))
 
 
 def count_pages(config: EngineConfig, model: Decoder, group: Group, context_length: int) -> int:

@@ -55,7 +55,8 @@ class Kernels(Protocol):
     @property
     def kv_dtype(self) -> torch.dtype: ...
 
-    def matrix(self, weight: Tensor) -> Matrix: ...
+    def matrix(self, weight: Tensor, exact: bool = False) -> Matrix:
+        """An `exact` one is never quantised."""
 
     def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> Matrices:
         """Takes the weights one at a time. `shape` is (count, outputs, inputs), any of which may be zero."""

@@ -1,6 +1,6 @@
 """The `torch` backend: each kernel in plain PyTorch, on any device. The other backends are tested against it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -78,14 +78,15 @@ class TorchKernels:
     device: torch.device
     dtype: torch.dtype  # Of weights and activations.
     kv_dtype: torch.dtype
+    rounded: Callable[[Tensor], Tensor] = lambda weight: weight  # Quantised weights are held widened.
 
-    def matrix(self, weight: Tensor) -> TorchMatrix:
-        return TorchMatrix(weight.to(self.device, self.dtype, copy=True))
+    def matrix(self, weight: Tensor, exact: bool = False) -> TorchMatrix:
+        return TorchMatrix((weight if exact else self.rounded(weight)).to(self.device, self.dtype, copy=True))
 
     def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> TorchMatrices:
         stack = torch.empty(shape, dtype=self.dtype, device=self.device)
         for index, weight in enumerate(weights):
-            stack[index] = weight
+            stack[index] = self.rounded(weight)
         return TorchMatrices(stack)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> TorchKVCache:

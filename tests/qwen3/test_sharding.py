@@ -11,8 +11,8 @@ from vsgl.qwen3.sharding import head_share, share
 def test_shares_cover_everything_once_in_whole_panels(total, parts):
     shares = [share(total, part, parts) for part in range(parts)]
     assert [index for own in shares for index in own] == list(range(total))
-    assert all(own.start % 16 == 0 for own in shares if own)
-    assert max(map(len, shares)) < total / parts + 16
+    assert all(own.start % 32 == 0 for own in shares if own)
+    assert max(map(len, shares)) < total / parts + 32
 
 
 @pytest.mark.parametrize(("query", "kv"), [(9, 3), (16, 8), (32, 4), (40, 8), (7, 7), (5, 1)])

@@ -11,6 +11,7 @@ class Choice:
     prompt_logprobs: list = field(default_factory=list)
     running: bool = False
     crashes: int = 0
+    passes: int = 0
 
 
 class Core:

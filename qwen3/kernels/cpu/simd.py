@@ -38,7 +38,7 @@ def as_array(tensor: torch.Tensor) -> Array:
     return tensor.view(stand_ins.get(tensor.dtype, tensor.dtype)).numpy()
 
 
-def _emits(signature: Any, emit: Emit) -> Any:
+def emits(signature: Any, emit: Emit) -> Any:
     """An intrinsic's answer to numba. `emit` gets each array as a pointer to its first element."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -52,7 +52,7 @@ def _emits(signature: Any, emit: Emit) -> Any:
     return signature, generate
 
 
-def _pointer(builder: Any, data: Any, index: Any, kind: Any) -> Any:
+def pointer(builder: Any, data: Any, index: Any, kind: Any) -> Any:
     return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
 
 
@@ -61,17 +61,21 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _ints(*values: int) -> Any:
+def ints(*values: int) -> Any:
     return ir.Constant(ir.VectorType(I32, len(values)), values)
 
 
-def _splat(builder: Any, value: Any) -> Any:
+def emit_splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, I32(0))
-    return builder.shuffle_vector(first, first, _ints(*[0] * LANES))
+    return builder.shuffle_vector(first, first, ints(*[0] * LANES))
 
 
-def _fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+def emit_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
     return _call(builder, f"llvm.fma.v{LANES}f32", FLOATS, x, y, z)
+
+
+def emit_prefetch(builder: Any, data: Any, at: Any) -> None:
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, data, at, ir.IntType(8)), I32(0), I32(3), I32(1))
 
 
 # Memory
@@ -82,32 +86,32 @@ def load(_: Any, array: Any, index: Any) -> Any:
     """16 elements, widened to fp32."""
 
     def fp32(builder: Any, data: Any, at: Any) -> Any:
-        return builder.load(_pointer(builder, data, at, FLOATS), align=4)
+        return builder.load(pointer(builder, data, at, FLOATS), align=4)
 
     def fp16(builder: Any, data: Any, at: Any) -> Any:
-        return builder.fpext(builder.load(_pointer(builder, data, at, HALVES), align=2), FLOATS)
+        return builder.fpext(builder.load(pointer(builder, data, at, HALVES), align=2), FLOATS)
 
     def bf16(builder: Any, data: Any, at: Any) -> Any:
         # Packed so that word j holds lanes j and j + 8: widening is then one shift and one mask.
-        words = builder.load(_pointer(builder, data, at, ir.VectorType(I32, 8)), align=2)
-        low, high = builder.shl(words, _ints(*[16] * 8)), builder.and_(words, _ints(*[-65536] * 8))
-        return builder.bitcast(builder.shuffle_vector(low, high, _ints(*range(LANES))), FLOATS)
+        words = builder.load(pointer(builder, data, at, ir.VectorType(I32, 8)), align=2)
+        low, high = builder.shl(words, ints(*[16] * 8)), builder.and_(words, ints(*[-65536] * 8))
+        return builder.bitcast(builder.shuffle_vector(low, high, ints(*range(LANES))), FLOATS)
 
-    return _emits(vector(array, types.intp), {types.float32: fp32, types.int16: fp16, types.uint16: bf16}[array.dtype])
+    return emits(vector(array, types.intp), {types.float32: fp32, types.int16: fp16, types.uint16: bf16}[array.dtype])
 
 
 @intrinsic
 def broadcast(_: Any, array: Any, index: Any) -> Any:
     """One fp32 element in every lane."""
-    return _emits(vector(array, types.intp), lambda b, data, at: _splat(b, b.load(b.gep(data, [at]))))
+    return emits(vector(array, types.intp), lambda b, data, at: emit_splat(b, b.load(b.gep(data, [at]))))
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(builder: Any, data: Any, at: Any, x: Any) -> None:
-        builder.store(x, _pointer(builder, data, at, FLOATS), align=4)
+        builder.store(x, pointer(builder, data, at, FLOATS), align=4)
 
-    return _emits(types.void(array, types.intp, vector), emit)
+    return emits(types.void(array, types.intp, vector), emit)
 
 
 @intrinsic
@@ -119,20 +123,15 @@ def store_one(_: Any, array: Any, index: Any, value: Any) -> Any:
             for comparison, limit in ((">", F32(65504)), ("<", F32(-65504))):
                 x = builder.select(builder.fcmp_ordered(comparison, x, limit), limit, x)
             x = builder.fptrunc(x, F16)
-        builder.store(x, _pointer(builder, data, at, x.type))
+        builder.store(x, pointer(builder, data, at, x.type))
 
-    return _emits(types.void(array, types.intp, types.float32), emit)
+    return emits(types.void(array, types.intp, types.float32), emit)
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for a cache line. Any index is safe."""
-
-    def emit(builder: Any, data: Any, at: Any) -> None:
-        line = _pointer(builder, data, at, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
-
-    return _emits(types.void(array, types.intp), emit)
+    return emits(types.void(array, types.intp), emit_prefetch)
 
 
 @intrinsic
@@ -142,7 +141,7 @@ def increment(_: Any, array: Any, index: Any) -> Any:
     def emit(builder: Any, data: Any, at: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(data, [at]), ir.IntType(64)(1), "monotonic")
 
-    return _emits(types.int64(array, types.intp), emit)
+    return emits(types.int64(array, types.intp), emit)
 
 
 # Arithmetic, lane by lane
@@ -161,29 +160,37 @@ _define_operator(operator.truediv, "fdiv")
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return _emits(vector(types.float32), _splat)
+    return emits(vector(types.float32), emit_splat)
 
 
 @intrinsic
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
-    return _emits(vector(vector, vector, vector), _fma)
+    return emits(vector(vector, vector, vector), emit_fma)
 
 
 @intrinsic
 def at_least(_: Any, x: Any, floor: Any) -> Any:
     """The larger of the two. A NaN in x stays."""
-    return _emits(vector(vector, vector), lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
+    return emits(vector(vector, vector), lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
 
 
 @intrinsic
 def at_most(_: Any, x: Any, ceiling: Any) -> Any:
-    return _emits(vector(vector, vector), lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), y, x))
+    return emits(vector(vector, vector), lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), y, x))
+
+
+@intrinsic
+def if_greater(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", x, y), then, otherwise)
+
+    return emits(vector(vector, vector, vector, vector), emit)
 
 
 @intrinsic
 def as_exponent(_: Any, x: Any) -> Any:
     """The floats whose exponent fields are the low bits of x."""
-    return _emits(vector(vector), lambda b, x: b.bitcast(b.shl(b.bitcast(x, INTS), _ints(*[23] * LANES)), FLOATS))
+    return emits(vector(vector), lambda b, x: b.bitcast(b.shl(b.bitcast(x, INTS), ints(*[23] * LANES)), FLOATS))
 
 
 @intrinsic
@@ -191,14 +198,14 @@ def first_lanes(_: Any, x: Any, count: Any, rest: Any) -> Any:
     """The first `count` lanes of x, and the others from `rest`."""
 
     def emit(builder: Any, x: Any, count: Any, rest: Any) -> Any:
-        return builder.select(builder.icmp_signed("<", _ints(*range(LANES)), _splat(builder, count)), x, rest)
+        return builder.select(builder.icmp_signed("<", ints(*range(LANES)), emit_splat(builder, count)), x, rest)
 
-    return _emits(vector(vector, types.int32, vector), emit)
+    return emits(vector(vector, types.int32, vector), emit)
 
 
 @intrinsic
 def lane(_: Any, x: Any, index: Any) -> Any:
-    return _emits(types.float32(vector, types.intp), lambda builder, x, index: builder.extract_element(x, index))
+    return emits(types.float32(vector, types.intp), lambda builder, x, index: builder.extract_element(x, index))
 
 
 @intrinsic
@@ -207,36 +214,36 @@ def lane_sum(_: Any, x: Any) -> Any:
 
     def emit(builder: Any, x: Any) -> Any:
         while half := x.type.count // 2:
-            x = builder.fadd(*(builder.shuffle_vector(x, x, _ints(*range(at, at + half))) for at in (0, half)))
+            x = builder.fadd(*(builder.shuffle_vector(x, x, ints(*range(at, at + half))) for at in (0, half)))
         return builder.extract_element(x, I32(0))
 
-    return _emits(types.float32(vector), emit)
+    return emits(types.float32(vector), emit)
 
 
 # A tuple of vectors, one for each row of a tile. The loops here run at compile time, so the tuple stays in registers.
 
 
-def _row_pointers(builder: Any, data: Any, at: Any, stride: Any, count: int, kind: Any) -> list[Any]:
+def row_pointers(builder: Any, data: Any, at: Any, stride: Any, count: int, kind: Any) -> list[Any]:
     rows = (builder.gep(data, [builder.mul(stride, stride.type(row))]) for row in range(count))
-    return [_pointer(builder, row, at, kind) for row in rows]
+    return [pointer(builder, row, at, kind) for row in rows]
 
 
 @intrinsic
 def load_rows(_: Any, like: Any, array: Any, index: Any, stride: Any) -> Any:
     def emit(builder: Any, _: Any, *place: Any) -> Any:
-        rows = _row_pointers(builder, place[0], place[1], place[2], like.count, FLOATS)
+        rows = row_pointers(builder, place[0], place[1], place[2], like.count, FLOATS)
         return cgutils.pack_array(builder, [builder.load(row, align=4) for row in rows])
 
-    return _emits(like(like, array, types.intp, types.intp), emit)
+    return emits(like(like, array, types.intp, types.intp), emit)
 
 
 @intrinsic
 def store_rows(_: Any, sums: Any, array: Any, index: Any, stride: Any) -> Any:
     def emit(builder: Any, values: Any, data: Any, at: Any, stride: Any) -> None:
-        for number, row in enumerate(_row_pointers(builder, data, at, stride, sums.count, FLOATS)):
+        for number, row in enumerate(row_pointers(builder, data, at, stride, sums.count, FLOATS)):
             builder.store(builder.extract_value(values, number), row, align=4)
 
-    return _emits(types.void(sums, array, types.intp, types.intp), emit)
+    return emits(types.void(sums, array, types.intp, types.intp), emit)
 
 
 @intrinsic
@@ -244,9 +251,11 @@ def fma_rows(_: Any, sums: Any, array: Any, index: Any, stride: Any, weights: An
     """sums[row] + array[index + row * stride] * weights"""
 
     def emit(builder: Any, values: Any, data: Any, at: Any, stride: Any, w: Any) -> Any:
-        rows = _row_pointers(builder, data, at, stride, sums.count, F32)
+        rows = row_pointers(builder, data, at, stride, sums.count, F32)
         old = cgutils.unpack_tuple(builder, values)
-        new = [_fma(builder, _splat(builder, builder.load(row)), w, z) for row, z in zip(rows, old, strict=True)]
+        new = [
+            emit_fma(builder, emit_splat(builder, builder.load(row)), w, z) for row, z in zip(rows, old, strict=True)
+        ]
         return cgutils.pack_array(builder, new)
 
-    return _emits(sums(sums, array, types.intp, types.intp, vector), emit)
+    return emits(sums(sums, array, types.intp, types.intp, vector), emit)

@@ -8,8 +8,10 @@ import numpy as np
 
 from vsgl.qwen3.kernels.cpu.jit import Array, allocating, inlined
 from vsgl.qwen3.kernels.cpu.simd import increment
+from vsgl.qwen3.kernels.cpu.tile import WIDE_PANELS
 
 RUN_STRIDE = 16  # A run is (next, end), on a cache line of its own.
+BLOCK_BYTES = 256 * 1024  # A block of input rows stays in the L2 cache while the panels stream past it.
 
 
 @allocating
@@ -31,3 +33,30 @@ def take(runs: Array, thread: int) -> int:
             if task < runs[run, 1]:
                 return task
     return -1
+
+
+@allocating
+def deal_products(counts: Array, row_bytes: int, tile_rows: int, panels: int, threads: int) -> tuple[Array, Array]:
+    """Cut each matrix's rows into even blocks of (matrix, first row, rows). A task is a block times a few panels."""
+    most, total = max(4, BLOCK_BYTES // max(1, row_bytes) // tile_rows) * tile_rows, 0
+    for count in counts:
+        total += (count + most - 1) // most
+    blocks, block, row = np.empty((total, 3), np.int64), 0, 0
+    for matrix in range(len(counts)):
+        left = counts[matrix]
+        for parts in range((left + most - 1) // most, 0, -1):
+            rows = min(left, (left + parts * tile_rows - 1) // (parts * tile_rows) * tile_rows)
+            blocks[block, 0], blocks[block, 1], blocks[block, 2] = matrix, row, rows
+            block, row, left = block + 1, row + rows, left - rows
+    return blocks, deal(total * ((panels + WIDE_PANELS - 1) // WIDE_PANELS), threads)
+
+
+@inlined
+def take_product(blocks: Array, runs: Array, thread: int, panels: int) -> tuple[int, int, int, int, int]:
+    """(matrix, first row, rows, first panel, panels), with no rows when no task is left."""
+    task = take(runs, thread)
+    if task < 0:
+        return 0, 0, 0, 0, 0
+    block, part = divmod(task, (panels + WIDE_PANELS - 1) // WIDE_PANELS)
+    first = part * WIDE_PANELS
+    return blocks[block, 0], blocks[block, 1], blocks[block, 2], first, min(WIDE_PANELS, panels - first)

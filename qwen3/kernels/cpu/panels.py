@@ -1,0 +1,90 @@
+"""Linear layers over 16- or 32-bit weights, packed in panels of [inputs, 16 outputs]."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numba import intp, prange
+from torch import Tensor
+
+from vsgl.qwen3.batch import Indices
+from vsgl.qwen3.kernels.cpu.jit import Array, kernel, parallel_kernel, routine
+from vsgl.qwen3.kernels.cpu.simd import LANES, as_array, lane, load
+from vsgl.qwen3.kernels.cpu.tasks import deal_products, take_product
+from vsgl.qwen3.kernels.cpu.tile import TILE_ROWS, WIDE_PANELS, multiply
+
+AHEAD = 1024  # Weights to prefetch ahead, over all streams: memory's latency, at its bandwidth.
+CACHE_LINE = 64
+IN_ORDER = np.arange(LANES)
+INTERLEAVED = IN_ORDER % 8 * 2 + IN_ORDER // 8  # Where each output goes in bf16, as `simd.load` expects.
+
+
+class FloatPanels:
+    def __init__(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> None:
+        count, outputs, inputs = shape
+        packed_shape = (count, math.ceil(outputs / LANES), inputs, LANES)
+        self.panels: Array = np.empty((0, *packed_shape[1:]), np.uint16)
+        for index, weight in enumerate(weights):
+            if not index:
+                self.panels, dtype = aligned(packed_shape, as_array(weight).dtype), weight.dtype
+            pack(weight.to(dtype), self.panels[index])
+
+    def multiply(self, x: Array, counts: Indices, y: Array, threads: int) -> None:
+        _linear(x, counts, self.panels, y, threads)
+
+    def unpack(self, ids: Indices, y: Array) -> None:
+        _unpack_rows(self.panels, ids, y)
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    """Zeros."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)  # numpy asks for huge pages, and torch does not.
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
+def pack(weight: Tensor, panels: Array | None = None) -> Array:
+    """[outputs, inputs] -> [panels, inputs, 16 outputs], which must be zeros if it is given."""
+    source = as_array(weight.contiguous())
+    if panels is None:
+        panels = np.zeros((math.ceil(len(source) / LANES), source.shape[1], LANES), source.dtype)
+    _transpose(source, INTERLEAVED if weight.dtype == torch.bfloat16 else IN_ORDER, panels)
+    return panels
+
+
+@kernel
+def _transpose(weight: Array, places: Array, panels: Array) -> None:
+    for output in range(len(weight)):
+        row, column = weight[output], panels[output // LANES, :, places[output % LANES]]
+        for k in range(len(row)):
+            column[k] = row[k]
+
+
+@parallel_kernel
+def _linear(x: Array, counts: Array, panels: Array, y: Array, threads: int) -> None:
+    products, runs = deal_products(counts, 4 * x.shape[1], TILE_ROWS, panels.shape[1], threads)
+    for thread in prange(threads):
+        _run_tasks(x, panels, y, products, runs, intp(thread))
+
+
+@routine
+def _run_tasks(x: Array, panels: Array, y: Array, products: Array, runs: Array, thread: int) -> None:
+    (_, count, depth, _), width = panels.shape, y.shape[1]
+    while True:
+        matrix, first, rows, panel, taken = take_product(products, runs, thread, count)
+        if not rows:
+            return
+        weights = (panels, (matrix * count + panel) * depth * LANES, depth * LANES)
+        outputs = (y, first * width + panel * LANES, width)
+        ahead = AHEAD // WIDE_PANELS if rows == 1 else AHEAD
+        multiply(rows, depth, taken, (x, first * depth, depth), weights, outputs, False, ahead)
+
+
+@kernel
+def _unpack_rows(panels: Array, ids: Array, y: Array) -> None:
+    depth = y.shape[1]
+    for row in range(len(ids)):
+        panel, column = divmod(ids[row], LANES)
+        for k in range(depth):
+            y[row, k] = lane(load(panels, (panel * depth + k) * LANES), column)

@@ -1,0 +1,31 @@
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.messages import Denoising, Progress, Sampling, StepResult, Submit
+from vsgl.scheduler_proc.scheduler import Scheduler
+
+MASK = 9
+
+
+def with_canvases(count, length, **settings):
+    scheduler = Scheduler(EngineConfig(disable_radix_cache=True, **settings), pages=1000)
+    plan = Denoising(MASK, True, origin=length - 8, block_length=8, steps_per_block=8, threshold=2, prefix_cache=True)
+    for index in range(count):
+        scheduler.receive(Submit(index, [1] * (length - 8), Sampling(8, 10, denoising=plan)))
+    return scheduler
+
+
+def test_passes_stop_adding_up_at_the_budget_but_one_long_pass_keeps_nobody_out():
+    scheduler = with_canvases(9, 300, chunked_prefill_size=100, step_target_ms=0)
+    for _ in range(9):
+        step = scheduler.plan()
+        scheduler.commit(step, StepResult([Progress(row.id, [MASK] * 8) for row in step.rows]), 0.01)
+    assert len(scheduler.running) == 2
+
+
+def test_a_pass_too_large_for_memory_fails_in_the_end():
+    scheduler = with_canvases(2, 40, step_target_ms=0)
+    for _ in range(20):
+        if (step := scheduler.plan()) and step.rows:
+            scheduler.commit(step, StepResult([], out_of_memory=True), 0.01)
+    assert (
+        scheduler.idle and [progress.error.error for progress in scheduler.report().progress] == ["GenerationError"] * 2
+    )
