@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.qwen3.config import ModelConfig
-from vsgl.qwen3.kernels import Heads, Kernels, Matrix
+from vsgl.qwen3.kernels import Heads, Kernels, Matrix, through_torch
 from vsgl.qwen3.model import Attention, Decoder, Function, Layer, Mlp, Norm
 from vsgl.qwen3.moe import DISPATCHES, Experts, Router, Tally
 from vsgl.qwen3.rope import Rotation
@@ -59,15 +59,17 @@ class Loader:
             )
         )
         qkv = torch.cat([self.outputs(f"{name}.{x}_proj", *part) for x, part in (("q", q), ("k", kv), ("v", kv))])
-        out = RowParallel(self.kernels.matrix(self.inputs(f"{name}.o_proj", *q)), self.group)
-        norms = torch.stack([self.vector(f"{name}.{x}_norm", dim) for x in "qk"]) if config.family.qk_norm else None
+        out = self.summed(self.inputs(f"{name}.o_proj", *q))
+        norms = None
+        if config.family.qk_norm:
+            norms = self.kernels.native(torch.stack([self.vector(f"{name}.{x}_norm", dim) for x in "qk"]))
         return Attention(self.kernels, number, self.heads, self.kernels.matrix(qkv), norms, config.rms_norm_eps, out)
 
     def mlp(self, name: str) -> Mlp:
-        width, matrix = self.config.intermediate_size, self.kernels.matrix
+        width = self.config.intermediate_size
         own = share(width, self.group.rank, self.group.size)
-        down = RowParallel(matrix(self.inputs(f"{name}.down_proj", width, own)), self.group)
-        return Mlp(self.kernels, matrix(self.gate_up(name, width, own)), down)
+        down = self.summed(self.inputs(f"{name}.down_proj", width, own))
+        return Mlp(self.kernels, self.kernels.matrix(self.gate_up(name, width, own)), down)
 
     def moe(self, name: str) -> Function:
         config, settings = self.config, self.settings
@@ -97,7 +99,11 @@ class Loader:
         top_k, capacity = config.num_experts_per_tok, settings.expert_capacity_factor
         # The router is small, and an error in it would send a token to other experts.
         router = Router(self.kernels.matrix(gate, exact=True), top_k, config.norm_topk_prob, capacity, self.tally)
-        return DISPATCHES[settings.ep_dispatch](router, experts, self.group)
+        return through_torch(DISPATCHES[settings.ep_dispatch](router, experts, self.group))
+
+    def summed(self, weight: Tensor) -> Function:
+        matrix = self.kernels.matrix(weight)
+        return through_torch(RowParallel(matrix, self.group)) if self.group.size > 1 else matrix
 
     def gate_up(self, name: str, width: int, own: range) -> Tensor:
         return torch.cat([self.outputs(f"{name}.{x}_proj", width, own) for x in ("gate", "up")])
@@ -112,7 +118,9 @@ class Loader:
         return self.weights.read(f"{name}.weight", [hidden, width], range(hidden), own)
 
     def norm(self, name: str) -> Norm:
-        return Norm(self.kernels, self.vector(name, self.config.hidden_size), self.config.rms_norm_eps)
+        return Norm(
+            self.kernels, self.kernels.native(self.vector(name, self.config.hidden_size)), self.config.rms_norm_eps
+        )
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.weights.read(f"{name}.weight", [size]).to(self.kernels.device, torch.float32, copy=True)
+        return self.weights.read(f"{name}.weight", [size]).to(torch.float32, copy=True)

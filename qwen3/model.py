@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from vsgl.qwen3.batch import Batch
-from vsgl.qwen3.kernels import Attend, Heads, Kernels, KVCache, Matrix
+from vsgl.qwen3.kernels import Attend, Heads, Kernels, KVCache, Matrix, Values
 from vsgl.qwen3.moe import Tally
 from vsgl.qwen3.rope import Rotation
 
-Function = Callable[[Tensor], Tensor]
+Function = Callable[[Values], Values]
 
 
 @dataclass(frozen=True)
 class Norm:
     kernels: Kernels
-    weight: Tensor
+    weight: Values
     eps: float
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Values) -> Values:
         return self.kernels.norm(x, self.weight, self.eps)
 
 
@@ -30,11 +30,11 @@ class Attention:
     layer: int
     heads: Heads
     qkv: Matrix
-    qk_norms: Tensor | None  # [2, head dim]
+    qk_norms: Values | None  # [2, head dim]
     eps: float
     out: Function
 
-    def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+    def __call__(self, x: Values, rotation: Values, attend: Attend) -> Values:
         qkv = self.qkv(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
         qkv = self.kernels.rope(qkv, self.heads, rotation, self.qk_norms, self.eps)
         return self.out(attend(self.layer, qkv))
@@ -46,7 +46,7 @@ class Mlp:
     gate_up: Matrix
     down: Function
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Values) -> Values:
         return self.down(self.kernels.swiglu(self.gate_up(x)))
 
 
@@ -57,7 +57,7 @@ class Layer:
     mlp_norm: Norm
     mlp: Function
 
-    def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:  # x: [tokens, hidden]
+    def __call__(self, x: Values, rotation: Values, attend: Attend) -> Values:  # x: [tokens, hidden]
         x = x + self.attention(self.attention_norm(x), rotation, attend)
         return x + self.mlp(self.mlp_norm(x))
 
@@ -79,12 +79,13 @@ class Decoder:
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         """The last layer's output for every token: [tokens, hidden]."""
-        rotation, attend = self.rotation(batch.positions).to(self.kernels.device), cache.plan(batch)
-        x = self.embedding.rows(batch.tokens)
+        rotation, attend = self.kernels.native(self.rotation(batch.positions)), cache.plan(batch)
+        x = self.kernels.native(self.embedding.rows(batch.tokens))
         for layer in self.layers:
             x = layer(x, rotation, attend)
-        return x
+        return torch.as_tensor(x)
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, vocabulary]. Apart from `forward`, since few tokens need it and it is a quarter of a small model."""
-        return self.head(self.norm(x))
+        logits: Tensor = self.head(self.norm(x))
+        return logits

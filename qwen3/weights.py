@@ -58,7 +58,7 @@ class Weights:
             raise ModelLoadError(f"{name} is stored as FP8, but is no matrix with a weight_block_size in config.json")
         blocks = [-(-size // block) for size, block in zip(shape[-2:], self.fp8_block, strict=True)]
         scales = self._map(f"{name}_scale_inv", [*shape[:-2], *blocks]).float()
-        *experts, rows, columns = (*where, *[slice(None)] * (len(shape) - len(where)))
+        *experts, rows, columns = [*where, slice(None), slice(None)][: len(shape)]
         row_blocks = torch.arange(shape[-2])[rows] // self.fp8_block[0]
         column_blocks = torch.arange(shape[-1])[columns] // self.fp8_block[1]
         return tensor.float().mul_(scales[tuple(experts)][:, column_blocks][row_blocks]).bfloat16()

@@ -22,6 +22,7 @@ class Node:
     length: int = 0  # Tokens from the root to the end of this page.
     locks: int = 0
     evicted: bool = False
+    changed: int = 0  # When it last gained a child or was evicted, by the tree's clock.
     children: dict[Key, "Node"] = field(default_factory=dict)
 
     def path(self) -> Iterator["Node"]:
@@ -36,13 +37,15 @@ class RadixTree:
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.root = Node()
-        self.size = 0
+        self.size = self.clock = 0
         # Least recently used first. Paths are unlocked from the leaf up, so the first is always a leaf.
         self.unlocked: OrderedDict[Node, None] = OrderedDict()
 
     def match(self, key_at: Callable[[int], Key], limit: int, earlier: Node) -> Node:
         """The longest cached prefix of up to `limit` tokens. Goes on from an earlier match, which is cheap."""
-        node = next((node for node in earlier.path() if not node.evicted), self.root)
+        node = earlier
+        while node.evicted and node.parent:
+            node = node.parent
         while node.length + PAGE_SIZE <= limit and (child := node.children.get(key_at(node.length))):
             node = child
         return node
@@ -64,6 +67,7 @@ class RadixTree:
         else:
             last.children[key] = Node(last, key, page, last.length + PAGE_SIZE)
             self.size += 1
+            self.clock = last.changed = self.clock + 1
         self._lock_one(last.children[key])
         return last.children[key]
 
@@ -74,6 +78,7 @@ class RadixTree:
             assert node.parent is not None and not node.children
             del node.parent.children[node.key]
             node.evicted = True
+            self.clock = node.changed = self.clock + 1
             self.size -= 1
             self.pool.release(node.page)
 

@@ -15,6 +15,7 @@ class Request:
         self.tokens = submit.prompt + submit.output
         self.scored = submit.scored
         self.prefix = root  # Its cached prefix: locked while it runs, and only the latest match while it waits.
+        self.matched_at = -1  # By the tree's clock.
         self.pages: list[int] = []  # The prefix's pages, then those that it owns.
         self.computed = 0  # How many tokens have their KV in those pages.
         self.overtaken = 0  # How many later arrivals have started while it waited.
@@ -65,7 +66,7 @@ class Request:
 
     def forget(self) -> None:
         """Its pages have been taken."""
-        self.pages, self.computed = [], 0
+        self.pages, self.computed, self.matched_at = [], 0, -1
 
     def resumed(self) -> Submit:
         """What a worker needs to take it up from here."""

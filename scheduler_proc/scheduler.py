@@ -88,7 +88,7 @@ class Scheduler:
         while len(rows) < len(self.running):
             request = self.running[len(rows)]
             count = request.chunk(budget)
-            if self._pages_short(request, count) > self._obtainable():
+            if (short := self._pages_short(request, count)) > 0 and short > self._obtainable():
                 self._preempt(self.running[-1])  # The newest, which may be this one. So the oldest always ends.
                 preempted = True
                 continue
@@ -97,7 +97,7 @@ class Scheduler:
 
         joined: list[Submit] = []
         if self.waiting and not preempted and budget > 0 and len(self.running) < self.max_running:
-            for request in self.waiting:
+            for request in [request for request in self.waiting if request.matched_at < request.prefix.changed]:
                 self._match(request)
             for request in self.policy.order(tuple(self.waiting), tuple(self.running)):
                 if budget <= 0 or len(self.running) == self.max_running or not self._admit(request):
@@ -143,15 +143,16 @@ class Scheduler:
         return math.ceil((request.computed + count) / PAGE_SIZE) - len(request.pages)
 
     def _row(self, request: Request, count: int) -> Row:
-        short = self._pages_short(request, count)
-        self.tree.evict(short - self.pool.free)
-        request.pages += [self.pool.take() for _ in range(short)]
+        if (short := self._pages_short(request, count)) > 0:
+            self.tree.evict(short - self.pool.free)
+            request.pages += [self.pool.take() for _ in range(short)]
         tokens = request.tokens[request.computed : request.computed + count]
         sample = count == request.pending and request.wants_tokens
         return Row(request.id, request.computed, tokens, list(request.pages), sample, request.block)
 
     def _match(self, request: Request) -> None:
         request.prefix = self.tree.match(request.key_at, request.reusable, request.prefix)
+        request.matched_at = self.tree.clock
 
     def _admit(self, request: Request) -> bool:
         """Start a request if all that it has so far fits, with a page to spare for each one that is running."""
@@ -174,7 +175,7 @@ class Scheduler:
         for index in range(request.prefix.length // PAGE_SIZE, request.computed // PAGE_SIZE if self.caching else 0):
             request.prefix = self.tree.extend(request.prefix, request.key_at(index * PAGE_SIZE), request.pages[index])
             request.pages[index] = request.prefix.page
-        self.tree.evict(self.tree.size - self.max_cached)
+            self.tree.evict(self.tree.size - self.max_cached)
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)

@@ -38,13 +38,15 @@ class Continuer:
             if position + 1 < len(prompt):
                 progress.prompt_scores.append(score(logits, prompt[position + 1], sampling.prompt_logprobs or 0))
                 continue
-            progress.tokens.append(self.choose(logits))
+            progress.tokens.append(self.choose(logits if sampling.logprobs is None else logits.copy()))
             if sampling.logprobs is not None:
                 progress.scores.append(score(logits, progress.tokens[-1], sampling.logprobs))
         return progress
 
     def choose(self, logits: Floats) -> int:
-        logits = self._adjust(logits)[: self.sampling.vocab_size]
+        """Works in place."""
+        self._adjust(logits)
+        logits = logits[: self.sampling.vocab_size]
         if self.constraint:
             logits = np.where(self.constraint.allowed(self.output)[: len(logits)], logits, -np.inf)
         token, _ = draw(logits, self.sampling, len(self.output))
@@ -53,8 +55,8 @@ class Continuer:
         self.seen.add(token)
         return token
 
-    def _adjust(self, logits: Floats) -> Floats:
-        sampling, logits = self.sampling, logits.copy()
+    def _adjust(self, logits: Floats) -> None:
+        sampling = self.sampling
         if sampling.logit_bias:
             logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         if sampling.repetition_penalty != 1:
@@ -66,4 +68,3 @@ class Continuer:
             logits[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
         if len(self.output) < sampling.min_tokens:
             logits[sampling.stop_ids] = -2 * HUGE
-        return logits

@@ -39,7 +39,7 @@ class Denoiser:
 
     def _candidate(self, position: int, logits: Floats) -> tuple[int, float]:
         """A token, and the confidence in it."""
-        sampling, logits = self.sampling, logits.copy()
+        sampling = self.sampling
         logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         total = log_total(logits)
         if position < self.prompt_length + sampling.min_tokens:

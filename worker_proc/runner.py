@@ -62,7 +62,7 @@ class Runner:
             for row, first, own in zip(step.rows, batch.bounds.tolist(), positions, strict=False)
             for position in own
         ]
-        logits = self._logits(hidden[wanted])
+        logits = self._logits(hidden if len(wanted) == len(hidden) else hidden[wanted])
         rows = [
             self._progress(row, zip(own, logits, strict=False)) for row, own in zip(step.rows, positions, strict=True)
         ]
@@ -82,7 +82,7 @@ class Runner:
 
 
 def _finite(logits_at: tuple[int, Floats]) -> tuple[int, Floats]:
-    if not np.isfinite(logits_at[1]).all():
+    if not (np.isfinite(logits_at[1].max()) and np.isfinite(logits_at[1].min())):
         raise GenerationError("the model's logits are not finite (NaN or infinity)")
     return logits_at
 

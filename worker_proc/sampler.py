@@ -5,11 +5,13 @@ state. So the choice depends on nothing but the request.
 """
 
 import hashlib
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vsgl.protocol.messages import Sampling, Score
+from vsgl.qwen3.kernels.cpu import nucleus
 
 Floats = NDArray[np.float32]
 GREEDY_BELOW = 1e-5  # A temperature this low could only overflow.
@@ -24,35 +26,37 @@ def draw(logits: Floats, sampling: Sampling, *place: int) -> tuple[int, float]:
     """A token, and the chance that it had. `place` tells this draw from the choice's others."""
     if is_greedy(sampling):
         return int(logits.argmax()), 1.0
-    ids, weights = candidates(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-    totals = weights.cumsum(dtype=np.float64)
-    index = totals.searchsorted(uniform(sampling.seed, sampling.choice, *place) * totals[-1], side="right")
+    ids, weights, least = candidates(logits, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    totals = nucleus.totals_of_runs(weights, least)
+    index = nucleus.find(weights, least, totals, uniform(sampling.seed, sampling.choice, *place) * totals[-1])
     return int(ids[index]), float(weights[index] / totals[-1])
 
 
 def candidates(
     logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float
-) -> tuple[NDArray[np.intp], Floats]:
-    """The ids that top-k, top-p and min-p leave, in that order, with weights in proportion to their chances."""
-    ids = best_ids(logits, top_k) if 0 < top_k < len(logits) else np.arange(len(logits))
-    kept = logits[ids] if len(ids) < len(logits) else logits
-    weights: Floats = np.exp((kept - kept.max()) * np.float32(1 / min(temperature, 1e20)))  # The best weighs 1.
-    least = min_p
-    if top_p < 1:
-        total = float(weights.sum(dtype=np.float64))
-        # Weights below half the mean of what is cut cannot add up to it, so only the others need sorting.
-        heavy = np.sort(weights[weights >= (1 - top_p) * total / len(weights) / 2])[::-1]
-        last = int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total))
-        least = max(least, float(heavy[min(last, len(heavy) - 1)]))
-    if least:
-        keep = np.flatnonzero(weights >= least)
-        return ids[keep], weights[keep]
-    return ids, weights
+) -> tuple[range | NDArray[np.intp], Floats, float]:
+    """The ids that top-k leaves, their weights, of which the best is 1, and the least that top-p and min-p leave."""
+    ids = best_ids(logits, top_k) if 0 < top_k < len(logits) else range(len(logits))
+    kept = logits if isinstance(ids, range) else logits[ids]
+    weights = nucleus.weigh(kept, float(kept.max()), 1 / min(temperature, 1e20))
+    if top_p == 1:
+        return ids, weights, float(min_p)
+    edge, wanted = nucleus.edge_of_nucleus(weights, float(top_p))
+    edge = np.sort(edge)[::-1]
+    last = int(edge.cumsum(dtype=np.float64).searchsorted(wanted))
+    return ids, weights, max(float(min_p), float(edge[min(last, len(edge) - 1)]))
 
 
 def best_ids(logits: Floats, count: int) -> NDArray[np.intp]:
     """The ids of the largest logits, in order of id. A tie for the last place keeps all who share it."""
-    return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    # Each of `count` parts has a logit that reaches the floor, so the best are among the few that do.
+    floor = logits[: len(logits) // count * count].reshape(count, -1).max(axis=1).min()
+    ids = np.flatnonzero(logits >= floor)
+    return ids[np.flatnonzero(logits[ids] >= np.partition(logits[ids], -count)[-count])]
+
+
+def warm_up() -> None:
+    draw(np.zeros(2, np.float32), Sampling(1, 2, top_p=0.5))
 
 
 def uniform(*key: int) -> float:
@@ -63,8 +67,8 @@ def uniform(*key: int) -> float:
 
 def log_total(logits: Floats) -> float:
     """What turns a logit into a logprob."""
-    peak = logits.max()
-    return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    peak = float(logits.max())
+    return peak + math.log(nucleus.totals_of_runs(nucleus.weigh(logits, peak, 1.0), 0.0)[-1])
 
 
 def score(logits: Floats, token: int, top: int) -> Score:

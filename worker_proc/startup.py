@@ -17,12 +17,15 @@ from vsgl.protocol.resources import free_memory, usable_cores
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.config import read_config, read_diffusion
 from vsgl.qwen3.kernels import Kernels
+from vsgl.qwen3.kernels.cpu import CpuKernels
+from vsgl.qwen3.kernels.cpu.linear import rounded
 from vsgl.qwen3.kernels.reference import TorchKernels
 from vsgl.qwen3.loader import Loader
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import Group
 from vsgl.qwen3.weights import Weights
 from vsgl.worker_proc.collectives import join_group
+from vsgl.worker_proc.sampler import warm_up
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 BITS = {"int8": 8, "int4": 4}
@@ -47,6 +50,7 @@ def load(
     )
     model = loader.decoder(progress=rank == 0 and sys.stderr.isatty())
     time_one_token(model)  # So that no request waits for the compiler.
+    warm_up()
     token_seconds = time_one_token(model)
     pages = pages or count_pages(config, model, group, context_length)
     sizes = shape.vocab_size, context_length, pages, shape.num_experts
@@ -83,8 +87,6 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
 def make_kernels(backend: str, device: torch.device, config: EngineConfig, stored_dtype: str, threads: int) -> Kernels:
     asked, bits = DTYPES.get(config.dtype), BITS.get(config.quantization or "")
     if backend == "cpu":
-        from vsgl.qwen3.kernels.cpu import CpuKernels  # Only here, since numba is slow to import.
-
         if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
             return CpuKernels(threads, None, torch.float32, bits)
         return CpuKernels(threads, asked, torch.float16, bits)
@@ -94,11 +96,7 @@ def make_kernels(backend: str, device: torch.device, config: EngineConfig, store
     else:
         chosen = asked or DTYPES.get(stored_dtype, torch.float32)
         kernels = TorchKernels(device, chosen, chosen)
-    if not bits:
-        return kernels
-    from vsgl.qwen3.kernels.cpu.linear import rounded
-
-    return replace(kernels, rounded=partial(rounded, bits=bits))
+    return replace(kernels, rounded=partial(rounded, bits=bits)) if bits else kernels
 
 
 def count_pages(config: EngineConfig, model: Decoder, group: Group, context_length: int) -> int:

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from vsgl.qwen3.batch import Batch, Indices
+
+# A tensor, or what `Kernels.native` makes of one. A kernel gives back the kind that it was given.
+Values = Any
+
+
+def through_torch(function: Callable[[Tensor], Tensor]) -> Callable[[Values], Values]:
+    """For a step of the model that is written in torch."""
+    return lambda x: function(x) if isinstance(x, Tensor) else function(torch.from_numpy(x)).numpy()
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Heads:
 class Matrix(Protocol):
     """A weight of [outputs, inputs], stored as its backend likes."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Values) -> Values:
         """[tokens, inputs] -> [tokens, outputs]"""
 
     def rows(self, ids: Indices) -> Tensor:
@@ -37,7 +45,7 @@ class Matrices(Protocol):
 
 
 # (layer, qkv) -> [tokens, query heads * dim]. Stores the tokens' K and V, then attends over the cache.
-Attend = Callable[[int, Tensor], Tensor]
+Attend = Callable[[int, Values], Values]
 
 
 class KVCache(Protocol):
@@ -55,6 +63,9 @@ class Kernels(Protocol):
     @property
     def kv_dtype(self) -> torch.dtype: ...
 
+    def native(self, tensor: Tensor) -> Values:
+        """On the backend's device, in the form that its kernels take most cheaply."""
+
     def matrix(self, weight: Tensor, exact: bool = False) -> Matrix:
         """An `exact` one is never quantised."""
 
@@ -64,14 +75,14 @@ class Kernels(Protocol):
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> KVCache:
         """A pool whose memory is not touched until pages are written."""
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def norm(self, x: Values, weight: Values, eps: float) -> Values:
         """RMSNorm over the last axis. The weight is fp32."""
 
-    def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+    def rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
         """RMSNorm each query and key head with `norms` [2, dim], if given, then rotate it. May work in place.
 
         `rotation` is [tokens, dim] in fp32: the cosines, then the sines.
         """
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Values) -> Values:
         """[tokens, 2 * width], gate then up -> silu(gate) * up"""

@@ -80,6 +80,9 @@ class TorchKernels:
     kv_dtype: torch.dtype
     rounded: Callable[[Tensor], Tensor] = lambda weight: weight  # Quantised weights are held widened.
 
+    def native(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
     def matrix(self, weight: Tensor, exact: bool = False) -> TorchMatrix:
         return TorchMatrix((weight if exact else self.rounded(weight)).to(self.device, self.dtype, copy=True))
 

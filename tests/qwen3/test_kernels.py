@@ -1,5 +1,6 @@
 """The numba kernels against the torch backend, on shapes that divide nothing."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from vsgl.protocol.messages import Row
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.kernels import Heads
 from vsgl.qwen3.kernels.cpu import CpuKernels
+from vsgl.qwen3.kernels.cpu.linear import rounded
 from vsgl.qwen3.kernels.reference import TorchKernels
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
@@ -32,6 +34,31 @@ def test_linear_and_embedding_match_torch(dtype, shape):
         torch.testing.assert_close(ours(x), theirs(x), **CLOSE)
     ids = np.arange(shape[0])[::-1].copy()
     assert torch.equal(ours.rows(ids), theirs.rows(ids))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("shape", [(1, 1), (37, 21), (300, 130), (20, 3000), (0, 8), (8, 0)])
+def test_quantised_products_are_those_of_the_rounded_weights_in_any_batch(bits, shape):
+    weights, x = (torch.randn(2, *shape) / (shape[1] + 1) ** 0.5).bfloat16(), torch.randn(100, shape[1])
+    x[3], x[4, :1] = 0, torch.nan
+    one_thread, kernels = (CpuKernels(threads, None, torch.float32, bits) for threads in (1, 2))
+    matrix, expected = one_thread.matrix(weights[1]), x @ rounded(weights[1], bits).T
+    alone = torch.cat([matrix(row[None]) for row in x])
+    torch.testing.assert_close(alone, expected, atol=3e-4, rtol=0, equal_nan=True)
+    grouped = kernels.matrices(iter(weights), tuple(weights.shape))
+    for count in (0, 2, 3, 4, 5, 7, 13, 100):
+        together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]
+        torch.testing.assert_close(together, alone[:count], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("bits", "kind"), [(8, gguf.GGMLQuantizationType.Q8_0), (4, gguf.GGMLQuantizationType.Q4_0)])
+def test_rounding_loses_no_more_than_llama_cpps(bits, kind):
+    weight = (torch.randn(200, 256) * torch.randn(200, 256).exp() / 50).bfloat16()
+    weight[7] = 0
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
+    ours = rounded(weight, bits)
+    assert 0 < (ours - weight).norm() <= (theirs - weight).norm() and not ours[7].any()
+    assert max(len(group.unique()) for group in ours.view(-1, 32)) <= 2**bits
 
 
 @pytest.mark.parametrize("counts", [[3, 0, 1, 70], [0, 0], []])

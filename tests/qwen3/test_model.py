@@ -6,13 +6,23 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import MOE, QWEN, SMOLLM, copy_checkpoint, edit_json, real_model, write_checkpoint
-from support.oracle import TOLERANCE, random_tokens, reference_logits
+from support.checkpoints import (
+    MOE,
+    QWEN,
+    SMOLLM,
+    copy_checkpoint,
+    edit_json,
+    real_model,
+    rounded_checkpoint,
+    write_checkpoint,
+)
+from support.oracle import ROUNDED_INPUTS_TOLERANCE, TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import Row
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.config import read_config
+from vsgl.qwen3.weights import Weights
 from vsgl.worker_proc.startup import load
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -33,9 +43,9 @@ VARIANTS = {
 }
 
 
-def our_logits(folder, tokens, backend="cpu", dtype="float32"):
+def our_logits(folder, tokens, backend="cpu", dtype="float32", quantization=None):
     """A prefill in two chunks, then decode steps."""
-    model, _ = load(EngineConfig(backend=backend, dtype=dtype, device="cpu"), folder)
+    model, _ = load(EngineConfig(backend=backend, dtype=dtype, device="cpu", quantization=quantization), folder)
     cache, pages = model.new_cache(8), [5, 1, 7, 0, 3, 2]
     cuts = [0, 21, *range(len(tokens) - 3, len(tokens) + 1)]
     rows = [Row(0, start, tokens[start:end], pages, True) for start, end in itertools.pairwise(cuts)]
@@ -52,6 +62,36 @@ def assert_same_logits(folder, reference=None):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant):
     assert_same_logits(write_checkpoint(tmp_path, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_logits_match_transformers_on_the_rounded_weights(tiny_moe, tmp_path, bits):
+    tokens = random_tokens(90, seed=1)
+    expected = reference_logits(rounded_checkpoint(tiny_moe, tmp_path, bits), tokens)
+    for backend, tolerance in (("torch", TOLERANCE), ("cpu", ROUNDED_INPUTS_TOLERANCE)):
+        logits = our_logits(tiny_moe, tokens, backend, quantization=f"int{bits}")
+        torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_block_fp8_gives_the_logits_of_its_widened_weights(tmp_path, fused):
+    ours = write_checkpoint(tmp_path / "fp8", **MOE, save={"save_original_format": not fused})
+    theirs = copy_checkpoint(ours, tmp_path / "wide")
+    narrow, wide = (load_file(ours / "model.safetensors") for _ in range(2))
+    for name in [name for name in wide if "_proj" in name]:
+        *experts, rows, columns = wide[name].shape
+        scales = (0.5 + torch.rand(*experts, -(-rows // 32), -(-columns // 64))) / 100
+        spread = scales.repeat_interleave(32, -2).repeat_interleave(64, -1)[..., :rows, :columns]
+        narrow[name], narrow[f"{name}_scale_inv"] = (wide[name] / spread).to(torch.float8_e4m3fn), scales
+        wide[name] = (narrow[name].float() * spread).bfloat16()
+    save_file(narrow, ours / "model.safetensors")
+    save_file(wide, theirs / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ModelLoadError, match="weight_block_size"):
+        our_logits(ours, [1] * 30)
+    edit_json(ours / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 64]})
+    assert_same_logits(ours, theirs)
+    name, part = "model.layers.0.self_attn.o_proj.weight", (range(40, 90), range(100, 200))  # A rank's share.
+    assert torch.equal(Weights(ours, {}, (32, 64)).read(name, [96, 256], *part), wide[name][40:90, 100:200])
 
 
 @pytest.mark.parametrize("name", [SMOLLM, QWEN])

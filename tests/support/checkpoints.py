@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from vsgl import ModelLoadError
 from vsgl.launcher.fetch import fetch
+from vsgl.qwen3.kernels.cpu.linear import rounded
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "Qwen/Qwen3-0.6B"
@@ -101,6 +103,17 @@ def write_checkpoint(folder, dtype=torch.bfloat16, save=None, **changes):
 
 def copy_checkpoint(source, folder):
     return Path(shutil.copytree(source, folder, dirs_exist_ok=True))
+
+
+def rounded_checkpoint(source, folder, bits):
+    """An fp32 copy that holds what quantising leaves: every matrix but the router is rounded."""
+    path = copy_checkpoint(source, folder) / "model.safetensors"
+    tensors = {
+        name: rounded(weight, bits) if weight.dim() == 2 and not name.endswith("gate.weight") else weight.float()
+        for name, weight in load_file(path).items()
+    }
+    save_file(tensors, path, {"format": "pt"})
+    return folder
 
 
 def edit_json(path, **changes):

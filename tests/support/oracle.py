@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from support.checkpoints import TOKENS
 
 TOLERANCE = 1e-3
+ROUNDED_INPUTS_TOLERANCE = 5e-3  # The integer kernels round every product's inputs to 16 bits.
 
 
 @lru_cache(maxsize=2)
@@ -27,7 +28,7 @@ def random_tokens(count, seed):
     return [generator.randrange(3, TOKENS) for _ in range(count)]
 
 
-def assert_matches_transformers(folder, output):
+def assert_matches_transformers(folder, output, tolerance=TOLERANCE):
     """Every logprob in a `RequestOutput`, the listed alternatives too."""
     prompt = output.prompt_token_ids
     for choice in output.outputs:
@@ -40,6 +41,6 @@ def assert_matches_transformers(folder, output):
         for position, entry in checked:
             listed = [entry, *entry.top]
             row = expected[position]
-            assert [e.logprob for e in listed] == pytest.approx([row[e.token_id].item() for e in listed], abs=TOLERANCE)
+            assert [e.logprob for e in listed] == pytest.approx([row[e.token_id].item() for e in listed], abs=tolerance)
             best = row.topk(len(entry.top)).values.tolist()
-            assert [e.logprob for e in entry.top] == pytest.approx(best, abs=TOLERANCE)
+            assert [e.logprob for e in entry.top] == pytest.approx(best, abs=tolerance)

@@ -37,7 +37,8 @@ def test_filters_leave_the_chances_that_transformers_leaves(seed, temperature, t
         transformers.MinPLogitsWarper(min_p),
     ):
         expected = warper(None, expected)
-    ids, weights = candidates(logits, temperature, top_k, top_p, min_p)
+    ids, weights, least = candidates(logits, temperature, top_k, top_p, min_p)
+    weights = np.where(weights >= least, weights, 0)[: len(ids)]
     chances = np.zeros(500)
     chances[ids] = weights / weights.sum()
     np.testing.assert_allclose(chances, expected[0].softmax(-1), atol=1e-5)

@@ -17,6 +17,7 @@ from torch import Tensor
 from vsgl.qwen3.kernels import Heads
 from vsgl.qwen3.kernels.cpu import pointwise
 from vsgl.qwen3.kernels.cpu.attention import PagedCache
+from vsgl.qwen3.kernels.cpu.jit import Array
 from vsgl.qwen3.kernels.cpu.linear import PackedMatrices, PackedMatrix
 
 
@@ -36,6 +37,10 @@ class CpuKernels:
         numba.set_num_threads(self.threads)
         torch.set_num_threads(1)
         self.weight_dtype, self.kv_dtype, self.bits = weight_dtype, kv_dtype, bits
+
+    def native(self, tensor: Tensor) -> Array:
+        """Between kernels that have emptied the caches, torch's calls would take a quarter of a 4-bit decode step."""
+        return tensor.numpy()
 
     def matrix(self, weight: Tensor, exact: bool = False) -> PackedMatrix:
         return PackedMatrix(weight.to(self.weight_dtype or weight.dtype), None if exact else self.bits, self.threads)

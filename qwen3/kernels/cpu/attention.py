@@ -1,7 +1,7 @@
 """Paged attention that reads K and V where they lie.
 
 A page holds as many slots as a vector has lanes. For one head, its K is stored as [dim, 16 slots],
-which is one panel, and its V as panels of [16 slots, 16 dims]. So QK and PV are both `multiply`,
+which is one panel, and its V as panels of [16 slots, 16 dims]. So QK and PV are both made of `tile`,
 whose rows are the query heads of one KV head, for a few tokens.
 """
 
@@ -11,13 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numba import intp, prange
-from torch import Tensor
 
 from vsgl.protocol.config import PAGE_SIZE
 from vsgl.qwen3.batch import Batch
-from vsgl.qwen3.kernels import Attend, Heads
+from vsgl.qwen3.kernels import Attend, Heads, Values
 from vsgl.qwen3.kernels.cpu.jit import Array, allocating, inlined, parallel_kernel, routine
-from vsgl.qwen3.kernels.cpu.pointwise import exp, floats
+from vsgl.qwen3.kernels.cpu.pointwise import exp, floats, like
 from vsgl.qwen3.kernels.cpu.simd import (
     LANES,
     as_array,
@@ -26,15 +25,18 @@ from vsgl.qwen3.kernels.cpu.simd import (
     lane,
     lane_sum,
     load,
+    load_rows,
     splat,
     store,
     store_one,
+    store_rows,
 )
 from vsgl.qwen3.kernels.cpu.tasks import deal, take
-from vsgl.qwen3.kernels.cpu.tile import multiply
+from vsgl.qwen3.kernels.cpu.tile import TILE_ROWS, Sums, tiled, walk
 from vsgl.qwen3.kernels.pool import HostPool
 
 assert PAGE_SIZE == LANES
+RUN_SLOTS = 64  # Values are weighed this many at a time, with the sums in registers.
 TASK_ROWS = 24  # Enough to share each page that is read, and few enough that their scores stay in the cache.
 
 
@@ -68,14 +70,14 @@ class PagedCache:
         scores_shape = (int(spans[:, 1].max()) * group, (math.ceil(batch.visible.max() / LANES) | 1) * LANES)
         scores = np.empty((self.threads, *scores_shape), np.float32)
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Values) -> Values:
             x = floats(qkv, len(batch.tokens), (heads.query + 2 * heads.kv) * heads.dim).reshape(
                 len(qkv), -1, heads.dim
             )
             y = np.empty((len(x), heads.query, heads.dim), np.float32)
             keys, values = self.layers[layer]
             _attend(x, keys, values, batch.slots, batch.visible, batch.pages, spans, scores, y)
-            return torch.from_numpy(y.reshape(len(x), -1))
+            return like(qkv, y.reshape(len(x), -1))
 
         return attend
 
@@ -159,20 +161,27 @@ def _run_tasks(
 
 
 @inlined
-def _locate(cache: Array, head: int, table: Array, index: int, end: int) -> tuple[int, int]:
-    """Where a head's part of a row's page starts, and how far it is to the next page before position `end`."""
-    _, heads, size = cache.shape
-    following = table[min(index + 1, (end - 1) // PAGE_SIZE)]
-    return (table[index] * heads + head) * size, (following - table[index]) * heads * size
+def _locate(cache: Array, head: int, table: Array, index: int, end: int) -> int:
+    """Where a head's part of a row's page starts. Past position `end`, the last page stands in."""
+    return int((table[min(index, (end - 1) // PAGE_SIZE)] * cache.shape[1] + head) * cache.shape[2])
 
 
 @routine
 def _score(queries: Array, rows: int, keys: Array, head: int, table: Array, end: int, scores: Array) -> None:
-    dim = queries.shape[1]
     for index in range((end + PAGE_SIZE - 1) // PAGE_SIZE):
-        at, ahead = _locate(keys, head, table, index, end)
-        outputs = (scores, index * PAGE_SIZE, scores.shape[1])
-        multiply(rows, dim, 1, (queries, 0, dim), (keys, at, 0), outputs, False, ahead)
+        at, following = _locate(keys, head, table, index, end), _locate(keys, head, table, index + 2, end)
+        _score_page(rows, (queries, keys, at, following, scores, index * PAGE_SIZE))
+
+
+@inlined
+def _score_tile(zeros: Sums, row: int, arguments: tuple[Array, Array, int, int, Array, int]) -> None:
+    queries, keys, at, following, scores, position = arguments
+    dim, stride = queries.shape[1], scores.shape[1]
+    sums = walk(zeros, dim, (queries, row * dim, dim), keys, at, following, LANES)
+    store_rows(sums, scores, row * stride + position, stride)
+
+
+_score_page = tiled(TILE_ROWS, _score_tile)
 
 
 @routine
@@ -199,11 +208,28 @@ def _weigh(
     scores: Array, row: int, rows: int, values: Array, head: int, table: Array, start: int, end: int, sums: Array
 ) -> None:
     """Add the values at positions `start` to `end`, each times its score, to some rows of sums."""
-    stride, width = scores.shape[1], sums.shape[1]
     while start < end:
-        index, slot = divmod(start, PAGE_SIZE)
-        depth = min(PAGE_SIZE - slot, end - start)
-        at, ahead = _locate(values, head, table, index, end)
-        inputs, panels = (scores, row * stride + start, stride), (values, at + slot * LANES, PAGE_SIZE * LANES)
-        multiply(rows, depth, width // LANES, inputs, panels, (sums, row * width, width), True, ahead)
+        stop = min(end, (start // RUN_SLOTS + 1) * RUN_SLOTS)
+        for column in range(0, sums.shape[1], LANES):
+            _weigh_run(rows, (scores, row, values, head, table, start, stop, end, sums, column))
+        start = stop
+
+
+@inlined
+def _weigh_tile(
+    like: Sums, row: int, arguments: tuple[Array, int, Array, int, Array, int, int, int, Array, int]
+) -> None:
+    scores, first, values, head, table, start, stop, end, sums, column = arguments
+    row, stride, width = first + row, scores.shape[1], sums.shape[1]
+    totals = load_rows(like, sums, row * width + column, width)
+    while start < stop:
+        index, slot = start // PAGE_SIZE, start % PAGE_SIZE
+        depth, within = min(PAGE_SIZE - slot, stop - start), column * PAGE_SIZE + slot * LANES
+        at = _locate(values, head, table, index, end) + within
+        following = _locate(values, head, table, index + RUN_SLOTS // PAGE_SIZE, end) + within
+        totals = walk(totals, depth, (scores, row * stride + start, stride), values, at, following, LANES)
         start += depth
+    store_rows(totals, sums, row * width + column, width)
+
+
+_weigh_run = tiled(TILE_ROWS, _weigh_tile)

@@ -1,15 +1,17 @@
 """Linear layers, experts and embeddings, over either kind of panels. A dense layer is one expert."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vsgl.qwen3.batch import Indices
+from vsgl.qwen3.kernels import Values
 from vsgl.qwen3.kernels.cpu.jit import Array
 from vsgl.qwen3.kernels.cpu.panels import FloatPanels
-from vsgl.qwen3.kernels.cpu.pointwise import floats
+from vsgl.qwen3.kernels.cpu.pointwise import floats, like
 from vsgl.qwen3.kernels.cpu.quantized import QuantizedPanels
 from vsgl.qwen3.kernels.cpu.simd import LANES
 
@@ -22,22 +24,22 @@ class PackedMatrices:
     def __call__(self, x: Tensor, counts: Indices) -> Tensor:
         if counts.shape != (self.count,) or counts.sum() != len(x):
             raise ValueError(f"{self.count} matrices cannot take {len(x)} rows as {counts}")
-        return self.multiply(floats(x, self.inputs), counts)
+        return torch.from_numpy(self.multiply(floats(x, self.inputs), counts))
 
-    def multiply(self, x: Array, counts: Indices) -> Tensor:
+    def multiply(self, x: Array, counts: Indices) -> Array:
         spare = -self.outputs % LANES
         y = np.empty((len(x), self.outputs + spare), np.float32)
         self.panels.multiply(x, counts, y, self.threads)
-        return torch.from_numpy(y[:, : self.outputs].copy() if spare else y)
+        return y[:, : self.outputs].copy() if spare else y
 
 
 class PackedMatrix:
     def __init__(self, weight: Tensor, bits: int | None, threads: int) -> None:
         self.packed = PackedMatrices([weight], (1, weight.shape[0], weight.shape[1]), bits, threads)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Values) -> Values:
         inputs = floats(x, self.packed.inputs)
-        return self.packed.multiply(inputs, np.array([len(inputs)]))
+        return like(x, self.packed.multiply(inputs, _all_to_one(len(inputs))))
 
     def rows(self, ids: Indices) -> Tensor:
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.packed.outputs:
@@ -45,6 +47,11 @@ class PackedMatrix:
         y = np.empty((len(ids), self.packed.inputs), np.float32)
         self.packed.panels.unpack(ids, y)
         return torch.from_numpy(y)
+
+
+@lru_cache(maxsize=8)
+def _all_to_one(rows: int) -> Indices:
+    return np.array([rows])
 
 
 def rounded(weight: Tensor, bits: int) -> Tensor:

@@ -9,12 +9,11 @@ from numba import intp, prange
 from torch import Tensor
 
 from vsgl.qwen3.batch import Indices
-from vsgl.qwen3.kernels.cpu.jit import Array, kernel, parallel_kernel, routine
-from vsgl.qwen3.kernels.cpu.simd import LANES, as_array, lane, load
+from vsgl.qwen3.kernels.cpu.jit import Array, inlined, kernel, parallel_kernel, routine
+from vsgl.qwen3.kernels.cpu.simd import LANES, as_array, broadcast, fma, lane, load, prefetch, splat, store_rows
 from vsgl.qwen3.kernels.cpu.tasks import deal_products, take_product
-from vsgl.qwen3.kernels.cpu.tile import TILE_ROWS, WIDE_PANELS, multiply
+from vsgl.qwen3.kernels.cpu.tile import AHEAD, TILE_ROWS, Sums, tiled, to_fetch, walk
 
-AHEAD = 1024  # Weights to prefetch ahead, over all streams: memory's latency, at its bandwidth.
 CACHE_LINE = 64
 IN_ORDER = np.arange(LANES)
 INTERLEAVED = IN_ORDER % 8 * 2 + IN_ORDER // 8  # Where each output goes in bf16, as `simd.load` expects.
@@ -70,15 +69,45 @@ def _linear(x: Array, counts: Array, panels: Array, y: Array, threads: int) -> N
 
 @routine
 def _run_tasks(x: Array, panels: Array, y: Array, products: Array, runs: Array, thread: int) -> None:
-    (_, count, depth, _), width = panels.shape, y.shape[1]
+    _, count, depth, _ = panels.shape
     while True:
         matrix, first, rows, panel, taken = take_product(products, runs, thread, count)
         if not rows:
             return
-        weights = (panels, (matrix * count + panel) * depth * LANES, depth * LANES)
-        outputs = (y, first * width + panel * LANES, width)
-        ahead = AHEAD // WIDE_PANELS if rows == 1 else AHEAD
-        multiply(rows, depth, taken, (x, first * depth, depth), weights, outputs, False, ahead)
+        at = (matrix * count + panel) * depth * LANES
+        if rows == 1 and taken == 4:
+            _wide_tile(x[first], panels, at, y[first], panel * LANES)
+            continue
+        for place in range(taken):
+            _multiply(rows, (x, first, rows, panels, at + place * depth * LANES, y, (panel + place) * LANES))
+
+
+@inlined
+def _tile(zeros: Sums, row: int, arguments: tuple[Array, int, int, Array, int, Array, int]) -> None:
+    x, first, rows, panels, at, y, column = arguments
+    depth, width = x.shape[1], y.shape[1]
+    fetch, span = to_fetch(at, depth * LANES, row, rows, len(zeros))
+    sums = walk(zeros, depth, (x, (first + row) * depth, depth), panels, at, fetch, -(-span // max(1, depth)))
+    store_rows(sums, y, (first + row) * width + column, width)
+
+
+_multiply = tiled(TILE_ROWS, _tile)
+
+
+@inlined
+def _wide_tile(x: Array, panels: Array, at: int, y: Array, column: int) -> None:
+    """One row by four panels. A lone row waits on memory, which serves four streams a sixth faster than one."""
+    a = b = c = d = splat(0.0)
+    size = len(x) * LANES
+    for k in range(len(x)):
+        here, value = at + k * LANES, broadcast(x, k)
+        for panel in range(4):
+            prefetch(panels, here + panel * size + AHEAD // 4)
+        a = fma(value, load(panels, here), a)
+        b = fma(value, load(panels, here + size), b)
+        c = fma(value, load(panels, here + 2 * size), c)
+        d = fma(value, load(panels, here + 3 * size), d)
+    store_rows((a, b, c, d), y, column, LANES)
 
 
 @kernel

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from vsgl.qwen3.kernels import Heads
+from vsgl.qwen3.kernels import Heads, Values
 from vsgl.qwen3.kernels.cpu.jit import Array, inlined, kernel
 from vsgl.qwen3.kernels.cpu.simd import (
     LANES,
@@ -30,34 +29,38 @@ ROUNDER = 1.5 * 2**23 + 127  # Adding it rounds to a whole number n, and leaves 
 TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 
 
-def floats(x: Tensor, *shape: int) -> Array:
-    """A tensor as a kernel may read it: contiguous fp32 whose shape ends with `shape`."""
-    array = np.ascontiguousarray(x.numpy(), np.float32)
+def floats(x: Values, *shape: int) -> Array:
+    """As a kernel may read them: contiguous fp32 whose shape ends with `shape`."""
+    array = np.ascontiguousarray(x if type(x) is np.ndarray else x.numpy(), np.float32)
     if array.shape[array.ndim - len(shape) :] != shape:
         raise ValueError(f"expected a shape that ends with {shape}, got {array.shape}")
     return array
 
 
-def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def like(given: Values, result: Array) -> Values:
+    return result if type(given) is np.ndarray else torch.from_numpy(result)
+
+
+def norm(x: Values, weight: Values, eps: float) -> Values:
     scales = floats(weight)
     inputs = floats(x, len(scales))
     y = np.empty_like(inputs)
     _norm(inputs, scales, eps, y)
-    return torch.from_numpy(y)
+    return like(x, y)
 
 
-def rope(qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+def rope(qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
     x = floats(qkv, (heads.query + 2 * heads.kv) * heads.dim)
     weights = NO_NORMS if norms is None else floats(norms, 2, heads.dim)
     _rope(x, heads.query, heads.kv, floats(rotation, len(x), heads.dim), weights, eps)
-    return torch.from_numpy(x)
+    return like(qkv, x)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Values) -> Values:
     inputs = floats(x)
     y = np.empty((len(inputs), inputs.shape[1] // 2), np.float32)
     _swiglu(inputs, y)
-    return torch.from_numpy(y)
+    return like(x, y)
 
 
 @inlined

@@ -19,12 +19,11 @@ from vsgl.qwen3.kernels.cpu.integers import GROUP, dot_rows
 from vsgl.qwen3.kernels.cpu.jit import Array, inlined, kernel, parallel_kernel, routine
 from vsgl.qwen3.kernels.cpu.panels import aligned, pack
 from vsgl.qwen3.kernels.cpu.rounding import REACHES, round_row, round_weights
-from vsgl.qwen3.kernels.cpu.simd import LANES, Vector, lane, load, prefetch, splat, store
+from vsgl.qwen3.kernels.cpu.simd import LANES, REGISTERS, lane, load, prefetch, splat, store
 from vsgl.qwen3.kernels.cpu.tasks import deal_products, take_product
-from vsgl.qwen3.kernels.cpu.tile import View
+from vsgl.qwen3.kernels.cpu.tile import Sums, tiled, to_fetch
 
-TILE_ROWS = 4  # Fewer than for floats: unpacking the weights needs registers too.
-AHEAD = 1024  # Words to prefetch ahead.
+TILE_ROWS = 4 if REGISTERS <= 8 else 6  # Fewer than for floats: unpacking the weights needs registers too.
 ROUND_OUTPUTS = 256  # At a time, so that their unrounded copy stays in the cache.
 
 Fields = tuple[int, ...]  # One entry for each weight in a word. Its length is part of its type, so loops unroll.
@@ -68,49 +67,31 @@ def _linear(x: Array, counts: Array, blocks: Array, fields: Fields, y: Array, th
 def _run_tasks(
     x: Array, scales: Array, blocks: Array, fields: Fields, y: Array, products: Array, runs: Array, thread: int
 ) -> None:
-    (_, count, groups, words), depth, zero = blocks.shape, x.shape[1], splat(0.0)
-    size = groups * words
+    _, count, groups, words = blocks.shape
     while True:
-        matrix, first, rows, panel, panels = take_product(products, runs, thread, count)
+        matrix, first, rows, start, taken = take_product(products, runs, thread, count)
         if not rows:
             return
-        at = (matrix * count + panel) * size
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        for place in range(panels):
-            w, column = (blocks, at + place * size, words), (panel + place) * LANES
-            for tile in range(tiles):
-                row = first + tile * TILE_ROWS
-                inputs, height = (x, row * depth, depth), first + rows - row
-                # With several tiles, each fetches its share of the next panel, so that none of them waits.
-                ahead = (w[1] + AHEAD, words) if tiles == 1 else (w[1] + size + size * tile // tiles, words // tiles)
-                if height >= 4:
-                    _store(_tile((zero, zero, zero, zero), groups, inputs, w, fields, ahead), scales, y, row, column)
-                elif height == 3:
-                    _store(_tile((zero, zero, zero), groups, inputs, w, fields, ahead), scales, y, row, column)
-                elif height == 2:
-                    _store(_tile((zero, zero), groups, inputs, w, fields, ahead), scales, y, row, column)
-                else:
-                    _store(_tile((zero,), groups, inputs, w, fields, ahead), scales, y, row, column)
+        for panel in range(start, start + taken):
+            at = (matrix * count + panel) * groups * words
+            _multiply(rows, (x, scales, first, rows, blocks, at, fields, y, panel * LANES))
 
 
 @inlined
-def _tile(
-    sums: tuple[Vector, ...], groups: int, x: View, w: View, fields: Fields, ahead: tuple[int, int]
-) -> tuple[Vector, ...]:
-    """`ahead` is where to start prefetching, and how far to go on for each group."""
+def _tile(sums: Sums, row: int, arguments: tuple[Array, Array, int, int, Array, int, Fields, Array, int]) -> None:
+    x, scales, first, rows, w, at, fields, y, column = arguments
+    (_, _, groups, words), depth = w.shape, x.shape[1]
+    fetch, span = to_fetch(at, groups * words, row, rows, len(sums))
+    row, step = first + row, -(-span // max(1, groups))
     for group in range(groups):
-        at, fetch = w[1] + group * w[2], ahead[0] + group * ahead[1]
-        prefetch(w[0], fetch)
-        sums = dot_rows(
-            sums, x[0], x[1] + group * GROUP, x[2], w[0], at + LANES, fields, load(w[0], at), fetch, ahead[1]
-        )
-    return sums
-
-
-@inlined
-def _store(sums: tuple[Vector, ...], scales: Array, y: Array, row: int, column: int) -> None:
+        prefetch(w, fetch)
+        sums = dot_rows(sums, x, row * depth + group * GROUP, depth, w, at + LANES, fields, load(w, at), fetch, step)
+        at, fetch = at + words, fetch + step
     for place in range(len(sums)):
         store(y, (row + place) * y.shape[1] + column, sums[place] * splat(scales[row + place]))
+
+
+_multiply = tiled(TILE_ROWS, _tile)
 
 
 @kernel

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from vsgl.qwen3.kernels.cpu.jit import Array
 
 LANES = 16
+# How many such vectors the host's registers hold: 32 with AVX-512, and 8 with AVX2 or NEON.
+REGISTERS = 32 if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()).split(",") else 8
 I32, F16, F32 = ir.IntType(32), ir.HalfType(), ir.FloatType()
 FLOATS, HALVES, INTS = (ir.VectorType(lane, LANES) for lane in (F32, F16, I32))
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from vsgl.qwen3.kernels.cpu.jit import Array, allocating, inlined
 from vsgl.qwen3.kernels.cpu.simd import increment
-from vsgl.qwen3.kernels.cpu.tile import WIDE_PANELS
 
 RUN_STRIDE = 16  # A run is (next, end), on a cache line of its own.
+TASK_PANELS = 4
 BLOCK_BYTES = 256 * 1024  # A block of input rows stays in the L2 cache while the panels stream past it.
 
 
@@ -48,7 +48,7 @@ def deal_products(counts: Array, row_bytes: int, tile_rows: int, panels: int, th
             rows = min(left, (left + parts * tile_rows - 1) // (parts * tile_rows) * tile_rows)
             blocks[block, 0], blocks[block, 1], blocks[block, 2] = matrix, row, rows
             block, row, left = block + 1, row + rows, left - rows
-    return blocks, deal(total * ((panels + WIDE_PANELS - 1) // WIDE_PANELS), threads)
+    return blocks, deal(total * ((panels + TASK_PANELS - 1) // TASK_PANELS), threads)
 
 
 @inlined
@@ -57,6 +57,6 @@ def take_product(blocks: Array, runs: Array, thread: int, panels: int) -> tuple[
     task = take(runs, thread)
     if task < 0:
         return 0, 0, 0, 0, 0
-    block, part = divmod(task, (panels + WIDE_PANELS - 1) // WIDE_PANELS)
-    first = part * WIDE_PANELS
-    return blocks[block, 0], blocks[block, 1], blocks[block, 2], first, min(WIDE_PANELS, panels - first)
+    block, part = divmod(task, (panels + TASK_PANELS - 1) // TASK_PANELS)
+    first = part * TASK_PANELS
+    return blocks[block, 0], blocks[block, 1], blocks[block, 2], first, min(TASK_PANELS, panels - first)

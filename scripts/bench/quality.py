@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""What fewer bits cost: KL divergence from transformers' fp32, and perplexity, on English text.
+
+    quality.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--text FILE] [--windows 8]
+
+The default text is the prose of Python's language reference, which comes with Python. `Q4_0` is transformers
+with the same matrices rounded by the `gguf` package. Prints one JSON line a width.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from vsgl.launcher.fetch import SMALL_MODEL, fetch
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.protocol.messages import Row
+from vsgl.qwen3.batch import Batch
+from vsgl.worker_proc.startup import load
+
+WINDOW = 512
+Logits = Callable[[Tensor], Tensor]
+
+
+def default_text() -> str:
+    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
+    prose = dict.fromkeys(" ".join(part.split()) for part in paragraphs if len(part) > 200 and part[0].isalpha())
+    return "\n\n".join(prose)
+
+
+def stock(folder: Path, rounding: gguf.GGMLQuantizationType | None = None) -> Logits:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for weight in model.parameters():
+        if rounding and weight.dim() == 2:
+            weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.data.numpy(), rounding), rounding))
+    return lambda tokens: model(tokens[None]).logits[0]
+
+
+def ours(folder: Path, quantization: str | None) -> Logits:
+    model, _ = load(EngineConfig(device="cpu", quantization=quantization), folder)
+    pages = list(range(WINDOW // PAGE_SIZE))
+    cache = model.new_cache(len(pages))
+    return lambda tokens: model.logits(model.forward(Batch.of([Row(0, 0, tokens.tolist(), pages, True)]), cache))
+
+
+@torch.inference_mode()
+def compare(folder: Path, text: str, count: int) -> None:
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder).encode(text, verbose=False))
+    windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)
+    windows = windows[:: max(1, len(windows) // count)][:count]
+
+    def run(logits: Logits) -> tuple[Tensor, float]:
+        logprobs = torch.stack([logits(window)[:-1].log_softmax(-1) for window in windows])
+        return logprobs, math.exp(-logprobs.gather(2, windows[:, 1:, None]).mean())
+
+    truth, perplexity = run(stock(folder))
+    widths = {"Q4_0": lambda: stock(folder, gguf.GGMLQuantizationType.Q4_0), "16 bits": lambda: ours(folder, None)}
+    widths |= {"int8": lambda: ours(folder, "int8"), "int4": lambda: ours(folder, "int4")}
+    for name, make in widths.items():
+        logprobs, own = run(make())
+        divergence = float((truth.exp() * (truth - logprobs)).sum(-1).mean())
+        rise = round(100 * (own / perplexity - 1), 3)
+        print(
+            json.dumps({"weights": name, "mean_kl": float(f"{divergence:.3g}"), "perplexity_rise_percent": rise}),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--windows", type=int, default=8, help=f"how many runs of {WINDOW} tokens")
+    args = parser.parse_args()
+    compare(fetch(args.model), args.text.read_text("utf-8") if args.text else default_text(), args.windows)
