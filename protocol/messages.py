@@ -88,7 +88,7 @@ ToScheduler = Submit | Abort | Flush
 # Scheduler to workers, and back
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, which would triple the cost of making one.
 class Row:
     """Some new tokens of one request."""
 

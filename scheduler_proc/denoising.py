@@ -19,7 +19,6 @@ class DenoisingRequest(Request):
         self.plan = plan = submit.sampling.denoising
         self.released = list(self.tokens)  # The prompt and the output: never a mask, and never taken back.
         self.passes_to_release = submit.passes
-        self.limit = len(submit.prompt) + submit.sampling.max_tokens
         self.end = plan.block_at(self.limit - 1).stop
         self.block = self.end if plan.full_attention else plan.block_length
         self.forget()

@@ -26,7 +26,9 @@ class LongestPrefixMatch:
     patience = 64  # A request that has been overtaken this often goes to the front, so that none starves.
 
     def order(self, waiting: Sequence[Request], running: Sequence[Request]) -> Iterator[Request]:
-        under_way = {(request.prefix, request.key_at(request.prefix.length)) for request in running}
+        under_way = {
+            (request.prefix, request.key_at(request.prefix.length)) for request in running if not request.decoding
+        }
         for request in sorted(waiting, key=self._rank):
             page = (request.prefix, request.key_at(request.prefix.length))
             if page in under_way and request.prefix.length + PAGE_SIZE <= request.reusable:

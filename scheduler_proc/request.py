@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vsgl.protocol.config import PAGE_SIZE
-from vsgl.protocol.messages import Progress, Submit
+from vsgl.protocol.messages import Progress, Row, Submit
 from vsgl.scheduler_proc.radix import Key, Node
 
 
@@ -13,6 +13,7 @@ class Request:
     def __init__(self, submit: Submit, arrival: int, root: Node) -> None:
         self.id, self.submit, self.arrival = submit.id, submit, arrival
         self.tokens = submit.prompt + submit.output
+        self.limit = len(submit.prompt) + submit.sampling.max_tokens
         self.scored = submit.scored
         self.prefix = root  # Its cached prefix: locked while it runs, and only the latest match while it waits.
         self.matched_at = -1  # By the tree's clock.
@@ -28,7 +29,7 @@ class Request:
     @property
     def decoding(self) -> int:
         """What to reserve for its row if it is past its prefill, and otherwise 0."""
-        return int(self.pending == 1)
+        return 1 if len(self.tokens) - self.computed == 1 else 0
 
     @property
     def reusable(self) -> int:
@@ -39,7 +40,7 @@ class Request:
 
     @property
     def wants_tokens(self) -> bool:
-        return len(self.tokens) < len(self.submit.prompt) + self.submit.sampling.max_tokens
+        return len(self.tokens) < self.limit
 
     def key_at(self, start: int) -> Key:
         """All that the KV of the page at `start` depends on, given the pages before it."""
@@ -52,6 +53,11 @@ class Request:
             return self.pending
         end = self.computed + min(self.pending, budget, self.submit.chunk or budget)
         return max(end // self.block, self.computed // self.block + 1) * self.block - self.computed
+
+    def row(self, count: int) -> Row:
+        end = self.computed + count
+        sample = end == len(self.tokens) and self.wants_tokens
+        return Row(self.id, self.computed, self.tokens[self.computed : end], self.pages.copy(), sample, self.block)
 
     def advance(self, computed: int, progress: Progress) -> Progress:
         """Take in a step's result, and say whether it ends the request."""

@@ -88,12 +88,12 @@ class Scheduler:
         while len(rows) < len(self.running):
             request = self.running[len(rows)]
             count = request.chunk(budget)
-            if (short := self._pages_short(request, count)) > 0 and short > self._obtainable():
+            if not self._take_pages(request, count):
                 self._preempt(self.running[-1])  # The newest, which may be this one. So the oldest always ends.
                 preempted = True
                 continue
             budget -= 0 if request.decoding else count
-            rows.append(self._row(request, count))
+            rows.append(request.row(count))
 
         joined: list[Submit] = []
         if self.waiting and not preempted and budget > 0 and len(self.running) < self.max_running:
@@ -103,8 +103,10 @@ class Scheduler:
                 if budget <= 0 or len(self.running) == self.max_running or not self._admit(request):
                     break
                 joined.append(request.resumed())
-                rows.append(self._row(request, request.chunk(budget)))
-                budget -= len(rows[-1].tokens)
+                count = request.chunk(budget)
+                self._take_pages(request, count)
+                rows.append(request.row(count))
+                budget -= count
 
         step = Step(rows, joined, self.left, self.release)
         self.left, self.release = [], []
@@ -121,7 +123,8 @@ class Scheduler:
             request = self.requests[row.id]
             if not progress.error:
                 progress = request.advance(len(row.tokens), progress)
-                self._share(request)
+                if self.caching and request.computed >= request.prefix.length + PAGE_SIZE:
+                    self._share(request)
             if ended := progress.finish_reason or progress.error:
                 self._stop(self.requests.pop(row.id))
                 self.budget.relax()
@@ -139,16 +142,15 @@ class Scheduler:
     def _obtainable(self) -> int:
         return self.pool.free + len(self.tree.unlocked)
 
-    def _pages_short(self, request: Request, count: int) -> int:
-        return math.ceil((request.computed + count) / PAGE_SIZE) - len(request.pages)
-
-    def _row(self, request: Request, count: int) -> Row:
-        if (short := self._pages_short(request, count)) > 0:
-            self.tree.evict(short - self.pool.free)
-            request.pages += [self.pool.take() for _ in range(short)]
-        tokens = request.tokens[request.computed : request.computed + count]
-        sample = count == request.pending and request.wants_tokens
-        return Row(request.id, request.computed, tokens, list(request.pages), sample, request.block)
+    def _take_pages(self, request: Request, count: int) -> bool:
+        """Give a request the pages for `count` more tokens, if there are enough."""
+        if (slots := request.computed + count - len(request.pages) * PAGE_SIZE) <= 0:
+            return True
+        if (short := math.ceil(slots / PAGE_SIZE)) > self._obtainable():
+            return False
+        self.tree.evict(short - self.pool.free)
+        request.pages += [self.pool.take() for _ in range(short)]
+        return True
 
     def _match(self, request: Request) -> None:
         request.prefix = self.tree.match(request.key_at, request.reusable, request.prefix)
@@ -172,10 +174,10 @@ class Scheduler:
 
     def _share(self, request: Request) -> None:
         """Move the pages that a step has filled into the tree, where other requests can use them at once."""
-        for index in range(request.prefix.length // PAGE_SIZE, request.computed // PAGE_SIZE if self.caching else 0):
+        for index in range(request.prefix.length // PAGE_SIZE, request.computed // PAGE_SIZE):
             request.prefix = self.tree.extend(request.prefix, request.key_at(index * PAGE_SIZE), request.pages[index])
             request.pages[index] = request.prefix.page
-            self.tree.evict(self.tree.size - self.max_cached)
+        self.tree.evict(self.tree.size - self.max_cached)
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)

@@ -50,7 +50,10 @@ def _level(weight: Vector, inverse: Vector, lowest: Vector) -> Vector:
 
 @inlined
 def _fit(panels: Array, first: int, lowest: Vector, reaches: Array) -> tuple[Vector, Vector]:
-    """What to multiply a group's weights by, and the scale that brings their levels back with the least error."""
+    """What to multiply a group's weights by, and the scale that brings their levels back with the least error.
+
+    Each error counts by its weight's size. An even count clips large weights, and does worse than no search at all.
+    """
     zero, top, bottom = splat(0.0), splat(TINY), splat(-TINY)
     for k in range(GROUP):
         weight = load(panels, first + k * LANES)
@@ -62,7 +65,8 @@ def _fit(panels: Array, first: int, lowest: Vector, reaches: Array) -> tuple[Vec
         for k in range(GROUP):
             weight = load(panels, first + k * LANES)
             level = _level(weight, inverse, lowest)
-            products, squares = fma(weight, level, products), fma(level, level, squares)
+            counted = level * at_least(weight, zero - weight)
+            products, squares = fma(counted, weight, products), fma(counted, level, squares)
         scale = products / squares
         fit = products * scale
         best_inverse = if_greater(best, fit, best_inverse, inverse)
