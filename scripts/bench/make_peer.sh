@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# make_peer.sh CHECKPOINT OUT: llama.cpp built for this CPU, and the checkpoint as F16 GGUF.
+# make_peer.sh CHECKPOINT OUT: llama.cpp built for this CPU, and the checkpoint as F16, Q8_0 and Q4_0 GGUF.
 # Takes about 13 minutes; needs cmake, and a Python with torch, safetensors and gguf.
 # conda-forge's build runs 2 to 5 times slower on these CPUs, so beating that one shows nothing.
 set -euo pipefail
@@ -13,7 +13,9 @@ tar -xf "$source"/*.tar.gz -C "$source" --strip-components 1
 cmake -S "$source/vendor/llama.cpp" -B "$source/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
   -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
   -DLLAMA_USE_PREBUILT_UI=OFF > /dev/null
-cmake --build "$source/build" -j "$(nproc)" --target llama-server > "$out/build.log" 2>&1
+cmake --build "$source/build" -j "$(nproc)" --target llama-server llama-quantize > "$out/build.log" 2>&1
 
 python "$tools/to_gguf.py" "$checkpoint" "$out/16.gguf" --dtype f16
+"$source/build/bin/llama-quantize" "$out/16.gguf" "$out/8.gguf" Q8_0 >> "$out/build.log" 2>&1
+"$source/build/bin/llama-quantize" "$out/16.gguf" "$out/4.gguf" Q4_0 >> "$out/build.log" 2>&1
 cp "$source/build/bin/llama-server" "$out/"

@@ -2,6 +2,7 @@
 """Time vsgl under several sets of flags, taking turns so that a noisy machine treats them alike.
 
     splits.py CHECKPOINT "--tp 1" "--tp 2" [--workloads single,batch] [--rounds 3]
+    splits.py --workloads prefix -- CHECKPOINT "--schedule-policy lpm" "--schedule-policy fcfs" --disable-radix-cache
 
 Prints one JSON line for each workload and set of flags: the medians, and the speed as a share of the first set's.
 """
@@ -23,7 +24,7 @@ def run(checkpoint: str, flags: str, workload: str, seed: int) -> dict[str, floa
         resident = max(worker.memory_info().rss for worker in workers)
         load.warm_up(port)
         result = load.measure(port, workload, seed)
-    return {"seconds": float(result["seconds"]), "ttft_s": float(result["median_ttft_s"]), "rank_mb": resident // 10**6}
+    return {key: float(value) for key, value in result.items() if key != "workload"} | {"rank_mb": resident // 10**6}
 
 
 if __name__ == "__main__":
@@ -39,4 +40,4 @@ if __name__ == "__main__":
         for index, flags in enumerate(args.flags):
             medians = {key: median(results[index][key] for results in rounds) for key in rounds[0][0]}
             shares = [round(results[0]["seconds"] / results[index]["seconds"], 2) for results in rounds]
-            print(json.dumps({"workload": name, "flags": flags, **medians, "speed": shares}), flush=True)
+            print(json.dumps({"name": flags, "workload": name, **medians, "speed": shares}), flush=True)

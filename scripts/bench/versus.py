@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time vsgl and llama.cpp's server, one after the other, on the workloads of load.py.
 
-    versus.py CHECKPOINT PEER [--workloads single,batch,prefix,long]
+    versus.py CHECKPOINT PEER [--bits 16|8|4] [--workloads single,batch,prefix,long]
 
 PEER is make_peer.sh's folder, and `vsgl-launch` must be on PATH. Keep the machine otherwise
 idle. Prints one JSON line a workload; `ratio` above 1 means that vsgl is faster.
@@ -60,19 +60,20 @@ def time_server(command: list[str], workload: str, seed: int) -> dict[str, float
         return load.measure(port, workload, seed)
 
 
-def compare(checkpoint: Path, peer: Path, workload: str) -> dict[str, float | str]:
+def compare(checkpoint: Path, peer: Path, bits: int, workload: str) -> dict[str, float | str]:
     seed, threads = time.time_ns(), str(len(os.sched_getaffinity(0)))
-    ours = ["vsgl-launch", "--model", str(checkpoint)]
-    theirs = [str(peer / "llama-server"), "-m", str(peer / "16.gguf"), "-t", threads, *PEER_FLAGS[workload]]
+    ours = ["vsgl-launch", "--model", str(checkpoint), *([] if bits == 16 else ["--quantization", f"int{bits}"])]
+    theirs = [str(peer / "llama-server"), "-m", str(peer / f"{bits}.gguf"), "-t", threads, *PEER_FLAGS[workload]]
     vsgl, llama = (float(time_server(command, workload, seed)["seconds"]) for command in (ours, theirs))
-    return {"workload": workload, "vsgl_s": vsgl, "llama_cpp_s": llama, "ratio": round(llama / vsgl, 2)}
+    return {"name": f"{bits} bits", "workload": workload, "vsgl_s": vsgl, "llama_cpp_s": llama, "ratio": round(llama / vsgl, 2)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("peer", type=Path)
+    parser.add_argument("--bits", type=int, choices=[16, 8, 4], default=16)
     parser.add_argument("--workloads", default=",".join(load.WORKLOADS))
     args = parser.parse_args()
     for name in args.workloads.split(","):
-        print(json.dumps(compare(args.checkpoint, args.peer, name)), flush=True)
+        print(json.dumps(compare(args.checkpoint, args.peer, args.bits, name)), flush=True)
