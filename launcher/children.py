@@ -13,6 +13,7 @@ import psutil
 
 from vsgl.protocol.child import Orders
 from vsgl.protocol.messages import Alive
+from vsgl.protocol.network import SHARED_KEY_VARIABLE
 from vsgl.protocol.status import ProcessInfo, Role
 
 DEFAULT_ENVIRONMENT = {
@@ -27,10 +28,11 @@ STOPPED_SECONDS = 3.0  # A process that a signal has stopped for this long count
 
 class Child:
     def __init__(self, role: Role, orders: Orders) -> None:
+        secrets = {SHARED_KEY_VARIABLE: key} if (key := orders.config.shared_key) else {}  # Not on the command line.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "vsgl.launcher.bootstrap", f"vsgl.{role}_proc.main", orders.to_json()],
             stdin=subprocess.PIPE,  # Closes when this process ends, however it ends. The child watches for that.
-            env=DEFAULT_ENVIRONMENT | os.environ,
+            env=DEFAULT_ENVIRONMENT | os.environ | secrets,
             # Ctrl-C in a terminal reaches only the launcher. And if that dies while the child is stopped,
             # the kernel hangs up on the orphaned group.
             process_group=0,

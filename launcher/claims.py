@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vsgl.protocol.errors import EngineError, InvalidRequestError
+from vsgl.protocol.network import require_key, split_address
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -18,16 +19,21 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise EngineError(f"cannot listen on {host}:{port}: {reason}; choose another --host or {flag}") from None
 
 
-def claim_endpoint(endpoint: str, held: ExitStack) -> None:
+def claim_endpoint(endpoint: str, key: str | None, held: ExitStack) -> None:
     if endpoint.startswith("ipc://"):
         _claim_path(Path(endpoint.removeprefix("ipc://")), held)
         return
-    port = endpoint.removeprefix("tcp://127.0.0.1:")
-    if port == endpoint or not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise InvalidRequestError(
-            f"endpoint must be ipc://PATH or tcp://127.0.0.1:PORT, since it has no authentication; got {endpoint!r}"
-        )
-    listen("127.0.0.1", int(port), "--endpoint").close()
+    if not endpoint.startswith("tcp://"):
+        raise InvalidRequestError(f"endpoint must be ipc://PATH or tcp://HOST:PORT; got {endpoint!r}")
+    host, port = split_address(endpoint.removeprefix("tcp://"), "--endpoint")
+    require_key(host, key, "--endpoint")
+    listen(host, port, "--endpoint").close()
+
+
+def check_node_ports(address: str) -> None:
+    host, first = split_address(address, "--dist-init-addr")
+    for port in range(first, first + 3):
+        listen(host, port, "--dist-init-addr").close()
 
 
 def _claim_path(path: Path, held: ExitStack) -> None:

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
+from vsgl.launcher.follower import follow
 from vsgl.launcher.server import DRAIN_SECONDS, Server
 from vsgl.protocol.child import log
 from vsgl.protocol.config import DEFAULT_PORT, EngineConfig
@@ -42,7 +43,8 @@ def _flag(name: str) -> str:
 
 
 def main() -> None:
-    server = Server(parse_flags())
+    config = parse_flags()
+    server = Server(config)
     # Each HTTP connection is an open file, and the usual limit is as low as 256.
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -50,6 +52,8 @@ def main() -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     try:
+        if config.node_rank:
+            return follow(config)
         server.start(findable=True)
         while True:
             time.sleep(0.5)  # Not signal.pause(), which misses a signal that lands on another thread.
@@ -57,6 +61,7 @@ def main() -> None:
         sys.exit(f"vsgl-launch: error: {error}")
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
-            log.info("stopping; open requests have %g s to finish, or press Ctrl-C again", DRAIN_SECONDS)
+            if server.supervisor:
+                log.info("stopping; open requests have %g s to finish, or press Ctrl-C again", DRAIN_SECONDS)
             server.stop()
     sys.exit(1 if server.supervisor and server.supervisor.error else 0)

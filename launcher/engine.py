@@ -20,7 +20,7 @@ class Engine(Client):
         self._server = Server(EngineConfig(model=os.fspath(model), **settings))
         self._server.start()
         weakref.finalize(self, self._server.stop, 0)
-        super().__init__(self._server.endpoint)
+        super().__init__(self._server.endpoint, shared_key=self._server.config.shared_key)
 
     @property
     def state(self) -> EngineState:

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from vsgl.launcher.claims import claim_endpoint, listen
+from vsgl.launcher.claims import check_node_ports, claim_endpoint, listen
 from vsgl.launcher.fetch import fetch
 from vsgl.launcher.split import check_flags, check_heads
 from vsgl.launcher.supervisor import Supervisor
@@ -17,9 +17,10 @@ from vsgl.protocol.addresses import port_endpoint, user_folder
 from vsgl.protocol.child import Orders, log, start_logging
 from vsgl.protocol.client import Client
 from vsgl.protocol.config import API_KEY_VARIABLE, PAGE_SIZE, EngineConfig
-from vsgl.protocol.errors import EngineUnavailableError
+from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.health import assess
 from vsgl.protocol.messages import Status
+from vsgl.protocol.network import shared_key
 from vsgl.protocol.status import EngineState, HealthStatus
 
 DRAIN_SECONDS = 30.0
@@ -73,6 +74,8 @@ class Server:
         config, hold = self.config, self._held.enter_context
         start_logging(config.log_level)
         check_flags(config)
+        if config.node_rank:
+            raise InvalidRequestError("only node 0 takes requests; start the other nodes with vsgl-launch")
         api_key = config.api_key or os.environ.get(API_KEY_VARIABLE)
         listener = None if config.port is None else hold(listen(config.host, config.port))
         if listener and not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
@@ -83,8 +86,10 @@ class Server:
         self._held.callback(shutil.rmtree, folder, ignore_errors=True)
         private = f"ipc://{folder}/endpoint"
         self.endpoint = config.endpoint or (port_endpoint(self.port) if findable and self.port else private)
-        claim_endpoint(self.endpoint, self._held)
-        self.client = hold(Client(self.endpoint))
+        claim_endpoint(self.endpoint, shared_key(config.shared_key), self._held)
+        self.client = hold(Client(self.endpoint, shared_key=config.shared_key))
+        if config.nnodes > 1 and config.dist_init_addr:
+            check_node_ports(config.dist_init_addr)
 
         self._unstarted = replace(self._unstarted, state=EngineState.LOADING)
         log.info("loading %s", config.model)

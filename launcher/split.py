@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import InvalidRequestError
+from vsgl.protocol.network import require_key, shared_key, split_address
 
 
 def check_flags(config: EngineConfig) -> None:
@@ -13,6 +14,15 @@ def check_flags(config: EngineConfig) -> None:
     if tp % ep:
         divisors = ", ".join(str(count) for count in range(1, tp + 1) if tp % count == 0)
         raise InvalidRequestError(f"--ep {ep} does not divide --tp {tp}; with that --tp, --ep can be {divisors}")
+    if tp % config.nnodes or config.node_rank >= config.nnodes:
+        raise InvalidRequestError(
+            f"--nnodes {config.nnodes} must divide --tp {tp}, and be more than --node-rank {config.node_rank}"
+        )
+    if config.nnodes > 1:
+        host, port = split_address(config.dist_init_addr or "", "with --nnodes, --dist-init-addr")
+        if port + 2 >= 2**16 or host == "0.0.0.0":
+            raise InvalidRequestError("--dist-init-addr must be an address that other hosts can reach, and three ports")
+        require_key(host, shared_key(config.shared_key), "--dist-init-addr")
     if tp > 1 and config.device == "mps":
         raise InvalidRequestError(f"--device mps runs one rank, not {tp}; use --tp 1 or --device cpu")
 

@@ -5,6 +5,7 @@ again on new sockets, and the tokenizer process submits the open requests to it.
 """
 
 import math
+import secrets
 import shutil
 import threading
 import time
@@ -13,9 +14,10 @@ from typing import Any
 
 from vsgl.launcher.children import Child, end
 from vsgl.launcher.memory import poll_memory
+from vsgl.launcher.nodes import Nodes
 from vsgl.protocol.child import Orders, log
 from vsgl.protocol.errors import EngineError, ModelLoadError
-from vsgl.protocol.messages import Alive, Failed, Loaded, Report, Status, ToLauncher, ToTokenizer
+from vsgl.protocol.messages import Alive, Failed, Loaded, NodeOrder, Report, Status, ToLauncher, ToTokenizer
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.transport import Inbox, Outbox
 
@@ -40,6 +42,9 @@ class Supervisor:
         self._settled, self._ended = threading.Event(), threading.Event()
         self._inbox = Inbox[ToLauncher](orders.address("launcher"), ToLauncher)
         self._outbox = Outbox[ToTokenizer](orders.address("tokenizer"))
+        self._nodes = Nodes(orders) if orders.config.nnodes > 1 else None
+        if self._nodes:
+            log.info("waiting for nodes 1 to %d at %s", orders.config.nnodes - 1, orders.config.dist_init_addr)
         self._thread = threading.Thread(target=self._run, name="vsgl-supervisor", daemon=True)
         self._thread.start()
 
@@ -69,6 +74,8 @@ class Supervisor:
             if self.tokenizer and self.report:
                 self.tokenizer.wait(GOODBYE_SECONDS)
             end(self.children)
+            if self._nodes:
+                self._nodes.close(str(self.error) if self.error else None)
             self._inbox.close()
             self._outbox.close()
             self._ended.set()
@@ -85,7 +92,7 @@ class Supervisor:
 
     def _watch(self) -> None:
         now = time.monotonic()
-        if now >= self._start_at:
+        if now >= self._start_at and not (self._nodes and self._nodes.absent):
             try:
                 self._start()
             except OSError as error:
@@ -103,14 +110,27 @@ class Supervisor:
             if cause := child.death() or child.hang(elapsed):
                 self._recover(child, cause)
                 return
+        if self._nodes:
+            self._watch_nodes(self._nodes, elapsed)
+
+    def _watch_nodes(self, nodes: Nodes, elapsed: float) -> None:
+        report = nodes.exchange(NodeOrder(self.orders.epoch if self.core else None, self.orders.pages), elapsed)
+        if report and report.fault and report.fatal and not self._settled.is_set():
+            self._give_up(ModelLoadError(report.fault))
+        elif report and report.fault:
+            self._recover(None, report.fault)
+        overdue = time.monotonic() > nodes.complete_at + self.orders.config.watchdog_timeout
+        if nodes.absent and overdue and self.status.state is EngineState.READY:  # It may never come back.
+            log.error("node %d has not come back; requests are refused until it does", nodes.absent[0])
+            self._announce(state=EngineState.LOADING, last_error=f"node {nodes.absent[0]} is out of reach")
 
     def _start(self) -> None:
         self._start_at = math.inf
-        self.orders = replace(self.orders, generation=self.status.restarts)
+        self.orders = replace(self.orders, generation=self.status.restarts, epoch=secrets.token_hex(8))
         self.orders.core_folder.mkdir()
         self.tokenizer = self.tokenizer or Child("tokenizer", self.orders)
         self.core.append(Child("scheduler", self.orders))
-        for rank in range(self.orders.config.ranks):
+        for rank in self.orders.config.local_ranks:
             self.core.append(Child("worker", replace(self.orders, rank=rank)))
         self._announce(processes=[child.info for child in self.children])
 

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from pydantic import TypeAdapter
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import Alive, ToLauncher, Totals
+from vsgl.protocol.network import split_address
 from vsgl.protocol.transport import Outbox
 
 log = logging.getLogger("vsgl")
@@ -26,6 +28,7 @@ class Orders:
     run_folder: str  # Holds this engine's sockets.
     rank: int = 0
     generation: int = 0  # How many cores there were before this one.
+    epoch: str = ""  # Names this core among all that any launcher has started.
     pages: int | None = None  # The size of their KV pool.
     totals: Totals = field(default_factory=Totals)  # For a new tokenizer process to start from.
 
@@ -39,6 +42,18 @@ class Orders:
 
     def core_address(self, name: str) -> str:
         return f"ipc://{self.core_folder}/{name}"
+
+    def node_address(self, name: Literal["launcher", "scheduler"]) -> str:
+        """Where other hosts reach node 0. The port of --dist-init-addr itself is torch.distributed's."""
+        host, port = split_address(self.config.dist_init_addr or "", "--dist-init-addr")
+        return f"tcp://{host}:{port + (1 if name == 'launcher' else 2)}"
+
+    @property
+    def peer_name(self) -> bytes:
+        return f"{self.epoch}-{self.rank}".encode()
+
+    def owns(self, peer: bytes) -> bool:
+        return peer.startswith(self.epoch.encode())
 
     def to_json(self) -> str:
         return TypeAdapter(Orders).dump_json(self).decode()

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, Self, cast
 
-from vsgl.protocol import calls
+from vsgl.protocol import calls, network
 from vsgl.protocol.addresses import port_endpoint
 from vsgl.protocol.batching import run_batch
 from vsgl.protocol.chat import Chat
@@ -26,9 +26,9 @@ Prompt = str | Sequence[int] | Chat
 class Client:
     """Talks to the engine at `endpoint`, or to the one that `vsgl-launch` started on `port`."""
 
-    def __init__(self, endpoint: str | None = None, *, port: int = DEFAULT_PORT) -> None:
+    def __init__(self, endpoint: str | None = None, *, port: int = DEFAULT_PORT, shared_key: str | None = None) -> None:
         self.endpoint = endpoint or port_endpoint(port)
-        self._connection = Connection(self.endpoint)
+        self._connection = Connection(self.endpoint, network.shared_key(shared_key))
         self._disconnect = weakref.finalize(self, self._connection.close)
 
     def generate(

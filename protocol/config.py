@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from vsgl.protocol.checked import Checked
+from vsgl.protocol.network import SHARED_KEY_VARIABLE
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_PORT = 30000
@@ -36,9 +37,10 @@ class EngineConfig(Checked):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="auto keeps the checkpoint's weights and stores 16-bit KV; float32 stores fp32 KV"
     )
-    backend: Literal["auto", "torch", "cpu"] = Field(
+    backend: Literal["auto", "torch", "cpu", "triton"] = Field(
         default="auto", description="the kernels; auto picks cpu on a CPU and torch elsewhere"
     )
+    no_compile: bool = Field(default=False, description="triton: run decode steps without CUDA graphs")
     quantization: Literal["int8", "int4"] | None = Field(
         default=None, description="int8 or int4: round the weights to that many bits as they load"
     )
@@ -59,12 +61,26 @@ class EngineConfig(Checked):
         repr=False,
         description=f"the bearer token that every HTTP route but /health requires (default: ${API_KEY_VARIABLE})",
     )
+    shared_key: str | None = Field(
+        default=None,
+        min_length=1,
+        exclude=True,
+        repr=False,
+        description=f"authenticates and encrypts every ZMQ socket on TCP (default: ${SHARED_KEY_VARIABLE})",
+    )
+    nnodes: int = Field(default=1, ge=1, le=1024, description="hosts, which each run an equal share of the --tp ranks")
+    node_rank: int = Field(default=0, ge=0, description="which of them this is; node 0 serves the requests")
+    dist_init_addr: str | None = Field(
+        default=None, description="HOST:PORT of node 0, which also takes the two ports after it"
+    )
 
     context_length: int | None = Field(
         default=None, ge=2, description="the most tokens in a prompt and its output (default: the model's)"
     )
     kv_cache_tokens: int | None = Field(
-        default=None, ge=PAGE_SIZE, description="the size of the KV pool (default: half of the free memory)"
+        default=None,
+        ge=PAGE_SIZE,
+        description="the size of the KV pool (default: half of the free memory, or 0.8 of a GPU's)",
     )
     max_cache_tokens: int | None = Field(
         default=None, ge=0, description="the most KV that the radix tree keeps for later (default: the whole pool)"
@@ -100,6 +116,11 @@ class EngineConfig(Checked):
     @property
     def ranks(self) -> int:
         return self.tp or self.ep
+
+    @property
+    def local_ranks(self) -> range:
+        count = self.ranks // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
 
     @property
     def places(self) -> int:

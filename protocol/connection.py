@@ -10,6 +10,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from vsgl.protocol import network
 from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Cancel, Failure, Reply, is_final
 from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
@@ -24,8 +25,8 @@ Listener = Callable[[Reply], None]
 class Connection:
     """Every call gets exactly one final reply: the engine's, or a `Failure` if the engine is gone."""
 
-    def __init__(self, endpoint: str) -> None:
-        self.endpoint, self._closed = endpoint, False
+    def __init__(self, endpoint: str, key: str | None) -> None:
+        self.endpoint, self._key, self._closed = endpoint, key, False
         self._start()
 
     def call(self, message: Call, listener: Listener) -> bytes:
@@ -91,7 +92,7 @@ class Connection:
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED, f"inproc://monitor-{time.monotonic_ns()}"
         )
-        self._socket.connect(self.endpoint)
+        network.connect(self._socket, self.endpoint, self._key)
 
     def _run(self) -> None:
         while not self._closed:
@@ -121,9 +122,10 @@ class Connection:
                 self._ear.recv()
             self._receive()
             if self._monitor in ready:
-                if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_DISCONNECTED:
+                if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    connected = True
+                elif connected:  # Otherwise a handshake has failed, and ZMQ tries again.
                     return
-                connected = True
             while self._unsent and (connected or self._unsent[0][0] < time.monotonic()):
                 _, call, data, listener = self._unsent.popleft()
                 if connected and listener:
@@ -132,6 +134,7 @@ class Connection:
                     self._socket.send_multipart([call, data])
                 elif listener:
                     reason = f"no engine is listening at {self.endpoint}; start one with vsgl-launch"
+                    reason += ", or check the shared key" * self.endpoint.startswith("tcp://")
                     listener(Failure.of(EngineUnavailableError(reason)))
 
     def _receive(self) -> None:

@@ -18,6 +18,8 @@ REFUSALS = {
 
 def unavailable(status: Status) -> EngineUnavailableError:
     """Why an engine that is not READY takes no request."""
+    if status.state is EngineState.LOADING and status.model:
+        return EngineUnavailableError(f"the engine is waiting to start again: {status.last_error}")
     return EngineUnavailableError(REFUSALS.get(status.state, f"the engine has failed: {status.last_error}"))
 
 

@@ -295,3 +295,26 @@ class Failed(FromChild):
 
 
 ToLauncher = Alive | Loaded | Report | Failed
+
+# Between launchers
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """From another node, several times a second."""
+
+    node: int
+    identity: dict[str, str]
+    epoch: str | None = None  # The core that it last started workers for.
+    fault: str | None = None  # Why it has ended them.
+    fatal: bool = False  # A worker raised an error, and did not just die.
+
+
+@dataclass(frozen=True)
+class NodeOrder:
+    """Node 0's answer."""
+
+    epoch: str | None = None  # The core to run workers for, if there is one.
+    pages: int | None = None
+    stop: bool = False
+    refusal: str | None = None

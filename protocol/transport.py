@@ -1,12 +1,21 @@
-"""One-way channels between the engine's processes. The reader binds, and any number of writers connect."""
+"""Channels between the engine's processes.
 
+On one host they run one way: an `Inbox` binds, and any number of `Outbox`es connect. Between hosts only node 0
+listens, so a `Hub` there talks both ways with a `Spoke` on each of the others.
+"""
+
+import secrets
+from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 import zmq
 
+from vsgl.protocol import network
 from vsgl.protocol.codec import decode, encode
+from vsgl.protocol.errors import InvalidRequestError
 
 Message = TypeVar("Message")
+Sent = TypeVar("Sent")
 LINGER_MS = 500  # Time for last words to leave a process that is ending.
 
 
@@ -15,11 +24,9 @@ def has_message(socket: zmq.Socket[bytes]) -> bool:
     return bool(cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN.value)
 
 
-class Inbox(Generic[Message]):
-    def __init__(self, address: str, kinds: Any) -> None:
-        self.kinds = kinds
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
-        self.socket.bind(address)
+class Reader(Generic[Message]):
+    socket: zmq.Socket[bytes]
+    kinds: Any
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next message, or None if `timeout` seconds pass first."""
@@ -39,6 +46,12 @@ class Inbox(Generic[Message]):
         self.socket.close(linger=0)
 
 
+class Inbox(Reader[Message]):
+    def __init__(self, address: str, kinds: Any) -> None:
+        self.kinds, self.socket = kinds, zmq.Context.instance().socket(zmq.PULL)
+        self.socket.bind(address)
+
+
 class Outbox(Generic[Message]):
     def __init__(self, address: str) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
@@ -53,3 +66,49 @@ class Outbox(Generic[Message]):
 
     def close(self) -> None:
         self.socket.close(linger=0)
+
+
+class Hub(Generic[Message, Sent]):
+    def __init__(self, address: str, key: str | None, kinds: Any) -> None:
+        self.kinds, self.socket = kinds, network.listening_socket(address, network.shared_key(key))
+        self.socket.setsockopt(zmq.LINGER, LINGER_MS)
+        self.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # A peer comes back on a new connection after a cut.
+        network.bind(self.socket, address)
+
+    def drain(self, timeout: float = 0) -> list[tuple[bytes, Message]]:
+        """Each message with its peer's name."""
+        messages = []
+        self.socket.poll(int(timeout * 1000))
+        while has_message(self.socket):
+            peer, *_, data = self.socket.recv_multipart()
+            with suppress(InvalidRequestError):  # With no key, any program on this host can connect.
+                messages.append((peer, decode(data, self.kinds)))
+        return messages
+
+    def send(self, peer: bytes, message: Sent) -> None:
+        """Dropped if the peer has gone."""
+        self.socket.send_multipart([peer, encode(message)])
+
+    def close(self) -> None:
+        network.close(self.socket)
+
+
+class Spoke(Reader[Message], Generic[Message, Sent]):
+    def __init__(self, address: str, key: str | None, kinds: Any, name: bytes | None = None) -> None:
+        self.kinds, self.socket = kinds, zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.setsockopt(zmq.ROUTING_ID, name or secrets.token_hex(8).encode())
+        self.socket.setsockopt(zmq.LINGER, 0)
+        self.socket.setsockopt(zmq.SNDHWM, 4)
+        # TCP alone would take minutes to try a cut link again.
+        for option, milliseconds in (
+            (zmq.HEARTBEAT_IVL, 1000),
+            (zmq.HEARTBEAT_TIMEOUT, 6000),
+            (zmq.CONNECT_TIMEOUT, 3000),
+        ):
+            self.socket.setsockopt(option, milliseconds)
+        network.connect(self.socket, address, network.shared_key(key))
+
+    def send(self, message: Sent) -> None:
+        """Dropped if several are waiting for the hub already."""
+        with suppress(zmq.Again):
+            self.socket.send(encode(message), zmq.DONTWAIT)

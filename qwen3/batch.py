@@ -44,3 +44,11 @@ class Batch:
             accumulate((len(row.pages) for row in rows), initial=0),
         )
         return cls(*(np.fromiter(column, np.int64) for column in columns))
+
+    def spans(self, most: int) -> Indices:
+        """Each row cut into runs of up to `most` tokens: (first token, tokens, where the row's pages start)."""
+        bounds = self.bounds.tolist()
+        rows = zip(bounds, bounds[1:], self.page_bounds.tolist(), strict=False)
+        return np.array(
+            [(at, min(most, end - at), pages) for start, end, pages in rows for at in range(start, end, most)]
+        )

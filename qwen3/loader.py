@@ -6,6 +6,7 @@ from tqdm import tqdm
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.qwen3.config import ModelConfig
+from vsgl.qwen3.device_moe import DeviceMoe, DeviceTally
 from vsgl.qwen3.kernels import Heads, Kernels, Matrix, through_torch
 from vsgl.qwen3.model import Attention, Decoder, Function, Layer, Mlp, Norm
 from vsgl.qwen3.moe import DISPATCHES, Experts, Router, Tally
@@ -24,6 +25,9 @@ class Loader:
         )
         self.heads = Heads(len(self.query_heads), len(self.kv_heads), config.head_dim)
         self.tally = Tally(config.num_experts)
+        plain = settings.ep_dispatch == "all-reduce" and not settings.expert_capacity_factor
+        on_device = config.num_experts and plain and kernels.routes_on_device
+        self.device_tally = DeviceTally(config.num_experts, kernels.device) if on_device else None
 
     def decoder(self, progress: bool = False) -> Decoder:
         config = self.config
@@ -32,7 +36,9 @@ class Loader:
         numbers = tqdm(range(config.num_hidden_layers), "Loading", unit="layer", leave=False, disable=not progress)
         layers = [self.layer(number) for number in numbers]
         rotation, norm = Rotation(config.rope, config.head_dim), self.norm("model.norm")
-        return Decoder(self.kernels, self.heads, rotation, embedding, layers, norm, head, self.tally)
+        return Decoder(
+            self.kernels, self.heads, rotation, embedding, layers, norm, head, self.device_tally or self.tally
+        )
 
     def vocabulary(self, name: str) -> Matrix:
         rows, group = self.config.vocab_size, self.group
@@ -99,6 +105,8 @@ class Loader:
         top_k, capacity = config.num_experts_per_tok, settings.expert_capacity_factor
         # The router is small, and an error in it would send a token to other experts.
         router = Router(self.kernels.matrix(gate, exact=True), top_k, config.norm_topk_prob, capacity, self.tally)
+        if self.device_tally:
+            return DeviceMoe(router, experts, self.group, self.device_tally)
         return through_torch(DISPATCHES[settings.ep_dispatch](router, experts, self.group))
 
     def summed(self, weight: Tensor) -> Function:

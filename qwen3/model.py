@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vsgl.qwen3.batch import Batch
+from vsgl.qwen3.device_moe import DeviceTally
 from vsgl.qwen3.kernels import Attend, Heads, Kernels, KVCache, Matrix, Values
 from vsgl.qwen3.moe import Tally
 from vsgl.qwen3.rope import Rotation
@@ -71,7 +72,7 @@ class Decoder:
     layers: list[Layer]
     norm: Norm
     head: Matrix
-    tally: Tally
+    tally: Tally | DeviceTally
 
     def new_cache(self, pages: int) -> KVCache:
         return self.kernels.kv_cache(len(self.layers), pages, self.heads)
@@ -79,8 +80,14 @@ class Decoder:
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         """The last layer's output for every token: [tokens, hidden]."""
-        rotation, attend = self.kernels.native(self.rotation(batch.positions)), cache.plan(batch)
-        x = self.kernels.native(self.embedding.rows(batch.tokens))
+        return self.run_layers(*self.embed(batch), cache.plan(batch))
+
+    def embed(self, batch: Batch) -> tuple[Values, Values]:
+        """The tokens' vectors, and their positions' rotations."""
+        native = self.kernels.native
+        return native(self.embedding.rows(batch.tokens)), native(self.rotation(batch.positions))
+
+    def run_layers(self, x: Values, rotation: Values, attend: Attend) -> Tensor:
         for layer in self.layers:
             x = layer(x, rotation, attend)
         return torch.as_tensor(x)

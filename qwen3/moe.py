@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vsgl.protocol.messages import ExpertUse
 from vsgl.qwen3.batch import Indices
-from vsgl.qwen3.kernels import Kernels, Matrices, Matrix
+from vsgl.qwen3.kernels import Kernels, Matrices, Matrix, Values
 from vsgl.qwen3.sharding import Group
 
 
@@ -89,8 +89,10 @@ class Experts:
         """Row i through expert experts[i]."""
         order = np.argsort(experts, kind="stable")
         counts = np.bincount(experts // self.ids.step, minlength=len(self.ids))
-        y = self.down(self.kernels.swiglu(self.gate_up(_rows(x, order), counts)), counts)
-        return _rows(y, np.argsort(order))
+        return _rows(self.grouped(_rows(x, order), counts), np.argsort(order))
+
+    def grouped(self, x: Tensor, counts: Values) -> Tensor:
+        return self.down(self.kernels.swiglu(self.gate_up(x, counts)), counts)
 
 
 @dataclass(frozen=True)

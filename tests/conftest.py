@@ -5,7 +5,11 @@ import socket
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Before torch loads: the servers under test share these cores.
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():  # Before anything imports Triton.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("support")
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 import zmq
 
+from vsgl.protocol import network
 from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Done, Failure, Reply
 from vsgl.protocol.codec import decode, encode
-from vsgl.protocol.errors import EngineError, InvalidRequestError
+from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.transport import LINGER_MS, has_message
 from vsgl.tokenizer_proc.request import Caller
 
@@ -18,17 +19,16 @@ CALLS_AT_A_TIME = 64  # So that a flood of calls does not stall the streams.
 
 
 class Endpoint:
-    def __init__(self, address: str) -> None:
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+    def __init__(self, address: str, key: str | None) -> None:
+        self.socket = network.listening_socket(address, key)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # Raise for a full or departed client; do not drop silently.
         self.socket.setsockopt(zmq.SNDHWM, UNREAD_REPLIES)
         self.socket.setsockopt(zmq.RCVHWM, CALLS_AT_A_TIME)
         self.socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self.socket.setsockopt(zmq.LINGER, LINGER_MS)
-        try:
-            self.socket.bind(address)
-        except zmq.ZMQError as error:
-            raise EngineError(f"cannot listen at {address}: {error.strerror}") from None
+        # A client whose host or link has gone would otherwise keep its requests for as long as TCP waits.
+        self.socket.setsockopt(zmq.TCP_MAXRT, 30_000)
+        network.bind(self.socket, address)
         self.backlogs: dict[bytes, deque[list[bytes]]] = {}
         self.lost: set[bytes] = set()  # Clients whose requests should be aborted.
 

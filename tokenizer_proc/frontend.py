@@ -105,7 +105,7 @@ class Frontend:
 
     def on_status(self, status: Status) -> None:
         before, self.status = self.status, status
-        if status.state in (EngineState.SHUTDOWN, EngineState.ERROR):
+        if status.state not in (EngineState.READY, EngineState.DRAINING):
             for request in list(self.requests.values()):
                 self._fail(request, unavailable(status))
         if status.scheduler == before.scheduler or not status.model:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import zmq
 
+from vsgl.protocol import network
 from vsgl.protocol.calls import Reply
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.deep import deep_thread
@@ -24,7 +25,7 @@ TICK_SECONDS = 0.05  # How often deadlines are checked while requests are open.
 
 class SocketLinks:
     def __init__(self, orders: Orders) -> None:
-        self.endpoint = Endpoint(orders.endpoint)
+        self.endpoint = Endpoint(orders.endpoint, network.shared_key())
         self.scheduler: Outbox[ToScheduler] | None = None
         self.background = deep_thread()
         self.finished: deque[Callable[[], None]] = deque()
@@ -84,3 +85,4 @@ def serve(orders: Orders, parent: Parent) -> None:
             frontend.drop_client(endpoint.lost.pop())
         if frontend.status.state is EngineState.DRAINING and not frontend.requests:
             parent.send(frontend.report())
+    network.close(endpoint.socket)

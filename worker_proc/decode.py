@@ -1,15 +1,20 @@
 """An autoregressive request on a worker: scoring its prompt, and choosing each next token."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vsgl.protocol.messages import Progress, Row, Submit
+from vsgl.qwen3.batch import Indices
 from vsgl.worker_proc.constraint import Constraint
 from vsgl.worker_proc.sampler import HUGE, Floats, draw, score
+
+# (ids, what divides their logits if positive and else multiplies them, what is then added)
+Change = tuple[Indices, float, float | NDArray[np.float64]]
 
 
 class Continuer:
@@ -18,6 +23,8 @@ class Continuer:
     def __init__(self, submit: Submit, checkpoint: Path = Path()) -> None:
         self.submit, self.sampling, self.checkpoint = submit, submit.sampling, checkpoint
         self.output = list(submit.output)
+        sampling = submit.sampling
+        self.needs_only_tokens = (sampling.logprobs, sampling.prompt_logprobs, sampling.grammar) == (None,) * 3
         self.counts = Counter(submit.output)
         self.seen = {*submit.prompt, *submit.output} if self.sampling.repetition_penalty != 1 else set()
 
@@ -45,26 +52,35 @@ class Continuer:
 
     def choose(self, logits: Floats) -> int:
         """Works in place."""
-        self._adjust(logits)
+        for ids, penalty, added in filter(None, self.changes()):
+            old = logits[ids].astype(np.float64)
+            logits[ids] = np.where(old > 0, old / penalty, old * penalty).clip(-HUGE, HUGE) + added
         logits = logits[: self.sampling.vocab_size]
         if self.constraint:
             logits = np.where(self.constraint.allowed(self.output)[: len(logits)], logits, -np.inf)
-        token, _ = draw(logits, self.sampling, len(self.output))
+        return self.take(draw(logits, self.sampling, len(self.output))[0])
+
+    def take(self, token: int) -> int:
         self.output.append(token)
         self.counts[token] += 1
         self.seen.add(token)
         return token
 
-    def _adjust(self, logits: Floats) -> None:
+    def changes(self) -> list[Change | None]:
+        """What to do to the logits, in order: the bias, the two kinds of penalty, and no stopping yet."""
         sampling = self.sampling
-        if sampling.logit_bias:
-            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        changes: list[Change | None] = [None] * 4
+        if bias := sampling.logit_bias:
+            changes[0] = _ids(bias), 1.0, np.fromiter(bias.values(), np.float64)
         if sampling.repetition_penalty != 1:
-            ids, penalty = np.fromiter(self.seen, np.int64), np.clip(sampling.repetition_penalty, 1 / HUGE, HUGE)
-            seen = logits[ids].astype(np.float64)
-            logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-HUGE, HUGE)
+            changes[1] = _ids(self.seen), min(max(sampling.repetition_penalty, 1 / HUGE), HUGE), 0.0
         if sampling.frequency_penalty or sampling.presence_penalty:
-            ids, counts = np.fromiter(self.counts, np.int64), np.fromiter(self.counts.values(), np.float32)
-            logits[ids] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+            counts = np.fromiter(self.counts.values(), np.float64)
+            changes[2] = _ids(self.counts), 1.0, -counts * sampling.frequency_penalty - sampling.presence_penalty
         if len(self.output) < sampling.min_tokens:
-            logits[sampling.stop_ids] = -2 * HUGE
+            changes[3] = _ids(sampling.stop_ids), 1.0, -3 * HUGE
+        return changes
+
+
+def _ids(tokens: Iterable[int]) -> Indices:
+    return np.fromiter(tokens, np.int64)

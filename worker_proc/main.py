@@ -6,9 +6,10 @@ import torch
 
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.messages import FromWorker, Step
-from vsgl.protocol.transport import Inbox, Outbox
-from vsgl.worker_proc.runner import Runner
-from vsgl.worker_proc.startup import load
+from vsgl.protocol.transport import Inbox, Outbox, Spoke
+from vsgl.worker_proc.collectives import join_group
+from vsgl.worker_proc.devices import choose_device
+from vsgl.worker_proc.startup import load, make_runner
 
 ATTENTION_DOUBLES_AT = 2048  # About the position from which a token's attention costs as much as the rest of it.
 
@@ -21,17 +22,24 @@ def allowance(step: Step, token_seconds: float) -> float:
 
 
 def serve(orders: Orders, parent: Parent) -> None:
-    steps = Inbox[Step](orders.core_address(f"worker-{orders.rank}"), Step)
-    scheduler = Outbox[FromWorker](orders.core_address("results"))
-    model, info = load(orders.config, Path(orders.checkpoint), orders.rank, orders.core_folder, orders.pages)
-    runner = Runner(model, info.pages, alone=orders.config.ranks == 1, checkpoint=Path(orders.checkpoint))
+    config, checkpoint = orders.config, Path(orders.checkpoint)
+    device = choose_device(config, orders.rank)
+    model, info = load(config, checkpoint, device, join_group(orders, device), orders.pages)
+    runner = make_runner(model, info, config, checkpoint)
     if info.device == "cuda":
         parent.gpu_memory = torch.cuda.mem_get_info
-    scheduler.send(info)
+    steps: Inbox[Step] | Spoke[Step, FromWorker]
+    if config.node_rank:
+        steps = Spoke(orders.node_address("scheduler"), config.shared_key, Step, orders.peer_name)
+        send = steps.send
+    else:
+        steps = Inbox(orders.core_address(f"worker-{orders.rank}"), Step)
+        send = Outbox[FromWorker](orders.core_address("results")).send
+    send(info)
     while True:
         parent.pulse()
         if step := steps.receive(PULSE_SECONDS):
             parent.pulse(busy_for=allowance(step, info.token_seconds))
             result = runner.run(step)
             if orders.rank == 0:
-                scheduler.send(result)
+                send(result)

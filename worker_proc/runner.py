@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vsgl.protocol.calls import Failure
@@ -13,12 +14,16 @@ from vsgl.protocol.child import log
 from vsgl.protocol.errors import EngineError, GenerationError
 from vsgl.protocol.messages import Progress, Row, Step, StepResult
 from vsgl.qwen3.batch import Batch
+from vsgl.qwen3.kernels import KVCache
 from vsgl.qwen3.model import Decoder
 from vsgl.worker_proc.decode import Continuer
 from vsgl.worker_proc.denoise import Denoiser
+from vsgl.worker_proc.device_sampler import choose_all
+from vsgl.worker_proc.graphs import DecodeGraphs
 from vsgl.worker_proc.sampler import Floats
 
 LOGIT_ROWS = 64  # At a time: a whole prompt's logits would take gigabytes.
+NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
 
 
 class Chooser(Protocol):
@@ -31,11 +36,13 @@ class Chooser(Protocol):
 
 
 class Runner:
-    def __init__(self, model: Decoder, pages: int, alone: bool, checkpoint: Path = Path()) -> None:
-        self.model, self.cache, self.alone = model, model.new_cache(pages), alone
-        self.checkpoint = checkpoint
+    def __init__(self, model: Decoder, cache: KVCache, checkpoint: Path, alone: bool) -> None:
+        self.model, self.cache, self.checkpoint, self.alone = model, cache, checkpoint, alone
         self.requests: dict[int, Chooser] = {}
+        self.graphs: DecodeGraphs | None = None
+        self.samples_on_device = False
 
+    @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
         for request_id in step.left:
             del self.requests[request_id]
@@ -44,7 +51,7 @@ class Runner:
             self.requests[submit.id] = Denoiser(submit, plan) if plan else Continuer(submit, self.checkpoint)
         self.cache.release(step.release)
         try:
-            return self._run_rows(step) if step.rows else StepResult([])
+            return self._run_rows(step.rows) if step.rows else StepResult([])
         except (MemoryError, RuntimeError) as error:
             # With peers, they are waiting for this rank in a collective, and only a restart can free them.
             if not self.alone or not _is_out_of_memory(error):
@@ -53,20 +60,36 @@ class Runner:
             self.model.tally.take()
             return StepResult([], out_of_memory=True)
 
-    def _run_rows(self, step: Step) -> StepResult:
-        batch = Batch.of(step.rows)
-        hidden = self.model.forward(batch, self.cache)
-        positions = [self.requests[row.id].positions(row) for row in step.rows]
-        wanted = [
-            first + position - row.start
-            for row, first, own in zip(step.rows, batch.bounds.tolist(), positions, strict=False)
-            for position in own
+    def _run_rows(self, rows: list[Row]) -> StepResult:
+        if self.graphs and self.graphs.fits(rows):
+            hidden = self.graphs.forward(rows)
+        else:
+            hidden = self.model.forward(Batch.of(rows), self.cache)
+        done = self._choose_on_device(rows, hidden) if self.samples_on_device else {}
+        positions = [[] if row.id in done else self.requests[row.id].positions(row) for row in rows]
+        logits = self._logits(_select(hidden, rows, positions))
+        results = [
+            done.get(row.id) or self._progress(row, zip(own, logits, strict=False))
+            for row, own in zip(rows, positions, strict=True)
         ]
-        logits = self._logits(hidden if len(wanted) == len(hidden) else hidden[wanted])
-        rows = [
-            self._progress(row, zip(own, logits, strict=False)) for row, own in zip(step.rows, positions, strict=True)
-        ]
-        return StepResult(rows, self.model.tally.take())
+        return StepResult(results, self.model.tally.take())
+
+    def _choose_on_device(self, rows: list[Row], hidden: Tensor) -> dict[int, Progress]:
+        """For the rows that need a token and nothing else of their logits."""
+        plain = {
+            row.id: request
+            for row in rows
+            if row.sample and isinstance(request := self.requests[row.id], Continuer) and request.needs_only_tokens
+        }
+        done = {request_id: Progress(request_id) for request_id in plain}
+        last = [[row.start + len(row.tokens) - 1] * (row.id in plain) for row in rows]
+        if plain and len(logits := self.model.logits(_select(hidden, rows, last))):
+            for request_id, token in zip(plain, choose_all(logits, list(plain.values())), strict=True):
+                if token is None:
+                    done[request_id] = Progress(request_id, error=Failure.of(GenerationError(NOT_FINITE)))
+                else:
+                    done[request_id].tokens.append(plain[request_id].take(token))
+        return done
 
     def _logits(self, hidden: Tensor) -> Iterator[Floats]:
         """One row for each token on rank 0. The other ranks do their part of the work, and get none."""
@@ -81,9 +104,17 @@ class Runner:
             return Progress(row.id, error=Failure.of(error))
 
 
+def _select(hidden: Tensor, rows: list[Row], positions: list[list[int]]) -> Tensor:
+    wanted, first = [], 0
+    for row, own in zip(rows, positions, strict=True):
+        wanted += [first + position - row.start for position in own]
+        first += len(row.tokens)
+    return hidden if len(wanted) == len(hidden) else hidden[wanted]
+
+
 def _finite(logits_at: tuple[int, Floats]) -> tuple[int, Floats]:
     if not (np.isfinite(logits_at[1].max()) and np.isfinite(logits_at[1].min())):
-        raise GenerationError("the model's logits are not finite (NaN or infinity)")
+        raise GenerationError(NOT_FINITE)
     return logits_at
 
 

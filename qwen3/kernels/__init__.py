@@ -63,6 +63,10 @@ class Kernels(Protocol):
     @property
     def kv_dtype(self) -> torch.dtype: ...
 
+    @property
+    def routes_on_device(self) -> bool:
+        """Whether `matrices` takes its counts as a tensor on the device, and gives zeros for the rows past them."""
+
     def native(self, tensor: Tensor) -> Values:
         """On the backend's device, in the form that its kernels take most cheaply."""
 

@@ -79,6 +79,7 @@ class TorchKernels:
     dtype: torch.dtype  # Of weights and activations.
     kv_dtype: torch.dtype
     rounded: Callable[[Tensor], Tensor] = lambda weight: weight  # Quantised weights are held widened.
+    routes_on_device = False
 
     def native(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)

@@ -3,7 +3,8 @@
 
     diffusion.py SDAR_CHECKPOINT QWEN3_CHECKPOINT [--rounds 5]
 
-Both engines stay up and take turns. Times run from the first step, and prompts are 4 tokens. Prints the medians as JSON.
+Both engines stay up and take turns. Times run from the first step, and prompts are 4 tokens.
+Prints the medians as JSON.
 """
 
 import argparse

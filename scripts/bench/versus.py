@@ -65,7 +65,13 @@ def compare(checkpoint: Path, peer: Path, bits: int, workload: str) -> dict[str,
     ours = ["vsgl-launch", "--model", str(checkpoint), *([] if bits == 16 else ["--quantization", f"int{bits}"])]
     theirs = [str(peer / "llama-server"), "-m", str(peer / f"{bits}.gguf"), "-t", threads, *PEER_FLAGS[workload]]
     vsgl, llama = (float(time_server(command, workload, seed)["seconds"]) for command in (ours, theirs))
-    return {"name": f"{bits} bits", "workload": workload, "vsgl_s": vsgl, "llama_cpp_s": llama, "ratio": round(llama / vsgl, 2)}
+    return {
+        "name": f"{bits} bits",
+        "workload": workload,
+        "vsgl_s": vsgl,
+        "llama_cpp_s": llama,
+        "ratio": round(llama / vsgl, 2),
+    }
 
 
 if __name__ == "__main__":

@@ -36,15 +36,21 @@ def test_linear_and_embedding_match_torch(dtype, shape):
     assert torch.equal(ours.rows(ids), theirs.rows(ids))
 
 
+def rounded_inputs(x, bits):
+    groups = [(group, group.abs().amax(1, keepdim=True).clamp(min=1e-30)) for group in x.split(32, 1) if group.numel()]
+    scaled = [(group, peak / (2 ** (bits - 1) - 1)) for group, peak in groups]
+    return torch.cat([(group.double() * (1 / scale)).round().float() * scale for group, scale in scaled] or [x], dim=1)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("shape", [(1, 1), (37, 21), (300, 130), (20, 3000), (0, 8), (8, 0)])
 def test_quantised_products_are_those_of_the_rounded_weights_in_any_batch(bits, shape):
     weights, x = (torch.randn(2, *shape) / (shape[1] + 1) ** 0.5).bfloat16(), torch.randn(100, shape[1])
     x[3], x[4, :1] = 0, torch.nan
     one_thread, kernels = (CpuKernels(threads, None, torch.float32, bits) for threads in (1, 2))
-    matrix, expected = one_thread.matrix(weights[1]), x @ rounded(weights[1], bits).T
+    matrix, expected = one_thread.matrix(weights[1]), rounded_inputs(x, 2 * bits) @ rounded(weights[1], bits).T
     alone = torch.cat([matrix(row[None]) for row in x])
-    torch.testing.assert_close(alone, expected, atol=3e-4, rtol=0, equal_nan=True)
+    torch.testing.assert_close(alone, expected, **CLOSE, equal_nan=True)
     grouped = kernels.matrices(iter(weights), tuple(weights.shape))
     for count in (0, 2, 3, 4, 5, 7, 13, 100):
         together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]

@@ -64,13 +64,18 @@ def test_logits_match_transformers(tmp_path, variant):
     assert_same_logits(write_checkpoint(tmp_path, **VARIANTS[variant]))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_logits_match_transformers_on_the_rounded_weights(tiny_moe, tmp_path, bits):
-    tokens = random_tokens(90, seed=1)
+@pytest.mark.parametrize(("bits", "backend"), [(8, "torch"), (4, "torch"), (8, "cpu")])
+def test_quantised_logits_match_transformers_on_the_rounded_weights(tiny_moe, tmp_path, bits, backend):
+    tokens, tolerance = random_tokens(90, seed=1), TOLERANCE if backend == "torch" else ROUNDED_INPUTS_TOLERANCE
     expected = reference_logits(rounded_checkpoint(tiny_moe, tmp_path, bits), tokens)
-    for backend, tolerance in (("torch", TOLERANCE), ("cpu", ROUNDED_INPUTS_TOLERANCE)):
-        logits = our_logits(tiny_moe, tokens, backend, quantization=f"int{bits}")
-        torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+    logits = our_logits(tiny_moe, tokens, backend, quantization=f"int{bits}")
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+
+
+def test_8_bit_inputs_add_little_to_the_error_of_4_bit_weights(tiny, tmp_path):
+    tokens = random_tokens(90, seed=1)
+    exact, expected = (reference_logits(folder, tokens) for folder in (tiny, rounded_checkpoint(tiny, tmp_path, 4)))
+    assert (our_logits(tiny, tokens, quantization="int4") - expected).norm() < (exact - expected).norm() / 8
 
 
 @pytest.mark.parametrize("fused", [False, True])

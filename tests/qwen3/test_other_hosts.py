@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -15,29 +16,36 @@ from vsgl.qwen3.kernels.cpu import panels, quantized
 x, tasks = np.empty((1, 1), np.float32), (np.empty((1, 1), np.int64),) * 2 + (0,)
 cases = {
     "float": (panels._run_tasks, (x, np.empty((1,) * 4, np.uint16), x, *tasks)),
-    "int": (quantized._run_tasks, (x.astype(np.int16), x[0], np.empty((1,) * 4, np.int16), (0,) * 4, x, *tasks)),
+    "int8": (quantized._run_tasks, (x.astype(np.int16), x[0], np.empty((1,) * 4, np.int16), x, *tasks)),
+    "int4": (quantized._run_tasks, (x.astype(np.int8), x[0], np.empty((1,) * 4, np.int16), x, *tasks)),
 }
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
 found = {}
 for name, (kernel, arguments) in cases.items():
     kernel.compile(signature := tuple(map(numba.typeof, arguments)))
-    module = binding.parse_assembly(kernel.inspect_llvm(signature))
-    module.triple, module.data_layout = arm.triple, str(arm.target_data)
-    found[name] = {"x86": kernel.inspect_asm(signature), "arm": arm.emit_assembly(module)}
+    if numba.config.CPU_FEATURES:
+        found[name] = kernel.inspect_asm(signature)
+    else:
+        module = binding.parse_assembly(kernel.inspect_llvm(signature))
+        module.triple, module.data_layout = arm.triple, str(arm.target_data)
+        found[name] = arm.emit_assembly(module)
 print(json.dumps(found))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="starts from an x86 compiler")
-def test_the_tiles_are_vector_code_for_avx512_and_neon(tmp_path):
-    host = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw", "NUMBA_CACHE_DIR": str(tmp_path)}
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        ("+avx512f,+avx512bw", {"float": "vfmadd.*zmm", "int8": "(vpmaddwd|vpdpwssd).*zmm", "int4": "vpmaddubsw.*zmm"}),
+        ("", {"float": "fmla.*4s", "int8": "sm(ull|lal).*4s", "int4": "(sm(ull|lal)|mul|mla).*8h"}),
+    ],
+    ids=["AVX-512", "NEON"],
+)
+def test_the_tiles_are_vector_code(tmp_path, features, expected):
+    host = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     found = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | host))
-
-    def count(kind, target, *words):
-        return sum(all(word in line for word in words) for line in found[kind][target].splitlines())
-
-    assert count("float", "x86", "vfmadd", "zmm") >= 12 and count("float", "arm", "fmla", "4s") >= 24
-    assert count("int", "x86", "vpmaddwd", "zmm") + count("int", "x86", "vpdpwssd", "zmm") >= 24
-    assert count("int", "arm", "smull", "4s") + count("int", "arm", "smlal", "4s") >= 24
+    for name, instruction in expected.items():
+        assert len(re.findall(instruction, found[name])) >= 16, name

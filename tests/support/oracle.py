@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from support.checkpoints import TOKENS
 
 TOLERANCE = 1e-3
-ROUNDED_INPUTS_TOLERANCE = 5e-3  # The integer kernels round every product's inputs to 16 bits.
+ROUNDED_INPUTS_TOLERANCE = 5e-3  # With int8, the CPU kernels round every product's inputs to 16 bits.
 
 
 @lru_cache(maxsize=2)

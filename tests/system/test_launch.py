@@ -66,7 +66,7 @@ def test_only_workers_load_torch(server):
         maps = Path(f"/proc/{server.child(role)}/maps")
         if not maps.exists():
             pytest.skip("needs /proc")
-        assert ("libtorch" in maps.read_text()) == loads
+        assert ("libtorch" in maps.read_text()) == loads and "libtriton" not in maps.read_text()
 
 
 def test_a_host_open_to_the_network_with_no_key_is_warned_of(caplog):
@@ -84,7 +84,7 @@ def test_help_lists_every_setting():
 
 def test_a_bad_setting_is_named(tiny):
     assert refusal("--max-concurrent", "0").startswith("--max-concurrent: Input should be greater")
-    assert "tcp://127.0.0.1:PORT" in refusal("--port", 0, "--endpoint", "tcp://0.0.0.0:5555")
+    assert "--shared-key" in refusal("--port", 0, "--endpoint", "tcp://0.0.0.0:5555")
     with pytest.raises(InvalidRequestError, match="max_concurent"):
         Engine(tiny, max_concurent=3)
 

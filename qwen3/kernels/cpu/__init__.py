@@ -23,6 +23,7 @@ from vsgl.qwen3.kernels.cpu.linear import PackedMatrices, PackedMatrix
 
 class CpuKernels:
     device = torch.device("cpu")
+    routes_on_device = False
     norm = staticmethod(pointwise.norm)
     rope = staticmethod(pointwise.rope)
     swiglu = staticmethod(pointwise.swiglu)

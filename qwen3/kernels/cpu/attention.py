@@ -22,7 +22,7 @@ from vsgl.qwen3.kernels.cpu.simd import (
     as_array,
     at_least,
     first_lanes,
-    lane,
+    lane_max,
     lane_sum,
     load,
     load_rows,
@@ -56,16 +56,7 @@ class PagedCache:
             raise IndexError(f"pages from {batch.pages.min()} to {batch.pages.max()} are not all among {self.pages}")
         heads = self.heads
         group = heads.query // heads.kv
-        most = max(1, TASK_ROWS // group)
-        bounds = batch.bounds.tolist()
-        # (first token, tokens, where its row's pages start). A task is one span for one KV head.
-        spans = np.array(
-            [
-                (first, min(most, end - first), pages_at)
-                for start, end, pages_at in zip(bounds, bounds[1:], batch.page_bounds.tolist(), strict=False)
-                for first in range(start, end, most)
-            ]
-        )
+        spans = batch.spans(max(1, TASK_ROWS // group))  # A task is one span for one KV head.
         # An odd number of vectors, so that the rows of scores do not compete for the same cache sets.
         scores_shape = (int(spans[:, 1].max()) * group, (math.ceil(batch.visible.max() / LANES) | 1) * LANES)
         scores = np.empty((self.threads, *scores_shape), np.float32)
@@ -191,10 +182,7 @@ def _exponentiate(scores: Array, count: int) -> float:
     peaks = first_lanes(load(scores, last), count - last, splat(-np.inf))
     for i in range(0, last, LANES):
         peaks = at_least(peaks, load(scores, i))
-    peak = lane(peaks, 0)
-    for i in range(1, LANES):
-        peak = max(peak, lane(peaks, i))
-    totals = splat(0.0)
+    peak, totals = lane_max(peaks), splat(0.0)
     for i in range(0, count, LANES):
         weights = exp(load(scores, i) - splat(peak))
         store(scores, i, weights)

@@ -1,6 +1,6 @@
 """Linear layers over 8- or 4-bit weights, with integer dot products.
 
-Inputs are rounded to 16 bits, a row at a time, which costs next to no accuracy and keeps a row's bits its own.
+Inputs are rounded to twice the weights' bits, within each row, so that a row's result is its own.
 A group's integer sum is exact; the groups' sums are scaled and added in order.
 """
 
@@ -15,24 +15,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from vsgl.qwen3.batch import Indices
-from vsgl.qwen3.kernels.cpu.integers import GROUP, dot_rows
+from vsgl.qwen3.kernels.cpu.integers import GROUP, add_scaled_rows, dot_rows
 from vsgl.qwen3.kernels.cpu.jit import Array, inlined, kernel, parallel_kernel, routine
 from vsgl.qwen3.kernels.cpu.panels import aligned, pack
-from vsgl.qwen3.kernels.cpu.rounding import REACHES, round_row, round_weights
-from vsgl.qwen3.kernels.cpu.simd import LANES, REGISTERS, lane, load, prefetch, splat, store
+from vsgl.qwen3.kernels.cpu.rounding import OFFSET, REACHES, place_of, round_inputs, round_weights
+from vsgl.qwen3.kernels.cpu.simd import LANES, REGISTERS, lane, load, prefetch, store_rows
 from vsgl.qwen3.kernels.cpu.tasks import deal_products, take_product
 from vsgl.qwen3.kernels.cpu.tile import Sums, tiled, to_fetch
 
 TILE_ROWS = 4 if REGISTERS <= 8 else 6  # Fewer than for floats: unpacking the weights needs registers too.
 ROUND_OUTPUTS = 256  # At a time, so that their unrounded copy stays in the cache.
 
-Fields = tuple[int, ...]  # One entry for each weight in a word. Its length is part of its type, so loops unroll.
-
 
 class QuantizedPanels:
     def __init__(self, weights: Iterable[Tensor], shape: tuple[int, int, int], bits: int, threads: int) -> None:
         count, outputs, inputs = shape
-        self.fields, self.padding = (0,) * (16 // bits), -inputs % GROUP
+        self.bits, self.padding = bits, -inputs % GROUP
         words = LANES + LANES * GROUP * bits // 16
         self.blocks = aligned((count, math.ceil(outputs / LANES), math.ceil(inputs / GROUP), words), np.dtype(np.int16))
 
@@ -47,26 +45,24 @@ class QuantizedPanels:
 
     def multiply(self, x: Array, counts: Indices, y: Array, threads: int) -> None:
         inputs = np.pad(x, ((0, 0), (0, self.padding))) if self.padding else x
-        _linear(inputs, counts, self.blocks, self.fields, y, threads)
+        levels = np.empty(inputs.shape, np.int16 if self.bits == 8 else np.int8)
+        _linear(inputs, levels, counts, self.blocks, y, threads)
 
     def unpack(self, ids: Indices, y: Array) -> None:
-        _unpack_rows(self.blocks[0], len(self.fields), ids, y)
+        _unpack_rows(self.blocks[0], self.bits, ids, y)
 
 
 @parallel_kernel
-def _linear(x: Array, counts: Array, blocks: Array, fields: Fields, y: Array, threads: int) -> None:
-    levels, scales = np.empty(x.shape, np.int16), np.empty(len(x), np.float32)
-    for row in range(len(x)):
-        scales[row] = round_row(x[row], levels[row])
-    products, runs = deal_products(counts, 2 * x.shape[1], TILE_ROWS, blocks.shape[1], threads)
+def _linear(x: Array, levels: Array, counts: Array, blocks: Array, y: Array, threads: int) -> None:
+    factors = np.empty(2 * x.size // GROUP, np.float32)
+    round_inputs(x, levels, factors)
+    products, runs = deal_products(counts, levels.itemsize * x.shape[1], TILE_ROWS, blocks.shape[1], threads)
     for thread in prange(threads):
-        _run_tasks(levels, scales, blocks, fields, y, products, runs, intp(thread))
+        _run_tasks(levels, factors, blocks, y, products, runs, intp(thread))
 
 
 @routine
-def _run_tasks(
-    x: Array, scales: Array, blocks: Array, fields: Fields, y: Array, products: Array, runs: Array, thread: int
-) -> None:
+def _run_tasks(x: Array, factors: Array, blocks: Array, y: Array, products: Array, runs: Array, thread: int) -> None:
     _, count, groups, words = blocks.shape
     while True:
         matrix, first, rows, start, taken = take_product(products, runs, thread, count)
@@ -74,32 +70,34 @@ def _run_tasks(
             return
         for panel in range(start, start + taken):
             at = (matrix * count + panel) * groups * words
-            _multiply(rows, (x, scales, first, rows, blocks, at, fields, y, panel * LANES))
+            _multiply(rows, (x, factors, first, rows, blocks, at, y, panel * LANES))
 
 
 @inlined
-def _tile(sums: Sums, row: int, arguments: tuple[Array, Array, int, int, Array, int, Fields, Array, int]) -> None:
-    x, scales, first, rows, w, at, fields, y, column = arguments
-    (_, _, groups, words), depth = w.shape, x.shape[1]
+def _tile(sums: Sums, row: int, arguments: tuple[Array, Array, int, int, Array, int, Array, int]) -> None:
+    x, factors, first, rows, w, at, y, column = arguments
+    (_, _, groups, words), depth, width = w.shape, x.shape[1], y.shape[1]
     fetch, span = to_fetch(at, groups * words, row, rows, len(sums))
     row, step = first + row, -(-span // max(1, groups))
     for group in range(groups):
         prefetch(w, fetch)
-        sums = dot_rows(sums, x, row * depth + group * GROUP, depth, w, at + LANES, fields, load(w, at), fetch, step)
+        dots = dot_rows(sums, x, row * depth + group * GROUP, depth, w, at + LANES, fetch, step)
+        sums = add_scaled_rows(sums, dots, factors, 2 * (row * groups + group), 2 * groups, load(w, at))
         at, fetch = at + words, fetch + step
-    for place in range(len(sums)):
-        store(y, (row + place) * y.shape[1] + column, sums[place] * splat(scales[row + place]))
+    store_rows(sums, y, row * width + column, width)
 
 
 _multiply = tiled(TILE_ROWS, _tile)
 
 
 @kernel
-def _unpack_rows(blocks: Array, fields: int, ids: Array, y: Array) -> None:
-    bits = 16 // fields
+def _unpack_rows(blocks: Array, bits: int, ids: Array, y: Array) -> None:
     for row in range(len(ids)):
         panel, column = divmod(ids[row], LANES)
-        for k in range(y.shape[1]):
-            words, (vector, field) = blocks[panel, k // GROUP], divmod(k % GROUP // 2, fields)
-            level = np.int16(words[LANES + (vector * LANES + column) * 2 + k % 2] << field * bits) >> 16 - bits
-            y[row, k] = level * lane(load(words, 0), column)
+        for first in range(0, y.shape[1], GROUP):
+            words = blocks[panel, first // GROUP]
+            data, scale = words.view(np.int8), lane(load(words, 0), column)
+            for k in range(min(GROUP, y.shape[1] - first)):
+                byte, stride, shift = place_of(bits, k)
+                level = data[byte + column * stride]
+                y[row, first + k] = scale * (level if bits == 8 else (level >> shift & 15) - OFFSET)

@@ -1,4 +1,4 @@
-"""Rounding weights to 8 or 4 bits with a scale for each group, and inputs to 16 bits with a scale for each row."""
+"""Rounding weights to 8 or 4 bits and inputs to 16 or 8, with a scale for each group."""
 
 import numpy as np
 
@@ -12,35 +12,46 @@ from vsgl.qwen3.kernels.cpu.simd import (
     fma,
     if_greater,
     lane,
+    lane_max,
     lane_sum,
     load,
     splat,
-    store,
     store_one,
+    store_whole,
 )
 
 WHOLE = 1.5 * 2**23  # Adding it and taking it away rounds to a whole number.
+OFFSET = 8  # Added to 4-bit levels, so that none is negative.
 TINY = 1e-30
 # Where a group's largest weight may land. Each is tried, since with few levels some fit the others much better.
 REACHES = {8: np.array([127], np.float32), 4: np.array([7, 7.4, 7.7, 8, 8.3, 8.6, 9], np.float32)}
 
 
+@inlined
+def place_of(bits: int, k: int) -> tuple[int, int, int]:
+    """Where a group keeps its input k: (the first column's byte, bytes to the next column's, shift in the byte)."""
+    if bits == 8:
+        return 2 * LANES + k // 2 * 2 * LANES + k % 2, 2, 0
+    return 2 * LANES + k // 8 * 4 * LANES + k % 4, 4, k // 4 % 2 * 4
+
+
 @kernel
 def round_weights(panels: Array, bits: int, reaches: Array, blocks: Array) -> None:
-    """[panels, inputs, 16] floats -> [panels, groups, 16 fp16 scales and then word vectors], which must be zeros."""
-    fields, lowest = 16 // bits, splat(-(2 ** (bits - 1)))
-    levels = np.empty(LANES, np.float32)
+    """[panels, inputs, 16] floats -> [panels, groups, 16 fp16 scales and then the levels], which must be zeros."""
+    lowest, levels = splat(-(2 ** (bits - 1))), np.empty(LANES, np.uint8)
+    words, data = blocks.reshape(-1), blocks.reshape(-1).view(np.uint8)
     for block in range(blocks.shape[0] * blocks.shape[1]):
-        first, words = block * GROUP * LANES, blocks[block // blocks.shape[1], block % blocks.shape[1]]
+        first, at = block * GROUP * LANES, block * blocks.shape[2]
         inverse, scale = _fit(panels, first, lowest, reaches)
         for column in range(LANES):
-            store_one(words, column, lane(scale, column))
+            store_one(words, at + column, lane(scale, column))
         for k in range(GROUP):
-            store(levels, 0, _level(load(panels, first + k * LANES), inverse, lowest))
-            vector, field = divmod(k // 2, fields)
-            at, shift = np.uint64(LANES + vector * 2 * LANES + k % 2), 16 - bits * (field + 1)
+            store_whole(
+                levels, 0, _level(load(panels, first + k * LANES), inverse, lowest) + splat(OFFSET * (bits == 4))
+            )
+            byte, stride, shift = place_of(bits, k)
             for column in range(LANES):
-                words[at + np.uint64(2 * column)] |= (np.int32(levels[column]) & ((1 << bits) - 1)) << shift
+                data[np.uint64(2 * at + byte + column * stride)] |= (levels[column] & (1 << bits) - 1) << shift
 
 
 @inlined
@@ -75,16 +86,19 @@ def _fit(panels: Array, first: int, lowest: Vector, reaches: Array) -> tuple[Vec
 
 
 @routine
-def round_row(x: Array, levels: Array) -> float:
-    """Returns the scale, which is not finite if any input is not. The length is a multiple of 16."""
-    zero = peaks = poison = splat(0.0)
-    for i in range(0, len(x), LANES):
-        peaks, poison = at_least(at_least(peaks, load(x, i)), zero - load(x, i)), fma(load(x, i), zero, poison)
-    peak = np.float32(TINY)
-    for i in range(LANES):
-        peak = max(peak, lane(peaks, i))
-    inverse = np.float32(32767) / peak
-    for i in range(len(x)):
-        levels[i] = np.int32(np.rint(x[i] * inverse))
-    scale: float = np.float32(1) / inverse + lane_sum(poison)
-    return scale
+def round_inputs(x: Array, levels: Array, factors: Array) -> None:
+    """For each group, `factors` gets its scale, and what takes the weights' offset out of a product again.
+
+    The second is not finite if any input is not.
+    """
+    zero, whole = splat(0.0), splat(WHOLE)
+    top, offset = (np.float32(127), np.float32(OFFSET)) if levels.itemsize == 1 else (np.float32(32767), np.float32(0))
+    for group in range(len(factors) // 2):
+        low, high = load(x, group * GROUP), load(x, group * GROUP + LANES)
+        peaks = at_least(at_least(at_least(low, zero - low), at_least(high, zero - high)), splat(TINY))
+        scale = lane_max(peaks) / top
+        inverse = splat(np.float32(1) / scale)
+        low, high = fma(low, inverse, whole) - whole, fma(high, inverse, whole) - whole
+        store_whole(levels, group * GROUP, low)
+        store_whole(levels, group * GROUP + LANES, high)
+        factors[2 * group], factors[2 * group + 1] = scale, -offset * scale * lane_sum(low + high)

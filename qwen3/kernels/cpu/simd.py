@@ -18,8 +18,9 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from vsgl.qwen3.kernels.cpu.jit import Array
 
 LANES = 16
+FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 # How many such vectors the host's registers hold: 32 with AVX-512, and 8 with AVX2 or NEON.
-REGISTERS = 32 if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()).split(",") else 8
+REGISTERS = 32 if "+avx512f" in FEATURES else 8
 I32, F16, F32 = ir.IntType(32), ir.HalfType(), ir.FloatType()
 FLOATS, HALVES, INTS = (ir.VectorType(lane, LANES) for lane in (F32, F16, I32))
 
@@ -59,7 +60,7 @@ def pointer(builder: Any, data: Any, index: Any, kind: Any) -> Any:
     return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
@@ -74,11 +75,11 @@ def emit_splat(builder: Any, value: Any) -> Any:
 
 
 def emit_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
-    return _call(builder, f"llvm.fma.v{LANES}f32", FLOATS, x, y, z)
+    return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, x, y, z)
 
 
 def emit_prefetch(builder: Any, data: Any, at: Any) -> None:
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, data, at, ir.IntType(8)), I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, data, at, ir.IntType(8)), I32(0), I32(3), I32(1))
 
 
 # Memory
@@ -211,16 +212,34 @@ def lane(_: Any, x: Any, index: Any) -> Any:
     return emits(types.float32(vector, types.intp), lambda builder, x, index: builder.extract_element(x, index))
 
 
-@intrinsic
-def lane_sum(_: Any, x: Any) -> Any:
-    """The sum of the lanes, by halves."""
-
+def _by_halves(combine: Emit) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         while half := x.type.count // 2:
-            x = builder.fadd(*(builder.shuffle_vector(x, x, ints(*range(at, at + half))) for at in (0, half)))
+            x = combine(builder, *(builder.shuffle_vector(x, x, ints(*range(at, at + half))) for at in (0, half)))
         return builder.extract_element(x, I32(0))
 
     return emits(types.float32(vector), emit)
+
+
+@intrinsic
+def lane_sum(_: Any, x: Any) -> Any:
+    return _by_halves(lambda builder, x, y: builder.fadd(x, y))
+
+
+@intrinsic
+def lane_max(_: Any, x: Any) -> Any:
+    return _by_halves(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), y, x))
+
+
+@intrinsic
+def store_whole(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Store 16 whole numbers in an array of integers."""
+
+    def emit(builder: Any, data: Any, at: Any, x: Any) -> None:
+        kind = ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES)
+        builder.store(builder.trunc(builder.fptosi(x, INTS), kind), pointer(builder, data, at, kind), align=1)
+
+    return emits(types.void(array, types.intp, vector), emit)
 
 
 # A tuple of vectors, one for each row of a tile. The loops here run at compile time, so the tuple stays in registers.

@@ -1,0 +1,72 @@
+"""Decode graphs and the device's sampler. On a CPU the graphs' padding and buffers are real, and the capture is not."""
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.gpu import DEVICE, needs_triton
+from support.oracle import TOLERANCE, random_tokens, reference_logits, reference_model
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.messages import Row, Sampling, Submit
+from vsgl.qwen3.batch import Batch
+from vsgl.worker_proc.decode import Continuer
+from vsgl.worker_proc.device_sampler import choose_all
+from vsgl.worker_proc.graphs import bucket_sizes
+from vsgl.worker_proc.startup import load, make_runner
+
+SAMPLINGS = st.builds(
+    Sampling,
+    max_tokens=st.just(9),
+    vocab_size=st.just(290),
+    stop_ids=st.just([1, 2]),
+    min_tokens=st.sampled_from([0, 5]),
+    seed=st.integers(-9, 9),
+    temperature=st.sampled_from([0.0, 0.5, 2.0]),
+    top_k=st.sampled_from([0, 1, 20, 2**40]),
+    top_p=st.sampled_from([0.0, 0.7, 1.0]),
+    min_p=st.sampled_from([0.0, 0.1]),
+    frequency_penalty=st.sampled_from([0.0, 1.5]),
+    repetition_penalty=st.sampled_from([1.0, 3.0]),
+    logit_bias=st.sampled_from([{}, {1: 50.0, 7: 4.0, 299: 100.0}]),
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(SAMPLINGS, min_size=1, max_size=5), st.integers(0, 99))
+def test_the_device_chooses_the_tokens_that_the_host_does(samplings, seed):
+    logits = 3 * torch.randn(len(samplings) + 1, 300, generator=torch.Generator().manual_seed(seed))
+    logits[-1, 5] = torch.nan
+    likely = logits[0].topk(3).indices.tolist()
+    host, device = ([Continuer(Submit(0, [7], own, likely)) for own in [*samplings, samplings[0]]] for _ in range(2))
+    expected = [
+        request.choose(np.array(row.tolist(), np.float32)) for request, row in zip(host, logits[:-1], strict=False)
+    ]
+    assert choose_all(logits.to(DEVICE), device) == [*expected, None]
+
+
+def test_buckets_end_at_the_most_requests():
+    assert (bucket_sizes(1), bucket_sizes(40), bucket_sizes(9999)[-1]) == ([1], [1, 2, 4, 8, 16, 32, 40], 512)
+
+
+@needs_triton
+@torch.inference_mode()
+def test_padded_steps_give_transformers_logits_and_count_only_real_routes(tiny_moe):
+    config = EngineConfig(backend="triton", dtype="float32", max_concurrent=4, kv_cache_tokens=96)
+    model, info = load(config, tiny_moe, torch.device(DEVICE))
+    runner = make_runner(model, info, config, tiny_moe)
+    prompts, pages = [random_tokens(length, length) for length in (15, 2, 3)], [[5, 0], [1], [3]]
+    model.forward(Batch.of([Row(0, 0, *own, False) for own in zip(prompts, pages, strict=True)]), runner.cache)
+    for members in ([0, 1, 2], [2], [1, 0, 2]):  # The first crosses into a new page, and a buffer is used again.
+        model.tally.take()
+        rows = [Row(index, len(prompts[index]), [9 + index], pages[index], True) for index in members]
+        assert runner.graphs.fits(rows)
+        routes = torch.zeros(8, dtype=torch.int64)
+        for row, logits in zip(rows, model.logits(runner.graphs.forward(rows)).cpu(), strict=True):
+            prompts[row.id] += row.tokens
+            torch.testing.assert_close(logits, reference_logits(tiny_moe, prompts[row.id])[-1], atol=TOLERANCE, rtol=0)
+            for layer in reference_model(tiny_moe)(
+                torch.tensor([prompts[row.id]]), output_router_logits=True
+            ).router_logits:
+                routes[layer[-1].topk(3).indices] += 1
+        assert model.tally.take().load == routes.tolist()

@@ -1,0 +1,94 @@
+"""The Triton kernels against the torch backend. The interpreter's bf16 is wrong, so that is tested only on a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from support.gpu import DEVICE, needs_gpu, needs_triton
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.messages import Row
+from vsgl.qwen3.batch import Batch
+from vsgl.qwen3.kernels import Heads
+from vsgl.worker_proc.devices import make_kernels
+
+pytestmark = needs_triton
+TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+class Backends:
+    def __init__(self, dtype):
+        self.dtype = dtype
+        configs = (EngineConfig(backend=backend, dtype=dtype) for backend in ("triton", "torch"))
+        self.both = [make_kernels(config, torch.device(DEVICE), dtype, 1) for config in configs]
+
+    def random(self, *shape):
+        return torch.randn(shape).to(DEVICE, getattr(torch, self.dtype))
+
+    def agree(self, run):
+        ours, theirs = map(run, self.both)
+        torch.testing.assert_close(ours, theirs, atol=TOLERANCES[self.dtype], rtol=TOLERANCES[self.dtype])
+
+
+@pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=needs_gpu)])
+def backends(request):
+    torch.manual_seed(0)
+    return Backends(request.param)
+
+
+@pytest.mark.parametrize("width", [3, 1100])
+def test_norm_and_swiglu(backends, width):
+    x, weight = backends.random(3, 2 * width), backends.random(2 * width).float()
+    backends.agree(lambda kernels: kernels.norm(x, weight, 1e-6))
+    backends.agree(lambda kernels: kernels.swiglu(x))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope(backends, normed):
+    qkv, rotation = backends.random(3, 70), backends.random(3, 10).float()
+    norms = backends.random(2, 10).float() if normed else None
+    backends.agree(lambda kernels: kernels.rope(qkv.clone(), Heads(3, 2, 10), rotation, norms, 1e-6))
+
+
+@pytest.mark.parametrize(
+    ("counts", "shape"), [([3, 0, 1, 70], (70, 100)), ([2, 17], (8, 8)), ([1], (8, 0)), ([], (8, 8))]
+)
+def test_grouped_experts(backends, counts, shape):
+    weights, x = backends.random(len(counts), *shape) / 10, backends.random(sum(counts), shape[1])
+    backends.agree(lambda kernels: kernels.matrices(weights, tuple(weights.shape))(x, np.array(counts, np.int64)))
+
+
+@pytest.mark.parametrize("heads", [Heads(4, 2, 32), Heads(3, 1, 10)])
+def test_attention_for_chunks_decode_and_denoising_on_a_pool_full_of_nan(backends, heads):
+    first, second, third = [7, 2, 8, 0, 5], [3, 1], [4, 6]
+    steps = [
+        [Row(0, 0, [0] * 41, first, False), Row(1, 0, [0] * 16, second, False, 4)],
+        [
+            Row(0, 41, [0] * 30, first, False),
+            Row(1, 16, [0] * 8, second, False, 4),
+            Row(2, 0, [0] * 19, third, False, 99),
+        ],
+        [Row(0, 71, [0], first, False), Row(1, 24, [0], second, False)],
+    ]
+    batches = [Batch.of(rows) for rows in steps]
+    inputs = [backends.random(len(batch.tokens), (heads.query + 2 * heads.kv) * heads.dim) for batch in batches]
+
+    def run(kernels):
+        cache = kernels.kv_cache(2, 9, heads)
+        cache.pool.fill_(torch.nan)
+        return torch.cat([cache.plan(batch)(1, qkv) for batch, qkv in zip(batches, inputs, strict=True)])
+
+    backends.agree(run)
+
+
+def test_the_kernels_compile_for_a100_and_h100(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py")]
+    lines = subprocess.check_output(
+        command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True
+    ).splitlines()
+    assert len(lines) == 12 and sum("mma" in line for line in lines) == 4

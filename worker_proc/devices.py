@@ -1,0 +1,75 @@
+"""From settings to a device and its kernels."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from vsgl.protocol.child import log
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.errors import ModelLoadError
+from vsgl.qwen3.kernels import Kernels
+from vsgl.qwen3.kernels.cpu import CpuKernels
+from vsgl.qwen3.kernels.cpu.linear import rounded
+from vsgl.qwen3.kernels.reference import TorchKernels
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BITS = {"int8": 8, "int4": 4}
+
+
+def choose_device(config: EngineConfig, rank: int) -> torch.device:
+    name, gpus, ranks = config.device, torch.cuda.device_count(), config.local_ranks
+    if name == "auto":
+        name = "cuda" if config.backend != "cpu" and gpus >= len(ranks) else "cpu"
+        if name == "cpu" and config.backend != "cpu" and rank == ranks[0]:
+            log.info("using the CPU, since torch sees %s", f"{gpus} GPUs for {len(ranks)} ranks" if gpus else "no GPU")
+    if (name != "cpu" and config.backend == "cpu") or (name == "mps" and config.backend == "triton"):
+        raise ModelLoadError(f"--backend {config.backend} cannot run on --device {name}; use --backend torch")
+    if name == "cuda":
+        if gpus < len(ranks):
+            raise ModelLoadError(
+                f"--device cuda needs a GPU for each of this host's {len(ranks)} ranks, but torch sees {gpus} GPUs; "
+                "lower --tp or use --device cpu"
+            )
+        torch.cuda.set_device(ranks.index(rank))
+        return torch.device("cuda", ranks.index(rank))
+    if not getattr(torch, name).is_available():
+        raise ModelLoadError(f"--device is {name}, but torch sees no such device; use --device cpu")
+    return torch.device(name)
+
+
+def choose_backend(config: EngineConfig, device: torch.device) -> str:
+    """`triton` is not the default on CUDA until `scripts/gpu.sh` has passed on a GPU."""
+    return config.backend if config.backend != "auto" else "cpu" if device.type == "cpu" else "torch"
+
+
+def make_kernels(config: EngineConfig, device: torch.device, stored_dtype: str, threads: int) -> Kernels:
+    backend, asked, bits = choose_backend(config, device), DTYPES.get(config.dtype), BITS.get(config.quantization or "")
+    if backend == "cpu":
+        if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
+            return CpuKernels(threads, None, torch.float32, bits)
+        return CpuKernels(threads, asked, torch.float16, bits)
+    torch.set_num_threads(threads)
+    if asked is None and device.type == "cpu":
+        kernels = TorchKernels(device, torch.float32, torch.float16)
+    else:
+        chosen = asked or DTYPES.get(stored_dtype, torch.float32)
+        kernels = TorchKernels(device, chosen, chosen)
+    if bits:
+        kernels = replace(kernels, rounded=partial(rounded, bits=bits))
+    return _with_triton(kernels) if backend == "triton" else kernels
+
+
+def _with_triton(plain: TorchKernels) -> Kernels:
+    if plain.device.type == "cpu":
+        if plain.dtype == torch.bfloat16:
+            raise ModelLoadError(
+                "on a CPU Triton runs in its interpreter, whose bfloat16 is wrong; use float32 or float16"
+            )
+        os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        from vsgl.qwen3.kernels.triton import TritonKernels  # Only here, since Triton is optional.
+    except ModuleNotFoundError as error:
+        raise ModelLoadError(f"--backend triton needs {error.name}; install vsgl with its gpu extra") from None
+    return TritonKernels(plain)
