@@ -3,6 +3,7 @@
 It watches the launcher from before the slow imports, and ends the process when the launcher ends.
 """
 
+import gc
 import os
 import select
 import shutil
@@ -26,7 +27,11 @@ def run_child(module: str, orders: Orders) -> None:
     threading.Thread(target=_exit_with_parent, args=(orders.run_folder,), daemon=True).start()
     parent = Parent(orders)
     try:
-        import_module(module).serve(orders, parent)
+        gc.disable()  # Imports make millions of objects and no garbage. Frozen, they are never looked at again.
+        serve = import_module(module).serve
+        gc.freeze()
+        gc.enable()
+        serve(orders, parent)
     except EngineError as error:
         parent.send(Failed(str(error)))
     except Exception as error:

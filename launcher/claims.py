@@ -33,7 +33,12 @@ def claim_endpoint(endpoint: str, key: str | None, held: ExitStack) -> None:
 def check_node_ports(address: str) -> None:
     host, first = split_address(address, "--dist-init-addr")
     for port in range(first, first + 3):
-        listen(host, port, "--dist-init-addr").close()
+        with listen(host, port, "--dist-init-addr") as listener:
+            found = listener.getsockname()[0]
+    if found.startswith("127.") and host not in (found, "localhost"):  # Debian maps a host's own name so.
+        raise InvalidRequestError(
+            f"{host} is {found} here, which no other host can reach; give --dist-init-addr as IP:PORT"
+        )
 
 
 def _claim_path(path: Path, held: ExitStack) -> None:

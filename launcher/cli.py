@@ -44,7 +44,6 @@ def _flag(name: str) -> str:
 
 def main() -> None:
     config = parse_flags()
-    server = Server(config)
     # Each HTTP connection is an open file, and the usual limit is as low as 256.
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -52,16 +51,19 @@ def main() -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     try:
-        if config.node_rank:
-            return follow(config)
+        with suppress(KeyboardInterrupt):
+            follow(config) if config.node_rank else _serve(Server(config))
+    except EngineError as error:
+        sys.exit(f"vsgl-launch: error: {error}")
+
+
+def _serve(server: Server) -> None:
+    try:
         server.start(findable=True)
         while True:
             time.sleep(0.5)  # Not signal.pause(), which misses a signal that lands on another thread.
-    except EngineError as error:
-        sys.exit(f"vsgl-launch: error: {error}")
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
-            if server.supervisor:
-                log.info("stopping; open requests have %g s to finish, or press Ctrl-C again", DRAIN_SECONDS)
+            log.info("stopping; open requests have %g s to finish, or press Ctrl-C again", DRAIN_SECONDS)
             server.stop()
     sys.exit(1 if server.supervisor and server.supervisor.error else 0)

@@ -53,7 +53,8 @@ class Nodes:
                 self.hub.send(peer, order)
         if not self.absent:
             self.complete_at = time.monotonic()
-        reports = (node.report for node in self.present.values())
+        # A death comes first, since the others' errors may only follow from it.
+        reports = sorted((node.report for node in self.present.values()), key=lambda report: report.fatal)
         return next((report for report in reports if report.fault and report.epoch == order.epoch), None)
 
     def close(self, refusal: str | None) -> None:

@@ -30,7 +30,8 @@ SERVING = (EngineState.READY, EngineState.DRAINING)
 
 class Server:
     def __init__(self, config: EngineConfig) -> None:
-        self.config = config
+        # Read once, so that a restarted process has the key whatever has become of the environment.
+        self.config = config.model_copy(update={"shared_key": shared_key(config.shared_key)})
         self.port: int | None = None
         self.supervisor: Supervisor | None = None
         self._unstarted = Status(EngineState.UNINITIALIZED, time.time())
@@ -86,7 +87,7 @@ class Server:
         self._held.callback(shutil.rmtree, folder, ignore_errors=True)
         private = f"ipc://{folder}/endpoint"
         self.endpoint = config.endpoint or (port_endpoint(self.port) if findable and self.port else private)
-        claim_endpoint(self.endpoint, shared_key(config.shared_key), self._held)
+        claim_endpoint(self.endpoint, config.shared_key, self._held)
         self.client = hold(Client(self.endpoint, shared_key=config.shared_key))
         if config.nnodes > 1 and config.dist_init_addr:
             check_node_ports(config.dist_init_addr)

@@ -26,6 +26,7 @@ MEMORY_SECONDS = 2.0
 GOODBYE_SECONDS = 2.0  # For the tokenizer process to answer the requests that are still open.
 # The wait before each restart in a row. When they run out, the engine has failed.
 BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0)
+RETURN_SECONDS = 15.0  # How long requests wait for a node that is out of reach.
 STABLE_SECONDS = 60.0  # A run this long ends the row. So does one that ran requests: they answer for their crashes.
 
 
@@ -119,7 +120,7 @@ class Supervisor:
             self._give_up(ModelLoadError(report.fault))
         elif report and report.fault:
             self._recover(None, report.fault)
-        overdue = time.monotonic() > nodes.complete_at + self.orders.config.watchdog_timeout
+        overdue = time.monotonic() > nodes.complete_at + min(RETURN_SECONDS, self.orders.config.watchdog_timeout)
         if nodes.absent and overdue and self.status.state is EngineState.READY:  # It may never come back.
             log.error("node %d has not come back; requests are refused until it does", nodes.absent[0])
             self._announce(state=EngineState.LOADING, last_error=f"node {nodes.absent[0]} is out of reach")
@@ -157,6 +158,11 @@ class Supervisor:
                 child.wait(POLL_SECONDS)  # If it failed because a peer died, that is the cause to name.
                 if any(other.death() for other in self.children):
                     return
+                if self._nodes:
+                    time.sleep(4 * POLL_SECONDS)
+                    self._watch_nodes(self._nodes, 0)
+                    if child not in self.children:
+                        return
                 if self._settled.is_set():
                     self._recover(child, f"{child} failed: {message.message}")
                 else:  # Trying again would not mend a checkpoint or a setting.

@@ -28,7 +28,8 @@ class Client:
 
     def __init__(self, endpoint: str | None = None, *, port: int = DEFAULT_PORT, shared_key: str | None = None) -> None:
         self.endpoint = endpoint or port_endpoint(port)
-        self._connection = Connection(self.endpoint, network.shared_key(shared_key))
+        key = network.shared_key(shared_key) if str(self.endpoint).startswith("tcp://") else None
+        self._connection = Connection(self.endpoint, key)
         self._disconnect = weakref.finalize(self, self._connection.close)
 
     def generate(

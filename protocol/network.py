@@ -49,6 +49,8 @@ def require_key(host: str, key: str | None, flag: str) -> None:
 
 def listening_socket(address: str, key: str | None) -> Socket:
     """A ROUTER that is yet to bind, in a context of its own. `close` ends both."""
+    if address.startswith("tcp://"):
+        require_key(address.removeprefix("tcp://").rpartition(":")[0], key, "the address")
     socket: Socket = zmq.Context().socket(zmq.ROUTER)
     if key and address.startswith("tcp://"):
         handler = socket.context.socket(zmq.REP)

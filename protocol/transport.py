@@ -73,6 +73,7 @@ class Hub(Generic[Message, Sent]):
         self.kinds, self.socket = kinds, network.listening_socket(address, network.shared_key(key))
         self.socket.setsockopt(zmq.LINGER, LINGER_MS)
         self.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # A peer comes back on a new connection after a cut.
+        self.socket.setsockopt(zmq.MAXMSGSIZE, 2**16)
         network.bind(self.socket, address)
 
     def drain(self, timeout: float = 0) -> list[tuple[bytes, Message]]:
@@ -99,6 +100,7 @@ class Spoke(Reader[Message], Generic[Message, Sent]):
         self.socket.setsockopt(zmq.ROUTING_ID, name or secrets.token_hex(8).encode())
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.SNDHWM, 4)
+        self.socket.setsockopt(zmq.IMMEDIATE, 1)
         # TCP alone would take minutes to try a cut link again.
         for option, milliseconds in (
             (zmq.HEARTBEAT_IVL, 1000),
@@ -108,7 +110,10 @@ class Spoke(Reader[Message], Generic[Message, Sent]):
             self.socket.setsockopt(option, milliseconds)
         network.connect(self.socket, address, network.shared_key(key))
 
+    def connects_within(self, seconds: float) -> bool:
+        return bool(self.socket.poll(int(seconds * 1000), zmq.POLLOUT))
+
     def send(self, message: Sent) -> None:
-        """Dropped if several are waiting for the hub already."""
+        """Dropped if the hub is out of reach."""
         with suppress(zmq.Again):
             self.socket.send(encode(message), zmq.DONTWAIT)

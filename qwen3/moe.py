@@ -148,4 +148,6 @@ def _rows(x: Tensor, which: Indices) -> Tensor:
 def _combine(like: Tensor, routes: Routes, outputs: Tensor) -> Tensor:
     """For each token, the weighted sum of its routes' outputs, in their order."""
     weights, tokens = torch.from_numpy(routes.weights).to(outputs), torch.from_numpy(routes.tokens).to(like.device)
+    if like.is_cuda:  # There `index_add_` adds in any order.
+        return torch.zeros_like(like).index_put_((tokens,), outputs * weights[:, None], accumulate=True)
     return torch.zeros_like(like).index_add_(0, tokens, outputs * weights[:, None])

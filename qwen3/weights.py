@@ -12,6 +12,7 @@ from torch import Tensor
 from vsgl.protocol.errors import ModelLoadError
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+WIDEN_ROWS = 64  # At a time, so that their fp32 copy stays in the cache.
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,14 @@ class Stored:
 
 
 class Weights:
-    def __init__(self, folder: Path, renames: dict[str, str], fp8_block: tuple[int, int] | None = None) -> None:
-        """Tensors are asked for by Qwen3's names. `renames` turns parts of those into the checkpoint's."""
-        self.folder, self.renames, self.fp8_block = folder, renames, fp8_block
+    def __init__(
+        self, folder: Path, renames: dict[str, str], fp8_block: tuple[int, int] | None, widened: torch.dtype
+    ) -> None:
+        """Tensors are asked for by Qwen3's names. `renames` turns parts of those into the checkpoint's.
+
+        FP8 tensors are given as `widened`.
+        """
+        self.folder, self.renames, self.fp8_block, self.widened = folder, renames, fp8_block, widened
         self.stored = {name: stored for path in _shards(folder) for name, stored in _index(path).items()}
 
     def read(self, name: str, shape: list[int], *part: int | range) -> Tensor:
@@ -53,7 +59,7 @@ class Weights:
         return torch.frombuffer(data, dtype=DTYPES[stored.dtype]).view(shape)
 
     def _widen(self, name: str, shape: list[int], where: tuple[int | slice, ...], tensor: Tensor) -> Tensor:
-        """Block FP8 to bf16. Despite its name, `scale_inv` multiplies."""
+        """Despite its name, `scale_inv` multiplies."""
         if not self.fp8_block or len(shape) < 2:
             raise ModelLoadError(f"{name} is stored as FP8, but is no matrix with a weight_block_size in config.json")
         blocks = [-(-size // block) for size, block in zip(shape[-2:], self.fp8_block, strict=True)]
@@ -61,7 +67,10 @@ class Weights:
         *experts, rows, columns = [*where, slice(None), slice(None)][: len(shape)]
         row_blocks = torch.arange(shape[-2])[rows] // self.fp8_block[0]
         column_blocks = torch.arange(shape[-1])[columns] // self.fp8_block[1]
-        return tensor.float().mul_(scales[tuple(experts)][:, column_blocks][row_blocks]).bfloat16()
+        by_column, result = scales[tuple(experts)][:, column_blocks], torch.empty(tensor.shape, dtype=self.widened)
+        for some in (slice(first, first + WIDEN_ROWS) for first in range(0, len(tensor), WIDEN_ROWS)):
+            result[some] = tensor[some].float() * by_column[row_blocks[some]]
+        return result
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """The scheduler's lines to the workers, on this host and on others."""
 
+from dataclasses import replace
+
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.messages import FromWorker, ModelInfo, Step, StepResult
 from vsgl.protocol.transport import Hub, Inbox, Outbox
@@ -22,7 +24,8 @@ class Workers:
             self.parent.pulse()
             # A worker of an earlier core may still be calling.
             self.remote |= {peer: info for peer, info in self.hub.drain(PULSE_SECONDS) if self.orders.owns(peer)}
-        return min([*loaded, *self.remote.values()], key=lambda info: info.pages)  # A page has one number everywhere.
+        # A page has the same number on every rank.
+        return replace(loaded[0], pages=min(info.pages for info in [*loaded, *self.remote.values()]))
 
     def send(self, step: Step) -> None:
         for peer in self.remote:

@@ -17,6 +17,7 @@ from vsgl.qwen3.batch import Indices
 from vsgl.qwen3.sharding import Alone, Group
 from vsgl.worker_proc.shared_memory import SharedMemoryGroup
 
+MEET_SECONDS = 120  # Ranks meet before they load, so a longer wait means a closed port.
 FOR_EVER = timedelta(days=1)  # The launchers notice a lost peer, and another host may be slow to load.
 
 
@@ -67,7 +68,12 @@ def _meet_over_tcp(orders: Orders) -> tuple[Store, str]:
     # Left to itself, the store would listen on every interface.
     listener = None if orders.rank else socket.create_server((host, port), backlog=1024).detach()
     store = TCPStore(
-        host, port, is_master=not orders.rank, timeout=FOR_EVER, wait_for_workers=False, master_listen_fd=listener
+        host,
+        port,
+        is_master=not orders.rank,
+        timeout=timedelta(seconds=MEET_SECONDS),
+        wait_for_workers=False,
+        master_listen_fd=listener,
     )
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # Sends nothing.

@@ -11,6 +11,8 @@ from vsgl.protocol.messages import Sampling
 from vsgl.worker_proc.decode import Continuer
 from vsgl.worker_proc.sampler import HUGE, is_greedy, uniform
 
+DRAWN_ROWS = 64  # At a time: each takes some 10 MB.
+
 
 def choose_all(logits: Tensor, requests: Sequence[Continuer]) -> list[int | None]:
     """A token for each row, or None where the logits are not finite."""
@@ -19,12 +21,12 @@ def choose_all(logits: Tensor, requests: Sequence[Continuer]) -> list[int | None
     _adjust(logits, requests)
     logits = logits[:, : requests[0].sampling.vocab_size]
     tokens = logits.argmax(dim=1)
-    if drawn := [row for row, request in enumerate(requests) if not is_greedy(request.sampling)]:
-        rows, samplings = torch.tensor(drawn, device=logits.device), [requests[row].sampling for row in drawn]
-        points = [
-            uniform(own.seed, own.choice, len(requests[row].output)) for row, own in zip(drawn, samplings, strict=True)
-        ]
-        tokens[rows] = _draw(logits[rows], samplings, points)
+    drawn = [row for row, request in enumerate(requests) if not is_greedy(request.sampling)]
+    drawn.sort(key=lambda row: _width(requests[row].sampling))  # A row that needs a full sort slows only its like.
+    for first in range(0, len(drawn), DRAWN_ROWS):
+        rows = drawn[first : first + DRAWN_ROWS]
+        index = torch.tensor(rows, device=logits.device)
+        tokens[index] = _draw(logits[index], [requests[row] for row in rows])
     return [token if token >= 0 else None for token in torch.where(finite, tokens, -1).tolist()]
 
 
@@ -41,23 +43,33 @@ def _adjust(logits: Tensor, requests: Sequence[Continuer]) -> None:
         logits.view(-1)[index] = (torch.where(old > 0, old / penalty, old * penalty).clamp(-HUGE, HUGE) + added).float()
 
 
-def _draw(logits: Tensor, samplings: list[Sampling], points: list[float]) -> Tensor:
-    size = logits.shape[1]
-    top_ks = [own.top_k if 0 < own.top_k < size else size for own in samplings]
-    table = [[1 / min(own.temperature, 1e20), own.top_p, own.min_p] for own in samplings]
-    settings = torch.tensor(
-        [[*row, k, u] for row, k, u in zip(table, top_ks, points, strict=True)], dtype=torch.float64
-    )
-    scale, top_p, least, top_k, point = settings.to(logits.device).split(1, dim=1)
+def _top_k(sampling: Sampling) -> int:
+    return min(sampling.top_k, sampling.vocab_size) if sampling.top_k > 0 else sampling.vocab_size
+
+
+def _width(sampling: Sampling) -> int:
+    """How many of a row's best logits must be sorted."""
+    return _top_k(sampling) if _top_k(sampling) < sampling.vocab_size or sampling.top_p < 1 else 0
+
+
+def _draw(logits: Tensor, requests: list[Continuer]) -> Tensor:
+    table = []
+    for request in requests:
+        own = request.sampling
+        point = uniform(own.seed, own.choice, len(request.output))
+        table.append([1 / min(own.temperature, 1e20), _top_k(own), own.top_p, own.min_p, point])
+    scale, top_k, top_p, least, points = torch.tensor(table, dtype=torch.float64).to(logits.device).split(1, dim=1)
     peak = logits.amax(dim=1, keepdim=True)
     weights = ((logits - peak) * scale.float()).exp()
-    if width := max(k if k < size or own.top_p < 1 else 0 for k, own in zip(top_ks, samplings, strict=True)):
-        best = logits.topk(width).values
-        places = torch.arange(width, device=logits.device)
-        masses = (((best - peak) * scale.float()).exp() * (places < top_k)).cumsum(dim=1, dtype=torch.float64)
-        last = torch.searchsorted(masses, top_p * masses[:, -1:]).where(top_p < 1, top_k.long() - 1)
+    if width := max(_width(request.sampling) for request in requests):
         # A row with neither limit has its last place past the end, where nothing is cut.
-        floor = functional.pad(best, (0, 1), value=-torch.inf).gather(1, last.clamp(max=width))
-        weights = weights * (logits >= floor)
+        best, last = (
+            functional.pad(logits.topk(width).values, (0, 1), value=-torch.inf),
+            (top_k.long() - 1).clamp(max=width),
+        )
+        total = (weights * (logits >= best.gather(1, last))).sum(dim=1, keepdim=True, dtype=torch.float64)
+        masses = ((best - peak) * scale.float()).exp().cumsum(dim=1, dtype=torch.float64)
+        last = torch.searchsorted(masses, top_p * total).minimum(last).where(top_p < 1, last)
+        weights = weights * (logits >= best.gather(1, last))
     totals = (weights * (weights >= least.float())).cumsum(dim=1, dtype=torch.float64)
-    return torch.searchsorted(totals, point * totals[:, -1:], right=True)[:, 0].clamp(max=size - 1)
+    return torch.searchsorted(totals, points * totals[:, -1:], right=True)[:, 0].clamp(max=logits.shape[1] - 1)

@@ -51,12 +51,14 @@ def make_kernels(config: EngineConfig, device: torch.device, stored_dtype: str, 
             return CpuKernels(threads, None, torch.float32, bits)
         return CpuKernels(threads, asked, torch.float16, bits)
     torch.set_num_threads(threads)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a plan for each length of KV, which is every step.
     if asked is None and device.type == "cpu":
         kernels = TorchKernels(device, torch.float32, torch.float16)
     else:
         chosen = asked or DTYPES.get(stored_dtype, torch.float32)
         kernels = TorchKernels(device, chosen, chosen)
     if bits:
+        log.warning("the %s backend holds quantised weights widened, so they save no memory", backend)
         kernels = replace(kernels, rounded=partial(rounded, bits=bits))
     return _with_triton(kernels) if backend == "triton" else kernels
 

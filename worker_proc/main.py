@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
+from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, Step
 from vsgl.protocol.transport import Inbox, Outbox, Spoke
-from vsgl.worker_proc.collectives import join_group
+from vsgl.worker_proc.collectives import MEET_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.startup import load, make_runner
 
@@ -31,6 +32,10 @@ def serve(orders: Orders, parent: Parent) -> None:
     steps: Inbox[Step] | Spoke[Step, FromWorker]
     if config.node_rank:
         steps = Spoke(orders.node_address("scheduler"), config.shared_key, Step, orders.peer_name)
+        if not steps.connects_within(MEET_SECONDS):
+            raise EngineError(
+                f"cannot reach node 0's scheduler at {orders.node_address('scheduler')}; is that port open?"
+            )
         send = steps.send
     else:
         steps = Inbox(orders.core_address(f"worker-{orders.rank}"), Step)

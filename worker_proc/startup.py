@@ -41,9 +41,11 @@ def load(
     cores = min(config.threads or usable_cores(), torch.multiprocessing.cpu_count())
     threads = max(1, cores // len(config.local_ranks))
     kernels = make_kernels(config, device, shape.dtype, threads)
-    weights = Weights(checkpoint, shape.family.tensor_names, shape.weight_block_size)
+    widened = torch.bfloat16 if config.dtype in ("auto", "bfloat16") and not config.quantization else torch.float32
+    weights = Weights(checkpoint, shape.family.tensor_names, shape.weight_block_size, widened)
     model = Loader(shape, weights, kernels, group, config).decoder(progress=group.rank == 0 and sys.stderr.isatty())
-    time_step(model, 2)  # So that no request waits for a compiler.
+    for tokens in (2, 1):  # So that no request, nor the timing below, waits for a compiler.
+        time_step(model, tokens)
     warm_up()
     token_seconds = time_step(model, 1)
     pages = pages or count_pages(config, model, group, context_length)

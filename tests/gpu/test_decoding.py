@@ -36,6 +36,7 @@ SAMPLINGS = st.builds(
 @given(st.lists(SAMPLINGS, min_size=1, max_size=5), st.integers(0, 99))
 def test_the_device_chooses_the_tokens_that_the_host_does(samplings, seed):
     logits = 3 * torch.randn(len(samplings) + 1, 300, generator=torch.Generator().manual_seed(seed))
+    logits = (4 * logits).round() / 4  # With ties, as bf16 has.
     logits[-1, 5] = torch.nan
     likely = logits[0].topk(3).indices.tolist()
     host, device = ([Continuer(Submit(0, [7], own, likely)) for own in [*samplings, samplings[0]]] for _ in range(2))

@@ -91,4 +91,4 @@ def test_the_kernels_compile_for_a100_and_h100(tmp_path):
     lines = subprocess.check_output(
         command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True
     ).splitlines()
-    assert len(lines) == 12 and sum("mma" in line for line in lines) == 4
+    assert len(lines) == 18 and sum("mma" in line for line in lines) == 8

@@ -88,7 +88,7 @@ def test_block_fp8_gives_the_logits_of_its_widened_weights(tmp_path, fused):
         scales = (0.5 + torch.rand(*experts, -(-rows // 32), -(-columns // 64))) / 100
         spread = scales.repeat_interleave(32, -2).repeat_interleave(64, -1)[..., :rows, :columns]
         narrow[name], narrow[f"{name}_scale_inv"] = (wide[name] / spread).to(torch.float8_e4m3fn), scales
-        wide[name] = (narrow[name].float() * spread).bfloat16()
+        wide[name] = narrow[name].float() * spread
     save_file(narrow, ours / "model.safetensors")
     save_file(wide, theirs / "model.safetensors", {"format": "pt"})
     with pytest.raises(ModelLoadError, match="weight_block_size"):
@@ -96,7 +96,9 @@ def test_block_fp8_gives_the_logits_of_its_widened_weights(tmp_path, fused):
     edit_json(ours / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 64]})
     assert_same_logits(ours, theirs)
     name, part = "model.layers.0.self_attn.o_proj.weight", (range(40, 90), range(100, 200))  # A rank's share.
-    assert torch.equal(Weights(ours, {}, (32, 64)).read(name, [96, 256], *part), wide[name][40:90, 100:200])
+    assert torch.equal(
+        Weights(ours, {}, (32, 64), torch.float32).read(name, [96, 256], *part), wide[name][40:90, 100:200]
+    )
 
 
 @pytest.mark.parametrize("name", [SMOLLM, QWEN])

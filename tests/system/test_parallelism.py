@@ -61,8 +61,9 @@ def test_int8_experts_split_two_ways_give_the_rounded_weights_logits_and_keep_th
     with Engine(tiny_moe, dtype="float32", quantization="int8", tp=2, ep=2, chunked_prefill_size=77) as engine:
         alone = [engine.generate(prompt, SCORED) for prompt in PROMPTS]
         assert [o.outputs for o in engine.generate_batch(PROMPTS, SCORED, progress=False)] == [o.outputs for o in alone]
+    reference = rounded_checkpoint(tiny_moe, tmp_path, 8)
     for output in alone:
-        assert_matches_transformers(rounded_checkpoint(tiny_moe, tmp_path, 8), output, ROUNDED_INPUTS_TOLERANCE)
+        assert_matches_transformers(reference, output, ROUNDED_INPUTS_TOLERANCE)
 
 
 def test_gloo_with_ep_alone(tiny_moe):
