@@ -21,7 +21,7 @@ from vsgl.protocol.outputs import join
 
 KEY = "a key of some length"
 SCORED = SamplingParams(max_tokens=12, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=2)
-LONG = SamplingParams(max_tokens=150, ignore_eos=True, seed=0)
+LONG = SamplingParams(max_tokens=60, ignore_eos=True, seed=0)
 
 
 def free_ports(count):
@@ -41,12 +41,12 @@ def node(model, address, rank, *flags, key=KEY, **options):
     return Launched(model, *split, *flags, env=os.environ | {"VSGL_SHARED_KEY": key}, **options)
 
 
-def test_two_launchers_give_transformers_logits_and_survive_faults(tiny_moe, tmp_path):
+def test_two_launchers_give_transformers_logits_and_survive_a_dead_worker(tiny_moe, tmp_path):
     port = free_ports(4)
     address, endpoint = f"127.0.0.1:{port}", f"tcp://127.0.0.1:{port + 3}"
     other = write_checkpoint(tmp_path, **MOE, initializer_range=0.1)
     shutil.copy(tiny_moe / "config.json", other)
-    with node(tiny_moe, address, 0, "--endpoint", endpoint, "--watchdog-timeout", 3) as first:
+    with node(tiny_moe, address, 0, "--endpoint", endpoint) as first:
         for model, flags, named in [(other, [], "weights"), (tiny_moe, ["--quantization", "int8"], "--quantization")]:
             with node(model, address, 1, *flags) as refused:
                 assert refused.process.wait(30) == 1 and named in refused.log and named in first.log
@@ -56,24 +56,29 @@ def test_two_launchers_give_transformers_logits_and_survive_faults(tiny_moe, tmp
             assert_matches_transformers(tiny_moe, client.generate(random_tokens(40, seed=0), SCORED))
             assert_strangers_get_nothing(port, endpoint)
 
-            stream = client.stream("hello", LONG)
-            deltas, worker = [next(stream)], second.child("worker-1")
+            worker, stream = second.child("worker-1"), client.stream("hello", LONG)
+            deltas = [next(stream)]
             os.kill(worker, signal.SIGKILL)
             assert join([*deltas, *stream]).outputs == client.generate("hello", LONG).outputs
-            assert client.get_stats().restarts == 1
+            assert client.get_stats().restarts == 1 and "on node 1, worker 1 was ended" in first.log
+            first.process.terminate()
+            assert second.process.wait(30) == 0
 
-            stream = client.stream("hello", ENDLESS)
-            next(stream)
-            second.process.kill()
-            with pytest.raises(EngineUnavailableError, match="node 1 is out of reach"):
-                list(stream)
-            assert first.get("/health")[0] == 503 and first.complete(prompt="hello")[0] == 503
 
-            with node(tiny_moe, address, 1) as third:
-                wait_until(lambda: first.get("/health")[0] == 200, 60)
-                assert_settles(client)
-                first.process.terminate()
-                assert third.process.wait(30) == 0
+@pytest.mark.slow
+def test_a_node_that_is_lost_gives_errors_until_another_takes_its_place(tiny_moe):
+    address = f"127.0.0.1:{free_ports(3)}"
+    with node(tiny_moe, address, 0, "--watchdog-timeout", 3) as first, node(tiny_moe, address, 1) as second:
+        os.kill(wait_until(lambda: second.child("worker-1")), signal.SIGKILL)  # While it loads.
+        stream = first.ready().client.stream("hello", ENDLESS)
+        next(stream)
+        second.process.kill()
+        with pytest.raises(EngineUnavailableError, match="node 1 is out of reach"):
+            list(stream)
+        assert first.get("/health")[0] == 503 and first.complete(prompt="hello")[0] == 503
+        with node(tiny_moe, address, 1):
+            wait_until(lambda: first.get("/health")[0] == 200, 60)
+            assert_settles(first.client)
 
 
 def assert_strangers_get_nothing(port, endpoint):

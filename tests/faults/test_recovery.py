@@ -110,6 +110,7 @@ def test_stats_survive_the_tokenizer_process(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_short_soak_loses_nothing(tiny):
     script = Path(__file__).parents[2] / "scripts/soak.py"
     printed = subprocess.check_output([sys.executable, script, "--model", tiny, "--seconds", "20", "--kills", "2"])

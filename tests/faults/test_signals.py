@@ -20,13 +20,11 @@ REQUESTS = [
     (random_tokens(3000, seed=1), SamplingParams(max_tokens=160, prompt_logprobs=0, **SEEDED)),
 ]
 BY_DEFAULT = {
-    "KILL worker-0 decode 1",
     "KILL worker-1 prefill 2",
     "KILL worker-0 drain 1",
     "KILL scheduler load 1",
     "KILL tokenizer decode 1",
     "KILL launcher decode 1",
-    "STOP worker-1 decode 2",
     "STOP scheduler prefill 1",
 }
 

@@ -23,6 +23,7 @@ from vsgl.protocol.messages import Row
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.config import read_config
 from vsgl.qwen3.weights import Weights
+from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.startup import load
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -190,4 +191,4 @@ def test_a_missing_shard_is_named(tmp_path):
 )
 def test_settings_that_cannot_work_say_what_would(tiny, settings, named):
     with pytest.raises(ModelLoadError, match=named):
-        load(EngineConfig(**settings), tiny)
+        load(config := EngineConfig(**settings), tiny, choose_device(config, 0))

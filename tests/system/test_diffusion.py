@@ -162,6 +162,7 @@ def test_sdar_split_in_two_on_the_torch_backend_with_apd_and_small_chunks(models
         assert all_together(engine) == truth != expected(models["sdar"])
 
 
+@pytest.mark.slow
 def test_llada_split_in_two_on_the_torch_backend_with_the_prefix_cache(models):
     with Engine(models["llada"], dtype="float32", tp=2, backend="torch", diffusion_cache="prefix") as engine:
         assert all_together(engine) == expected(models["llada"], prefix_cache=True) != expected(models["llada"])

@@ -8,7 +8,7 @@ from support.servers import assert_settles
 from vsgl import Engine, SamplingParams
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model", ["tiny", SMOLLM, QWEN])
 def test_logprobs_match_transformers_with_cache_hits_chunks_and_preemption(tiny, model, backend):
     folder = tiny if model == "tiny" else real_model(model)

@@ -33,7 +33,7 @@ def modules(package):
     }
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_installs_whole_and_runs_elsewhere(tiny, tmp_path, source):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(

@@ -31,28 +31,28 @@ def check_split(folder, same_bits=True, **split):
         assert cached.cached_tokens and cached.outputs == alone[-1].outputs
 
 
-# By default each split runs under one dispatch. `-m slow` runs it under the other.
-SPLITS = {"all-reduce": [(1, 1), (2, 1), (4, 4)], "all-to-all": [(2, 2), (3, 3), (4, 2)]}
+BY_DEFAULT = [(2, 1, "all-reduce"), (2, 2, "all-to-all")]
 
 
 @pytest.mark.parametrize(
     ("tp", "ep", "dispatch"),
     [
-        pytest.param(*split, dispatch, marks=[] if dispatch == usual else [pytest.mark.slow])
-        for usual, splits in SPLITS.items()
-        for split in splits
-        for dispatch in SPLITS
+        pytest.param(*split, dispatch, marks=[] if (*split, dispatch) in BY_DEFAULT else [pytest.mark.slow])
+        for split in [(1, 1), (2, 1), (2, 2), (3, 3), (4, 2), (4, 4)]
+        for dispatch in ("all-reduce", "all-to-all")
     ],
 )
 def test_moe_matches_transformers_and_keeps_its_bits(tiny_moe, tp, ep, dispatch):
     check_split(tiny_moe, tp=tp, ep=ep, ep_dispatch=dispatch)
 
 
-@pytest.mark.parametrize("tp", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tp", [2, 3, 4])
+@pytest.mark.slow
 def test_a_dense_model_matches_transformers_and_keeps_its_bits(tiny, tp):
     check_split(tiny, tp=tp)
 
 
+@pytest.mark.slow
 def test_nine_heads_of_real_weights_split_in_two():
     check_split(real_model(SMOLLM), tp=2)
 
@@ -66,11 +66,12 @@ def test_int8_experts_split_two_ways_give_the_rounded_weights_logits_and_keep_th
         assert_matches_transformers(reference, output, ROUNDED_INPUTS_TOLERANCE)
 
 
+@pytest.mark.slow
 def test_gloo_with_ep_alone(tiny_moe):
     check_split(tiny_moe, ep=2, collectives="gloo", ep_dispatch="all-to-all")
 
 
-@pytest.mark.parametrize(("backend", "ep"), [("cpu", 1), ("torch", 3)])
+@pytest.mark.parametrize(("backend", "ep"), [("cpu", 1), pytest.param("torch", 3, marks=pytest.mark.slow)])
 def test_fused_experts_and_empty_shards(tmp_path, backend, ep):
     narrow = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 20, "intermediate_size": 20}
     folder = write_checkpoint(tmp_path, **MOE | narrow, tie_word_embeddings=True, save={"save_original_format": False})
