@@ -13,6 +13,7 @@ from vsgl.protocol.errors import BY_NAME, EngineError
 from vsgl.protocol.outputs import RequestOutput
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
+from vsgl.protocol.views import SchedulerView
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_ID_LENGTH = 256
@@ -80,6 +81,18 @@ class GetMetrics:
 
 
 @dataclass(frozen=True)
+class Watch:
+    after: float = 0  # The time of the last step that the caller has.
+
+
+@dataclass(frozen=True)
+class Watched:
+    health: HealthStatus
+    stats: EngineStats
+    view: SchedulerView
+
+
+@dataclass(frozen=True)
 class Tokenized:
     text: str
     token_ids: list[int]
@@ -110,8 +123,8 @@ class Failure:
         return BY_NAME.get(self.error, EngineError)(self.message)
 
 
-Call = Generate | Tokenize | AbortRequest | Cancel | FlushCache | GetHealth | GetStats | GetMetrics
-Reply = RequestOutput | Tokenized | HealthStatus | EngineStats | MetricsText | Done | Failure
+Call = Generate | Tokenize | AbortRequest | Cancel | FlushCache | GetHealth | GetStats | GetMetrics | Watch
+Reply = RequestOutput | Tokenized | HealthStatus | EngineStats | MetricsText | Watched | Done | Failure
 
 
 def is_final(reply: Reply) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from vsgl.protocol.checked import Checked
 from vsgl.protocol.network import SHARED_KEY_VARIABLE
@@ -89,8 +89,8 @@ class EngineConfig(Checked):
     step_target_ms: float = Field(
         default=1000, ge=0, description="cut prefill chunks to about this long; 0 turns that off"
     )
-    schedule_policy: Literal["lpm", "fcfs"] = Field(
-        default="lpm", description="who goes next: the longest cached prefix, or the first to come"
+    schedule_policy: str = Field(
+        default="lpm", description="who goes next: lpm (longest cached prefix), fcfs, or your own as FILE.py:Class"
     )
     disable_radix_cache: bool = Field(default=False, description="never reuse KV between requests")
 
@@ -112,6 +112,13 @@ class EngineConfig(Checked):
     low_memory_mb: int = Field(
         default=256, ge=0, description="with less memory free, give the KV cache back and report degraded"
     )
+
+    @field_validator("schedule_policy")
+    @classmethod
+    def _names_a_policy(cls, name: str) -> str:
+        if name not in ("lpm", "fcfs") and ".py:" not in name:
+            raise ValueError(f"must be lpm, fcfs or FILE.py:Class, got {name!r}")
+        return name
 
     @property
     def ranks(self) -> int:

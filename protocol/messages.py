@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from vsgl.protocol.calls import Failure
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.status import EngineState, ProcessInfo
+from vsgl.protocol.views import SchedulerView
 
 # Tokenizer process to scheduler
 
@@ -83,7 +84,12 @@ class Flush:
     pass
 
 
-ToScheduler = Submit | Abort | Flush
+@dataclass(frozen=True)
+class Show:
+    """Asks for a view in the next `TokenBatch`."""
+
+
+ToScheduler = Submit | Abort | Flush | Show
 
 # Scheduler to workers, and back
 
@@ -207,6 +213,7 @@ class TokenBatch:
     flushes: int = 0
     experts: ExpertUse = ExpertUse()
     sampled: bool = False  # Whether the step chose any token.
+    view: SchedulerView | None = None
 
 
 # Launcher to tokenizer process

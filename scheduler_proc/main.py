@@ -3,9 +3,10 @@
 import time
 
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
-from vsgl.protocol.messages import Loaded, ToScheduler, ToTokenizer
+from vsgl.protocol.messages import Loaded, Show, ToScheduler, ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.scheduler_proc.scheduler import Scheduler
+from vsgl.scheduler_proc.watch import Watcher
 from vsgl.scheduler_proc.workers import Workers
 
 
@@ -17,6 +18,7 @@ def serve(orders: Orders, parent: Parent) -> None:
     if model.diffusion and model.diffusion.full_attention:  # All its KV depends on the whole canvas.
         config = config.model_copy(update={"disable_radix_cache": True})
     scheduler = Scheduler(config, model.pages)
+    watcher = Watcher(scheduler.tree.root)
     parent.send(Loaded(model))
 
     while True:
@@ -25,10 +27,13 @@ def serve(orders: Orders, parent: Parent) -> None:
         if scheduler.idle and not messages:
             continue
         for message in messages:
-            scheduler.receive(message)
+            watcher.ask() if isinstance(message, Show) else scheduler.receive(message)
         step, started = scheduler.plan(), time.perf_counter()
         if step:
             workers.send(step)
-        tokenizer.send(scheduler.report())  # The last step's tokens become text while this one runs.
+        # The last step's tokens become text while this one runs.
+        tokenizer.send(watcher.add_view(scheduler.report()))
         if step:
-            scheduler.commit(step, workers.result(), time.perf_counter() - started)
+            result, seconds = workers.result(), time.perf_counter() - started
+            scheduler.commit(step, result, seconds)
+            watcher.record(step, seconds)

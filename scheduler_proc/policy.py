@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from vsgl.protocol.config import PAGE_SIZE
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
+from vsgl.scheduler_proc.custom_policy import CustomPolicy
 from vsgl.scheduler_proc.request import Request
 
 
@@ -38,7 +39,14 @@ class LongestPrefixMatch:
 
     def _rank(self, request: Request) -> tuple[bool, int]:
         patient = request.overtaken < self.patience
-        return patient, -request.prefix.length if patient else request.arrival
+        return patient, -request.cached_tokens if patient else request.arrival
 
 
 POLICIES: dict[str, type[Policy]] = {"fcfs": FirstComeFirstServed, "lpm": LongestPrefixMatch}
+
+
+def make_policy(config: EngineConfig) -> Policy:
+    name = config.schedule_policy
+    if name not in POLICIES:
+        return CustomPolicy(name)
+    return POLICIES[name if config.caching else "fcfs"]()  # With no cache, waiting for a prefix would gain nothing.

@@ -13,13 +13,18 @@ class Request:
     def __init__(self, submit: Submit, arrival: int, root: Node) -> None:
         self.id, self.submit, self.arrival = submit.id, submit, arrival
         self.tokens = submit.prompt + submit.output
-        self.limit = len(submit.prompt) + submit.sampling.max_tokens
+        self.prompt_tokens, self.max_tokens = len(submit.prompt), submit.sampling.max_tokens
+        self.limit = self.prompt_tokens + self.max_tokens
         self.scored = submit.scored
         self.prefix = root  # Its cached prefix: locked while it runs, and only the latest match while it waits.
         self.matched_at = -1  # By the tree's clock.
         self.pages: list[int] = []  # The prefix's pages, then those that it owns.
         self.computed = 0  # How many tokens have their KV in those pages.
         self.overtaken = 0  # How many later arrivals have started while it waited.
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.prefix.length
 
     @property
     def pending(self) -> int:

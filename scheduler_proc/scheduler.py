@@ -29,7 +29,7 @@ from vsgl.protocol.messages import (
 from vsgl.scheduler_proc.budget import TokenBudget
 from vsgl.scheduler_proc.denoising import DenoisingRequest
 from vsgl.scheduler_proc.pages import PagePool
-from vsgl.scheduler_proc.policy import POLICIES
+from vsgl.scheduler_proc.policy import make_policy
 from vsgl.scheduler_proc.radix import RadixTree
 from vsgl.scheduler_proc.request import Request
 
@@ -43,7 +43,7 @@ class Scheduler:
         self.max_running = config.max_concurrent
         self.caching = config.caching
         self.max_cached = pages if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
-        self.policy = POLICIES[config.schedule_policy if self.caching else "fcfs"]()
+        self.policy = make_policy(config)
         self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000)
         self.pool = PagePool(pages)
         self.tree = RadixTree(self.pool)

@@ -11,7 +11,18 @@ from vsgl.protocol.child import log
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError, GenerationError, InvalidRequestError, QueueFullError, TimeoutError
 from vsgl.protocol.health import assess, unavailable
-from vsgl.protocol.messages import Flush, Load, ModelInfo, Progress, Report, Status, TokenBatch, ToScheduler, Totals
+from vsgl.protocol.messages import (
+    Flush,
+    Load,
+    ModelInfo,
+    Progress,
+    Report,
+    Show,
+    Status,
+    TokenBatch,
+    ToScheduler,
+    Totals,
+)
 from vsgl.protocol.status import EngineState, EngineStats
 from vsgl.tokenizer_proc.grammar import is_constrained
 from vsgl.tokenizer_proc.intake import Intake, Prepared
@@ -19,6 +30,7 @@ from vsgl.tokenizer_proc.metrics import Metrics
 from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
 from vsgl.tokenizer_proc.roster import CRASHES_TO_FAIL, Roster
 from vsgl.tokenizer_proc.stats import count_batch, engine_stats
+from vsgl.tokenizer_proc.watch import LatestView
 
 LARGE_CALL_BYTES = 8192  # A larger request is prepared in the background, so that it stalls no stream.
 
@@ -46,7 +58,7 @@ class Frontend:
         self.roster = Roster(links.to_scheduler)
         self.flushing: deque[Caller | None] = deque()  # Who asked for each flush that is under way.
         self.just_flushed = True  # Then another flush would free nothing.
-        self.metrics = Metrics()
+        self.metrics, self.view = Metrics(), LatestView()
         self.progress = 0
         self.tokenizing = 0  # `Tokenize` calls that are under way.
         self.taken = 0  # Places in the queue or the batch: one for each choice of each open request.
@@ -79,6 +91,11 @@ class Frontend:
                     self.links.reply(caller, self._stats())
                 case calls.GetMetrics():
                     self.links.reply(caller, calls.MetricsText(self.metrics.render(self._stats(), self.status.memory)))
+                case calls.Watch():
+                    if self.roster.connected and self.view.is_due():
+                        self.links.to_scheduler(Show())
+                    health = assess(self.status, self.config, self.queue_size)
+                    self.links.reply(caller, calls.Watched(health, self._stats(), self.view.since(call.after)))
         except EngineError as error:
             self.totals.requests_failed += isinstance(call, calls.Generate)
             self.links.reply(caller, calls.Failure.of(error))
@@ -88,6 +105,8 @@ class Frontend:
         if self.roster.connected:
             self.load = batch.load
         count_batch(self.totals, batch)
+        if batch.view:
+            self.view.add(batch.view)
         for admission in batch.admissions:
             if choice := self.roster.submitted.get(admission.id):
                 choice.running = True

@@ -10,9 +10,10 @@ from starlette.types import ASGIApp
 
 from vsgl.launcher.http.answer import answer
 from vsgl.launcher.http.auth import requiring_key
-from vsgl.launcher.http.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from vsgl.launcher.http.bodies import ChatBody, DetokenizeBody, TokenizeBody, WatchQuery
 from vsgl.launcher.http.chat import ChatCompletion
 from vsgl.launcher.http.completions import Completion
+from vsgl.launcher.http.page import page_response
 from vsgl.launcher.http.wire import error_response, json_response, read_object
 from vsgl.protocol import calls
 from vsgl.protocol.client import Client
@@ -40,6 +41,15 @@ def create_app(
     @app.exception_handler(ClientDisconnect)
     async def body_cut_off(*_: object) -> Response:
         return Response(status_code=400)
+
+    @app.get("/")
+    async def page() -> Response:
+        return page_response()
+
+    @app.get("/watch")
+    async def watch(request: Request) -> Response:
+        watched = await client.call_async(calls.Watch(WatchQuery(**request.query_params).after))
+        return json_response({"model": config.model, **vars(watched)})
 
     @app.get("/health")
     def health() -> Response:

@@ -5,6 +5,7 @@ import os
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vsgl.launcher.http.page import page_response
 from vsgl.launcher.http.wire import error_response
 
 OPEN_PATHS = ("/health",)
@@ -18,6 +19,8 @@ def requiring_key(app: ASGIApp, key: str) -> ASGIApp:
         if scope["path"] in OPEN_PATHS or (scheme.lower() == b"bearer" and hmac.compare_digest(given, expected)):
             return await app(scope, receive, send)
         refusal = error_response("the API key is missing or wrong; send the header Authorization: Bearer KEY", 401)
+        if scope["path"] == "/":  # A browser shows it all the same. It holds no data, and asks for the key.
+            refusal = page_response(401)
         refusal.headers["WWW-Authenticate"] = "Bearer"
         await refusal(scope, receive, send)
 

@@ -59,6 +59,10 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt] = Field(fail_fast=True)
 
 
+class WatchQuery(Body):
+    after: float = 0
+
+
 def sampling_params(fields: Object, **defaults: Any) -> SamplingParams:
     """From our names and OpenAI's. Where a request has both, OpenAI's stands."""
     ours = {name: fields.get(name) for name in SamplingParams.model_fields}

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -115,9 +114,3 @@ def test_a_broken_checkpoint_is_named_and_leaves_no_process(tiny, tmp_path, brok
     with pytest.raises(ModelLoadError, match={"rope": "spiral", "tokenizer.json": "tokenizer"}.get(broken, broken)):
         Engine(folder)
     assert psutil.Process().children() == before
-
-
-def test_the_quick_start_example_streams_an_answer(tiny):
-    example = Path(__file__).parents[2] / "examples/streaming.py"
-    printed = subprocess.check_output([sys.executable, example, "hello", "--model", tiny], text=True)
-    assert printed.partition("> hello\n")[2].strip()

@@ -12,7 +12,16 @@ from support.oracle import random_tokens
 from support.servers import KEY
 from vsgl import SamplingParams
 
-ROUTES = ["/stats", "/metrics", "/v1/models", "/v1/completions", "/v1/chat/completions", "/tokenize", "/flush_cache"]
+ROUTES = [
+    "/stats",
+    "/watch",
+    "/metrics",
+    "/v1/models",
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/tokenize",
+    "/flush_cache",
+]
 
 
 def scrape(server):

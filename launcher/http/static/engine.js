@@ -1,0 +1,86 @@
+// The live view of the engine. It asks twice a second, and only while the page can be seen.
+
+const COLUMNS = 60;
+let steps = [];
+let counts = []; // [uptime, tokens generated], for the last few seconds.
+
+function drawTimeline() {
+  const lanes = [...new Set(steps.flatMap((step) => step.rows.map(([request]) => request)))];
+  const cells = steps.flatMap((step, column) =>
+    step.rows.map(([request, kind, tokens]) => {
+      const cell = element("i", kind, "", { gridArea: `${lanes.indexOf(request) + 1} / ${column + 1}` });
+      cell.title = `request ${request}: ${kind} of ${tokens}, in a step of ${Math.round(1000 * step.seconds)} ms`;
+      return cell;
+    }),
+  );
+  $("timeline").replaceChildren(...cells);
+}
+
+function drawPool({ pages_total, pages_free: free, pages_cached: cached }) {
+  for (const [name, count] of Object.entries({ owned: pages_total - free - cached, cached, free })) {
+    $(`pages-${name}`).textContent = `${count.toLocaleString()} ${name}`;
+    $("pool").querySelector(`.${name}`).style.flex = `${count} 0 ${count ? 3 : 0}px`;
+  }
+}
+
+function drawTree(branches) {
+  const ends = [0]; // For each depth, where its branches start.
+  const placed = branches.map((branch) => {
+    ends[branch.depth + 1] = ends[branch.depth] + branch.tokens;
+    return { ...branch, start: ends[branch.depth] };
+  });
+  const share = (tokens) => `${(100 * tokens) / Math.max(...placed.map((one) => one.start + one.tokens))}%`;
+  const bars = placed.map(({ start, tokens, readers }) => {
+    const style = { marginLeft: share(start), width: share(tokens) };
+    return element("i", readers ? "read" : "cached", readers ? `${tokens}, read by ${readers}` : tokens, style);
+  });
+  $("tree").replaceChildren(...bars);
+}
+
+function drawExperts(load) {
+  $("moe").hidden = !load.length;
+  const bars = load.map((tokens, expert) => {
+    const bar = element("i", "decode", "", { height: `${(100 * tokens) / Math.max(1, ...load)}%` });
+    return Object.assign(bar, { title: `expert ${expert}: ${tokens} tokens` });
+  });
+  $("experts").replaceChildren(...bars);
+}
+
+function drawFigures(stats) {
+  const now = [stats.uptime_seconds, stats.tokens_generated];
+  counts = [...counts.filter(([at]) => at > now[0] - 2 && at < now[0]), now];
+  $("speed").textContent = Math.round((now[1] - counts[0][1]) / (now[0] - counts[0][0]) || 0);
+  $("hit-rate").textContent = `${Math.round(100 * stats.cache_hit_rate)}%`;
+  $("running").textContent = stats.requests_running;
+  $("waiting").textContent = stats.current_queue_size;
+}
+
+function drawProcesses(health, stats) {
+  const core = !health.model_loaded ? "loading" : stats.requests_running ? "busy" : "idle";
+  const chips = health.processes.map(({ role, rank, pid }) => {
+    const name = role === "worker" ? `worker ${rank}` : role;
+    return element("span", "", `${name}, pid ${pid}: ${role === "tokenizer" ? health.state : core}`);
+  });
+  $("processes").replaceChildren(...chips);
+  $("state").textContent = health.status + (stats.restarts ? `; restarts: ${stats.restarts}` : "");
+  $("state").title = health.last_error ?? "";
+}
+
+async function refresh() {
+  const { model, health, stats, view } = await (await call(`watch?after=${steps.at(-1)?.time ?? 0}`)).json();
+  $("model").textContent = model;
+  if (view.steps.length) {
+    steps = [...steps, ...view.steps].slice(-COLUMNS);
+    drawTimeline();
+  }
+  drawFigures(stats);
+  drawPool(stats);
+  drawTree(view.tree);
+  drawExperts(stats.expert_load);
+  drawProcesses(health, stats);
+}
+
+for (;;) {
+  if (!document.hidden) await refresh().catch((error) => ($("state").textContent = error.message));
+  await new Promise((resolve) => setTimeout(resolve, 500));
+}
