@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -48,7 +49,8 @@ def create_app(
 
     @app.get("/watch")
     async def watch(request: Request) -> Response:
-        watched = await client.call_async(calls.Watch(WatchQuery(**request.query_params).after))
+        query: dict[str, Any] = dict(request.query_params)
+        watched = await client.call_async(calls.Watch(WatchQuery(**query).after))
         return json_response({"model": config.model, **vars(watched)})
 
     @app.get("/health")
