@@ -100,7 +100,6 @@ class Spoke(Reader[Message], Generic[Message, Sent]):
         self.socket.setsockopt(zmq.ROUTING_ID, name or secrets.token_hex(8).encode())
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.SNDHWM, 4)
-        self.socket.setsockopt(zmq.IMMEDIATE, 1)
         # TCP alone would take minutes to try a cut link again.
         for option, milliseconds in (
             (zmq.HEARTBEAT_IVL, 1000),
@@ -108,12 +107,14 @@ class Spoke(Reader[Message], Generic[Message, Sent]):
             (zmq.CONNECT_TIMEOUT, 3000),
         ):
             self.socket.setsockopt(option, milliseconds)
+        # Not IMMEDIATE, with which a hub's last words are dropped if it closes before they are read.
+        self._handshakes = self.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
         network.connect(self.socket, address, network.shared_key(key))
 
     def connects_within(self, seconds: float) -> bool:
-        return bool(self.socket.poll(int(seconds * 1000), zmq.POLLOUT))
+        return bool(self._handshakes.poll(int(seconds * 1000)))
 
     def send(self, message: Sent) -> None:
-        """Dropped if the hub is out of reach."""
+        """Dropped if several are waiting for the hub already."""
         with suppress(zmq.Again):
             self.socket.send(encode(message), zmq.DONTWAIT)
