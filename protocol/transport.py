@@ -108,7 +108,7 @@ class Spoke(Reader[Message], Generic[Message, Sent]):
         ):
             self.socket.setsockopt(option, milliseconds)
         # Not IMMEDIATE, with which a hub's last words are dropped if it closes before they are read.
-        self._handshakes = self.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._handshakes: zmq.Socket[bytes] = self.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
         network.connect(self.socket, address, network.shared_key(key))
 
     def connects_within(self, seconds: float) -> bool:
