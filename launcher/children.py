@@ -12,8 +12,8 @@ from functools import cached_property
 import psutil
 
 from vsgl.protocol.child import Orders
+from vsgl.protocol.config import SHARED_KEY_VARIABLE
 from vsgl.protocol.messages import Alive
-from vsgl.protocol.network import SHARED_KEY_VARIABLE
 from vsgl.protocol.status import ProcessInfo, Role
 
 DEFAULT_ENVIRONMENT = {

@@ -5,11 +5,11 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from vsgl.protocol.checked import Checked
-from vsgl.protocol.network import SHARED_KEY_VARIABLE
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_PORT = 30000
 API_KEY_VARIABLE = "VSGL_API_KEY"
+SHARED_KEY_VARIABLE = "VSGL_SHARED_KEY"
 PAGE_SIZE = 16  # Tokens in a page of KV.
 
 

@@ -11,9 +11,9 @@ from socket import gethostbyname
 import zmq
 from zmq.utils import z85
 
+from vsgl.protocol.config import SHARED_KEY_VARIABLE
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 
-SHARED_KEY_VARIABLE = "VSGL_SHARED_KEY"
 LEAST_KEY_LENGTH = 16  # Whoever records a handshake can try keys against it at leisure.
 ZAP_ADDRESS = "inproc://zeromq.zap.01"
 
