@@ -54,10 +54,7 @@ def shared_server(tiny_long):
 @pytest.fixture
 def server(shared_server):
     """Default settings and a large pool. It starts each test with a cold cache, and must end it balanced."""
-    shared_server.client.flush_cache()
-    yield shared_server
-    assert_settles(shared_server.client)
-    assert "Traceback" not in shared_server.log
+    yield from shared_server.lent()
 
 
 @pytest.fixture
@@ -84,10 +81,7 @@ def shared_agent(tiny_agent):
 @pytest.fixture
 def agent(shared_agent):
     """A server of that model, behind an API key."""
-    shared_agent.client.flush_cache()
-    yield shared_agent
-    assert_settles(shared_agent.client)
-    assert "Traceback" not in shared_agent.log
+    yield from shared_agent.lent()
 
 
 @pytest.fixture(scope="session")

@@ -73,6 +73,13 @@ class Launched:
         self.client = Client(self.endpoint)
         return self
 
+    def lent(self):
+        """The body of a fixture that shares it: a cold cache before the test, and a balanced pool after."""
+        self.client.flush_cache()
+        yield self
+        assert_settles(self.client)
+        assert "Traceback" not in self.log
+
     def children(self):
         return [child.pid for child in psutil.Process(self.process.pid).children()]
 

@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import QWEN_TOKENIZER
 from support.diffusion import END_OF_TURN, MASK, denoise, write_diffusion
 from support.oracle import random_tokens
-from support.servers import Launched, assert_settles, wait_until
+from support.servers import Launched, wait_until
 from vsgl import Engine, InvalidRequestError, SamplingParams
 from vsgl import TimeoutError as RequestTimeout
 from vsgl.protocol.outputs import join
@@ -61,9 +61,7 @@ def shared(request, models):
 
 @pytest.fixture
 def served(shared):
-    shared.client.flush_cache()
-    yield shared
-    assert_settles(shared.client)
+    yield from shared.lent()
 
 
 def test_tokens_and_passes_are_the_naive_samplers_alone_cached_and_together(served):
