@@ -15,9 +15,10 @@ from importlib import import_module
 import zmq
 from pydantic import TypeAdapter
 
-from vsgl.protocol.child import Orders, Parent, log, start_logging
+from vsgl.protocol.child import Orders, Parent
 from vsgl.protocol.errors import EngineError
-from vsgl.protocol.messages import Failed
+from vsgl.protocol.log import log, start_logging
+from vsgl.protocol.supervision import Failed
 
 
 def run_child(module: str, orders: Orders) -> None:
@@ -52,5 +53,4 @@ def _exit_with_parent(run_folder: str) -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
-    run_child(sys.argv[1], TypeAdapter(Orders).validate_json(sys.argv[2]))
+run_child(sys.argv[1], TypeAdapter(Orders).validate_json(sys.argv[2]))

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,8 +14,8 @@ import psutil
 
 from vsgl.protocol.child import Orders
 from vsgl.protocol.config import SHARED_KEY_VARIABLE
-from vsgl.protocol.messages import Alive
 from vsgl.protocol.status import ProcessInfo, Role
+from vsgl.protocol.supervision import Alive, Failed
 
 DEFAULT_ENVIRONMENT = {
     # Threads that spin while they wait would starve the other processes. Some 40 µs bridges the gap between kernels.
@@ -23,12 +24,13 @@ DEFAULT_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+SAVING_SECONDS = 5.0  # Between SIGTERM and SIGKILL.
 STOPPED_SECONDS = 3.0  # A process that a signal has stopped for this long counts as hung, even while it loads.
 
 
 class Child:
     def __init__(self, role: Role, orders: Orders) -> None:
-        secrets = {SHARED_KEY_VARIABLE: key} if (key := orders.config.shared_key) else {}  # Not on the command line.
+        secrets = {SHARED_KEY_VARIABLE: orders.config.shared_key or ""}  # Not on the command line.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "vsgl.launcher.bootstrap", f"vsgl.{role}_proc.main", orders.to_json()],
             stdin=subprocess.PIPE,  # Closes when this process ends, however it ends. The child watches for that.
@@ -39,6 +41,7 @@ class Child:
         )
         self.info = ProcessInfo(role, orders.rank, self.process.pid)
         self.pulse: Alive | None = None  # None while it loads, which may take any time.
+        self.error, self.failed_at = "", math.inf  # What it has raised, and when.
         self._watchdog = orders.config.watchdog_timeout
         self._silent = self._stopped = 0.0
 
@@ -49,8 +52,11 @@ class Child:
     def _system(self) -> psutil.Process:
         return psutil.Process(self.process.pid)
 
-    def hear(self, pulse: Alive) -> None:
-        self.pulse, self._silent = pulse, 0.0
+    def hear(self, message: Alive | Failed) -> None:
+        if isinstance(message, Alive):
+            self.pulse, self._silent = message, 0.0
+        else:
+            self.error, self.failed_at = message.message, time.monotonic()
 
     def death(self) -> str | None:
         """How it ended, if it has."""
@@ -81,8 +87,14 @@ class Child:
 
 
 def end(children: Sequence[Child]) -> None:
-    """Kill them all before waiting for any, so that none lives to complain that its peers have gone."""
+    """Signal them all before waiting for any, so that none lives to complain that its peers have gone.
+
+    SIGTERM ends a child at once, unless a profiler or a coverage tool in it has asked to save its work first.
+    """
     for child in children:
+        child.process.terminate()
+        child.process.send_signal(signal.SIGCONT)  # A stopped process heeds only SIGKILL until then.
+    for child in children:
+        child.wait(SAVING_SECONDS)
         child.process.kill()
-    for child in children:
         child.process.communicate()

@@ -6,8 +6,9 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
+from vsgl.protocol.addresses import split_address
 from vsgl.protocol.errors import EngineError, InvalidRequestError
-from vsgl.protocol.network import require_key, split_address
+from vsgl.protocol.network import require_key
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -30,8 +31,7 @@ def claim_endpoint(endpoint: str, key: str | None, held: ExitStack) -> None:
     listen(host, port, "--endpoint").close()
 
 
-def check_node_ports(address: str) -> None:
-    host, first = split_address(address, "--dist-init-addr")
+def check_node_ports(host: str, first: int) -> None:
     for port in range(first, first + 3):
         with listen(host, port, "--dist-init-addr") as listener:
             found = listener.getsockname()[0]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from vsgl.launcher.children import Child
-from vsgl.protocol.child import log
-from vsgl.protocol.messages import Memory
+from vsgl.protocol.log import log
 from vsgl.protocol.resources import free_memory
+from vsgl.protocol.supervision import Memory
 
 MB = 2**20
 

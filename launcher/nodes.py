@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vsgl.launcher.identity import difference, identify
-from vsgl.protocol.child import Orders, log
-from vsgl.protocol.messages import NodeOrder, NodeReport
+from vsgl.launcher.watchdog import Fault
+from vsgl.protocol.child import Orders
+from vsgl.protocol.log import log
+from vsgl.protocol.supervision import NodeOrder, NodeReport
 from vsgl.protocol.transport import Hub
 
 LOST_SECONDS = 5.0  # A launcher that is silent for this long counts as gone, on both sides.
@@ -33,15 +35,15 @@ class Nodes:
 
     @property
     def absent(self) -> list[int]:
-        return [rank for rank in range(1, self.count) if rank not in self.present]
+        return [number for number in range(1, self.count) if number not in self.present]
 
-    def exchange(self, order: NodeOrder, elapsed: float) -> NodeReport | None:
-        """Answer every report. Returns one with a fault in the core that `order` names, if there is one."""
-        for rank, node in list(self.present.items()):
+    def exchange(self, order: NodeOrder, elapsed: float) -> Fault | None:
+        """Answer every report. Returns a fault in the core that `order` names, if there is one."""
+        for number, node in list(self.present.items()):
             node.silent += elapsed
             if node.silent > LOST_SECONDS:
-                del self.present[rank]
-                return NodeReport(rank, {}, order.epoch, f"node {rank} is out of reach") if order.epoch else None
+                del self.present[number]
+                return Fault(f"node {number} is out of reach") if order.core_id else None
         for peer, report in self.hub.drain():
             if refusal := difference(self.identity, report.identity, report.node):
                 if refusal not in self.refused:
@@ -54,8 +56,10 @@ class Nodes:
         if not self.absent:
             self.complete_at = time.monotonic()
         # A death comes first, since the others' errors may only follow from it.
-        reports = sorted((node.report for node in self.present.values()), key=lambda report: report.fatal)
-        return next((report for report in reports if report.fault and report.epoch == order.epoch), None)
+        for report in sorted((node.report for node in self.present.values()), key=lambda report: report.fatal):
+            if report.fault and order.core_id and report.core_id == order.core_id:
+                return Fault(report.fault, error=report.fault if report.fatal else None)
+        return None
 
     def close(self, refusal: str | None) -> None:
         for node in self.present.values():

@@ -14,14 +14,15 @@ from vsgl.launcher.fetch import fetch
 from vsgl.launcher.split import check_flags, check_heads
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.addresses import port_endpoint, user_folder
-from vsgl.protocol.child import Orders, log, start_logging
+from vsgl.protocol.child import Orders
 from vsgl.protocol.client import Client
-from vsgl.protocol.config import API_KEY_VARIABLE, PAGE_SIZE, EngineConfig
+from vsgl.protocol.config import PAGE_SIZE, EngineConfig
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.health import assess
-from vsgl.protocol.messages import Status
-from vsgl.protocol.network import shared_key
+from vsgl.protocol.log import log, start_logging
+from vsgl.protocol.messages import ModelInfo
 from vsgl.protocol.status import EngineState, HealthStatus
+from vsgl.protocol.supervision import Status
 
 DRAIN_SECONDS = 30.0
 HEALTH_SECONDS = 2.0  # A tokenizer process that takes longer to answer is not serving.
@@ -30,8 +31,7 @@ SERVING = (EngineState.READY, EngineState.DRAINING)
 
 class Server:
     def __init__(self, config: EngineConfig) -> None:
-        # Read once, so that a restarted process has the key whatever has become of the environment.
-        self.config = config.model_copy(update={"shared_key": shared_key(config.shared_key)})
+        self.config = config
         self.port: int | None = None
         self.supervisor: Supervisor | None = None
         self._unstarted = Status(EngineState.UNINITIALIZED, time.time())
@@ -59,8 +59,6 @@ class Server:
             if self.supervisor:
                 self.supervisor.stop(timeout)
         finally:
-            if self.supervisor:
-                self.supervisor.stop(0)
             with self._releasing:
                 self._held.close()
 
@@ -77,9 +75,8 @@ class Server:
         check_flags(config)
         if config.node_rank:
             raise InvalidRequestError("only node 0 takes requests; start the other nodes with vsgl-launch")
-        api_key = config.api_key or os.environ.get(API_KEY_VARIABLE)
         listener = None if config.port is None else hold(listen(config.host, config.port))
-        if listener and not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        if listener and not (config.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             log.warning("--host %s is open to the network, and anyone there can use it; set --api-key", config.host)
         self.port = listener.getsockname()[1] if listener else None
         folder = tempfile.mkdtemp(prefix="run-", dir=user_folder())
@@ -89,8 +86,8 @@ class Server:
         self.endpoint = config.endpoint or (port_endpoint(self.port) if findable and self.port else private)
         claim_endpoint(self.endpoint, config.shared_key, self._held)
         self.client = hold(Client(self.endpoint, shared_key=config.shared_key))
-        if config.nnodes > 1 and config.dist_init_addr:
-            check_node_ports(config.dist_init_addr)
+        if config.nnodes > 1:
+            check_node_ports(*config.rendezvous)
 
         self._unstarted = replace(self._unstarted, state=EngineState.LOADING)
         log.info("loading %s", config.model)
@@ -101,22 +98,21 @@ class Server:
             from vsgl.launcher.http.app import create_app  # Only here, since FastAPI is slow to import.
             from vsgl.launcher.http.serving import serving
 
-            hold(serving(listener, create_app(self.client, self.health, config, api_key)))
-        self.supervisor.wait_until_ready()
-        self._log_ready()
-
-    def _log_ready(self) -> None:
-        if model := self.status.model:
-            split = f"tp {self.config.ranks}, ep {self.config.ep}"
-            log.info("device %s, %s kernels, %s, threads a rank: %d", model.device, model.backend, split, model.threads)
-            if self.config.ep > 1 and not model.experts:
-                log.info("this model has no experts, so --ep changes nothing")
-            if self.config.enable_apd and not model.diffusion:
-                log.info("this is not a diffusion model, so --enable-apd changes nothing")
-            if self.config.diffusion_cache != "none" and not (model.diffusion and model.diffusion.full_attention):
-                log.info("this model's KV is exact and always kept, so --diffusion-cache changes nothing")
-            log.info(
-                "KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}"
-            )
-        host = f"[{self.config.host}]" if ":" in self.config.host else self.config.host
+            hold(serving(listener, create_app(self.client, self.health, config)))
+        _log_model(config, self.supervisor.wait_until_ready())
+        host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)
+
+
+def _log_model(config: EngineConfig, model: ModelInfo) -> None:
+    split = f"tp {config.ranks}, ep {config.ep}"
+    log.info("device %s, %s kernels, %s, threads a rank: %d", model.device, model.backend, split, model.threads)
+    recomputes = model.diffusion and model.diffusion.full_attention
+    for flag, is_idle, reason in [
+        ("--ep", config.ep > 1 and not model.experts, "this model has no experts"),
+        ("--enable-apd", config.enable_apd and not model.diffusion, "this is not a diffusion model"),
+        ("--diffusion-cache", config.diffusion_cache != "none" and not recomputes, "this model's KV is always kept"),
+    ]:
+        if is_idle:
+            log.info("%s, so %s changes nothing", reason, flag)
+    log.info("KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}")

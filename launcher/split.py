@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.network import require_key, shared_key, split_address
+from vsgl.protocol.network import require_key
 
 
 def check_flags(config: EngineConfig) -> None:
@@ -19,10 +19,10 @@ def check_flags(config: EngineConfig) -> None:
             f"--nnodes {config.nnodes} must divide --tp {tp}, and be more than --node-rank {config.node_rank}"
         )
     if config.nnodes > 1:
-        host, port = split_address(config.dist_init_addr or "", "with --nnodes, --dist-init-addr")
+        host, port = config.rendezvous
         if port + 2 >= 2**16 or host == "0.0.0.0":
             raise InvalidRequestError("--dist-init-addr must be an address that other hosts can reach, and three ports")
-        require_key(host, shared_key(config.shared_key), "--dist-init-addr")
+        require_key(host, config.shared_key, "--dist-init-addr")
     if tp > 1 and config.device == "mps":
         raise InvalidRequestError(f"--device mps runs one rank, not {tp}; use --tp 1 or --device cpu")
 

@@ -15,19 +15,22 @@ from typing import Any
 from vsgl.launcher.children import Child, end
 from vsgl.launcher.memory import poll_memory
 from vsgl.launcher.nodes import Nodes
-from vsgl.protocol.child import Orders, log
+from vsgl.launcher.watchdog import POLL_SECONDS, Fault, Watchdog
+from vsgl.protocol.child import Orders
 from vsgl.protocol.errors import EngineError, ModelLoadError
-from vsgl.protocol.messages import Alive, Failed, Loaded, NodeOrder, Report, Status, ToLauncher, ToTokenizer
+from vsgl.protocol.log import log
+from vsgl.protocol.messages import ModelInfo
 from vsgl.protocol.status import EngineState
-from vsgl.protocol.transport import Inbox, Outbox
+from vsgl.protocol.supervision import Loaded, NodeOrder, Report, Status, ToTokenizer
+from vsgl.protocol.transport import Outbox
 
-POLL_SECONDS = 0.25
 MEMORY_SECONDS = 2.0
 GOODBYE_SECONDS = 2.0  # For the tokenizer process to answer the requests that are still open.
 # The wait before each restart in a row. When they run out, the engine has failed.
 BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0)
 RETURN_SECONDS = 15.0  # How long requests wait for a node that is out of reach.
-STABLE_SECONDS = 60.0  # A run this long ends the row. So does one that ran requests: they answer for their crashes.
+# The count starts again with a core that lasts this long, or that runs requests: `Roster` bounds their crashes.
+STABLE_SECONDS = 60.0
 
 
 class Supervisor:
@@ -38,10 +41,13 @@ class Supervisor:
         self.tokenizer: Child | None = None
         self.core: list[Child] = []
         self.report: Report | None = None  # The latest from this tokenizer process.
-        self._failures = 0
-        self._start_at, self._stop_at, self._stable_at, self._poll_memory_at = 0.0, math.inf, math.inf, 0.0
-        self._settled, self._ended = threading.Event(), threading.Event()
-        self._inbox = Inbox[ToLauncher](orders.address("launcher"), ToLauncher)
+        self._failures = 0  # In a row.
+        # When things are due, by time.monotonic().
+        self._start_at = self._poll_memory_at = 0.0
+        self._stop_at = self._stable_at = math.inf
+        self._settled = threading.Event()  # The first start has worked, or failed.
+        self._ended = threading.Event()
+        self._watchdog = Watchdog(orders)
         self._outbox = Outbox[ToTokenizer](orders.address("tokenizer"))
         self._nodes = Nodes(orders) if orders.config.nnodes > 1 else None
         if self._nodes:
@@ -53,15 +59,22 @@ class Supervisor:
     def children(self) -> list[Child]:
         return [self.tokenizer, *self.core] if self.tokenizer else self.core
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self) -> ModelInfo:
         _wait(self._settled)
         if self.error:
             raise self.error
+        assert self.status.model
+        return self.status.model
 
     def stop(self, timeout: float) -> None:
-        """Let open requests finish for up to `timeout` seconds, then end every child. Calling again can hurry it."""
+        """Let open requests finish for up to `timeout` seconds, or until Ctrl-C, then end every child."""
         self._stop_at = min(self._stop_at, time.monotonic() + timeout)
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is self._thread:  # Collecting a dropped `Engine` can happen on any thread.
+            return
+        try:
+            _wait(self._ended)
+        finally:
+            self._stop_at = 0
             _wait(self._ended)
 
     def _run(self) -> None:
@@ -77,7 +90,7 @@ class Supervisor:
             end(self.children)
             if self._nodes:
                 self._nodes.close(str(self.error) if self.error else None)
-            self._inbox.close()
+            self._watchdog.inbox.close()
             self._outbox.close()
             self._ended.set()
 
@@ -97,37 +110,27 @@ class Supervisor:
             try:
                 self._start()
             except OSError as error:
-                self._recover(None, f"a process could not start: {error}")
+                self._recover(Fault(f"a process could not start: {error}"))
         if now >= self._stable_at:
             self._failures = 0
         if now >= self._poll_memory_at:
             self._poll_memory()
-        for message in self._inbox.drain(POLL_SECONDS):
-            if child := next((child for child in self.children if child.info.pid == message.pid), None):
-                self._receive(child, message)
-        # If this process was itself suspended, the children are not to blame for that time.
-        elapsed = min(time.monotonic() - now, 2 * POLL_SECONDS)
-        for child in self.children:
-            if cause := child.death() or child.hang(elapsed):
-                self._recover(child, cause)
-                return
-        if self._nodes:
-            self._watch_nodes(self._nodes, elapsed)
+        for message in self._watchdog.listen(self.children):
+            self._receive(message)
+        if fault := self._watchdog.find_fault(self.children) or (self._nodes and self._watch_nodes(self._nodes)):
+            self._recover(fault)
 
-    def _watch_nodes(self, nodes: Nodes, elapsed: float) -> None:
-        report = nodes.exchange(NodeOrder(self.orders.epoch if self.core else None, self.orders.pages), elapsed)
-        if report and report.fault and report.fatal and not self._settled.is_set():
-            self._give_up(ModelLoadError(report.fault))
-        elif report and report.fault:
-            self._recover(None, report.fault)
+    def _watch_nodes(self, nodes: Nodes) -> Fault | None:
         overdue = time.monotonic() > nodes.complete_at + min(RETURN_SECONDS, self.orders.config.watchdog_timeout)
-        if nodes.absent and overdue and self.status.state is EngineState.READY:  # It may never come back.
+        if nodes.absent and overdue and self.status.state is EngineState.READY:
             log.error("node %d has not come back; requests are refused until it does", nodes.absent[0])
             self._announce(state=EngineState.LOADING, last_error=f"node {nodes.absent[0]} is out of reach")
+        order = NodeOrder(self.orders.core_id if self.core else None, self.orders.pages)
+        return nodes.exchange(order, self._watchdog.elapsed)
 
     def _start(self) -> None:
         self._start_at = math.inf
-        self.orders = replace(self.orders, generation=self.status.restarts, epoch=secrets.token_hex(8))
+        self.orders = replace(self.orders, core_id=secrets.token_hex(8))
         self.orders.core_folder.mkdir()
         self.tokenizer = self.tokenizer or Child("tokenizer", self.orders)
         self.core.append(Child("scheduler", self.orders))
@@ -135,52 +138,38 @@ class Supervisor:
             self.core.append(Child("worker", replace(self.orders, rank=rank)))
         self._announce(processes=[child.info for child in self.children])
 
-    def _receive(self, child: Child, message: ToLauncher) -> None:
-        match message:
-            case Alive():
-                child.hear(message)
-            case Loaded():
-                # Open requests were checked against this pool's size, so a later core must have the same.
-                self.orders = replace(self.orders, pages=message.model.pages)
-                self._stable_at = time.monotonic() + STABLE_SECONDS
-                self._poll_memory()
-                state = EngineState.READY if self.status.state is EngineState.LOADING else self.status.state
-                self._announce(state=state, model=message.model, scheduler=self.orders.core_address("scheduler"))
-                if self._settled.is_set():
-                    log.warning("recovered; open requests go on")
-            case Report():
-                if message.progress > (self.report.progress if self.report else 0):
-                    self._failures = 0
-                self.report = message
-                if message.state is EngineState.READY:  # Any sooner, and the first request could be refused.
-                    self._settled.set()
-            case Failed():
-                child.wait(POLL_SECONDS)  # If it failed because a peer died, that is the cause to name.
-                if any(other.death() for other in self.children):
-                    return
-                if self._nodes:
-                    time.sleep(4 * POLL_SECONDS)
-                    self._watch_nodes(self._nodes, 0)
-                    if child not in self.children:
-                        return
-                if self._settled.is_set():
-                    self._recover(child, f"{child} failed: {message.message}")
-                else:  # Trying again would not mend a checkpoint or a setting.
-                    self._give_up(ModelLoadError(message.message))
+    def _receive(self, message: Loaded | Report) -> None:
+        if isinstance(message, Loaded):
+            # Open requests were checked against this pool's size, so a later core must have the same.
+            self.orders = replace(self.orders, pages=message.model.pages)
+            self._stable_at = time.monotonic() + STABLE_SECONDS
+            self._poll_memory()
+            state = EngineState.READY if self.status.state is EngineState.LOADING else self.status.state
+            self._announce(state=state, model=message.model, scheduler=self.orders.core_address("scheduler"))
+            if self._settled.is_set():
+                log.warning("recovered; open requests go on")
+            return
+        if message.progress > (self.report.progress if self.report else 0):
+            self._failures = 0
+        self.report = message
+        if message.state is EngineState.READY:  # Any sooner, and the first request could be refused.
+            self._settled.set()
 
-    def _recover(self, child: Child | None, cause: str) -> None:
-        if child and child is self.tokenizer:  # Its requests are lost with it, but its totals are not.
+    def _recover(self, fault: Fault) -> None:
+        if fault.child and fault.child is self.tokenizer:  # Its requests are lost with it, but its totals are not.
             self.orders = replace(self.orders, totals=self.report.totals if self.report else self.orders.totals)
-            end([child])
+            end([fault.child])
             self.tokenizer = self.report = None
         if self.error:
             self._end_core()
+        elif fault.error and not self._settled.is_set():  # Trying again would not mend a checkpoint or a setting.
+            self._give_up(ModelLoadError(fault.error))
         elif self._failures == len(BACKOFF_SECONDS):
             kind = EngineError if self._settled.is_set() else ModelLoadError
-            self._give_up(kind(f"gave up after {self._failures} restarts in a row: {cause}"))
+            self._give_up(kind(f"gave up after {self._failures} restarts in a row: {fault.cause}"))
         else:
-            log.warning("%s; restarting", cause)
-            self._end_core(last_error=cause, restarts=self.status.restarts + 1)
+            log.warning("%s; restarting", fault.cause)
+            self._end_core(last_error=fault.cause, restarts=self.status.restarts + 1)
             self._start_at = time.monotonic() + BACKOFF_SECONDS[self._failures]
             self._failures += 1
 

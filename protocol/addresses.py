@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from vsgl.protocol.errors import EngineError
+from vsgl.protocol.errors import EngineError, InvalidRequestError
 
 
 def user_folder() -> Path:
@@ -23,3 +23,12 @@ def user_folder() -> Path:
 def port_endpoint(port: int) -> str:
     """The ZMQ endpoint of the server whose HTTP port this is."""
     return f"ipc://{user_folder()}/{port}.sock"
+
+
+def split_address(address: str, flag: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or ":" in host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise InvalidRequestError(
+            f"{flag} must have the form HOST:PORT, with a name or an IPv4 address; got {address!r}"
+        )
+    return host, int(port)

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Discriminator, Field, StrictInt, Tag
 
 from vsgl.protocol.chat import Chat
-from vsgl.protocol.errors import BY_NAME, EngineError
+from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import RequestOutput
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
@@ -107,20 +107,6 @@ class MetricsText:
 @dataclass(frozen=True)
 class Done:
     pass
-
-
-@dataclass(frozen=True)
-class Failure:
-    error: str  # The name of a class in `errors`.
-    message: str
-
-    @classmethod
-    def of(cls, error: EngineError) -> "Failure":
-        # A message may quote the input, and a lone surrogate in it could not be sent.
-        return cls(type(error).__name__, str(error).encode(errors="backslashreplace").decode())
-
-    def exception(self) -> EngineError:
-        return BY_NAME.get(self.error, EngineError)(self.message)
 
 
 Call = Generate | Tokenize | AbortRequest | Cancel | FlushCache | GetHealth | GetStats | GetMetrics | Watch

@@ -1,6 +1,5 @@
-"""What every child process has in common: its orders, its line to the launcher, and its log."""
+"""What every child process has in common: its orders, and its line to the launcher."""
 
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +9,9 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from vsgl.protocol.config import EngineConfig
-from vsgl.protocol.messages import Alive, ToLauncher, Totals
-from vsgl.protocol.network import split_address
+from vsgl.protocol.supervision import Alive, ToLauncher, Totals
 from vsgl.protocol.transport import Outbox
 
-log = logging.getLogger("vsgl")
 PULSE_SECONDS = 1.0  # The longest that a main loop waits for a message.
 
 
@@ -27,9 +24,8 @@ class Orders:
     endpoint: str
     run_folder: str  # Holds this engine's sockets.
     rank: int = 0
-    generation: int = 0  # How many cores there were before this one.
-    epoch: str = ""  # Names this core among all that any launcher has started.
-    pages: int | None = None  # The size of their KV pool.
+    core_id: str = ""  # Names this scheduler and these workers, among all that any launcher has started.
+    pages: int | None = None  # The size of an earlier core's KV pool, to keep.
     totals: Totals = field(default_factory=Totals)  # For a new tokenizer process to start from.
 
     def address(self, name: str) -> str:
@@ -38,22 +34,22 @@ class Orders:
     @property
     def core_folder(self) -> Path:
         """Holds the sockets of the scheduler and the workers. Each restart has a new one, so nothing stale gets in."""
-        return Path(self.run_folder, str(self.generation))
+        return Path(self.run_folder, f"core-{self.core_id}")
 
     def core_address(self, name: str) -> str:
         return f"ipc://{self.core_folder}/{name}"
 
     def node_address(self, name: Literal["launcher", "scheduler"]) -> str:
         """Where other hosts reach node 0. The port of --dist-init-addr itself is torch.distributed's."""
-        host, port = split_address(self.config.dist_init_addr or "", "--dist-init-addr")
+        host, port = self.config.rendezvous
         return f"tcp://{host}:{port + (1 if name == 'launcher' else 2)}"
 
     @property
     def peer_name(self) -> bytes:
-        return f"{self.epoch}-{self.rank}".encode()
+        return f"{self.core_id}-{self.rank}".encode()
 
     def owns(self, peer: bytes) -> bool:
-        return peer.startswith(self.epoch.encode())
+        return peer.startswith(self.core_id.encode())
 
     def to_json(self) -> str:
         return TypeAdapter(Orders).dump_json(self).decode()
@@ -76,12 +72,3 @@ class Parent:
                 self._next_reading, self._gpu = time.monotonic() + PULSE_SECONDS, self.gpu_memory()
             free, total = self._gpu
             self.send(Alive(busy_for + 1.5 * PULSE_SECONDS, total - free, total))
-
-
-def start_logging(level: str) -> None:
-    """Log to stderr, unless the program has set up logging of its own."""
-    log.setLevel(level.upper())
-    if not log.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-        log.addHandler(handler)

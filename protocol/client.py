@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, Self, cast
 
-from vsgl.protocol import calls, network
+from vsgl.protocol import calls
 from vsgl.protocol.addresses import port_endpoint
-from vsgl.protocol.batching import run_batch
 from vsgl.protocol.chat import Chat
 from vsgl.protocol.checked import brief
-from vsgl.protocol.config import DEFAULT_PORT
+from vsgl.protocol.config import DEFAULT_PORT, find_shared_key
 from vsgl.protocol.connection import Connection, Listener
-from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
+from vsgl.protocol.errors import EngineUnavailableError, Failure, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput, join
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
+from vsgl.protocol.window import run_batch
 
 Prompt = str | Sequence[int] | Chat
 
@@ -28,7 +28,7 @@ class Client:
 
     def __init__(self, endpoint: str | None = None, *, port: int = DEFAULT_PORT, shared_key: str | None = None) -> None:
         self.endpoint = endpoint or port_endpoint(port)
-        key = network.shared_key(shared_key) if str(self.endpoint).startswith("tcp://") else None
+        key = find_shared_key(shared_key) if str(self.endpoint).startswith("tcp://") else None
         self._connection = Connection(self.endpoint, key)
         self._disconnect = weakref.finalize(self, self._connection.close)
 
@@ -50,18 +50,11 @@ class Client:
         timeout: float | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yield the answer in deltas. Closing or dropping the iterator aborts the request."""
-        request = _request(prompt, params, request_id, timeout)
         replies: SimpleQueue[calls.Reply] = SimpleQueue()
-        call = self._connection.call(request, replies.put)
-        ended = False
-        try:
-            while not ended:
-                reply = replies.get()
-                ended = calls.is_final(reply)
-                yield _unwrap(reply)
-        finally:
-            if not ended:
-                self._connection.cancel(call)
+        with self._open(_request(prompt, params, request_id, timeout), replies.put):
+            while not (delta := _unwrap(replies.get())).finished:
+                yield delta
+        yield delta
 
     async def generate_async(
         self,
@@ -81,18 +74,11 @@ class Client:
         timeout: float | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`stream` as an async iterator."""
-        request = _request(prompt, params, request_id, timeout)
         replies, listener = _async_replies()
-        call = self._connection.call(request, listener)
-        ended = False
-        try:
-            while not ended:
-                reply = await replies.get()
-                ended = calls.is_final(reply)
-                yield _unwrap(reply)
-        finally:
-            if not ended:
-                self._connection.cancel(call)
+        with self._open(_request(prompt, params, request_id, timeout), listener):
+            while not (delta := _unwrap(await replies.get())).finished:
+                yield delta
+        yield delta
 
     def generate_batch(
         self,
@@ -162,6 +148,16 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @contextlib.contextmanager
+    def _open(self, request: calls.Generate, listener: Listener) -> Iterator[None]:
+        """Send a request, and abort it if its reader leaves early."""
+        call = self._connection.call(request, listener)
+        try:
+            yield
+        except BaseException:
+            self._connection.cancel(call)
+            raise
+
     def _ask(self, call: calls.Call, timeout: float | None = None) -> object:
         replies: SimpleQueue[calls.Reply] = SimpleQueue()
         self._connection.call(call, replies.put)
@@ -198,6 +194,6 @@ def _async_replies() -> tuple[asyncio.Queue[calls.Reply], Listener]:
 
 
 def _unwrap(reply: calls.Reply) -> Any:
-    if isinstance(reply, calls.Failure):
+    if isinstance(reply, Failure):
         raise reply.exception()
     return reply

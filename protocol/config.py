@@ -1,16 +1,27 @@
-"""The engine's settings. Each flag, `Engine` keyword, help text and check comes from a field here."""
+"""The engine's settings. Each flag, `Engine` keyword, help text and range comes from a field here."""
 
+import os
 from typing import Literal
 
 from pydantic import Field, field_validator
 
+from vsgl.protocol.addresses import split_address
 from vsgl.protocol.checked import Checked
+from vsgl.protocol.errors import InvalidRequestError
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_PORT = 30000
 API_KEY_VARIABLE = "VSGL_API_KEY"
 SHARED_KEY_VARIABLE = "VSGL_SHARED_KEY"
+LEAST_KEY_LENGTH = 16  # Whoever records a handshake can try keys against it at leisure.
 PAGE_SIZE = 16  # Tokens in a page of KV.
+
+
+def find_shared_key(given: str | None) -> str | None:
+    key = (given or os.environ.get(SHARED_KEY_VARIABLE, "")).strip()
+    if key and len(key) < LEAST_KEY_LENGTH:
+        raise InvalidRequestError(f"the shared key must have at least {LEAST_KEY_LENGTH} characters")
+    return key or None
 
 
 class EngineConfig(Checked):
@@ -59,6 +70,7 @@ class EngineConfig(Checked):
         min_length=1,
         exclude=True,  # From the children's command lines.
         repr=False,
+        validate_default=True,
         description=f"the bearer token that every HTTP route but /health requires (default: ${API_KEY_VARIABLE})",
     )
     shared_key: str | None = Field(
@@ -66,6 +78,7 @@ class EngineConfig(Checked):
         min_length=1,
         exclude=True,
         repr=False,
+        validate_default=True,
         description=f"authenticates and encrypts every ZMQ socket on TCP (default: ${SHARED_KEY_VARIABLE})",
     )
     nnodes: int = Field(default=1, ge=1, le=1024, description="hosts, which each run an equal share of the --tp ranks")
@@ -119,6 +132,21 @@ class EngineConfig(Checked):
         if name not in ("lpm", "fcfs") and ".py:" not in name:
             raise ValueError(f"must be lpm, fcfs or FILE.py:Class, got {name!r}")
         return name
+
+    @field_validator("api_key")
+    @classmethod
+    def _find_api_key(cls, given: str | None) -> str | None:
+        return given or os.environ.get(API_KEY_VARIABLE) or None
+
+    @field_validator("shared_key")
+    @classmethod
+    def _find_shared_key(cls, given: str | None) -> str | None:
+        return find_shared_key(given)
+
+    @property
+    def rendezvous(self) -> tuple[str, int]:
+        """Node 0's host, and the first of its three ports."""
+        return split_address(self.dist_init_addr or "", "with --nnodes, --dist-init-addr")
 
     @property
     def ranks(self) -> int:

@@ -11,9 +11,9 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from vsgl.protocol import network
-from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Cancel, Failure, Reply, is_final
+from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Cancel, Reply, is_final
 from vsgl.protocol.codec import decode, encode
-from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
+from vsgl.protocol.errors import EngineUnavailableError, Failure, InvalidRequestError
 from vsgl.protocol.transport import has_message
 
 CONNECT_SECONDS = 1.5  # How long a call waits for an engine to be there.
@@ -46,13 +46,13 @@ class Connection:
             self._enqueue(call, encode(Cancel()), None)
 
     def close(self) -> None:
+        """Only once."""
         if self._pid != os.getpid():
             return
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._bell.send(b"")
-        if threading.current_thread() is not self._thread:
+            self._closed = True
+            self._bell.send(b"")
+        if threading.current_thread() is not self._thread:  # Collecting a dropped client can happen on any thread.
             self._thread.join()
 
     def _start(self) -> None:
@@ -134,7 +134,8 @@ class Connection:
                     self._socket.send_multipart([call, data])
                 elif listener:
                     reason = f"no engine is listening at {self.endpoint}; start one with vsgl-launch"
-                    reason += ", or check the shared key" * self.endpoint.startswith("tcp://")
+                    if self.endpoint.startswith("tcp://"):
+                        reason += ", or check the shared key"
                     listener(Failure.of(EngineUnavailableError(reason)))
 
     def _receive(self) -> None:

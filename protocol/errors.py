@@ -1,6 +1,7 @@
 """The errors that callers see. Each knows its HTTP status."""
 
 import builtins
+from dataclasses import dataclass
 
 
 class EngineError(Exception):
@@ -42,3 +43,19 @@ class GenerationError(EngineError):
 
 
 BY_NAME = {"EngineError": EngineError} | {kind.__name__: kind for kind in EngineError.__subclasses__()}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as a message."""
+
+    error: str  # The name of its class.
+    message: str
+
+    @classmethod
+    def of(cls, error: EngineError) -> "Failure":
+        # A message may quote the input, and a lone surrogate in it could not be sent.
+        return cls(type(error).__name__, str(error).encode(errors="backslashreplace").decode())
+
+    def exception(self) -> EngineError:
+        return BY_NAME.get(self.error, EngineError)(self.message)

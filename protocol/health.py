@@ -4,8 +4,8 @@ import time
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineUnavailableError
-from vsgl.protocol.messages import Status
 from vsgl.protocol.status import EngineState, HealthStatus
+from vsgl.protocol.supervision import Status
 
 NEARLY_FULL = 0.8
 REFUSALS = {

@@ -1,14 +1,12 @@
-"""The messages between the engine's own processes.
+"""The messages that carry a request between the engine's own processes.
 
 Behind the tokenizer process a request is one choice, made of token ids, and is known by an integer.
 """
 
-import os
 from dataclasses import dataclass, field
 
-from vsgl.protocol.calls import Failure
+from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import FinishReason
-from vsgl.protocol.status import EngineState, ProcessInfo
 from vsgl.protocol.views import SchedulerView
 
 # Tokenizer process to scheduler
@@ -18,6 +16,7 @@ from vsgl.protocol.views import SchedulerView
 class Grammar:
     lark: str
     eos_ids: tuple[int, ...]  # Allowed only once the output is complete.
+    vocabulary: str  # The path of `tokenizer.json`. The rank that samples is on the same host.
 
 
 @dataclass(frozen=True)
@@ -103,12 +102,12 @@ class Row:
     tokens: list[int]
     pages: list[int]
     sample: bool  # Whether these tokens reach the request's end, so that the next can be chosen.
-    block: int = 1  # A token sees to the end of its block of this many positions: 1 is causal.
+    block_length: int = 1  # A token sees to the end of its block of this many positions: 1 is causal.
 
 
 @dataclass(frozen=True)
 class Step:
-    rows: list[Row]
+    rows: list[Row] = field(default_factory=list)
     joined: list[Submit] = field(default_factory=list)  # Requests that start or resume in this step.
     left: list[int] = field(default_factory=list)  # Requests to forget first.
     release: list[int] = field(default_factory=list)  # Free pages whose memory to give back first.
@@ -150,13 +149,15 @@ class ExpertUse:
 class StepResult:
     """From rank 0 alone."""
 
-    rows: list[Progress]
+    progress: list[Progress]  # For each row.
     experts: ExpertUse = ExpertUse()
-    out_of_memory: bool = False  # Then there are no rows, and the step's requests must join again.
+    out_of_memory: bool = False  # Then there is no progress, and the step's requests must join again.
 
 
 @dataclass(frozen=True)
-class Diffusion:
+class DiffusionInfo:
+    """What requests need to know of a diffusion model."""
+
     mask_id: int
     full_attention: bool
     block_length: int  # The usual one.
@@ -175,7 +176,7 @@ class ModelInfo:
     pages: int
     experts: int = 0
     token_seconds: float = 0.0  # What a step of one token took.
-    diffusion: Diffusion | None = None
+    diffusion: DiffusionInfo | None = None
 
 
 FromWorker = ModelInfo | StepResult
@@ -202,11 +203,11 @@ class Load:
     pages_cached: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenBatch:
     """All that has happened since the last one."""
 
-    load: Load
+    load: Load = Load()
     admissions: list[Admission] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
     preemptions: int = 0
@@ -214,114 +215,3 @@ class TokenBatch:
     experts: ExpertUse = ExpertUse()
     sampled: bool = False  # Whether the step chose any token.
     view: SchedulerView | None = None
-
-
-# Launcher to tokenizer process
-
-
-@dataclass
-class Totals:
-    """The tokenizer process keeps them, and the launcher keeps a copy for its successor."""
-
-    requests_processed: int = 0
-    requests_failed: int = 0
-    requests_timeout: int = 0
-    requests_aborted: int = 0
-    tokens_generated: int = 0
-    steps: int = 0  # That chose a token.
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    total_latency_ms: float = 0.0
-    preemptions: int = 0
-    expert_load: list[int] = field(default_factory=list)
-    expert_tokens_dropped: int = 0
-
-
-@dataclass(frozen=True)
-class Memory:
-    low: bool = False
-    resident_mb: int = 0
-    peak_mb: int = 0
-    gpu_used_mb: int = 0
-    gpu_total_mb: int = 0
-
-
-@dataclass(frozen=True)
-class Status:
-    """The launcher's view of the engine, sent whenever it changes."""
-
-    state: EngineState
-    start_time: float
-    processes: list[ProcessInfo] = field(default_factory=list)
-    model: ModelInfo | None = None  # From the first load on.
-    scheduler: str | None = None  # Its address, while there is one to take requests.
-    restarts: int = 0
-    last_error: str | None = None
-    memory: Memory = Memory()
-
-
-ToTokenizer = TokenBatch | Status
-
-# Any child to launcher
-
-
-@dataclass(frozen=True)
-class FromChild:
-    pid: int = field(default_factory=os.getpid, kw_only=True)  # So that a dead child's last words can be ignored.
-
-
-@dataclass(frozen=True)
-class Alive(FromChild):
-    """From a child's main loop, so that a hang stops it."""
-
-    next_within: float
-    gpu_used_bytes: int = 0
-    gpu_total_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Loaded(FromChild):
-    """From the scheduler, when every worker is ready."""
-
-    model: ModelInfo
-
-
-@dataclass(frozen=True)
-class Report(FromChild):
-    """From the tokenizer process."""
-
-    state: EngineState  # The one that it now acts on.
-    open_requests: int
-    progress: int  # Grows whenever a request gets further, or is caught in a crash.
-    totals: Totals
-
-
-@dataclass(frozen=True)
-class Failed(FromChild):
-    message: str
-
-
-ToLauncher = Alive | Loaded | Report | Failed
-
-# Between launchers
-
-
-@dataclass(frozen=True)
-class NodeReport:
-    """From another node, several times a second."""
-
-    node: int
-    identity: dict[str, str]
-    epoch: str | None = None  # The core that it last started workers for.
-    fault: str | None = None  # Why it has ended them.
-    fatal: bool = False  # A worker raised an error, and did not just die.
-
-
-@dataclass(frozen=True)
-class NodeOrder:
-    """Node 0's answer."""
-
-    epoch: str | None = None  # The core to run workers for, if there is one.
-    pages: int | None = None
-    stop: bool = False
-    refusal: str | None = None

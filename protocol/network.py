@@ -14,26 +14,9 @@ from zmq.utils import z85
 from vsgl.protocol.config import SHARED_KEY_VARIABLE
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 
-LEAST_KEY_LENGTH = 16  # Whoever records a handshake can try keys against it at leisure.
 ZAP_ADDRESS = "inproc://zeromq.zap.01"
 
 Socket = zmq.Socket[bytes]
-
-
-def shared_key(given: str | None = None) -> str | None:
-    key = (given or os.environ.get(SHARED_KEY_VARIABLE, "")).strip()
-    if key and len(key) < LEAST_KEY_LENGTH:
-        raise InvalidRequestError(f"the shared key must have at least {LEAST_KEY_LENGTH} characters")
-    return key or None
-
-
-def split_address(address: str, flag: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or ":" in host or not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise InvalidRequestError(
-            f"{flag} must have the form HOST:PORT, with a name or an IPv4 address; got {address!r}"
-        )
-    return host, int(port)
 
 
 def require_key(host: str, key: str | None, flag: str) -> None:

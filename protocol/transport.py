@@ -70,7 +70,7 @@ class Outbox(Generic[Message]):
 
 class Hub(Generic[Message, Sent]):
     def __init__(self, address: str, key: str | None, kinds: Any) -> None:
-        self.kinds, self.socket = kinds, network.listening_socket(address, network.shared_key(key))
+        self.kinds, self.socket = kinds, network.listening_socket(address, key)
         self.socket.setsockopt(zmq.LINGER, LINGER_MS)
         self.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # A peer comes back on a new connection after a cut.
         self.socket.setsockopt(zmq.MAXMSGSIZE, 2**16)
@@ -109,7 +109,7 @@ class Spoke(Reader[Message], Generic[Message, Sent]):
             self.socket.setsockopt(option, milliseconds)
         # Not IMMEDIATE, with which a hub's last words are dropped if it closes before they are read.
         self._handshakes: zmq.Socket[bytes] = self.socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        network.connect(self.socket, address, network.shared_key(key))
+        network.connect(self.socket, address, key)
 
     def connects_within(self, seconds: float) -> bool:
         return bool(self._handshakes.poll(int(seconds * 1000)))

@@ -1,6 +1,6 @@
 """A step's rows as flat index arrays, with no padding: what the model and the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -11,6 +11,10 @@ from vsgl.protocol.config import PAGE_SIZE
 from vsgl.protocol.messages import Row
 
 Indices = NDArray[np.int64]
+
+
+def indices(values: Iterable[int]) -> Indices:
+    return np.fromiter(values, np.int64)
 
 
 @dataclass(frozen=True)
@@ -33,17 +37,16 @@ class Batch:
             for position in range(row.start, end):
                 positions.append(position)
                 slots.append(row.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-                visible.append(min(end, (position // row.block + 1) * row.block))
-        columns = (
-            chain.from_iterable(row.tokens for row in rows),
-            positions,
-            slots,
-            visible,
-            accumulate((len(row.tokens) for row in rows), initial=0),
-            chain.from_iterable(row.pages for row in rows),
-            accumulate((len(row.pages) for row in rows), initial=0),
+                visible.append(min(end, (position // row.block_length + 1) * row.block_length))
+        return cls(
+            tokens=indices(chain.from_iterable(row.tokens for row in rows)),
+            positions=indices(positions),
+            slots=indices(slots),
+            visible=indices(visible),
+            bounds=indices(accumulate((len(row.tokens) for row in rows), initial=0)),
+            pages=indices(chain.from_iterable(row.pages for row in rows)),
+            page_bounds=indices(accumulate((len(row.pages) for row in rows), initial=0)),
         )
-        return cls(*(np.fromiter(column, np.int64) for column in columns))
 
     def spans(self, most: int) -> Indices:
         """Each row cut into runs of up to `most` tokens: (first token, tokens, where the row's pages start)."""

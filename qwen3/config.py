@@ -17,7 +17,7 @@ from pydantic import (
 
 from vsgl.protocol.checked import invalid
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import Diffusion
+from vsgl.protocol.messages import DiffusionInfo
 from vsgl.qwen3.families import FAMILIES, Family
 from vsgl.qwen3.rope import Rope
 
@@ -79,8 +79,8 @@ def read_config(folder: Path) -> ModelConfig:
     return config
 
 
-def read_diffusion(folder: Path, config: ModelConfig) -> Diffusion | None:
-    """What requests need to know of a diffusion model, if this is one."""
+def read_diffusion(folder: Path, config: ModelConfig) -> DiffusionInfo | None:
+    """None for an autoregressive model."""
     family, path = config.family, folder / "tokenizer.json"
     if family.attention == "causal":
         return None
@@ -94,7 +94,7 @@ def read_diffusion(folder: Path, config: ModelConfig) -> Diffusion | None:
             f"{folder} needs a mask_token_id below {config.vocab_size} in config.json, or a token {family.mask_token}"
         )
     stop_ids = [added[token] for token in family.stop_tokens if token in added]
-    return Diffusion(mask_id, family.attention == "full", config.block_size or family.block_length, stop_ids)
+    return DiffusionInfo(mask_id, family.attention == "full", config.block_size or family.block_length, stop_ids)
 
 
 def _normalize(raw: dict[str, Any]) -> dict[str, Any]:

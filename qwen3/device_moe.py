@@ -21,7 +21,8 @@ class DeviceTally:
 
     def take(self) -> ExpertUse:
         use = ExpertUse(self.load.tolist())
-        self.load.zero_(), self.padding.zero_()
+        self.load.zero_()
+        self.padding.zero_()
         return use
 
 

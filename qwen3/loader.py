@@ -17,31 +17,29 @@ from vsgl.qwen3.weights import Weights
 
 class Loader:
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, group: Group, settings: EngineConfig
+        self, shape: ModelConfig, weights: Weights, kernels: Kernels, group: Group, config: EngineConfig
     ) -> None:
-        self.config, self.weights, self.kernels, self.group, self.settings = config, weights, kernels, group, settings
+        self.shape, self.weights, self.kernels, self.group, self.config = shape, weights, kernels, group, config
         self.query_heads, self.kv_heads = head_share(
-            config.num_attention_heads, config.num_key_value_heads, group.rank, group.size
+            shape.num_attention_heads, shape.num_key_value_heads, group.rank, group.size
         )
-        self.heads = Heads(len(self.query_heads), len(self.kv_heads), config.head_dim)
-        self.tally = Tally(config.num_experts)
-        plain = settings.ep_dispatch == "all-reduce" and not settings.expert_capacity_factor
-        on_device = config.num_experts and plain and kernels.routes_on_device
-        self.device_tally = DeviceTally(config.num_experts, kernels.device) if on_device else None
+        self.heads = Heads(len(self.query_heads), len(self.kv_heads), shape.head_dim)
+        plain = config.ep_dispatch == "all-reduce" and not config.expert_capacity_factor
+        experts = shape.num_experts
+        on_device = experts and plain and kernels.routes_on_device
+        self.tally = DeviceTally(experts, kernels.device) if on_device else Tally(experts)
 
     def decoder(self, progress: bool = False) -> Decoder:
-        config = self.config
+        shape = self.shape
         embedding = self.vocabulary("model.embed_tokens")
-        head = embedding if config.tie_word_embeddings else self.vocabulary("lm_head")
-        numbers = tqdm(range(config.num_hidden_layers), "Loading", unit="layer", leave=False, disable=not progress)
+        head = embedding if shape.tie_word_embeddings else self.vocabulary("lm_head")
+        numbers = tqdm(range(shape.num_hidden_layers), "Loading", unit="layer", leave=False, disable=not progress)
         layers = [self.layer(number) for number in numbers]
-        rotation, norm = Rotation(config.rope, config.head_dim), self.norm("model.norm")
-        return Decoder(
-            self.kernels, self.heads, rotation, embedding, layers, norm, head, self.device_tally or self.tally
-        )
+        rotation, norm = Rotation(shape.rope, shape.head_dim), self.norm("model.norm")
+        return Decoder(self.kernels, self.heads, rotation, embedding, layers, norm, head, self.tally)
 
     def vocabulary(self, name: str) -> Matrix:
-        rows, group = self.config.vocab_size, self.group
+        rows, group = self.shape.vocab_size, self.group
         shares = [share(rows, rank, group.size) for rank in range(group.size)]
         matrix = self.kernels.matrix(self.outputs(name, rows, shares[group.rank]))
         return VocabParallel(matrix, shares, group) if group.size > 1 else matrix
@@ -52,37 +50,37 @@ class Loader:
             self.norm(f"{name}.input_layernorm"),
             self.attention(f"{name}.self_attn", number),
             self.norm(f"{name}.post_attention_layernorm"),
-            self.moe(f"{name}.mlp") if self.config.is_sparse(number) else self.mlp(f"{name}.mlp"),
+            self.moe(f"{name}.mlp") if self.shape.is_sparse(number) else self.mlp(f"{name}.mlp"),
         )
 
     def attention(self, name: str, number: int) -> Attention:
-        config, dim = self.config, self.config.head_dim
+        shape, dim = self.shape, self.shape.head_dim
         q, kv = (
             (count * dim, range(own.start * dim, own.stop * dim))
             for count, own in (
-                (config.num_attention_heads, self.query_heads),
-                (config.num_key_value_heads, self.kv_heads),
+                (shape.num_attention_heads, self.query_heads),
+                (shape.num_key_value_heads, self.kv_heads),
             )
         )
         qkv = torch.cat([self.outputs(f"{name}.{x}_proj", *part) for x, part in (("q", q), ("k", kv), ("v", kv))])
         out = self.summed(self.inputs(f"{name}.o_proj", *q))
         norms = None
-        if config.family.qk_norm:
+        if shape.family.qk_norm:
             norms = self.kernels.native(torch.stack([self.vector(f"{name}.{x}_norm", dim) for x in "qk"]))
-        return Attention(self.kernels, number, self.heads, self.kernels.matrix(qkv), norms, config.rms_norm_eps, out)
+        return Attention(self.kernels, number, self.heads, self.kernels.matrix(qkv), norms, shape.rms_norm_eps, out)
 
     def mlp(self, name: str) -> Mlp:
-        width = self.config.intermediate_size
+        width = self.shape.intermediate_size
         own = share(width, self.group.rank, self.group.size)
         down = self.summed(self.inputs(f"{name}.down_proj", width, own))
         return Mlp(self.kernels, self.kernels.matrix(self.gate_up(name, width, own)), down)
 
     def moe(self, name: str) -> Function:
-        config, settings = self.config, self.settings
-        count, width, hidden = config.num_experts, config.moe_intermediate_size, config.hidden_size
-        team_size = self.group.size // settings.ep
+        shape, config = self.shape, self.config
+        count, width, hidden = shape.num_experts, shape.moe_intermediate_size, shape.hidden_size
+        team_size = self.group.size // config.ep
         team, member = divmod(self.group.rank, team_size)
-        ids, own = range(team, count, settings.ep), share(width, member, team_size)
+        ids, own = range(team, count, config.ep), share(width, member, team_size)
         if f"{name}.experts.gate_up_proj" in self.weights.stored:  # All the experts in two tensors.
             read, halves = self.weights.read, (own, range(width + own.start, width + own.stop))
             gate_ups = (
@@ -102,12 +100,16 @@ class Loader:
             self.kernels.matrices(gate_ups, (len(ids), 2 * len(own), hidden)),
             self.kernels.matrices(downs, (len(ids), hidden, len(own))),
         )
-        top_k, capacity = config.num_experts_per_tok, settings.expert_capacity_factor
         # The router is small, and an error in it would send a token to other experts.
-        router = Router(self.kernels.matrix(gate, exact=True), top_k, config.norm_topk_prob, capacity, self.tally)
-        if self.device_tally:
-            return DeviceMoe(router, experts, self.group, self.device_tally)
-        return through_torch(DISPATCHES[settings.ep_dispatch](router, experts, self.group))
+        router = Router(
+            self.kernels.matrix(gate, exact=True),
+            shape.num_experts_per_tok,
+            shape.norm_topk_prob,
+            config.expert_capacity_factor,
+        )
+        if isinstance(self.tally, DeviceTally):
+            return DeviceMoe(router, experts, self.group, self.tally)
+        return through_torch(DISPATCHES[config.ep_dispatch](router, experts, self.group, self.tally))
 
     def summed(self, weight: Tensor) -> Function:
         matrix = self.kernels.matrix(weight)
@@ -118,16 +120,16 @@ class Loader:
 
     def outputs(self, name: str, width: int, own: range) -> Tensor:
         """Some outputs of a layer that reads the hidden state."""
-        return self.weights.read(f"{name}.weight", [width, self.config.hidden_size], own)
+        return self.weights.read(f"{name}.weight", [width, self.shape.hidden_size], own)
 
     def inputs(self, name: str, width: int, own: range) -> Tensor:
         """Some inputs of a layer that writes the hidden state."""
-        hidden = self.config.hidden_size
+        hidden = self.shape.hidden_size
         return self.weights.read(f"{name}.weight", [hidden, width], range(hidden), own)
 
     def norm(self, name: str) -> Norm:
         return Norm(
-            self.kernels, self.kernels.native(self.vector(name, self.config.hidden_size)), self.config.rms_norm_eps
+            self.kernels, self.kernels.native(self.vector(name, self.shape.hidden_size)), self.shape.rms_norm_eps
         )
 
     def vector(self, name: str, size: int) -> Tensor:

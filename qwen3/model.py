@@ -37,8 +37,8 @@ class Attention:
 
     def __call__(self, x: Values, rotation: Values, attend: Attend) -> Values:
         qkv = self.qkv(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
-        qkv = self.kernels.rope(qkv, self.heads, rotation, self.qk_norms, self.eps)
-        return self.out(attend(self.layer, qkv))
+        qkv = self.kernels.norm_and_rope(qkv, self.heads, rotation, self.qk_norms, self.eps)  # Of Q and K.
+        return self.out(attend(self.layer, qkv))  # Stores K and V in their slots, then attends over the pages.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Decoder:
     layers: list[Layer]
     norm: Norm
     head: Matrix
-    tally: Tally | DeviceTally
+    tally: Tally | DeviceTally  # What the sparse layers count their routes in.
 
     def new_cache(self, pages: int) -> KVCache:
         return self.kernels.kv_cache(len(self.layers), pages, self.heads)

@@ -48,9 +48,8 @@ class Router:
     top_k: int
     normalize: bool
     capacity_factor: float | None
-    tally: Tally
 
-    def __call__(self, x: Tensor) -> Routes:
+    def __call__(self, x: Tensor, tally: Tally) -> Routes:
         logits = self.gate(x).float().cpu().numpy()  # [tokens, experts]
         experts = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
         with np.errstate(invalid="ignore"):  # A token that is not finite fails its own request later.
@@ -60,11 +59,10 @@ class Router:
         totals = (chosen if self.normalize else scores).cumsum(axis=1)[:, -1:]
         routes = Routes(np.arange(len(x)).repeat(self.top_k), experts.ravel(), (chosen / totals).ravel())
         if self.capacity_factor:
-            routes = routes[
-                _earlier_alike(routes.experts) < math.ceil(self.capacity_factor * experts.size / logits.shape[1])
-            ]
-        self.tally.load += np.bincount(routes.experts, minlength=logits.shape[1])
-        self.tally.dropped += experts.size - len(routes.experts)
+            capacity = math.ceil(self.capacity_factor * experts.size / logits.shape[1])
+            routes = routes[_earlier_alike(routes.experts) < capacity]
+        tally.load += np.bincount(routes.experts, minlength=logits.shape[1])
+        tally.dropped += experts.size - len(routes.experts)
         return routes
 
 
@@ -102,9 +100,10 @@ class AllReduceMoe:
     router: Router
     experts: Experts
     group: Group
+    tally: Tally
 
     def __call__(self, x: Tensor) -> Tensor:
-        routes, ids = self.router(x), self.experts.ids
+        routes, ids = self.router(x, self.tally), self.experts.ids
         mine = routes[routes.experts % ids.step == ids.start]
         return self.group.all_reduce(_combine(x, mine, self.experts(_rows(x, mine.tokens), mine.experts)))
 
@@ -116,10 +115,11 @@ class AllToAllMoe:
     router: Router
     experts: Experts
     group: Group
+    tally: Tally
 
     def __call__(self, x: Tensor) -> Tensor:
         group, teams = self.group, self.experts.ids.step
-        routes, team_size = self.router(x), group.size // teams
+        routes, team_size = self.router(x, self.tally), group.size // teams
         # A route goes to every rank of its expert's team.
         copies = np.arange(len(routes.tokens) * team_size)
         routes = routes[copies // team_size]
@@ -148,6 +148,6 @@ def _rows(x: Tensor, which: Indices) -> Tensor:
 def _combine(like: Tensor, routes: Routes, outputs: Tensor) -> Tensor:
     """For each token, the weighted sum of its routes' outputs, in their order."""
     weights, tokens = torch.from_numpy(routes.weights).to(outputs), torch.from_numpy(routes.tokens).to(like.device)
-    if like.is_cuda:  # There `index_add_` adds in any order.
+    if like.is_cuda:  # Only on a GPU, where `index_add_` adds in any order.
         return torch.zeros_like(like).index_put_((tokens,), outputs * weights[:, None], accumulate=True)
     return torch.zeros_like(like).index_add_(0, tokens, outputs * weights[:, None])

@@ -51,21 +51,17 @@ class Rotation:
 def _stretched_share(rope: Rope, frequencies: Tensor) -> Tensor:
     """For each frequency: 0 or less keeps it, 1 or more divides it by `factor`, and between is a blend."""
     length, dim = rope.original_max_position_embeddings, 2 * len(frequencies)
-    match rope.rope_type:
-        case "default":
-            return torch.zeros_like(frequencies)
-        case "linear":
-            return torch.ones_like(frequencies)
-        case "llama3":
-            turns = frequencies * length / (2 * math.pi)
-            return (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
-        case "yarn":
-            # The indices of the frequencies that turn beta times in the original length.
-            low, high = (
-                dim * math.log(length / (2 * math.pi * turns)) / (2 * math.log(rope.rope_theta))
-                for turns in (rope.beta_fast, rope.beta_slow)
-            )
-            if rope.truncate:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, dim - 1)
-            return (torch.arange(len(frequencies)) - low) / max(high - low, 0.001)
+    if rope.rope_type == "llama3":
+        turns = frequencies * length / (2 * math.pi)
+        return (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
+    if rope.rope_type == "yarn":
+        # The indices of the frequencies that turn beta times in the original length.
+        low, high = (
+            dim * math.log(length / (2 * math.pi * turns)) / (2 * math.log(rope.rope_theta))
+            for turns in (rope.beta_fast, rope.beta_slow)
+        )
+        if rope.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, dim - 1)
+        return (torch.arange(len(frequencies)) - low) / max(high - low, 0.001)
+    return torch.ones_like(frequencies) if rope.rope_type == "linear" else torch.zeros_like(frequencies)

@@ -12,11 +12,11 @@ class TokenBudget:
         self.memory_limit: int | None = None
         self.steps_that_fit = 0
 
-    def prefill(self, rows: list[int]) -> int:
+    def prefill(self, reserved: list[int]) -> int:
         """What is left for prefill after rows of these lengths, which cannot be split."""
-        decoding = sum(rows)
-        # Denoising passes are long, and must not add up without bound. But one alone keeps nobody out.
-        if decoding - max(rows, default=0) - len(rows) >= max(self.tokens, self.floor):
+        decoding = sum(reserved)
+        # Rows of one token never keep a request out, nor does one long row. But denoising passes must not pile up.
+        if sum(length - 1 for length in sorted(reserved)[:-1]) >= max(self.tokens, self.floor):
             return 0
         tokens = max(self.tokens - decoding, self.floor)
         return tokens if self.memory_limit is None else min(tokens, self.memory_limit - decoding)

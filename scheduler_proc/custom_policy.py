@@ -3,8 +3,8 @@
 import runpy
 from collections.abc import Iterator, Sequence
 
-from vsgl.protocol.child import log
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.log import log
 from vsgl.scheduler_proc.request import Request
 
 

@@ -1,7 +1,13 @@
 """A request to a diffusion model. Its row is a denoising pass, which comes back as the block with fewer masks.
 
-`tokens` is the canvas: what is known, then masks to the end of the current block (SDAR) or of the
-whole answer (LLaDA). A pass's KV is stale as soon as the pass is over, so `computed` falls back.
+`tokens` is the canvas: what is known, then masks to the end of the current block (SDAR) or of the whole answer (LLaDA).
+
+    prompt, earlier blocks | a b _ d _ _ | _ _ _ _ _ _ |
+                           ^current.start                      the block that is being filled
+                                 ^known                        no mask comes before this
+                                               ^limit  ^end    `max_tokens`, and the end of the block that it cuts
+
+`released` is what the tokenizer process has: up to `known`, or further while a preempted request catches up.
 """
 
 from dataclasses import replace
@@ -16,23 +22,29 @@ class DenoisingRequest(Request):
     def __init__(self, submit: Submit, arrival: int, root: Node) -> None:
         super().__init__(submit, arrival, root)
         assert submit.sampling.denoising
-        self.plan = plan = submit.sampling.denoising
-        self.released = list(self.tokens)  # The prompt and the output: never a mask, and never taken back.
-        self.passes_to_release = submit.passes
-        self.end = plan.block_at(self.limit - 1).stop
-        self.block = self.end if plan.full_attention else plan.block_length
+        self.denoising = denoising = submit.sampling.denoising
+        self.released, self.released_passes = list(self.tokens), submit.passes
+        self.end = denoising.block_at(self.limit - 1).stop
+        self.full = denoising.full_attention  # Then all its KV depends on the whole canvas, and none is ever final.
+        self.block_length = self.end if self.full else denoising.block_length
         self.forget()
 
     @property
-    def decoding(self) -> int:
-        """A block's first pass is the longest: the whole canvas, or also the block before it, for its final KV."""
-        if self.plan.full_attention:
-            return self.end
-        return self.pending if self.pending <= 2 * self.block else 0
+    def decoding(self) -> bool:
+        """SDAR's first pass over a block also runs the block before it, for that one's final KV."""
+        return self.full or self.pending <= 2 * self.block_length
+
+    @property
+    def reserved(self) -> int:
+        return self.end if self.full else self.pending
+
+    @property
+    def final(self) -> int:
+        return 0 if self.full else self.computed
 
     @property
     def reusable(self) -> int:
-        return self.current.start
+        return 0 if self.full else self.current.start
 
     @property
     def wants_tokens(self) -> bool:
@@ -41,45 +53,46 @@ class DenoisingRequest(Request):
     def forget(self) -> None:
         """Go back to the last whole block, which is all that a `Submit` can say."""
         super().forget()
-        self.passes = self.passes_to_release
-        self.current = self.plan.block_at(len(self.released))
-        self.known = max(self.current.start, len(self.submit.prompt))  # No mask comes before this.
+        self.passes = self.released_passes
+        self.known = max(self.denoising.block_at(len(self.released)).start, self.prompt_tokens)
         self.tokens = self.released[: self.known]
-        self._add_masks()
+        self._open_block()
 
     def advance(self, computed: int, progress: Progress) -> Progress:
-        if not progress.tokens:
+        if not progress.tokens:  # A chunk of SDAR's prefill.
             self.computed += computed
             return progress
-        self.passes += self.known >= len(self.released)  # A pass that only catches up was counted the first time.
+        if self.known >= len(self.released):  # A pass that only catches up was counted the first time.
+            self.passes += 1
         self._write(progress.tokens)
-        new, stop_ids = self.tokens[len(self.released) : min(self.known, self.limit)], self.submit.sampling.stop_ids
-        stop = next((place for place, token in enumerate(new) if token in stop_ids), None)
-        new = new if stop is None else new[: stop + 1]
-        if new:
-            self.released, self.passes_to_release = self.released + new, self.passes
-        finish_reason: FinishReason | None = (
-            "stop" if stop is not None else "length" if self.known == self.end else None
-        )
-
-        filled, exact = self.known == self.current.stop, not self.plan.full_attention
-        self.computed = self.current.start if exact or (self.plan.prefix_cache and not filled) else 0
+        new, finish_reason = self._release()
+        # The pass's own KV is stale already. LLaDA's is all stale, but `prefix_cache` makes do until the next block.
+        filled = self.known == self.current.stop
+        self.computed = 0 if self.full and (filled or not self.denoising.prefix_cache) else self.current.start
         if filled and not finish_reason:
-            self.current = self.plan.block_at(self.known)
-            self._add_masks()
+            self._open_block()
         return Progress(self.id, new, passes=self.passes, finish_reason=finish_reason)
 
     def resumed(self) -> Submit:
-        return replace(self.submit, output=self.released[len(self.submit.prompt) :], passes=self.passes)
+        return replace(self.submit, output=self.released[self.prompt_tokens :], passes=self.passes)
+
+    def _open_block(self) -> None:
+        self.current = self.denoising.block_at(self.known)
+        self.tokens += [self.denoising.mask_id] * ((self.end if self.full else self.current.stop) - len(self.tokens))
 
     def _write(self, block: list[int]) -> None:
         """What was released stands, even on a backend that would not choose it again."""
         for position, token in zip(self.current, block, strict=True):
-            if token != self.plan.mask_id:
+            if token != self.denoising.mask_id:
                 self.tokens[position] = self.released[position] if position < len(self.released) else token
-        while self.known < self.current.stop and self.tokens[self.known] != self.plan.mask_id:
+        while self.known < self.current.stop and self.tokens[self.known] != self.denoising.mask_id:
             self.known += 1
 
-    def _add_masks(self) -> None:
-        end = self.end if self.plan.full_attention else self.current.stop
-        self.tokens += [self.plan.mask_id] * (end - len(self.tokens))
+    def _release(self) -> tuple[list[int], FinishReason | None]:
+        """The tokens that have just lost the last mask before them, up to one that stops the request."""
+        new = self.tokens[len(self.released) : min(self.known, self.limit)]
+        stops = [place for place, token in enumerate(new) if token in self.submit.sampling.stop_ids]
+        if new:
+            new = new[: stops[0] + 1] if stops else new
+            self.released, self.released_passes = self.released + new, self.passes
+        return new, "stop" if stops else "length" if self.known == self.end else None

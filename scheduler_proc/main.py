@@ -3,7 +3,8 @@
 import time
 
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
-from vsgl.protocol.messages import Loaded, Show, ToScheduler, ToTokenizer
+from vsgl.protocol.messages import Show, ToScheduler
+from vsgl.protocol.supervision import Loaded, ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.scheduler_proc.watch import Watcher
@@ -14,11 +15,8 @@ def serve(orders: Orders, parent: Parent) -> None:
     inbox = Inbox[ToScheduler](orders.core_address("scheduler"), ToScheduler)
     tokenizer, workers = Outbox[ToTokenizer](orders.address("tokenizer")), Workers(orders, parent)
     model = workers.wait_until_loaded()
-    config = orders.config
-    if model.diffusion and model.diffusion.full_attention:  # All its KV depends on the whole canvas.
-        config = config.model_copy(update={"disable_radix_cache": True})
-    scheduler = Scheduler(config, model.pages)
-    watcher = Watcher(scheduler.tree.root)
+    scheduler = Scheduler(orders.config, model.pages)
+    watcher = Watcher(scheduler.table.tree.root)
     parent.send(Loaded(model))
 
     while True:
@@ -27,7 +25,10 @@ def serve(orders: Orders, parent: Parent) -> None:
         if scheduler.idle and not messages:
             continue
         for message in messages:
-            watcher.ask() if isinstance(message, Show) else scheduler.receive(message)
+            if isinstance(message, Show):
+                watcher.ask()
+            else:
+                scheduler.receive(message)
         step, started = scheduler.plan(), time.perf_counter()
         if step:
             workers.send(step)

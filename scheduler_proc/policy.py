@@ -30,14 +30,14 @@ class LongestPrefixMatch:
         under_way = {
             (request.prefix, request.key_at(request.prefix.length)) for request in running if not request.decoding
         }
-        for request in sorted(waiting, key=self._rank):
+        for request in sorted(waiting, key=self._priority):
             page = (request.prefix, request.key_at(request.prefix.length))
             if page in under_way and request.prefix.length + PAGE_SIZE <= request.reusable:
                 continue  # Another request is computing its next page. Soon that will be a cache hit.
             yield request
             under_way.add(page)
 
-    def _rank(self, request: Request) -> tuple[bool, int]:
+    def _priority(self, request: Request) -> tuple[bool, int]:
         patient = request.overtaken < self.patience
         return patient, -request.cached_tokens if patient else request.arrival
 

@@ -8,7 +8,7 @@ from vsgl.scheduler_proc.radix import Key, Node
 
 
 class Request:
-    block = 1  # A token sees to the end of its block of this many positions.
+    block_length = 1  # A token sees to the end of its block of this many positions.
 
     def __init__(self, submit: Submit, arrival: int, root: Node) -> None:
         self.id, self.submit, self.arrival = submit.id, submit, arrival
@@ -32,14 +32,24 @@ class Request:
         return len(self.tokens) - self.computed
 
     @property
-    def decoding(self) -> int:
-        """What to reserve for its row if it is past its prefill, and otherwise 0."""
-        return 1 if len(self.tokens) - self.computed == 1 else 0
+    def decoding(self) -> bool:
+        """Whether it is past its prefill. Then its row cannot be split."""
+        return len(self.tokens) - self.computed == 1
+
+    @property
+    def reserved(self) -> int:
+        """The most tokens that such a row can have."""
+        return 1
+
+    @property
+    def final(self) -> int:
+        """How many leading tokens have KV that will not change, and so can be shared."""
+        return self.computed
 
     @property
     def reusable(self) -> int:
         """How many leading tokens may come from the cache. Logits are not cached, so those that need them must run."""
-        if self.submit.sampling.prompt_logprobs is not None and self.scored < len(self.submit.prompt) - 1:
+        if self.submit.sampling.prompt_logprobs is not None and self.scored < self.prompt_tokens - 1:
             return self.scored
         return len(self.tokens) - 1
 
@@ -50,19 +60,22 @@ class Request:
     def key_at(self, start: int) -> Key:
         """All that the KV of the page at `start` depends on, given the pages before it."""
         end = start + PAGE_SIZE
-        return (self.block, *self.tokens[start : end + -end % self.block])
+        return (self.block_length, *self.tokens[start : end + -end % self.block_length])
 
     def chunk(self, budget: int) -> int:
         """How many tokens to run next, to a block's edge. Even with no budget there are some, so that it has a row."""
         if self.decoding:
             return self.pending
         end = self.computed + min(self.pending, budget, self.submit.chunk or budget)
-        return max(end // self.block, self.computed // self.block + 1) * self.block - self.computed
+        blocks = max(end // self.block_length, self.computed // self.block_length + 1)
+        return blocks * self.block_length - self.computed
 
     def row(self, count: int) -> Row:
         end = self.computed + count
         sample = end == len(self.tokens) and self.wants_tokens
-        return Row(self.id, self.computed, self.tokens[self.computed : end], self.pages.copy(), sample, self.block)
+        return Row(
+            self.id, self.computed, self.tokens[self.computed : end], self.pages.copy(), sample, self.block_length
+        )
 
     def advance(self, computed: int, progress: Progress) -> Progress:
         """Take in a step's result, and say whether it ends the request."""
@@ -81,4 +94,4 @@ class Request:
 
     def resumed(self) -> Submit:
         """What a worker needs to take it up from here."""
-        return replace(self.submit, output=self.tokens[len(self.submit.prompt) :], scored=self.scored)
+        return replace(self.submit, output=self.tokens[self.prompt_tokens :], scored=self.scored)

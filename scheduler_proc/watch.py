@@ -37,8 +37,8 @@ class Watcher:
 def _step_view(at: float, seconds: float, step: Step) -> StepView:
     view = StepView(at, seconds, [])
     for row in step.rows:
-        if row.sample and (row.block > 1 or len(row.tokens) == 1):
-            view.rows.append((row.id, "denoise" if row.block > 1 else "decode", len(row.tokens)))
+        if row.sample and (row.block_length > 1 or len(row.tokens) == 1):
+            view.rows.append((row.id, "denoise" if row.block_length > 1 else "decode", len(row.tokens)))
         else:
             view.rows.append((row.id, "prefill", len(row.tokens)))
     return view

@@ -1,6 +1,8 @@
 import os
 import resource
+import signal
 import socket
+from pathlib import Path
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Before torch loads: the servers under test share these cores.
 
@@ -19,9 +21,22 @@ from vsgl import Engine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its children.
 # One test opens a thousand connections.
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(4096, most_files), most_files))
+
+
+def pytest_configure(config):
+    if config.getoption("cov_source", None):
+        folders = [str(Path(__file__).with_name("support") / "startup"), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
+def pytest_collection_modifyitems(items):
+    """The kernels first, which compiles them, and meanwhile in the other process what does not need them."""
+    order = ["qwen3/test_kernels", "gpu/test_kernels", "scheduler_proc", "launcher", "tokenizer_proc", "protocol", ""]
+    items.sort(key=lambda item: [item.nodeid.startswith(f"tests/{start}") for start in order], reverse=True)
 
 
 @pytest.fixture(scope="session")

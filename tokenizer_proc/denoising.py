@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.messages import Denoising, Diffusion, Sampling
+from vsgl.protocol.messages import Denoising, DiffusionInfo, Sampling
 from vsgl.protocol.params import NO_LIMIT, SamplingParams
 
 APD_THRESHOLD = 0.9
@@ -23,10 +23,11 @@ LEFT_TO_RIGHT = {
 }
 
 
-def check_kind(params: SamplingParams, must_call: bool, diffusion: Diffusion | None) -> None:
+def check_kind(params: SamplingParams, must_call: bool, diffusion: DiffusionInfo | None) -> None:
     if diffusion:
         given = [name for name, off in LEFT_TO_RIGHT.items() if getattr(params, name) not in (None, off)]
-        given += ["a forced tool_choice"] * must_call + ["max_tokens 0"] * (params.max_tokens == 0)
+        if must_call or params.max_tokens == 0:
+            given.append("a forced tool_choice" if must_call else "max_tokens 0")
         kind = "a diffusion model, which does not write from left to right"
     else:
         given = [name for name in DIFFUSION_ONLY if getattr(params, name) is not None]
@@ -36,12 +37,12 @@ def check_kind(params: SamplingParams, must_call: bool, diffusion: Diffusion | N
 
 
 def with_denoising(
-    sampling: Sampling, params: SamplingParams, diffusion: Diffusion, config: EngineConfig, prompt: int, room: int
+    sampling: Sampling, params: SamplingParams, diffusion: DiffusionInfo, config: EngineConfig, prompt: int, room: int
 ) -> Sampling:
     """`prompt` is the prompt's length, and `room` how many tokens fit after it."""
     length, full = params.block_length or diffusion.block_length, diffusion.full_attention
     threshold = APD_THRESHOLD if config.enable_apd else math.inf
-    plan = Denoising(
+    denoising = Denoising(
         mask_id=diffusion.mask_id,
         full_attention=full,
         origin=prompt if full else 0,
@@ -50,14 +51,14 @@ def with_denoising(
         threshold=threshold if params.confidence_threshold is None else params.confidence_threshold,
         prefix_cache=config.diffusion_cache == "prefix",
     )
-    fits = plan.block_at(prompt + room).start - prompt  # In whole blocks.
+    fits = denoising.block_at(prompt + room).start - prompt  # In whole blocks.
     asked = None if params.max_tokens == NO_LIMIT else params.max_tokens
     # LLaDA's first tokens depend on the canvas's length, so one that was asked for cannot be cut short.
-    needed = plan.block_at(prompt + (asked if full and asked else 1) - 1).stop - prompt
+    needed = denoising.block_at(prompt + (asked if full and asked else 1) - 1).stop - prompt
     if needed > fits:
         raise InvalidRequestError(
             f"the canvas needs {prompt + needed:,} tokens, {prompt:,} for the prompt and the rest in whole blocks, "
             f"but the context and the KV cache hold {prompt + room:,}; lower max_tokens or block_length"
         )
     most = max(CANVAS_TOKENS, sampling.min_tokens) if full and not asked else sampling.max_tokens
-    return replace(sampling, max_tokens=min(most, fits), denoising=plan)
+    return replace(sampling, max_tokens=min(most, fits), denoising=denoising)

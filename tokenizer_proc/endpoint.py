@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import zmq
 
 from vsgl.protocol import network
-from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Done, Failure, Reply
+from vsgl.protocol.calls import MAX_MESSAGE_BYTES, Call, Done, Reply
 from vsgl.protocol.codec import decode, encode
-from vsgl.protocol.errors import InvalidRequestError
+from vsgl.protocol.errors import Failure, InvalidRequestError
 from vsgl.protocol.transport import LINGER_MS, has_message
-from vsgl.tokenizer_proc.request import Caller
+from vsgl.tokenizer_proc.links import Caller
 
 UNREAD_REPLIES = 10_000  # A client that is this far behind has stopped reading.
 BACKLOG = 4096  # Replies kept for such a client beyond that: room for the last of each request.

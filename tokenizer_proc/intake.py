@@ -88,7 +88,7 @@ class Intake:
         listed = self.eos_ids.union(model.diffusion.stop_ids if model.diffusion else [])
         eos_ids = sorted(token for token in listed if 0 <= token < model.vocab_rows)
         if lark:  # Only EOS can follow a complete answer, so it cannot be ignored.
-            fields["grammar"] = Grammar(lark, tuple(eos_ids))
+            fields["grammar"] = Grammar(lark, tuple(eos_ids), str(self.tokenizer.path))
         elif params.ignore_eos:
             eos_ids = []
         return Sampling(vocab_size=self.tokenizer.size, stop_ids=[*eos_ids, *params.stop_token_ids], **fields)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from vsgl.protocol.messages import Memory
 from vsgl.protocol.status import EngineStats
+from vsgl.protocol.supervision import Memory
 
 MB = 2**20
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]

@@ -1,31 +1,25 @@
 """An open request: its prompt, each choice's tokens so far, and what its client has not been sent yet."""
 
+import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vsgl.protocol.calls import Generate
-from vsgl.protocol.messages import Admission, Progress, Score, Submit
+from vsgl.protocol.messages import Admission, Progress, Sampling, Score, Submit
 from vsgl.protocol.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from vsgl.tokenizer_proc.detokenize import Detokenizer
 from vsgl.tokenizer_proc.intake import Prepared
+from vsgl.tokenizer_proc.links import Caller
 from vsgl.tokenizer_proc.stops import StopStrings
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Caller:
-    """Where a call's replies go."""
-
-    client: bytes
-    call: bytes
 
 
 class Choice:
     """One of a request's `n` answers. To the scheduler it is a request of its own."""
 
-    def __init__(self, request: "OpenRequest", submit: Submit, tokenizer: Tokenizer) -> None:
-        self.request, self.submit, self.tokenizer = request, submit, tokenizer
-        self.detokenizer = Detokenizer(tokenizer, submit.prompt)
+    def __init__(self, request: "OpenRequest", prompt: list[int], sampling: Sampling, tokenizer: Tokenizer) -> None:
+        self.request, self.prompt, self.sampling, self.tokenizer = request, prompt, sampling, tokenizer
+        self.detokenizer = Detokenizer(tokenizer, prompt)
         self.stops = StopStrings(request.call.params.stop)
         self.tokens: list[int] = []
         self.prompt_logprobs: list[Logprob] = []
@@ -34,13 +28,19 @@ class Choice:
         self.last_token_time: float | None = None
         self.running = False  # Whether this scheduler has admitted it.
         self.crashes = 0  # How many it has been caught in since it last got further.
+        self.chunk: int | None = None  # The most tokens in one of its rows.
+
+    def resumed(self, submit_id: int) -> Submit:
+        """What a scheduler needs to take it up from here."""
+        scored = len(self.prompt_logprobs)
+        return Submit(submit_id, self.prompt, self.sampling, list(self.tokens), scored, self.chunk, self.passes)
 
     def advance(self, progress: Progress) -> CompletionOutput:
         """Turn a step's tokens into the next piece of the answer."""
-        sampling, first, text = self.submit.sampling, len(self.tokens), ""
+        sampling, first, text = self.sampling, len(self.tokens), ""
         self.passes = max(self.passes, progress.passes)
         for scored in progress.prompt_scores:
-            self.prompt_logprobs.append(self._logprob(self.submit.prompt[len(self.prompt_logprobs) + 1], scored))
+            self.prompt_logprobs.append(self._logprob(self.prompt[len(self.prompt_logprobs) + 1], scored))
         for token in progress.tokens:
             self.tokens.append(token)
             if token not in sampling.stop_ids:
@@ -57,7 +57,7 @@ class Choice:
         )
 
     def _release(self, piece: str) -> str:
-        return piece if len(self.tokens) < self.submit.sampling.min_tokens else self.stops.push(piece)
+        return piece if len(self.tokens) < self.sampling.min_tokens else self.stops.push(piece)
 
     def _logprob(self, token: int, scored: Score) -> Logprob:
         return self.tokenizer.logprob(token, scored.logprob, [self.tokenizer.logprob(*pair) for pair in scored.top])
@@ -66,13 +66,13 @@ class Choice:
 class OpenRequest:
     def __init__(self, caller: Caller, call: Generate, timeout: float | None) -> None:
         self.caller, self.call, self.timeout = caller, call, timeout
-        self.deadline = time.monotonic() + timeout if timeout else None
+        self.deadline = time.monotonic() + (timeout or math.inf)
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.prompt: Prepared | None = None  # Both are set once the prompt is tokenized.
         self.choices: list[Choice] = []
         self.cached_tokens = 0
         self.unsent: list[CompletionOutput] = []
-        self.introduced = False
+        self.introduced = self.closed = False
 
     @property
     def key(self) -> tuple[bytes, str]:
@@ -88,7 +88,7 @@ class OpenRequest:
             sampling = replace(prompt.sampling, choice=index)
             if index:  # The first choice scores the prompt for all.
                 sampling = replace(sampling, prompt_logprobs=None)
-            self.choices.append(Choice(self, Submit(index, prompt.ids, sampling), tokenizer))
+            self.choices.append(Choice(self, prompt.ids, sampling, tokenizer))
 
     def admit(self, admission: Admission) -> None:
         self.metrics = replace(self.metrics, scheduled_time=admission.time)
@@ -105,7 +105,7 @@ class OpenRequest:
             self.unsent += [CompletionOutput(index, "", [], None, "abort") for index in range(self.call.params.n)]
         for choice in self.choices:
             if not choice.finish_reason:
-                self.add(choice.advance(Progress(choice.submit.id, finish_reason="abort")))
+                self.add(choice.advance(Progress(id=0, finish_reason="abort")))
 
     def take_delta(self) -> RequestOutput | None:
         """What has not been sent. The first delta carries the prompt, so it waits for the prompt's logprobs."""

@@ -7,7 +7,6 @@ alone, in small steps, while the others wait. If it still crashes, it is given u
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 
 from vsgl.protocol.messages import Abort, ToScheduler
 from vsgl.tokenizer_proc.request import Choice
@@ -67,9 +66,8 @@ class Roster:
 
     def _submit(self, choice: Choice) -> None:
         if choice is self.on_trial:  # For life, or it would pass its trial and crash again.
-            choice.submit = replace(choice.submit, chunk=TRIAL_CHUNK)
-        output, scored = list(choice.tokens), len(choice.prompt_logprobs)
-        submit = replace(choice.submit, id=next(self.ids), output=output, scored=scored, passes=choice.passes)
+            choice.chunk = TRIAL_CHUNK
+        submit = choice.resumed(next(self.ids))
         self.choices[choice], self.submitted[submit.id] = submit.id, choice
         self.send(submit)
 

@@ -20,7 +20,8 @@ BYTES |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(2
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        if not (folder / "tokenizer.json").exists():
+        self.path = folder / "tokenizer.json"
+        if not self.path.exists():
             raise ModelLoadError(f"{folder} has no tokenizer.json")
         try:
             wrapper = PreTrainedTokenizerFast.from_pretrained(folder)

@@ -14,9 +14,10 @@ class LatestView:
         self.tree: list[BranchView] = []
         self.asked_at = 0.0
 
-    def add(self, view: SchedulerView) -> None:
-        self.steps += view.steps
-        self.tree = view.tree
+    def add(self, view: SchedulerView | None) -> None:
+        if view:
+            self.steps += view.steps
+            self.tree = view.tree
 
     def since(self, after: float) -> SchedulerView:
         return SchedulerView([step for step in self.steps if step.time > after], self.tree)

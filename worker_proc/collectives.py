@@ -12,7 +12,6 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 
 from vsgl.protocol.child import Orders
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.network import split_address
 from vsgl.qwen3.batch import Indices
 from vsgl.qwen3.sharding import Alone, Group
 from vsgl.worker_proc.shared_memory import SharedMemoryGroup
@@ -64,7 +63,7 @@ def _meet_on_this_host(orders: Orders) -> tuple[Store, str]:
 
 def _meet_over_tcp(orders: Orders) -> tuple[Store, str]:
     """Gives the store, and the interface that leads to node 0."""
-    host, port = split_address(orders.config.dist_init_addr or "", "--dist-init-addr")
+    host, port = orders.config.rendezvous
     # Left to itself, the store would listen on every interface.
     listener = None if orders.rank else socket.create_server((host, port), backlog=1024).detach()
     store = TCPStore(
@@ -79,4 +78,4 @@ def _meet_over_tcp(orders: Orders) -> tuple[Store, str]:
         probe.connect((host, port))  # Sends nothing.
         own = probe.getsockname()[0]
     interface = next(name for name, found in psutil.net_if_addrs().items() if own in (one.address for one in found))
-    return PrefixStore(orders.epoch, store), interface
+    return PrefixStore(orders.core_id, store), interface

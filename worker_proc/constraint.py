@@ -15,8 +15,8 @@ _thread = cache(deep_thread)
 
 
 class Constraint:
-    def __init__(self, checkpoint: Path, grammar: Grammar) -> None:
-        self.matcher = _thread().submit(_compiled, checkpoint, grammar).result().deep_copy()
+    def __init__(self, grammar: Grammar) -> None:
+        self.matcher = _thread().submit(_compiled, grammar).result().deep_copy()
         self.followed = 0
 
     def allowed(self, output: list[int]) -> NDArray[np.bool_]:
@@ -34,14 +34,14 @@ class Constraint:
 
 
 @lru_cache(maxsize=8)
-def _compiled(checkpoint: Path, grammar: Grammar) -> LLMatcher:
-    return LLMatcher(_vocabulary(checkpoint, grammar.eos_ids), grammar.lark, log_level=0)
+def _compiled(grammar: Grammar) -> LLMatcher:
+    return LLMatcher(_vocabulary(grammar.vocabulary, grammar.eos_ids), grammar.lark, log_level=0)
 
 
 @cache
-def _vocabulary(checkpoint: Path, eos_ids: tuple[int, ...]) -> LLTokenizer:
+def _vocabulary(path: str, eos_ids: tuple[int, ...]) -> LLTokenizer:
     """Made for the first request that needs it: Qwen3's takes over a second and 150 MB."""
     try:
-        return LLTokenizer((checkpoint / "tokenizer.json").read_text("utf-8"), eos_token=list(eos_ids) or None)
+        return LLTokenizer(Path(path).read_text("utf-8"), eos_token=list(eos_ids) or None)
     except ValueError as error:
         raise InvalidRequestError(f"llguidance cannot constrain this model's tokenizer: {error}") from None

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vsgl.protocol.messages import Sampling
-from vsgl.worker_proc.decode import Continuer
+from vsgl.worker_proc.continuer import Continuer
 from vsgl.worker_proc.sampler import HUGE, is_greedy, uniform
 
 DRAWN_ROWS = 64  # At a time: each takes some 10 MB.
@@ -31,13 +31,11 @@ def choose_all(logits: Tensor, requests: Sequence[Continuer]) -> list[int | None
 
 
 def _adjust(logits: Tensor, requests: Sequence[Continuer]) -> None:
-    changes = [(row, *change) for row, request in enumerate(requests) for change in enumerate(request.changes())]
-    for stage in sorted({stage for _, stage, change in changes if change}):
-        own = [(row, *change) for row, place, change in changes if place == stage and change]
-        where = np.concatenate([ids + row * logits.shape[1] for row, ids, _, _ in own])
-        amounts = np.concatenate(
-            [np.broadcast_arrays(ids, penalty, added)[1:] for _, ids, penalty, added in own], axis=1
-        )
+    changes = [(row, change) for row, request in enumerate(requests) for change in request.changes()]
+    for stage in sorted({change.stage for _, change in changes}):
+        own = [(row, change) for row, change in changes if change.stage == stage]
+        where = np.concatenate([change.ids + row * logits.shape[1] for row, change in own])
+        amounts = np.concatenate([np.broadcast_arrays(c.ids, c.penalty, c.added)[1:] for _, c in own], axis=1)
         index, (penalty, added) = torch.from_numpy(where).to(logits.device), torch.from_numpy(amounts).to(logits.device)
         old = logits.view(-1)[index].double()
         logits.view(-1)[index] = (torch.where(old > 0, old / penalty, old * penalty).clamp(-HUGE, HUGE) + added).float()

@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from vsgl.protocol.child import log
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.log import log
 from vsgl.qwen3.kernels import Kernels
 from vsgl.qwen3.kernels.cpu import CpuKernels
 from vsgl.qwen3.kernels.cpu.linear import rounded
@@ -26,12 +26,12 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
             log.info("using the CPU, since torch sees %s", f"{gpus} GPUs for {len(ranks)} ranks" if gpus else "no GPU")
     if (name != "cpu" and config.backend == "cpu") or (name == "mps" and config.backend == "triton"):
         raise ModelLoadError(f"--backend {config.backend} cannot run on --device {name}; use --backend torch")
-    if name == "cuda":
-        if gpus < len(ranks):
-            raise ModelLoadError(
-                f"--device cuda needs a GPU for each of this host's {len(ranks)} ranks, but torch sees {gpus} GPUs; "
-                "lower --tp or use --device cpu"
-            )
+    if name == "cuda" and gpus < len(ranks):
+        raise ModelLoadError(
+            f"--device cuda needs a GPU for each of this host's {len(ranks)} ranks, but torch sees {gpus} GPUs; "
+            "lower --tp or use --device cpu"
+        )
+    if name == "cuda":  # Only on a GPU.
         torch.cuda.set_device(ranks.index(rank))
         return torch.device("cuda", ranks.index(rank))
     if not getattr(torch, name).is_available():
@@ -64,7 +64,7 @@ def make_kernels(config: EngineConfig, device: torch.device, stored_dtype: str, 
 
 
 def _with_triton(plain: TorchKernels) -> Kernels:
-    if plain.device.type == "cpu":
+    if plain.device.type == "cpu":  # Unless on a GPU, it runs in its interpreter.
         if plain.dtype == torch.bfloat16:
             raise ModelLoadError(
                 "on a CPU Triton runs in its interpreter, whose bfloat16 is wrong; use float32 or float16"

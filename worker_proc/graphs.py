@@ -22,7 +22,8 @@ LARGEST_GRAPH = 512  # Beyond this a step is long enough to hide its launches.
 
 
 class FixedPlans(Protocol):
-    def plan(self, batch: Batch, fixed: Tensor | None = None) -> Attend: ...
+    def plan(self, batch: Batch, fixed: Tensor | None = None) -> Attend:
+        """`KVCache.plan`, with the indices that it makes written to `fixed`."""
 
 
 def bucket_sizes(most: int) -> list[int]:
@@ -67,15 +68,17 @@ class DecodeGraphs:
         def run() -> Tensor:
             return self.model.run_layers(x, rotation, attend)
 
-        if memory is None:  # On a CPU, for tests: the same buffers, and no graph.
-            return run
-        run()  # Nothing may compile during a capture.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
-            hidden = run()
+        return run if memory is None else _recorded(run, memory)  # On a CPU, for tests: the same buffers, and no graph.
 
-        def replay() -> Tensor:
-            graph.replay()
-            return hidden
 
-        return replay
+def _recorded(run: Callable[[], Tensor], memory: Any) -> Callable[[], Tensor]:  # Only on a GPU.
+    run()  # Nothing may compile during a capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
+        hidden = run()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return hidden
+
+    return replay

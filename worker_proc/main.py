@@ -1,5 +1,6 @@
 """The worker process: a loop of sockets around `Runner`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, Step
-from vsgl.protocol.transport import Inbox, Outbox, Spoke
+from vsgl.protocol.transport import Inbox, Outbox, Reader, Spoke
 from vsgl.worker_proc.collectives import MEET_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.startup import load, make_runner
@@ -22,24 +23,26 @@ def allowance(step: Step, token_seconds: float) -> float:
     )
 
 
+def connect(orders: Orders) -> tuple[Reader[Step], Callable[[FromWorker], None]]:
+    """Where steps come from, and how to answer."""
+    if not orders.config.node_rank:
+        steps = Inbox[Step](orders.core_address(f"worker-{orders.rank}"), Step)
+        return steps, Outbox[FromWorker](orders.core_address("results")).send
+    address = orders.node_address("scheduler")
+    spoke = Spoke[Step, FromWorker](address, orders.config.shared_key, Step, orders.peer_name)
+    if not spoke.connects_within(MEET_SECONDS):
+        raise EngineError(f"cannot reach node 0's scheduler at {address}; is that port open?")
+    return spoke, spoke.send
+
+
 def serve(orders: Orders, parent: Parent) -> None:
-    config, checkpoint = orders.config, Path(orders.checkpoint)
+    config = orders.config
     device = choose_device(config, orders.rank)
-    model, info = load(config, checkpoint, device, join_group(orders, device), orders.pages)
-    runner = make_runner(model, info, config, checkpoint)
-    if info.device == "cuda":
+    model, info = load(config, Path(orders.checkpoint), device, join_group(orders, device), orders.pages)
+    runner = make_runner(model, info, config)
+    if info.device == "cuda":  # Only on a GPU.
         parent.gpu_memory = torch.cuda.mem_get_info
-    steps: Inbox[Step] | Spoke[Step, FromWorker]
-    if config.node_rank:
-        steps = Spoke(orders.node_address("scheduler"), config.shared_key, Step, orders.peer_name)
-        if not steps.connects_within(MEET_SECONDS):
-            raise EngineError(
-                f"cannot reach node 0's scheduler at {orders.node_address('scheduler')}; is that port open?"
-            )
-        send = steps.send
-    else:
-        steps = Inbox(orders.core_address(f"worker-{orders.rank}"), Step)
-        send = Outbox[FromWorker](orders.core_address("results")).send
+    steps, send = connect(orders)
     send(info)
     while True:
         parent.pulse()

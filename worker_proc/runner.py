@@ -2,27 +2,26 @@
 
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.protocol.calls import Failure
-from vsgl.protocol.child import log
-from vsgl.protocol.errors import EngineError, GenerationError
+from vsgl.protocol.errors import EngineError, Failure, GenerationError
+from vsgl.protocol.log import log
 from vsgl.protocol.messages import Progress, Row, Step, StepResult
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.kernels import KVCache
 from vsgl.qwen3.model import Decoder
-from vsgl.worker_proc.decode import Continuer
-from vsgl.worker_proc.denoise import Denoiser
+from vsgl.worker_proc.continuer import Continuer
+from vsgl.worker_proc.denoiser import Denoiser
 from vsgl.worker_proc.device_sampler import choose_all
 from vsgl.worker_proc.graphs import DecodeGraphs
 from vsgl.worker_proc.sampler import Floats
 
-LOGIT_ROWS = 64  # At a time: a whole prompt's logits would take gigabytes.
+LOGITS_AT_A_TIME = 64  # Positions. A whole prompt's logits would take gigabytes.
 NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
 
 
@@ -32,23 +31,26 @@ class Chooser(Protocol):
     def positions(self, row: Row) -> list[int]:
         """Those of the row whose logits it needs. Every rank must give the same answer."""
 
-    def progress(self, row: Row, logits_at: Iterator[tuple[int, Floats]]) -> Progress: ...
+    def progress(self, row: Row, logits_at: Iterator[tuple[int, Floats]]) -> Progress:
+        """What the logits at those positions make of the request."""
 
 
+@dataclass
 class Runner:
-    def __init__(self, model: Decoder, cache: KVCache, checkpoint: Path, alone: bool) -> None:
-        self.model, self.cache, self.checkpoint, self.alone = model, cache, checkpoint, alone
-        self.requests: dict[int, Chooser] = {}
-        self.graphs: DecodeGraphs | None = None
-        self.samples_on_device = False
+    model: Decoder
+    cache: KVCache
+    alone: bool  # Whether this is the only rank.
+    graphs: DecodeGraphs | None  # These two are for GPUs.
+    samples_on_device: bool
+    requests: dict[int, Chooser] = field(default_factory=dict)
 
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
         for request_id in step.left:
             del self.requests[request_id]
         for submit in step.joined:
-            plan = submit.sampling.denoising
-            self.requests[submit.id] = Denoiser(submit, plan) if plan else Continuer(submit, self.checkpoint)
+            denoising = submit.sampling.denoising
+            self.requests[submit.id] = Denoiser(submit, denoising) if denoising else Continuer(submit)
         self.cache.release(step.release)
         try:
             return self._run_rows(step.rows) if step.rows else StepResult([])
@@ -65,36 +67,34 @@ class Runner:
             hidden = self.graphs.forward(rows)
         else:
             hidden = self.model.forward(Batch.of(rows), self.cache)
-        done = self._choose_on_device(rows, hidden) if self.samples_on_device else {}
-        positions = [[] if row.id in done else self.requests[row.id].positions(row) for row in rows]
-        logits = self._logits(_select(hidden, rows, positions))
-        results = [
-            done.get(row.id) or self._progress(row, zip(own, logits, strict=False))
-            for row, own in zip(rows, positions, strict=True)
-        ]
-        return StepResult(results, self.model.tally.take())
+        found = self._choose_on_device(rows, hidden) if self.samples_on_device else {}
+        wanted = {row.id: self.requests[row.id].positions(row) for row in rows if row.id not in found}
+        logits = self._logits(_select(hidden, rows, wanted))
+        for row in rows:
+            if row.id in wanted:  # The positions come first, so that `zip` takes none of the next row's logits.
+                found[row.id] = self._progress(row, zip(wanted[row.id], logits, strict=False))
+        return StepResult([found[row.id] for row in rows], self.model.tally.take())
 
     def _choose_on_device(self, rows: list[Row], hidden: Tensor) -> dict[int, Progress]:
         """For the rows that need a token and nothing else of their logits."""
-        plain = {
-            row.id: request
-            for row in rows
-            if row.sample and isinstance(request := self.requests[row.id], Continuer) and request.needs_only_tokens
-        }
-        done = {request_id: Progress(request_id) for request_id in plain}
-        last = [[row.start + len(row.tokens) - 1] * (row.id in plain) for row in rows]
-        if plain and len(logits := self.model.logits(_select(hidden, rows, last))):
-            for request_id, token in zip(plain, choose_all(logits, list(plain.values())), strict=True):
+        plain, last = [], {}
+        for row in rows:
+            if row.sample and isinstance(request := self.requests[row.id], Continuer) and request.needs_only_tokens:
+                plain.append(request)
+                last[row.id] = request.positions(row)
+        found = {request_id: Progress(request_id) for request_id in last}
+        if plain and len(logits := self.model.logits(_select(hidden, rows, last))):  # Only rank 0 gets any.
+            for request_id, request, token in zip(last, plain, choose_all(logits, plain), strict=True):
                 if token is None:
-                    done[request_id] = Progress(request_id, error=Failure.of(GenerationError(NOT_FINITE)))
+                    found[request_id] = Progress(request_id, error=Failure.of(GenerationError(NOT_FINITE)))
                 else:
-                    done[request_id].tokens.append(plain[request_id].take(token))
-        return done
+                    found[request_id].tokens.append(request.take(token))
+        return found
 
     def _logits(self, hidden: Tensor) -> Iterator[Floats]:
-        """One row for each token on rank 0. The other ranks do their part of the work, and get none."""
-        for first in range(0, len(hidden), LOGIT_ROWS):
-            yield from self.model.logits(hidden[first : first + LOGIT_ROWS]).float().cpu().numpy()
+        """Those of each token, on rank 0. The other ranks do their part of the work, and get none."""
+        for first in range(0, len(hidden), LOGITS_AT_A_TIME):
+            yield from self.model.logits(hidden[first : first + LOGITS_AT_A_TIME]).float().cpu().numpy()
 
     def _progress(self, row: Row, logits_at: Iterator[tuple[int, Floats]]) -> Progress:
         try:
@@ -104,10 +104,10 @@ class Runner:
             return Progress(row.id, error=Failure.of(error))
 
 
-def _select(hidden: Tensor, rows: list[Row], positions: list[list[int]]) -> Tensor:
+def _select(hidden: Tensor, rows: list[Row], positions: dict[int, list[int]]) -> Tensor:
     wanted, first = [], 0
-    for row, own in zip(rows, positions, strict=True):
-        wanted += [first + position - row.start for position in own]
+    for row in rows:
+        wanted += [first + position - row.start for position in positions.get(row.id, [])]
         first += len(row.tokens)
     return hidden if len(wanted) == len(hidden) else hidden[wanted]
 

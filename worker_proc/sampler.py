@@ -2,6 +2,10 @@
 
 Each row is handled alone, and its random number comes from (seed, choice, position, pass) with no generator
 state. So the choice depends on nothing but the request.
+
+Plainly, a draw is: weights = exp(logits / temperature); zero all but the `top_k` largest, then all but the largest
+that add up to `top_p` of the total, then those under `min_p` of the best; take the token at which the running total
+passes a random share of the whole. `nucleus` does that without sorting the vocabulary.
 """
 
 import hashlib
@@ -16,6 +20,7 @@ from vsgl.qwen3.kernels.cpu import nucleus
 Floats = NDArray[np.float32]
 GREEDY_BELOW = 1e-5  # A temperature this low could only overflow.
 HUGE = 1e30  # Adjusted logits stay within this, so that their differences are finite.
+SHUNNED = -3 * HUGE  # Added to a logit, it puts it below all others. It is still chosen if a grammar allows no other.
 
 
 def is_greedy(sampling: Sampling) -> bool:

@@ -48,23 +48,30 @@ def load(
         time_step(model, tokens)
     warm_up()
     token_seconds = time_step(model, 1)
-    pages = pages or count_pages(config, model, group, context_length)
-    sizes = shape.vocab_size, context_length, pages, shape.num_experts
-    return model, ModelInfo(device.type, choose_backend(config, device), threads, *sizes, token_seconds, diffusion)
+    return model, ModelInfo(
+        device=device.type,
+        backend=choose_backend(config, device),
+        threads=threads,
+        vocab_rows=shape.vocab_size,
+        context_length=context_length,
+        pages=pages or count_pages(config, model, group, context_length),
+        experts=shape.num_experts,
+        token_seconds=token_seconds,
+        diffusion=diffusion,
+    )
 
 
 @torch.inference_mode()
-def make_runner(model: Decoder, info: ModelInfo, config: EngineConfig, checkpoint: Path) -> Runner:
+def make_runner(model: Decoder, info: ModelInfo, config: EngineConfig) -> Runner:
     # A graph cannot hold routes that go through the host, and a denoising pass is no decode step.
-    graphs = info.backend == "triton" and not (config.no_compile or info.diffusion)
-    graphs &= not info.experts or isinstance(model.tally, DeviceTally)
-    cache = model.new_cache(info.pages + graphs)
-    runner = Runner(model, cache, checkpoint, alone=config.ranks == 1)
-    runner.samples_on_device = info.device == "cuda" or info.backend == "triton"
-    if graphs:
-        plans = cast(FixedPlans, cache)
-        runner.graphs = DecodeGraphs(model, plans, info.pages, config.max_concurrent, info.context_length)
-    return runner
+    routes_on_host = info.experts and not isinstance(model.tally, DeviceTally)
+    if info.backend == "triton" and not (config.no_compile or routes_on_host or info.diffusion):
+        cache = model.new_cache(info.pages + 1)  # The last page is for their padding.
+        graphs = DecodeGraphs(model, cast(FixedPlans, cache), info.pages, config.max_concurrent, info.context_length)
+    else:
+        cache, graphs = model.new_cache(info.pages), None
+    samples_on_device = info.device == "cuda" or info.backend == "triton"
+    return Runner(model, cache, config.ranks == 1, graphs, samples_on_device)
 
 
 def time_step(model: Decoder, tokens: int) -> float:
@@ -76,7 +83,7 @@ def time_step(model: Decoder, tokens: int) -> float:
 
 def count_pages(config: EngineConfig, model: Decoder, group: Group, context_length: int) -> int:
     device, kv_heads = model.kernels.device, model.heads.kv
-    if device.type == "cpu":  # A host's CPU ranks draw on one memory, and GPU ranks each on their own.
+    if device.type == "cpu":  # Unless on a GPU each, a host's ranks draw on one memory.
         by_node = torch.zeros(config.nnodes).index_fill(0, torch.tensor(config.node_rank), kv_heads)
         kv_heads = int(group.all_reduce(by_node)[config.node_rank])
     token_bytes = len(model.layers) * 2 * kv_heads * model.heads.dim * model.kernels.kv_dtype.itemsize

@@ -24,10 +24,12 @@ class Format(Protocol):
     params: SamplingParams
 
     @property
-    def body(self) -> GenerateBody: ...
+    def body(self) -> GenerateBody:
+        """The request's fields, beside `params`."""
 
     @property
-    def prompts(self) -> Sequence[Prompt]: ...
+    def prompts(self) -> Sequence[Prompt]:
+        """Each becomes a request to the engine."""
 
     def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[Object]:
         """A whole choice, or a stream's next pieces of one. `first` is the delta that carries its prompt."""
@@ -36,10 +38,10 @@ class Format(Protocol):
 class Writer:
     """Puts a format's choices in the envelope that both share, and counts the usage."""
 
-    def __init__(self, shape: Format, model: str) -> None:
-        self.shape = shape
-        name = f"{shape.id_prefix}-{uuid.uuid4().hex}"
-        self.header = {"id": name, "object": shape.object, "created": int(time.time()), "model": model}
+    def __init__(self, format: Format, model: str) -> None:
+        self.format = format
+        name = f"{format.id_prefix}-{uuid.uuid4().hex}"
+        self.header = {"id": name, "object": format.object, "created": int(time.time()), "model": model}
         self.firsts: dict[int, RequestOutput] = {}
         self.passes: dict[int, int] = {}
         self.generated = 0
@@ -54,7 +56,7 @@ class Writer:
             self.passes[prompt] = streams[prompt][-1].metrics.denoise_passes
             for piece in join(streams[prompt]).outputs:
                 self.generated += len(piece.token_ids)
-                choices += self.shape.choices(prompt * self.shape.params.n + piece.index, first, piece)
+                choices += self.format.choices(prompt * self.format.params.n + piece.index, first, piece)
         return choices
 
     def usage(self) -> Object:
@@ -73,15 +75,17 @@ class Writer:
         )
 
 
-async def answer(request: Request, client: Client, model: str, shape: Format) -> Response:
-    writer, timeout = Writer(shape, model), shape.body.timeout
-    later = merge(request, [client.generate_stream(prompt, shape.params, timeout=timeout) for prompt in shape.prompts])
+async def answer(request: Request, client: Client, model: str, format: Format) -> Response:
+    writer, timeout = Writer(format, model), format.body.timeout
+    later = merge(
+        request, [client.generate_stream(prompt, format.params, timeout=timeout) for prompt in format.prompts]
+    )
     deltas: Deltas = []
-    unheard = set(range(len(shape.prompts)))
+    unheard = set(range(len(format.prompts)))
     async for more in later:
         deltas += more
         unheard -= {prompt for prompt, _ in more}
-        if shape.body.stream and not unheard:  # Any sooner, and a refusal would be an event in a 200.
+        if format.body.stream and not unheard:  # Any sooner, and a refusal would be an event in a 200.
             return StreamingResponse(_events(writer, deltas, later), media_type="text/event-stream")
     return json_response(writer.header | {"choices": writer.choices(deltas), "usage": writer.usage()})
 
@@ -91,7 +95,7 @@ async def _events(writer: Writer, first: Deltas, later: AsyncIterator[Deltas]) -
         yield writer.events(first)
         async for deltas in later:
             yield writer.events(deltas)
-        if writer.shape.body.stream_options.include_usage:
+        if writer.format.body.stream_options.include_usage:
             yield event(writer.header | {"choices": [], "usage": writer.usage()})
     except EngineError as error:
         yield event(error_body(str(error), error.status))

@@ -25,9 +25,7 @@ from vsgl.protocol.status import HealthStatus
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
 
-def create_app(
-    client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig, api_key: str | None
-) -> ASGIApp:
+def create_app(client: Client, get_health: Callable[[], HealthStatus], config: EngineConfig) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     card = {"id": config.model, "object": "model", "created": int(time.time()), "owned_by": "vsgl"}
 
@@ -105,4 +103,4 @@ def create_app(
     async def chat_completions(request: Request) -> Response:
         return await answer(request, client, config.model, ChatCompletion(await read_object(request)))
 
-    return requiring_key(app, api_key) if api_key else app
+    return requiring_key(app, config.api_key) if config.api_key else app

@@ -50,7 +50,8 @@ class ChatCompletion:
             return [choice | {"message": opening | message}]
         # The role has a chunk of its own, since OpenAI's client counts the logprobs of a first chunk twice.
         role = {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
-        return [*[role] * is_new, choice | {"delta": message}]
+        chunk = choice | {"delta": message}
+        return [role, chunk] if is_new else [chunk]
 
     def _call(self, call: CallPiece) -> Object:
         place = {"index": call.index} if self.body.stream else {}

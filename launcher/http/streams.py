@@ -31,9 +31,8 @@ async def merge(request: Request, streams: Sequence[AsyncIterator[RequestOutput]
 
     async def watch() -> None:
         pumps = [asyncio.create_task(pump(index)) for index in range(len(streams))]
-        # The server also says this once the response is complete, so nothing outlives the request.
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        # After the body comes only a disconnect, also when the response is complete. So nothing outlives the request.
+        await request.receive()
         for task in pumps:
             task.cancel()
         events.put_nowait(InvalidRequestError("the client disconnected"))

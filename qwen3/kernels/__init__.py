@@ -58,10 +58,12 @@ class KVCache(Protocol):
 
 class Kernels(Protocol):
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """Where the weights and the KV are."""
 
     @property
-    def kv_dtype(self) -> torch.dtype: ...
+    def kv_dtype(self) -> torch.dtype:
+        """What K and V are stored as."""
 
     @property
     def routes_on_device(self) -> bool:
@@ -82,7 +84,7 @@ class Kernels(Protocol):
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         """RMSNorm over the last axis. The weight is fp32."""
 
-    def rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
+    def norm_and_rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
         """RMSNorm each query and key head with `norms` [2, dim], if given, then rotate it. May work in place.
 
         `rotation` is [tokens, dim] in fp32: the cosines, then the sines.

@@ -43,7 +43,7 @@ class TorchKVCache:
     host: HostPool | None  # What holds the pool, on a CPU.
 
     def release(self, pages: Sequence[int]) -> None:
-        if self.host:
+        if self.host:  # Unless on a GPU, whose pool stays whole.
             self.host.release(pages)
 
     def plan(self, batch: Batch) -> Attend:
@@ -102,7 +102,7 @@ class TorchKernels:
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
-    def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+    def norm_and_rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
         q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], dim=1)
         if norms is not None:
             q, k = self.norm(q, norms[0], eps), self.norm(k, norms[1], eps)

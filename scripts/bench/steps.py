@@ -73,7 +73,7 @@ def scheduler() -> None:
         planner = Scheduler(EngineConfig(step_target_ms=0), pages=100_000 + 64 * (prompt_tokens // PAGE_SIZE + 8))
         submitted, times = 0, []
         while len(times) < 2000:
-            full = planner.tree.size >= 100_000
+            full = planner.table.tree.size >= 100_000
             while len(planner.requests) < 320:
                 prompt = [submitted % 8] * (prompt_tokens // 2) + [submitted] * (prompt_tokens // 2)
                 planner.receive(Submit(submitted, prompt, Sampling(32 + submitted % 64 if full else 1, 10)))

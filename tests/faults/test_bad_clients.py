@@ -5,15 +5,13 @@ import json
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import msgpack
 import pytest
-import zmq
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from support.servers import ENDLESS, wait_until
+from support.servers import ENDLESS, raw_client, wait_until
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.protocol.calls import Reply, is_final
 from vsgl.protocol.codec import decode
@@ -57,15 +55,6 @@ OTHERS = st.fixed_dictionaries(
     {"type": st.sampled_from(["Generate", "AbortRequest", "FlushCache", "GetHealth", "GetStats", "Step"]) | ANYTHING},
     optional=dict.fromkeys(["request_id", "params", "timeout"], ANYTHING),
 )
-
-
-@contextmanager
-def raw_client(endpoint, **options):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        for name, value in {"linger": 0, "rcvtimeo": 60_000, **options}.items():
-            setattr(socket, name, value)
-        socket.connect(endpoint)
-        yield socket
 
 
 def replies_to(socket, call):

@@ -14,8 +14,16 @@ from support.servers import ENDLESS, Launched, is_gone, wait_until
 from vsgl import Engine, EngineState, EngineUnavailableError, SamplingParams
 
 PROGRAM = """
-import sys, vsgl
+import os, sys, vsgl
 engine = vsgl.Engine(sys.argv[1], backend="torch")
+stream = engine.stream("hello", vsgl.SamplingParams(ignore_eos=True))
+next(stream)
+for uses_it in (True, False):  # A fork can use the engine, and its exit stops neither that nor the stream.
+    if os.fork() == 0:
+        stream.close()
+        sys.exit(uses_it and not engine.generate("hello", vsgl.SamplingParams(max_tokens=1)).finished)
+    assert os.wait()[1] == 0
+assert engine.get_stats().requests_aborted == 0
 print(*(process.pid for process in engine.get_health().processes), engine.endpoint, flush=True)
 sys.stdin.read()
 raise RuntimeError("and nobody shuts the engine down")
@@ -67,7 +75,7 @@ def test_engines_work_twice_in_a_running_event_loop_and_free_everything(tiny_lon
     wait_until(lambda: me.num_fds() <= files + 2)  # libuv keeps one pipe for the life of a process.
 
 
-@pytest.mark.parametrize("ending", ["exception", "kill"])
+@pytest.mark.parametrize("ending", ["exception", pytest.param("kill", marks=pytest.mark.slow)])
 def test_no_child_outlives_the_program_that_made_an_engine(tiny, ending):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", PROGRAM, tiny], text=True, **pipes) as program:

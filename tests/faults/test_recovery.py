@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -96,12 +97,23 @@ def test_the_watchdog_spares_a_long_step_but_not_a_silent_worker(tiny_long):
         assert "worker 0 hung" in client.get_health().last_error
 
 
-def test_stats_survive_the_tokenizer_process(tiny):
-    with Launched(tiny) as server:
-        server.ready().client.generate("hello", SEEDED)
-        # The launcher's copy is brought up to date with every change of status, such as this restart.
-        os.kill(server.child("scheduler"), signal.SIGKILL)
-        wait_until(lambda: "recovered" in server.log)
+BUG = """
+import os
+class BreaksOnce:
+    def order(self, waiting, running):
+        if not os.path.exists(__file__ + ".ran"):
+            open(__file__ + ".ran", "w")
+            waiting[0].tokens = None
+        return waiting
+"""
+
+
+def test_a_bug_in_a_child_costs_no_request_and_stats_survive_the_tokenizer_process(tiny, tmp_path):
+    (tmp_path / "policy.py").write_text(BUG)
+    with Launched(tiny, "--schedule-policy", tmp_path / "policy.py:BreaksOnce") as server:
+        assert server.ready().client.generate("hello", SEEDED).finished
+        assert "the scheduler process failed: TypeError" in server.log and "Traceback" not in server.log
+        time.sleep(2)  # The launcher's copy of the stats is up to a second old.
         os.kill(server.child("tokenizer"), signal.SIGKILL)
         wait_until(lambda: server.get("/stats")[1].get("restarts") == 2)
         stats = server.client.get_stats()
@@ -109,7 +121,6 @@ def test_stats_survive_the_tokenizer_process(tiny):
         assert stats.peak_memory_mb > 100 and stats.uptime_seconds > 0
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_short_soak_loses_nothing(tiny):
     script = Path(__file__).parents[2] / "scripts/soak.py"

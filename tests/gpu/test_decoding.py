@@ -1,16 +1,18 @@
 """Decode graphs and the device's sampler. On a CPU the graphs' padding and buffers are real, and the capture is not."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.checkpoints import MOE, write_checkpoint
 from support.gpu import DEVICE, needs_triton
 from support.oracle import TOLERANCE, random_tokens, reference_logits, reference_model
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import Row, Sampling, Submit
 from vsgl.qwen3.batch import Batch
-from vsgl.worker_proc.decode import Continuer
+from vsgl.worker_proc.continuer import Continuer
 from vsgl.worker_proc.device_sampler import choose_all
 from vsgl.worker_proc.graphs import bucket_sizes
 from vsgl.worker_proc.startup import load, make_runner
@@ -51,23 +53,28 @@ def test_buckets_end_at_the_most_requests():
 
 
 @needs_triton
+@pytest.mark.parametrize("kind", [{"num_hidden_layers": 1}, MOE], ids=["dense", "moe"])
+def test_padded_steps_give_transformers_logits_and_count_only_real_routes(tmp_path, kind):
+    check_padded_steps(write_checkpoint(tmp_path, **kind))
+
+
 @torch.inference_mode()
-def test_padded_steps_give_transformers_logits_and_count_only_real_routes(tiny_moe):
+def check_padded_steps(folder):
     config = EngineConfig(backend="triton", dtype="float32", max_concurrent=4, kv_cache_tokens=96)
-    model, info = load(config, tiny_moe, torch.device(DEVICE))
-    runner = make_runner(model, info, config, tiny_moe)
+    model, info = load(config, folder, torch.device(DEVICE))
+    runner = make_runner(model, info, config)
     prompts, pages = [random_tokens(length, length) for length in (15, 2, 3)], [[5, 0], [1], [3]]
     model.forward(Batch.of([Row(0, 0, *own, False) for own in zip(prompts, pages, strict=True)]), runner.cache)
     for members in ([0, 1, 2], [2], [1, 0, 2]):  # The first crosses into a new page, and a buffer is used again.
         model.tally.take()
         rows = [Row(index, len(prompts[index]), [9 + index], pages[index], True) for index in members]
         assert runner.graphs.fits(rows)
-        routes = torch.zeros(8, dtype=torch.int64)
+        routes = torch.zeros(info.experts, dtype=torch.int64)
         for row, logits in zip(rows, model.logits(runner.graphs.forward(rows)).cpu(), strict=True):
             prompts[row.id] += row.tokens
-            torch.testing.assert_close(logits, reference_logits(tiny_moe, prompts[row.id])[-1], atol=TOLERANCE, rtol=0)
-            for layer in reference_model(tiny_moe)(
-                torch.tensor([prompts[row.id]]), output_router_logits=True
-            ).router_logits:
-                routes[layer[-1].topk(3).indices] += 1
+            torch.testing.assert_close(logits, reference_logits(folder, prompts[row.id])[-1], atol=TOLERANCE, rtol=0)
+            if info.experts:
+                stock = reference_model(folder)(torch.tensor([prompts[row.id]]), output_router_logits=True)
+                for layer in stock.router_logits:
+                    routes[layer[-1].topk(3).indices] += 1
         assert model.tally.take().load == routes.tolist()

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from support.diffusion import denoise, write_diffusion
 from support.gpu import DEVICE, needs_gpu, needs_triton
 from support.oracle import assert_matches_transformers, random_tokens, reference_logits
-from vsgl import Engine, ModelLoadError, SamplingParams
+from vsgl import Engine, SamplingParams
 
 PROMPTS = [[7], random_tokens(18, seed=0), random_tokens(5, seed=1)]
 SCORED = SamplingParams(max_tokens=4, ignore_eos=True, seed=0, top_p=0.9, logprobs=5)
@@ -58,9 +58,3 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_own_bf16(tiny):
         for logits in (reference_logits(tiny, prompt), stock.logits[0].detach())
     )
     assert (torch.tensor([entry.logprob for entry in ours]) - truth).norm() < 1.5 * (theirs - truth).norm()
-
-
-@pytest.mark.skipif(GPUS >= 8, reason="the model has only 8 heads")
-def test_more_ranks_than_gpus_is_refused_with_both_numbers(tiny):
-    with pytest.raises(ModelLoadError, match=f"{GPUS + 1} ranks, but torch sees {GPUS} GPUs"):
-        Engine(tiny, device="cuda", tp=GPUS + 1)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,10 @@ from support.gpu import DEVICE, needs_gpu, needs_triton
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import Row
 from vsgl.qwen3.batch import Batch
+from vsgl.qwen3.device_moe import DeviceMoe, DeviceTally
 from vsgl.qwen3.kernels import Heads
+from vsgl.qwen3.moe import AllReduceMoe, Experts, Router, Tally
+from vsgl.qwen3.sharding import Alone
 from vsgl.worker_proc.devices import make_kernels
 
 pytestmark = needs_triton
@@ -45,13 +49,14 @@ def test_norm_and_swiglu(backends, width):
     x, weight = backends.random(3, 2 * width), backends.random(2 * width).float()
     backends.agree(lambda kernels: kernels.norm(x, weight, 1e-6))
     backends.agree(lambda kernels: kernels.swiglu(x))
+    backends.agree(lambda kernels: kernels.swiglu(x[:, :0]))  # An empty shard.
 
 
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope(backends, normed):
     qkv, rotation = backends.random(3, 70), backends.random(3, 10).float()
     norms = backends.random(2, 10).float() if normed else None
-    backends.agree(lambda kernels: kernels.rope(qkv.clone(), Heads(3, 2, 10), rotation, norms, 1e-6))
+    backends.agree(lambda kernels: kernels.norm_and_rope(qkv.clone(), Heads(3, 2, 10), rotation, norms, 1e-6))
 
 
 @pytest.mark.parametrize(
@@ -85,8 +90,26 @@ def test_attention_for_chunks_decode_and_denoising_on_a_pool_full_of_nan(backend
     backends.agree(run)
 
 
+def test_a_page_past_the_pool_is_refused():
+    with pytest.raises(IndexError, match="not all among 2"):
+        Backends("float32").both[0].kv_cache(1, 2, Heads(1, 1, 16)).plan(Batch.of([Row(0, 0, [0], [2], False)]))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_routes_on_the_device_give_what_those_on_the_host_do(normalize):
+    backends = Backends("float32")
+    gate, gate_up, down, x = (backends.random(*shape) for shape in [(4, 8), (4, 12, 8), (4, 8, 6), (5, 8)])
+    layers = iter([partial(DeviceMoe, tally=DeviceTally(4, x.device)), partial(AllReduceMoe, tally=Tally(4))])
+
+    def run(kernels):
+        experts = Experts(kernels, range(4), *(kernels.matrices(w / 3, tuple(w.shape)) for w in (gate_up, down)))
+        return next(layers)(Router(kernels.matrix(gate), 2, normalize, None), experts, Alone())(x)
+
+    backends.agree(run)
+
+
 def test_the_kernels_compile_for_a100_and_h100(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "COVERAGE_"))}
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py")]
     lines = subprocess.check_output(
         command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True

@@ -68,6 +68,7 @@ def parse(pieces, opened=False, several=True):
             call("<function=f>\n<parameter=name>\n1\n</parameter>\n<parameter=count>\n1\n</parameter>\n</function>"),
             ("", "", [("f", '{"name": "1", "count": 1}')]),
         ),
+        (call("<function=g>\n<parameter=name>\n1\n</parameter>\n</function>"), ("", "", [("g", '{"name": 1}')])),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -77,7 +78,8 @@ def test_text_is_split_into_thought_content_and_calls(text, expected):
 
 def test_tags_in_a_json_answer_are_text():
     text = json.dumps(["<tool_call><function=f></function></tool_call>"])
-    assert ToolCallParser(FUNCTIONS, True, or_json=True).push(text, True) == (text, [])
+    parser = ToolCallParser(FUNCTIONS, True, or_json=True)
+    assert [parser.push("", False), parser.push(text, True)] == [("", []), (text, [])]
 
 
 def test_a_prompt_can_open_the_thought():

@@ -14,8 +14,10 @@ from vsgl import InvalidRequestError, SamplingParams
         ("stop", "x" * 1025),
         ("seed", 2**64),
         ("logit_bias", {1: 101}),
+        ("json_schema", "[" * 100_000),
         ("max_token", 5),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bad_value_is_refused_by_name(field, value):
     with pytest.raises(InvalidRequestError, match=field):

@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 
 from vsgl.protocol.resources import free_memory, usable_cores
@@ -38,3 +39,8 @@ def test_no_quota_is_no_limit(tmp_path):
 )
 def test_free_memory_follows_the_container_and_ignores_cached_files(tmp_path, cgroup, files):
     assert free_memory(machine(tmp_path, cgroup, files)) == 700
+
+
+def test_with_no_affinity_mask_as_on_a_mac_every_physical_core_counts(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    assert usable_cores(tmp_path) == psutil.cpu_count(logical=False)

@@ -101,8 +101,8 @@ def test_rope_matches_torch(heads, normed):
     ours, theirs = backends()
     qkv, rotation = torch.randn(7, (heads.query + 2 * heads.kv) * heads.dim), torch.randn(7, heads.dim)
     norms = torch.randn(2, heads.dim) if normed else None
-    expected = theirs.rope(qkv, heads, rotation, norms, 1e-6)
-    torch.testing.assert_close(ours.rope(qkv, heads, rotation, norms, 1e-6), expected, **CLOSE)
+    expected = theirs.norm_and_rope(qkv, heads, rotation, norms, 1e-6)
+    torch.testing.assert_close(ours.norm_and_rope(qkv, heads, rotation, norms, 1e-6), expected, **CLOSE)
 
 
 def attend_in_chunks(kernels, heads, qkv, chunks, block=1):
@@ -160,6 +160,8 @@ def test_what_would_read_out_of_bounds_is_refused():
     matrix, cache = kernels.matrix(torch.randn(20, 8)), kernels.kv_cache(1, 2, Heads(1, 1, 16))
     with pytest.raises(ValueError, match="8"):
         matrix(torch.randn(1, 7))
+    with pytest.raises(ValueError, match="3 rows"):
+        kernels.matrices([torch.randn(20, 8)], (1, 20, 8))(torch.randn(3, 8), np.array([4]))
     with pytest.raises(IndexError, match="20"):
         matrix.rows(np.array([20]))
     with pytest.raises(IndexError, match="pages"):

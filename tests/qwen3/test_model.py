@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import (
     MOE,
     QWEN,
+    ROWS,
     SMOLLM,
     copy_checkpoint,
     edit_json,
@@ -16,6 +17,7 @@ from support.checkpoints import (
     rounded_checkpoint,
     write_checkpoint,
 )
+from support.diffusion import write_diffusion
 from support.oracle import ROUNDED_INPUTS_TOLERANCE, TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.protocol.config import EngineConfig
@@ -23,7 +25,6 @@ from vsgl.protocol.messages import Row
 from vsgl.qwen3.batch import Batch
 from vsgl.qwen3.config import read_config
 from vsgl.qwen3.weights import Weights
-from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.startup import load
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -156,6 +157,7 @@ def test_16_bit_settings_stay_near_fp32(tiny, backend, dtype):
         ({"hidden_size": None}, "hidden_size"),
         ({"num_attention_heads": None}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_experts": 2, "num_experts_per_tok": 3}, "more than the 2 experts"),
         ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2\."),
         ({"intermediate_size": 100}, r"down_proj.weight has shape \[96, 200\], but config.json implies \[96, 100\]"),
     ],
@@ -181,14 +183,25 @@ def test_a_missing_shard_is_named(tmp_path):
         load(EngineConfig(), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"context_length": 2000}, "2,000.*1,024"),
-        ({"kv_cache_tokens": 10**13}, "--kv-cache-tokens"),
-        ({"device": "mps", "backend": "cpu"}, "--backend torch"),
-    ],
-)
-def test_settings_that_cannot_work_say_what_would(tiny, settings, named):
-    with pytest.raises(ModelLoadError, match=named):
-        load(config := EngineConfig(**settings), tiny, choose_device(config, 0))
+def test_weights_that_cannot_be_read_are_named(tiny, tmp_path):
+    path = copy_checkpoint(tiny, tmp_path) / "model.safetensors"
+    save_file({name: tensor.to(torch.int8) for name, tensor in load_file(tiny / path.name).items()}, path)
+    with pytest.raises(ModelLoadError, match="is stored as I8; vsgl reads BF16"):
+        load(EngineConfig(), tmp_path)
+    path.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelLoadError, match=r"no \.safetensors file"):
+        load(EngineConfig(), tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(ModelLoadError, match=r"index\.json: KeyError\('weight_map"):
+        load(EngineConfig(), tmp_path)
+
+
+def test_llada_may_give_its_mlps_width_as_a_ratio_and_must_have_a_mask(tmp_path):
+    folder = write_diffusion("llada", tmp_path)
+    edit_json(folder / "config.json", mlp_hidden_size=None, mlp_ratio=3, mask_token_id=ROWS)
+    assert read_config(folder).intermediate_size == 3 * 96
+    with pytest.raises(ModelLoadError, match=f"needs a mask_token_id below {ROWS}"):
+        load(EngineConfig(), folder)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ModelLoadError, match=r"cannot read .*tokenizer\.json"):
+        load(EngineConfig(), folder)

@@ -28,7 +28,7 @@ def test_every_tp_up_to_the_query_heads_works(query, kv):
 
 def test_an_expert_over_its_capacity_drops_the_last_tokens():
     tally, logits = Tally(4), torch.tensor([[3.0, 2, 0, 0], [3, 0, 2, 0], [3, 2, 0, 0], [2, 3, 0, 0]])
-    routes = Router(lambda x: x, top_k=2, normalize=True, capacity_factor=1.0, tally=tally)(logits)
+    routes = Router(lambda x: x, top_k=2, normalize=True, capacity_factor=1.0)(logits, tally)
     assert list(zip(routes.tokens, routes.experts, strict=True)) == [(0, 0), (0, 1), (1, 0), (1, 2), (2, 1)]
     use = tally.take()
     assert (use.load, use.dropped) == ([2, 2, 1, 0], 3)

@@ -2,21 +2,24 @@
 
 import http.client
 import json
+import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import openai
 import psutil
+import zmq
 
 from vsgl import Client, SamplingParams
 
-LAUNCH = str(Path(sys.executable).with_name("vsgl-launch"))
+LAUNCH, VSGL = (str(Path(sys.executable).with_name(name)) for name in ("vsgl-launch", "vsgl"))
 KEY = "sesame"
 ENDLESS = SamplingParams(ignore_eos=True, temperature=0)  # To the end of the context.
 
@@ -34,6 +37,27 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def free_ports(count):
+    """In a row, and below those that the system hands out."""
+    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000, count):
+        try:
+            with ExitStack() as held:
+                for port in range(first, first + count):
+                    held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+        except OSError:
+            continue
+
+
+@contextmanager
+def raw_client(endpoint, **options):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        for name, value in {"linger": 0, "rcvtimeo": 60_000, **options}.items():
+            setattr(dealer, name, value)
+        dealer.connect(endpoint)
+        yield dealer
 
 
 def assert_settles(client):

@@ -69,7 +69,9 @@ class Simulation:
         assert self.scheduler.idle
         # Invariants 2 and 4: nothing is left behind.
         assert not self.known and not self.scheduler.waiting and not self.scheduler.running
-        assert self.scheduler.pool.free + len(self.scheduler.tree.unlocked) == self.scheduler.pool.total
+        assert (
+            self.scheduler.table.pool.free + len(self.scheduler.table.tree.unlocked) == self.scheduler.table.pool.total
+        )
         # Invariant 1: whatever was not aborted has ended, with no gap or repeat.
         assert self.finished.keys() == self.submits.keys() - self.aborted
         for request_id, submit in self.submits.items():
@@ -79,7 +81,7 @@ class Simulation:
                 assert self.scored[request_id] == list(range(len(submit.prompt) - 1))
 
     def _nodes(self):
-        nodes = list(self.scheduler.tree.root.children.values())
+        nodes = list(self.scheduler.table.tree.root.children.values())
         for node in nodes:
             nodes.extend(node.children.values())
         return nodes
@@ -124,11 +126,11 @@ class Simulation:
     def _check_pages(self):
         """Invariant 2: free, owned and cached pages partition the pool, and the locks count the readers."""
         scheduler, nodes = self.scheduler, self._nodes()
-        pool, tree = scheduler.pool, scheduler.tree
+        pool, tree = scheduler.table.pool, scheduler.table.tree
         free = [*pool.returned, *range(pool.fresh, pool.total)]
         owned = [page for request in scheduler.running for page in request.pages[request.prefix.length // PAGE_SIZE :]]
         assert sorted(free + owned + [node.page for node in nodes]) == list(range(pool.total))
         readers = Counter(node for request in scheduler.running for node in request.prefix.path())
         assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
-        assert tree.size == len(nodes) and (tree.size <= scheduler.max_cached or not tree.unlocked)
+        assert tree.size == len(nodes) and (tree.size <= scheduler.table.max_cached or not tree.unlocked)
         assert len(scheduler.running) <= scheduler.max_running

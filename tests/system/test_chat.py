@@ -193,6 +193,12 @@ def test_closing_a_stream_aborts_it(server, client):
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "ud83d"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "messages[0].tool_calls"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": 1}]}]},
+            "messages[0].tool_calls",
+        ),
+        ({"chat_template_kwargs": {"chat_template": "mine"}}, "cannot replace"),
+        ({"tools": [{"function": {"name": "f", "parameters": "any"}}]}, "tools[0]"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),
         ({"functions": [{"name": "f"}]}, "use tools"),
         ({"top_logprobs": 21}, "top_logprobs"),

@@ -27,6 +27,7 @@ def test_every_way_of_calling_gives_the_same_answer(client):
     assert all(answer.outputs == expected.outputs and answer.prompt == "hello" for answer in answers)
     times = expected.metrics
     assert times.arrival_time <= times.scheduled_time <= times.first_token_time <= times.finish_time
+    assert times.queue_time == times.scheduled_time - times.arrival_time
 
 
 def test_unseeded_requests_differ(client):
@@ -105,6 +106,13 @@ def test_a_timeout_stops_the_work(client):
 def test_bad_arguments_are_named(client, arguments, named):
     with pytest.raises(InvalidRequestError, match=named):
         client.generate(**arguments)
+
+
+def test_a_batch_needs_a_list_and_params_for_each(client):
+    with pytest.raises(InvalidRequestError, match="not one string"):
+        client.generate_batch("hello")
+    with pytest.raises(InvalidRequestError, match="1 prompts but 2 SamplingParams"):
+        client.generate_batch(["hello"], [SEEDED] * 2)
 
 
 def test_with_no_engine_a_call_says_so(tmp_path):

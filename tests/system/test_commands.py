@@ -2,19 +2,16 @@ import json
 import os
 import pty
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from support.checkpoints import THINK
-from support.servers import KEY
+from support.servers import KEY, VSGL
 from vsgl import SamplingParams
 from vsgl.launcher.commands.chat import run_chat
 from vsgl.launcher.commands.remote import Remote
 
-VSGL = str(Path(sys.executable).with_name("vsgl"))
 MESSAGES = [{"role": "user", "content": "héllo"}]
 LINES = [
     {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "語\u2028", "seed": 0}},

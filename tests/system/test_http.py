@@ -1,5 +1,7 @@
 import json
+import socket
 
+import openai
 import pytest
 
 from support.checkpoints import ROWS
@@ -110,6 +112,16 @@ def test_a_body_saved_with_a_bom_is_read(server):
 def test_an_unknown_route_has_an_error_body(server):
     status, body = server.get("/v1/nothing")
     assert status == 404 and "/v1/nothing" in body["error"]["message"]
+    assert server.get("/v1/models/another")[0] == 404
+
+
+def test_a_body_that_is_too_large_is_refused_and_one_that_is_cut_off_harms_nothing(server):
+    status, body = server.call("POST", "/v1/completions", b" " * (16 * 2**20 + 1))
+    assert status == 400 and "limit of 16,777,216 bytes" in body["error"]["message"]
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")  # So the route is reading it.
+    assert server.complete(**GREEDY)[0] == 200
 
 
 def test_echo_with_no_output_scores_the_prompt(server):
@@ -144,6 +156,18 @@ def test_a_timeout_is_a_504(server):
     assert status == 504 and "0.2 s" in body["error"]["message"]
 
 
+def test_an_error_after_the_first_token_is_the_streams_last_event(api):
+    request = {
+        "model": "any",
+        "prompt": "hello",
+        "max_tokens": 99_000,
+        "extra_body": {"ignore_eos": True, "timeout": 2},
+    }
+    stream = api.completions.create(**request, stream=True)
+    with pytest.raises(openai.APIError, match="timeout of 2 s"):
+        list(stream)
+
+
 def test_health_names_the_processes_and_stats_count_the_work(server):
     status, health = server.get("/health")
     assert (status, health["status"], health["state"], health["device"]) == (200, "healthy", "ready", "cpu")
@@ -160,5 +184,6 @@ def test_health_names_the_processes_and_stats_count_the_work(server):
         "cached_tokens": 32,
         "pages_cached": 2,
     }
+    assert after.keys() == server.client.get_stats().to_dict().keys()
     assert {name: after[name] - before[name] for name in grown} == grown
     assert after["cache_hit_rate"] == after["cached_tokens"] / after["prompt_tokens"]

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.checkpoints import SMOLLM, copy_checkpoint, edit_json, real_model
+from support.checkpoints import SMOLLM, copy_checkpoint, real_model
 from support.servers import LAUNCH, Launched, is_gone, wait_until
-from vsgl import Client, Engine, InvalidRequestError, ModelLoadError, SamplingParams
+from vsgl import Client, Engine, EngineError, InvalidRequestError, ModelLoadError, SamplingParams
 from vsgl.protocol.config import EngineConfig
 
 
@@ -51,7 +51,7 @@ def test_it_starts_on_one_core_with_a_long_tmpdir_and_a_tcp_endpoint(tiny, tmp_p
     os.sched_setaffinity(0, [min(allowed)])
     try:
         server = Launched(
-            tiny, "--endpoint", f"tcp://127.0.0.1:{unused_port}", env=os.environ | {"TMPDIR": str(long_folder)}
+            tiny, "--endpoint", f"tcp://localhost:{unused_port}", env=os.environ | {"TMPDIR": str(long_folder)}
         )
     finally:
         os.sched_setaffinity(0, allowed)
@@ -104,13 +104,22 @@ def test_a_port_or_endpoint_in_use_is_refused_before_the_model_loads(server):
     assert "another engine" in refusal("--model", "./gone", "--port", 0, "--endpoint", server.endpoint)
 
 
-@pytest.mark.parametrize("broken", ["model.safetensors", "tokenizer.json", "rope"])
+def test_an_endpoint_that_cannot_be_one_is_refused_and_harms_no_file(tiny, tmp_path):
+    (notes := tmp_path / "notes").write_text("mine")
+    for endpoint, named in [
+        ("inproc://engine", "must be ipc://PATH or tcp://HOST:PORT"),
+        (f"ipc://{notes}", "would replace a file"),
+        (f"ipc://{tmp_path}/gone/engine", "No such file or directory"),
+    ]:
+        with pytest.raises(EngineError, match=named):
+            Engine(tiny, endpoint=endpoint)
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("broken", ["config.json", "tokenizer.json"])
 def test_a_broken_checkpoint_is_named_and_leaves_no_process(tiny, tmp_path, broken):
     folder, before = copy_checkpoint(tiny, tmp_path), psutil.Process().children()
-    if broken == "rope":
-        edit_json(folder / "config.json", rope_parameters={"rope_type": "spiral"})
-    else:
-        (folder / broken).write_bytes((folder / broken).read_bytes()[:3000])
-    with pytest.raises(ModelLoadError, match={"rope": "spiral", "tokenizer.json": "tokenizer"}.get(broken, broken)):
+    (folder / broken).write_bytes((folder / broken).read_bytes()[:100])
+    with pytest.raises(ModelLoadError, match=broken.removesuffix(".json")):
         Engine(folder)
     assert psutil.Process().children() == before

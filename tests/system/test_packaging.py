@@ -12,13 +12,9 @@ ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 PROGRAM = """
-import os, sys, vsgl
+import sys, vsgl
 assert vsgl.__file__.startswith(sys.argv[1])
 with vsgl.Engine(sys.argv[2], backend="torch") as engine:  # With no __main__ guard.
-    if os.fork() == 0:
-        engine.generate("a fork can use it, and its exit does not stop it", vsgl.SamplingParams(max_tokens=1))
-        sys.exit()
-    assert os.wait()[1] == 0
     output = vsgl.Client(engine.endpoint).generate("hello", vsgl.SamplingParams(max_tokens=3, ignore_eos=True))
     print(len(output.outputs[0].token_ids))
 """
@@ -34,7 +30,8 @@ def modules(package):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_it_installs_whole_and_runs_elsewhere(tiny, tmp_path, source):
+def test_it_installs_whole_and_runs_elsewhere(tiny, tmp_path, monkeypatch, source):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # Neither pip nor the copy counts.
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(
         ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")

@@ -73,3 +73,23 @@ def test_watching_shows_counts_and_the_shape_of_the_tree(server, client):
     assert [row[1:] for step in (first, second) for row in step["rows"]] == [["prefill", 33], ["decode", 1]]
     assert [(branch["depth"], branch["tokens"]) for branch in view()["tree"]] == [(0, 32), (1, 32), (1, 16)]
     assert view(first["time"])["steps"] == [second] and server.get("/watch?after=x")[0] == 400
+
+
+def test_the_page_is_one_document_that_may_load_nothing_else(server):
+    response = server.send("GET", "/").getresponse()
+    assert response.status == 200 and "default-src 'none'" in response.getheader("Content-Security-Policy")
+    assert b"drawTimeline" in response.read()
+
+
+def test_the_page_draws_the_load_of_each_expert(server, page):
+    def with_experts(route):
+        watched = route.fetch().json()
+        watched["stats"]["expert_load"] = [3, 0, 6]
+        route.fulfill(json=watched)
+
+    page.route("**/watch?*", with_experts)
+    page.goto(f"http://127.0.0.1:{server.port}/")
+    expect(page.get_by_title("expert 2: 6 tokens")).to_be_visible()
+    heights = page.locator("#experts i").evaluate_all("bars => bars.map((bar) => bar.style.height)")
+    assert heights == ["50%", "0%", "100%"]
+    page.unroute_all(behavior="wait")

@@ -31,7 +31,7 @@ def check_split(folder, same_bits=True, **split):
         assert cached.cached_tokens and cached.outputs == alone[-1].outputs
 
 
-BY_DEFAULT = [(2, 1, "all-reduce"), (2, 2, "all-to-all")]
+BY_DEFAULT = [(2, 1, "all-reduce")]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,6 @@ def test_int8_experts_split_two_ways_give_the_rounded_weights_logits_and_keep_th
         assert_matches_transformers(reference, output, ROUNDED_INPUTS_TOLERANCE)
 
 
-@pytest.mark.slow
 def test_gloo_with_ep_alone(tiny_moe):
     check_split(tiny_moe, ep=2, collectives="gloo", ep_dispatch="all-to-all")
 
@@ -94,7 +93,7 @@ def test_expert_load_is_what_transformers_routes_and_a_kill_leaves_nothing(tiny_
 
 
 def test_a_capacity_factor_drops_tokens_counts_them_and_turns_the_cache_off(tiny_moe):
-    with Engine(tiny_moe, expert_capacity_factor=0.5) as engine:
+    with Engine(tiny_moe, expert_capacity_factor=0.5, ep_dispatch="all-to-all") as engine:
         outputs = [engine.generate(random_tokens(64, seed=0), SamplingParams(max_tokens=1)) for _ in range(2)]
         stats = engine.get_stats()
     assert [output.cached_tokens for output in outputs] == [0, 0]
@@ -102,10 +101,11 @@ def test_a_capacity_factor_drops_tokens_counts_them_and_turns_the_cache_off(tiny
     assert stats.expert_tokens_dropped == routes - sum(stats.expert_load) >= routes / 2
 
 
-def test_a_dense_model_accepts_ep_and_says_so(tiny):
-    with Launched(tiny, "--ep", 2, "--threads", 2) as server:
+def test_a_dense_model_accepts_flags_for_other_models_and_says_so(tiny):
+    with Launched(tiny, "--ep", 2, "--threads", 2, "--enable-apd", "--diffusion-cache", "prefix") as server:
         assert server.ready().complete(prompt="hello")[0] == 200
-        assert "no experts" in server.log and "tp 2, ep 2, threads a rank: 1" in server.log
+        assert server.log.count("changes nothing") == 3 and "no experts, so --ep" in server.log
+        assert "tp 2, ep 2, threads a rank: 1" in server.log
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,24 @@
-from dataclasses import dataclass, field
+import pytest
 
-from vsgl.protocol.messages import Abort, Sampling, Submit
+from vsgl.protocol.calls import Generate
+from vsgl.protocol.messages import Abort, Sampling
+from vsgl.tokenizer_proc.request import Choice, OpenRequest
 from vsgl.tokenizer_proc.roster import TRIAL_CHUNK, Roster
+from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 
-@dataclass(eq=False)
-class Choice:
-    submit: Submit
-    tokens: list = field(default_factory=list)
-    prompt_logprobs: list = field(default_factory=list)
-    running: bool = False
-    crashes: int = 0
-    passes: int = 0
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(tiny)
 
 
 class Core:
     """Stands for the scheduler. A choice is known by its prompt's one token."""
 
-    def __init__(self, count):
+    def __init__(self, count, tokenizer):
+        request = OpenRequest(None, Generate("", ""), None)
         self.has, self.roster = {}, Roster(self.receive)
-        self.choices = [Choice(Submit(0, [name], Sampling(9, 9))) for name in range(count)]
+        self.choices = [Choice(request, [name], Sampling(9, 9), tokenizer) for name in range(count)]
         for choice in self.choices:
             self.roster.add(choice)
         self.roster.connect()
@@ -41,26 +40,26 @@ class Core:
             self.roster.remove(choice)
         self.has = {}
         self.roster.connect()
-        return [choice.submit.prompt[0] for choice in failed]
+        return [choice.prompt[0] for choice in failed]
 
 
-def test_choices_are_submitted_again_with_their_output_under_new_ids():
-    core = Core(2)
+def test_choices_are_submitted_again_with_their_output_under_new_ids(tokenizer):
+    core = Core(2, tokenizer)
     old_ids = set(core.has)
     core.choices[1].tokens += [7, 8]
     core.crash(0, 1)
     assert [submit.output for submit in core.has.values()] == [[], [7, 8]] and not old_ids & set(core.has)
 
 
-def test_a_choice_that_gets_further_between_crashes_is_never_suspected():
-    core = Core(2)
+def test_a_choice_that_gets_further_between_crashes_is_never_suspected(tokenizer):
+    core = Core(2, tokenizer)
     for _ in range(10):
         assert core.crash(0) == [] and core.names() == [0, 1]
         core.roster.progressed(core.choices[0])
 
 
-def test_suspects_are_tried_alone_and_only_the_guilty_one_fails():
-    core = Core(4)  # The second is guilty, and the last is only queued.
+def test_suspects_are_tried_alone_and_only_the_guilty_one_fails(tokenizer):
+    core = Core(4, tokenizer)  # The second is guilty, and the last is only queued.
     assert core.crash(0, 1, 2) == core.crash(0, 1, 2) == []
     assert core.names() == [0] and [submit.chunk for submit in core.has.values()] == [TRIAL_CHUNK]
     core.roster.progressed(core.choices[0])

@@ -28,13 +28,19 @@ def test_a_template_that_ignores_tools_still_shows_them_with_calls_and_results()
     assert result == "<|im_start|>user\n<tool_response>\nseven\n</tool_response>"
 
 
+def test_earlier_calls_are_shown_when_no_tool_is_offered():
+    text = Template(make_tokenizer()).render(Chat(history({"a": 1})))
+    assert "system" not in text and '{"name": "f", "arguments": {"a": 1}}' in text
+
+
 def test_a_template_that_needs_arguments_as_objects_gets_them():
     wrapper = make_tokenizer()
     wrapper.chat_template = (
         "{{ tools[0].function.name }}:{% for m in messages %}{% for c in m.tool_calls %}"
         "{% for key, value in c.function.arguments | items %}{{ key }}={{ value }}{% endfor %}{% endfor %}{% endfor %}"
     )
-    assert Template(wrapper).render(Chat(history('{"a": 1}'), tools=TOOLS)) == "f:a=1"
+    for arguments in ('{"a": 1}', {"a": 1}):
+        assert Template(wrapper).render(Chat(history(arguments), tools=TOOLS)) == "f:a=1"
     with pytest.raises(InvalidRequestError, match="arguments of a call of 'f'"):
         Template(wrapper).render(Chat(history("{"), tools=TOOLS))
 
@@ -45,8 +51,14 @@ def test_a_forced_call_takes_the_tokens_that_the_real_template_writes():
     prompt, turn = qwen.render(chat), history('{"a": 12}')[1] | {"reasoning": "Hm."}
     whole = qwen.render(Chat([QUESTION, turn], {"add_generation_prompt": False}, TOOLS))
     tokens = qwen.encode(whole.removeprefix(prompt).rstrip())
-    grammar = Grammar(write_grammar(SamplingParams(), chat, prompt, qwen.tags), (151643, 151645))
-    constraint = Constraint(QWEN_TOKENIZER, grammar)
+    grammar = Grammar(write_grammar(SamplingParams(), chat, prompt, qwen.tags), (151643, 151645), str(qwen.path))
+    constraint = Constraint(grammar)
     for place, token in enumerate(tokens):
         allowed = constraint.allowed(tokens[:place])
         assert allowed[token] and allowed[qwen.eos_id] == (token == qwen.eos_id)
+
+
+def test_a_tokenizer_that_cannot_be_constrained_is_a_refusal(tmp_path):
+    (path := tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(InvalidRequestError, match="cannot constrain this model's tokenizer"):
+        Constraint(Grammar('start: "a"', (), str(path)))

@@ -5,16 +5,14 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from support.checkpoints import QWEN_TOKENIZER, ROWS, copy_checkpoint, edit_json
-from vsgl import InvalidRequestError, SamplingParams
+from support.stand_ins import MODEL
+from vsgl import InvalidRequestError, ModelLoadError, SamplingParams
 from vsgl.protocol.calls import Chat, Generate
 from vsgl.protocol.config import EngineConfig
-from vsgl.protocol.messages import ModelInfo
 from vsgl.tokenizer_proc.detokenize import LONGEST_WINDOW, Detokenizer
 from vsgl.tokenizer_proc.intake import Intake
 from vsgl.tokenizer_proc.stops import StopStrings
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
-
-MODEL = ModelInfo("cpu", "cpu", 1, ROWS, context_length=100, pages=100)
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +105,23 @@ def test_what_is_unset_comes_from_the_generation_config(tiny, tmp_path):
     assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.max_tokens) == (0.6, 0, 0.95, 9)
     edit_json(tmp_path / "generation_config.json", do_sample=False)
     assert Intake(tmp_path, EngineConfig()).prepare(Generate("", "hello"), MODEL).sampling.temperature == 0
+
+
+def test_a_byte_token_of_sentencepiece_gives_its_byte(sentencepiece):
+    assert [sentencepiece.logprob(token, 0).bytes for token in sentencepiece.encode("aé")] == [None, [0xC3], [0xA9]]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "named"),
+    [
+        ("generation_config.json", "{", r"generation_config\.json: Expecting"),
+        ("generation_config.json", '{"top_p": 7}', r"generation_config\.json: top_p"),
+        ("tokenizer.json", "{", "cannot load the tokenizer"),
+        ("tokenizer.json", None, r"has no tokenizer\.json"),
+    ],
+)
+def test_a_broken_file_is_named(tiny, tmp_path, file, text, named):
+    path = copy_checkpoint(tiny, tmp_path) / file
+    path.write_text(text) if text else path.unlink()
+    with pytest.raises(ModelLoadError, match=named):
+        Intake(tmp_path, EngineConfig())

@@ -1,7 +1,9 @@
 """The collectives between threads, which share nothing but what processes would."""
 
 import os
+import socket
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.servers import wait_until
 from vsgl import EngineError
 from vsgl.worker_proc.shared_memory import ROUND_BYTES, SharedMemoryGroup
 
@@ -39,13 +42,29 @@ def test_all_to_all_takes_uneven_empty_and_large_parts(dtype, monkeypatch):
         assert torch.equal(result, torch.cat([sent[rank] for sent in parts]))
 
 
-def test_a_dead_peer_is_noticed():
-    def work(group):
-        if group.rank == 1:
-            for link in group.peers.values():
-                link.close()
-            return
-        with pytest.raises(EngineError, match="has gone"):
-            group.all_reduce(torch.ones(4))
+def test_ranks_wait_for_one_that_is_late():
+    def work(rank):
+        time.sleep(0.2 * (rank == 0))
+        group = SharedMemoryGroup(rank, 2, Path(folder))
+        time.sleep(0.2 * (rank == 1))
+        return group.all_reduce(torch.ones(1)).item()
 
-    on_every_rank(3, work)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, range(2))) == [2, 2]
+
+
+@pytest.mark.parametrize("how", [socket.SHUT_RDWR, socket.SHUT_WR], ids=["before it is told", "while it is awaited"])
+def test_a_dead_peer_is_noticed(how):
+    first, second = on_every_rank(2, lambda group: group)
+    second.peers[0].shutdown(how)
+    with pytest.raises(EngineError, match="has gone"):
+        first.all_reduce(torch.ones(4))
+
+
+def test_a_peer_that_dies_while_the_ranks_meet_is_noticed():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor() as pool:
+        meeting = pool.submit(SharedMemoryGroup, 0, 2, Path(folder))
+        with socket.socket(socket.AF_UNIX) as peer:
+            wait_until(lambda: peer.connect_ex(f"{folder}/peer-0") == 0)
+            peer.shutdown(socket.SHUT_WR)
+            assert "has gone" in str(meeting.exception(30))

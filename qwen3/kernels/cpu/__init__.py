@@ -25,7 +25,7 @@ class CpuKernels:
     device = torch.device("cpu")
     routes_on_device = False
     norm = staticmethod(pointwise.norm)
-    rope = staticmethod(pointwise.rope)
+    norm_and_rope = staticmethod(pointwise.norm_and_rope)
     swiglu = staticmethod(pointwise.swiglu)
 
     def __init__(

@@ -49,7 +49,7 @@ def norm(x: Values, weight: Values, eps: float) -> Values:
     return like(x, y)
 
 
-def rope(qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
+def norm_and_rope(qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
     x = floats(qkv, (heads.query + 2 * heads.kv) * heads.dim)
     weights = NO_NORMS if norms is None else floats(norms, 2, heads.dim)
     _rope(x, heads.query, heads.kv, floats(rotation, len(x), heads.dim), weights, eps)

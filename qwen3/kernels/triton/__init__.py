@@ -18,7 +18,7 @@ from vsgl.qwen3.kernels.triton.experts import GroupedMatrices
 class TritonKernels:
     routes_on_device = True
     norm = staticmethod(pointwise.norm)
-    rope = staticmethod(pointwise.rope)
+    norm_and_rope = staticmethod(pointwise.norm_and_rope)
     swiglu = staticmethod(pointwise.swiglu)
 
     def __init__(self, plain: TorchKernels) -> None:

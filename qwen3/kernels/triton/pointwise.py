@@ -16,7 +16,7 @@ def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def rope(qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+def norm_and_rope(qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
     qkv, half = qkv.contiguous(), heads.dim // 2
     padded = triton.next_power_of_2(heads.query + heads.kv), triton.next_power_of_2(half)
     weights = rotation if norms is None else norms

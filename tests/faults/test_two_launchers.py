@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ import zmq
 
 from support.checkpoints import MOE, write_checkpoint
 from support.oracle import assert_matches_transformers, random_tokens
-from support.servers import ENDLESS, Launched, assert_settles, wait_until
+from support.servers import ENDLESS, Launched, assert_settles, free_ports, wait_until
 from vsgl import Client, Engine, EngineUnavailableError, InvalidRequestError, SamplingParams
 from vsgl.protocol import network
 from vsgl.protocol.outputs import join
@@ -22,18 +21,6 @@ from vsgl.protocol.outputs import join
 KEY = "a key of some length"
 SCORED = SamplingParams(max_tokens=12, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=2)
 LONG = SamplingParams(max_tokens=60, ignore_eos=True, seed=0)
-
-
-def free_ports(count):
-    """In a row, and below those that the system hands out."""
-    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000, count):
-        try:
-            with ExitStack() as held:
-                for port in range(first, first + count):
-                    held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-        except OSError:
-            continue
 
 
 def node(model, address, rank, *flags, key=KEY, **options):
@@ -121,6 +108,11 @@ def test_a_cluster_that_cannot_work_is_refused_before_any_socket_opens(tiny, set
         Engine(tiny, **settings)
 
 
+def test_a_name_that_means_loopback_here_is_refused(tiny):
+    with pytest.raises(InvalidRequestError, match=r"is 127\.0\.0\.1 here, which no other host can reach"):
+        Engine(tiny, tp=2, nnodes=2, dist_init_addr=f"127.1:{free_ports(3)}", shared_key=KEY)
+
+
 @contextmanager
 def two_hosts():
     """Network namespaces at 10.9.0.1 and 10.9.0.2, joined by a link that each calls "wire"."""
@@ -163,6 +155,6 @@ def test_a_stream_outlives_a_link_that_is_cut_and_restored(tiny_moe, tmp_path):
         stream = client.stream("hello", LONG)
         deltas = [next(stream)]
         ip("-n", names[1], "link", "set", "wire", "down")
-        wait_until(lambda: "node 1 is out of reach" in first.log and "lost touch" in second.log)
+        wait_until(lambda: "node 1 is out of reach" in first.log and "no answer" in second.log)
         ip("-n", names[1], "link", "set", "wire", "up")
         assert join([*deltas, *stream]).outputs == client.generate("hello", LONG).outputs

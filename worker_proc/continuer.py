@@ -1,37 +1,42 @@
 """An autoregressive request on a worker: scoring its prompt, and choosing each next token."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vsgl.protocol.messages import Progress, Row, Submit
-from vsgl.qwen3.batch import Indices
+from vsgl.qwen3.batch import Indices, indices
 from vsgl.worker_proc.constraint import Constraint
-from vsgl.worker_proc.sampler import HUGE, Floats, draw, score
+from vsgl.worker_proc.sampler import HUGE, SHUNNED, Floats, draw, score
 
-# (ids, what divides their logits if positive and else multiplies them, what is then added)
-Change = tuple[Indices, float, float | NDArray[np.float64]]
+
+class Change(NamedTuple):
+    """To some of a row's logits."""
+
+    stage: int  # The order to make them in. The device's sampler makes a stage's for all rows at once.
+    ids: Indices
+    penalty: float = 1.0  # Divides a positive logit, and multiplies a negative one.
+    added: float | NDArray[np.float64] = 0.0
 
 
 class Continuer:
     """All its state follows from its `Submit`."""
 
-    def __init__(self, submit: Submit, checkpoint: Path = Path()) -> None:
-        self.submit, self.sampling, self.checkpoint = submit, submit.sampling, checkpoint
-        self.output = list(submit.output)
+    def __init__(self, submit: Submit) -> None:
+        self.submit, self.sampling, self.output = submit, submit.sampling, list(submit.output)
         sampling = submit.sampling
-        self.needs_only_tokens = (sampling.logprobs, sampling.prompt_logprobs, sampling.grammar) == (None,) * 3
+        self.needs_only_tokens = sampling.logprobs is None and sampling.prompt_logprobs is None and not sampling.grammar
         self.counts = Counter(submit.output)
-        self.seen = {*submit.prompt, *submit.output} if self.sampling.repetition_penalty != 1 else set()
+        self.seen = {*submit.prompt, *submit.output} if sampling.repetition_penalty != 1 else set()
 
     @cached_property
     def constraint(self) -> Constraint | None:
         """Made when first needed, so only on the rank that samples."""
-        return Constraint(self.checkpoint, self.sampling.grammar) if self.sampling.grammar else None
+        return Constraint(self.sampling.grammar) if self.sampling.grammar else None
 
     def positions(self, row: Row) -> list[int]:
         end, scored = row.start + len(row.tokens), range(0)
@@ -52,7 +57,7 @@ class Continuer:
 
     def choose(self, logits: Floats) -> int:
         """Works in place."""
-        for ids, penalty, added in filter(None, self.changes()):
+        for _, ids, penalty, added in self.changes():
             old = logits[ids].astype(np.float64)
             logits[ids] = np.where(old > 0, old / penalty, old * penalty).clip(-HUGE, HUGE) + added
         logits = logits[: self.sampling.vocab_size]
@@ -66,21 +71,16 @@ class Continuer:
         self.seen.add(token)
         return token
 
-    def changes(self) -> list[Change | None]:
-        """What to do to the logits, in order: the bias, the two kinds of penalty, and no stopping yet."""
+    def changes(self) -> Iterator[Change]:
         sampling = self.sampling
-        changes: list[Change | None] = [None] * 4
         if bias := sampling.logit_bias:
-            changes[0] = _ids(bias), 1.0, np.fromiter(bias.values(), np.float64)
+            yield Change(0, indices(bias), added=np.fromiter(bias.values(), np.float64))
         if sampling.repetition_penalty != 1:
-            changes[1] = _ids(self.seen), min(max(sampling.repetition_penalty, 1 / HUGE), HUGE), 0.0
+            yield Change(1, indices(self.seen), penalty=min(max(sampling.repetition_penalty, 1 / HUGE), HUGE))
         if sampling.frequency_penalty or sampling.presence_penalty:
             counts = np.fromiter(self.counts.values(), np.float64)
-            changes[2] = _ids(self.counts), 1.0, -counts * sampling.frequency_penalty - sampling.presence_penalty
+            yield Change(
+                2, indices(self.counts), added=-counts * sampling.frequency_penalty - sampling.presence_penalty
+            )
         if len(self.output) < sampling.min_tokens:
-            changes[3] = _ids(sampling.stop_ids), 1.0, -3 * HUGE
-        return changes
-
-
-def _ids(tokens: Iterable[int]) -> Indices:
-    return np.fromiter(tokens, np.int64)
+            yield Change(3, indices(sampling.stop_ids), added=SHUNNED)

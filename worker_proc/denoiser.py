@@ -5,36 +5,36 @@ from collections.abc import Iterator
 import numpy as np
 
 from vsgl.protocol.messages import Denoising, Progress, Row, Submit
-from vsgl.worker_proc.sampler import HUGE, Floats, draw, is_greedy, log_total
+from vsgl.worker_proc.sampler import SHUNNED, Floats, draw, is_greedy, log_total
 
 
 class Denoiser:
-    def __init__(self, submit: Submit, plan: Denoising) -> None:
-        self.sampling, self.plan, self.prompt_length = submit.sampling, plan, len(submit.prompt)
-        self.block, self.passes = range(0), 0  # The last pass's block, and how many it has had.
+    def __init__(self, submit: Submit, denoising: Denoising) -> None:
+        self.sampling, self.denoising, self.prompt_length = submit.sampling, denoising, len(submit.prompt)
+        self.block, self.block_passes = range(0), 0  # The last pass's block, and how many it has had.
 
     def positions(self, row: Row) -> list[int]:
         """The masks in the block of the first one. In the prompt, a mask token is only a token."""
         if not row.sample:
             return []
-        first = row.start + row.tokens.index(self.plan.mask_id, max(0, self.prompt_length - row.start))
-        block = range(first, self.plan.block_at(first).stop)
-        return [position for position in block if row.tokens[position - row.start] == self.plan.mask_id]
+        first = row.start + row.tokens.index(self.denoising.mask_id, max(0, self.prompt_length - row.start))
+        block = range(first, self.denoising.block_at(first).stop)
+        return [position for position in block if row.tokens[position - row.start] == self.denoising.mask_id]
 
     def progress(self, row: Row, logits_at: Iterator[tuple[int, Floats]]) -> Progress:
         if not row.sample:
             return Progress(row.id)
-        block = self.plan.block_at(self.positions(row)[0])
-        self.block, self.passes = block, self.passes if block == self.block else 0
+        block = self.denoising.block_at(self.positions(row)[0])
+        self.block, self.block_passes = block, self.block_passes if block == self.block else 0
         candidates = [(position, *self._candidate(position, logits)) for position, logits in logits_at]
         candidates.sort(key=lambda candidate: -candidate[2])
-        share, extra = divmod(len(block), self.plan.steps_per_block)
-        quota = share + (self.passes < extra)
-        sure = sum(confidence >= self.plan.threshold for *_, confidence in candidates)
+        share, extra = divmod(len(block), self.denoising.steps_per_block)
+        quota = share + (self.block_passes < extra)
+        sure = sum(confidence >= self.denoising.threshold for *_, confidence in candidates)
         tokens = row.tokens[block.start - row.start : block.stop - row.start]
         for position, token, _ in candidates[: max(quota, sure)]:
             tokens[position - block.start] = token
-        self.passes += 1
+        self.block_passes += 1
         return Progress(row.id, tokens)
 
     def _candidate(self, position: int, logits: Floats) -> tuple[int, float]:
@@ -43,9 +43,9 @@ class Denoiser:
         logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         total = log_total(logits)
         if position < self.prompt_length + sampling.min_tokens:
-            logits[sampling.stop_ids] = -2 * HUGE
-        logits[self.plan.mask_id] = -np.inf
-        token, chance = draw(logits[: sampling.vocab_size], sampling, position, self.passes)
+            logits[sampling.stop_ids] = SHUNNED
+        logits[self.denoising.mask_id] = -np.inf
+        token, chance = draw(logits[: sampling.vocab_size], sampling, position, self.block_passes)
         # LLaDA goes by the model's own probability, and SDAR by that of the draw, unless that is always 1.
-        plain = self.plan.full_attention or is_greedy(sampling) or sampling.top_k == 1
+        plain = self.denoising.full_attention or is_greedy(sampling) or sampling.top_k == 1
         return token, float(np.exp(float(logits[token]) - total)) if plain else chance

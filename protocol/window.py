@@ -7,9 +7,9 @@ from queue import SimpleQueue
 
 from tqdm import tqdm
 
-from vsgl.protocol.calls import Failure, Generate, Reply, is_final
+from vsgl.protocol.calls import Generate, Reply, is_final
 from vsgl.protocol.connection import Connection
-from vsgl.protocol.errors import EngineError, QueueFullError
+from vsgl.protocol.errors import EngineError, Failure, QueueFullError
 from vsgl.protocol.outputs import RequestOutput, join
 
 RETRY_SECONDS = 0.05

@@ -1,0 +1,64 @@
+"""A launcher whose children only sleep. They take real signals, and the test sends their messages for them."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+from support.servers import wait_until
+from vsgl import EngineState
+from vsgl.launcher import children
+from vsgl.launcher.supervisor import Supervisor
+from vsgl.protocol.child import Orders
+from vsgl.protocol.config import EngineConfig
+from vsgl.protocol.messages import ModelInfo
+from vsgl.protocol.supervision import Loaded, Report, Totals
+from vsgl.protocol.transport import Outbox
+
+MODEL = ModelInfo("cpu", "cpu", threads=1, vocab_rows=333, context_length=100, pages=9)
+
+
+def use_sleepers(monkeypatch):
+    def sleeper(_, **options):
+        return subprocess.Popen(["sleep", "600"], **options)
+
+    monkeypatch.setattr(children, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": sleeper}))
+
+
+def make_orders(folder, checkpoint="", **settings):
+    Path(folder).mkdir(exist_ok=True)
+    return Orders(EngineConfig(**settings), str(checkpoint), "", str(folder))
+
+
+def say(orders, message):
+    outbox = Outbox(orders.address("launcher"))
+    outbox.send(message)
+    outbox.socket.close()
+
+
+class Supervised(Supervisor):
+    def pid(self, role, restarts=0):
+        """Waits for that process of the core that follows so many restarts."""
+
+        def found():
+            status = self.status
+            pids = {process.role: process.pid for process in status.processes}
+            return status.restarts == restarts and "worker" in pids and pids[role]
+
+        return wait_until(found)
+
+    def kill(self, role, restarts=0):
+        os.kill(self.pid(role, restarts), signal.SIGKILL)
+        wait_until(lambda: self.status.restarts > restarts or self.error)
+
+    def tell(self, state=EngineState.READY, open_requests=0, progress=0):
+        pid = self.tokenizer.info.pid
+        say(self.orders, report := Report(state, open_requests, progress, Totals(steps=progress), pid=pid))
+        wait_until(lambda: self.report == report)
+
+    def load(self, restarts=0):
+        say(self.orders, Loaded(MODEL, pid=self.pid("scheduler", restarts)))
+        wait_until(lambda: self.status.scheduler)
+        self.tell()
+        assert self.wait_until_ready() == MODEL

@@ -1,0 +1,62 @@
+"""What stops a worker from starting, and what it then says."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.distributed import FileStore
+
+from support.servers import free_ports
+from support.stand_ins import make_orders
+from vsgl import EngineError, ModelLoadError
+from vsgl.protocol.config import EngineConfig
+from vsgl.worker_proc import main
+from vsgl.worker_proc.collectives import join_group
+from vsgl.worker_proc.devices import choose_device
+from vsgl.worker_proc.startup import load
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"context_length": 2000}, "2,000.*1,024"),
+        ({"kv_cache_tokens": 10**13}, "--kv-cache-tokens"),
+        ({"device": "mps", "backend": "cpu"}, "--backend torch"),
+        pytest.param(
+            {"device": "mps"}, "--device cpu", marks=pytest.mark.skipif(torch.mps.is_available(), reason="mps")
+        ),
+        ({"device": "cuda", "tp": 99}, f"99 ranks, but torch sees {torch.cuda.device_count()} GPUs"),
+        ({"device": "cpu", "backend": "triton", "dtype": "bfloat16"}, "use float32 or float16"),
+    ],
+)
+def test_settings_that_cannot_work_say_what_would(tiny, settings, named):
+    with pytest.raises(ModelLoadError, match=named):
+        load(config := EngineConfig(**settings), tiny, choose_device(config, 0))
+
+
+def test_without_triton_the_error_names_the_extra(tiny, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("vsgl.qwen3.kernels.triton")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(ModelLoadError, match="needs triton; install vsgl with its gpu extra"):
+        load(EngineConfig(backend="triton"), tiny)
+
+
+def test_ranks_on_different_kinds_of_device_refuse_to_meet(tmp_path, monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    orders = make_orders(tmp_path, tp=2, collectives="gloo")
+    orders.core_folder.mkdir()
+    first = FileStore(str(orders.core_folder / "rendezvous"), 2)
+    first.set("device", "cuda")
+    with pytest.raises(ModelLoadError, match="cpu here, but cuda on node 0"):
+        join_group(replace(orders, rank=1), torch.device("cpu"))
+
+
+def test_a_closed_port_on_node_0_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(main, "MEET_SECONDS", 0.01)
+    port = free_ports(3)
+    with pytest.raises(EngineError, match=f":{port + 2}; is that port open"):
+        main.connect(make_orders(tmp_path, tp=2, nnodes=2, node_rank=1, dist_init_addr=f"127.0.0.1:{port}"))
