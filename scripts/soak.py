@@ -13,18 +13,16 @@ import json
 import os
 import random
 import signal
-import socket
-import subprocess
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 from statistics import median
 from typing import Any
 
 import psutil
+from bench.servers import LAUNCH, running
 
 from vsgl import Client, EngineError, SamplingParams
 
@@ -158,30 +156,14 @@ def run(port: int, pid: int, seconds: float, kills: int) -> bool:
     return flat and not (outcomes["lost"] or outcomes["changed"] or figures["pages_leaked"])
 
 
-def is_ready(port: int) -> bool:
-    with suppress(EngineError), Client(port=port) as client:
-        return client.get_health().status != "unhealthy"
-    return False
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--kills", type=int, default=30)
     args, flags = parser.parse_known_args()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = Path(sys.executable).with_name("vsgl-launch")
-    with subprocess.Popen([launch, "--model", args.model, "--port", str(port), *flags]) as server:
-        try:
-            while not is_ready(port):
-                if server.poll() is not None:
-                    sys.exit("the server did not start")
-                time.sleep(0.2)
-            sys.exit(0 if run(port, server.pid, args.seconds, args.kills) else 1)
-        finally:
-            server.terminate()
+    with running([LAUNCH, "--model", args.model, *flags]) as (port, pid):
+        sys.exit(0 if run(port, pid, args.seconds, args.kills) else 1)
 
 
 if __name__ == "__main__":

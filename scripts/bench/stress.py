@@ -16,7 +16,7 @@ from statistics import median
 
 import load
 import psutil
-from versus import running
+from servers import LAUNCH, running
 
 from vsgl import Client, SamplingParams
 
@@ -72,6 +72,6 @@ if __name__ == "__main__":
     cases = {case.__name__: case for case in (neighbour, stall, growth)}
     if len(sys.argv) < 3 or sys.argv[1] not in cases:
         sys.exit(__doc__)
-    with running(["vsgl-launch", "--model", *sys.argv[2:]]) as server:
+    with running([LAUNCH, "--model", *sys.argv[2:]]) as server:
         load.warm_up(server[0])
         cases[sys.argv[1]](*server)
