@@ -99,7 +99,7 @@ class Runner:
     def _progress(self, row: Row, logits_at: Iterator[tuple[int, Floats]]) -> Progress:
         try:
             return self.requests[row.id].progress(row, map(_finite, logits_at))
-        except EngineError as error:
+        except EngineError as error:  # This request's own. Fetching logits can also raise, but never one of these.
             deque(logits_at, maxlen=0)  # Take the rest of this row's logits, so that the next row gets its own.
             return Progress(row.id, error=Failure.of(error))
 

@@ -19,7 +19,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vsgl.protocol.errors import EngineError
 from vsgl.qwen3.batch import Indices
 
 ROUND_BYTES = 2**20  # What a rank can publish at a time. A larger tensor takes several rounds.
@@ -38,7 +37,7 @@ class SharedMemoryGroup:
             socket.send_fds(link, [rank.to_bytes(2)], [own])
             name, descriptors, _, _ = socket.recv_fds(link, 2, 1)
             if not descriptors:
-                raise EngineError(f"a peer of worker {rank} has gone")
+                raise ConnectionError(f"a peer of worker {rank} has gone")
             self.peers[int.from_bytes(name)], files[int.from_bytes(name)] = link, descriptors[0]
         maps = [np.frombuffer(mmap.mmap(files[peer], 2 * ROUND_BYTES), np.float32) for peer in range(size)]
         for descriptor in files.values():
@@ -83,7 +82,7 @@ class SharedMemoryGroup:
         except ConnectionError:
             alive = False
         if not alive:
-            raise EngineError(f"a peer of worker {self.rank} has gone")
+            raise ConnectionError(f"a peer of worker {self.rank} has gone")
         self.buffers, self._other_buffers = self._other_buffers, self.buffers
         return self._other_buffers
 

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from support.ranks import on_every_rank
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import Row, Sampling, Step, Submit
 from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.sharding import VocabParallel
 from vsgl.worker_proc.startup import load, make_runner
 
 PROMPTS = [[5, 6], [7, 8, 9], [10]]
@@ -49,3 +51,11 @@ def test_only_a_lone_rank_that_is_out_of_memory_asks_for_a_smaller_step(runner, 
     else:
         with pytest.raises(type(error)):
             replace(runner, alone=alone).run(STEP)
+
+
+def test_a_peer_that_dies_while_the_logits_are_gathered_fails_the_step_and_no_request(runner):
+    group, peer = on_every_rank(2, lambda group: group)
+    peer.peers[0].close()
+    head = VocabParallel(runner.model.head, [range(333), range(333, 333)], group)
+    with pytest.raises(ConnectionError, match="has gone"):
+        replace(runner, model=replace(runner.model, head=head), alone=False).run(STEP)

@@ -1,5 +1,3 @@
-"""The collectives between threads, which share nothing but what processes would."""
-
 import os
 import socket
 import tempfile
@@ -11,14 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from support.ranks import on_every_rank
 from support.servers import wait_until
-from vsgl import EngineError
 from vsgl.worker_proc.shared_memory import ROUND_BYTES, SharedMemoryGroup
-
-
-def on_every_rank(size, work):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor(size) as pool:
-        return list(pool.map(lambda rank: work(SharedMemoryGroup(rank, size, Path(folder))), range(size)))
 
 
 @pytest.mark.parametrize("size", [2, 5])
@@ -57,7 +50,7 @@ def test_ranks_wait_for_one_that_is_late():
 def test_a_dead_peer_is_noticed(how):
     first, second = on_every_rank(2, lambda group: group)
     second.peers[0].shutdown(how)
-    with pytest.raises(EngineError, match="has gone"):
+    with pytest.raises(ConnectionError, match="has gone"):
         first.all_reduce(torch.ones(4))
 
 
