@@ -1,4 +1,4 @@
-"""Call a tool through the openai package, and give the model its result."""
+"""Call a tool through OpenAI's client (pip install openai), and give the model its result."""
 
 import argparse
 import json

@@ -15,9 +15,10 @@ from importlib import import_module
 import zmq
 from pydantic import TypeAdapter
 
-from vsgl.protocol.child import Orders, Parent
+from vsgl.protocol.child import Parent
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.log import log, start_logging
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.supervision import Failed
 
 

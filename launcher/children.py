@@ -12,8 +12,8 @@ from functools import cached_property
 
 import psutil
 
-from vsgl.protocol.child import Orders
 from vsgl.protocol.config import SHARED_KEY_VARIABLE
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.status import ProcessInfo, Role
 from vsgl.protocol.supervision import Alive, Failed
 
@@ -94,7 +94,8 @@ def end(children: Sequence[Child]) -> None:
     for child in children:
         child.process.terminate()
         child.process.send_signal(signal.SIGCONT)  # A stopped process heeds only SIGKILL until then.
+    deadline = time.monotonic() + SAVING_SECONDS
     for child in children:
-        child.wait(SAVING_SECONDS)
+        child.wait(deadline - time.monotonic())
         child.process.kill()
         child.process.communicate()

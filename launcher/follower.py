@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,12 @@ from vsgl.launcher.fetch import fetch
 from vsgl.launcher.identity import identify
 from vsgl.launcher.nodes import LOST_SECONDS
 from vsgl.launcher.split import check_flags, check_heads
-from vsgl.launcher.watchdog import Watchdog
+from vsgl.launcher.watchdog import POLL_SECONDS, Watchdog
 from vsgl.protocol.addresses import user_folder
-from vsgl.protocol.child import Orders
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.log import log, start_logging
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.supervision import NodeOrder, NodeReport
 from vsgl.protocol.transport import Spoke
 
@@ -44,25 +45,27 @@ class Follower:
         self.workers: list[Child] = []
 
     def run(self) -> None:
-        silent, node = 0.0, self.report.node
+        silent, lost, node = 0.0, False, self.report.node
         log.info("waiting for node 0 at %s", self.orders.config.dist_init_addr)
         while True:
             self.leader.send(self.report)
-            self.watchdog.listen(self.workers)
+            time.sleep(POLL_SECONDS)
+            self.watchdog.listen(self.workers, 0)
             for order in self.leader.drain():
                 if order.refusal:
                     raise EngineError(f"node 0 says: {order.refusal}")
                 if order.stop:
                     return
-                silent = 0.0
+                silent, lost = 0.0, False
                 if order.core_id != self.report.core_id:
                     self._start(order)
             if fault := self.watchdog.find_fault(self.workers):
                 self._end(f"on node {node}, {fault.cause}", fatal=bool(fault.error))
-            if silent <= LOST_SECONDS < silent + self.watchdog.elapsed:
+            silent += self.watchdog.elapsed
+            if silent > LOST_SECONDS and not lost:
+                lost = True
                 self._end(f"node {node} has no answer from node 0")
                 log.warning("check node 0's address, --node-rank and the shared key; still trying")
-            silent += self.watchdog.elapsed
 
     def _start(self, order: NodeOrder) -> None:
         end(self.workers)
@@ -75,5 +78,7 @@ class Follower:
 
     def _end(self, fault: str, fatal: bool = False) -> None:
         log.warning("%s", fault)
+        self.report = replace(self.report, fault=fault, fatal=fatal)
+        self.leader.send(self.report)  # First, since large workers take time to end.
         end(self.workers)
-        self.workers, self.report = [], replace(self.report, fault=fault, fatal=fatal)
+        self.workers = []

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from vsgl.launcher.identity import difference, identify
 from vsgl.launcher.watchdog import Fault
-from vsgl.protocol.child import Orders
 from vsgl.protocol.log import log
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.supervision import NodeOrder, NodeReport
 from vsgl.protocol.transport import Hub
 

@@ -14,13 +14,13 @@ from vsgl.launcher.fetch import fetch
 from vsgl.launcher.split import check_flags, check_heads
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.addresses import port_endpoint, user_folder
-from vsgl.protocol.child import Orders
 from vsgl.protocol.client import Client
 from vsgl.protocol.config import PAGE_SIZE, EngineConfig
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.health import assess
 from vsgl.protocol.log import log, start_logging
 from vsgl.protocol.messages import ModelInfo
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.status import EngineState, HealthStatus
 from vsgl.protocol.supervision import Status
 

@@ -16,10 +16,10 @@ from vsgl.launcher.children import Child, end
 from vsgl.launcher.memory import poll_memory
 from vsgl.launcher.nodes import Nodes
 from vsgl.launcher.watchdog import POLL_SECONDS, Fault, Watchdog
-from vsgl.protocol.child import Orders
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.protocol.log import log
 from vsgl.protocol.messages import ModelInfo
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.supervision import Loaded, NodeOrder, Report, Status, ToTokenizer
 from vsgl.protocol.transport import Outbox
@@ -115,7 +115,7 @@ class Supervisor:
             self._failures = 0
         if now >= self._poll_memory_at:
             self._poll_memory()
-        for message in self._watchdog.listen(self.children):
+        for message in self._watchdog.listen(self.children, POLL_SECONDS):
             self._receive(message)
         if fault := self._watchdog.find_fault(self.children) or (self._nodes and self._watch_nodes(self._nodes)):
             self._recover(fault)

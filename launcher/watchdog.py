@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vsgl.launcher.children import Child
-from vsgl.protocol.child import Orders
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.supervision import Alive, Failed, Loaded, Report, ToLauncher
 from vsgl.protocol.transport import Inbox
 
@@ -25,12 +25,12 @@ class Watchdog:
         self.elapsed = 0.0  # In the last turn.
         self._heard_at = time.monotonic()
         # An error may only follow from a peer's death, which is then the cause to name. Other nodes are slower to say.
-        self._patience = POLL_SECONDS * (1 if orders.config.nnodes == 1 else 4)
+        self._patience = POLL_SECONDS * (1 if orders.config.nnodes == 1 else 5)
 
-    def listen(self, children: Sequence[Child]) -> list[Loaded | Report]:
-        """One turn, of up to POLL_SECONDS. Returns the messages that are about more than a child's health."""
+    def listen(self, children: Sequence[Child], seconds: float) -> list[Loaded | Report]:
+        """One turn. Waits up to `seconds` for messages, and returns those that are about more than a child's health."""
         by_pid, news = {child.info.pid: child for child in children}, []
-        for message in self.inbox.drain(POLL_SECONDS):
+        for message in self.inbox.drain(seconds):
             if message.pid not in by_pid:
                 continue
             if isinstance(message, Alive | Failed):

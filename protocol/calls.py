@@ -24,7 +24,7 @@ def _kind(prompt: object) -> str:
 
 
 # One arm, and its first fault: a million bad ids must not become a million errors.
-Prompt = Annotated[
+WirePrompt = Annotated[
     Annotated[list[StrictInt], Field(fail_fast=True), Tag("[ids]")]
     | Annotated[str, Tag("[text]")]
     | Annotated[Chat, Tag("[chat]")],
@@ -37,7 +37,7 @@ class Generate:
     """Answered by `RequestOutput` deltas up to one that is finished, or up to a `Failure`."""
 
     request_id: Annotated[str, Field(max_length=MAX_ID_LENGTH)]
-    prompt: Prompt
+    prompt: WirePrompt
     params: SamplingParams = field(default_factory=SamplingParams)
     timeout: Annotated[float, Field(gt=0)] | None = None
 
@@ -46,7 +46,7 @@ class Generate:
 class Tokenize:
     """Answered by `Tokenized`. Token ids are turned into text."""
 
-    prompt: Prompt
+    prompt: WirePrompt
     add_special_tokens: bool = True
 
 

@@ -1,18 +1,13 @@
 """A conversation as a prompt, and the tags with which Qwen3 marks thoughts and tool calls in its text."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
-
-from vsgl.protocol.checked import brief
+from vsgl.protocol.checked import Object, Objects, brief
 from vsgl.protocol.errors import InvalidRequestError
 
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 MAX_TOOLS = 256
-
-Object = dict[str, Any]
-Objects = Annotated[list[Object], Field(fail_fast=True)]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Validation of what users write, with errors that name the field."""
 
 import reprlib
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vsgl.protocol.errors import InvalidRequestError
+
+Object = dict[str, Any]  # As in JSON.
+Objects = Annotated[list[Object], Field(fail_fast=True)]
 
 
 class Checked(BaseModel):

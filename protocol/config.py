@@ -10,7 +10,7 @@ from vsgl.protocol.checked import Checked
 from vsgl.protocol.errors import InvalidRequestError
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
-DEFAULT_PORT = 30000
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 30000
 API_KEY_VARIABLE = "VSGL_API_KEY"
 SHARED_KEY_VARIABLE = "VSGL_SHARED_KEY"
 LEAST_KEY_LENGTH = 16  # Whoever records a handshake can try keys against it at leisure.
@@ -60,7 +60,7 @@ class EngineConfig(Checked):
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="how much to log")
 
-    host: str = Field(default="127.0.0.1", description="the address that HTTP listens on")
+    host: str = Field(default=DEFAULT_HOST, description="the address that HTTP listens on")
     port: int | None = Field(default=None, ge=0, le=65535, description="the HTTP port; 0 picks a free one")
     endpoint: str | None = Field(
         default=None, description="the ZMQ address for clients (default: an ipc:// path named after the port)"
@@ -93,7 +93,7 @@ class EngineConfig(Checked):
     kv_cache_tokens: int | None = Field(
         default=None,
         ge=PAGE_SIZE,
-        description="the size of the KV pool (default: half of the free memory, or 0.8 of a GPU's)",
+        description="the size of the KV pool (default: up to half of the free memory, or 0.8 of a GPU's)",
     )
     max_cache_tokens: int | None = Field(
         default=None, ge=0, description="the most KV that the radix tree keeps for later (default: the whole pool)"
@@ -114,7 +114,7 @@ class EngineConfig(Checked):
         default="none", description="LLaDA: prefix reuses the KV before a block for its passes; changes outputs"
     )
 
-    max_concurrent: int = Field(default=64, ge=1, description="the most requests that run at once")
+    max_concurrent: int = Field(default=64, ge=1, description="the most choices that run at once; a request has n")
     max_queue_size: int = Field(default=256, ge=0, description="how many more may wait before new ones are refused")
     request_timeout: float | None = Field(
         default=None, gt=0, description="seconds after which a request is stopped (default: never)"

@@ -41,7 +41,7 @@ class Sampling:
     """`SamplingParams` for one choice, with every default filled in."""
 
     max_tokens: int
-    vocab_size: int  # The tokenizer's. The model's spare rows past it are never chosen.
+    tokenizer_size: int  # The model's spare rows past it are never chosen.
     stop_ids: list[int] = field(default_factory=list)
     min_tokens: int = 0
     seed: int = 0
@@ -171,7 +171,7 @@ class ModelInfo:
     device: str
     backend: str
     threads: int  # Of this rank.
-    vocab_rows: int
+    vocab_size: int
     context_length: int
     pages: int
     experts: int = 0

@@ -83,7 +83,7 @@ class Loaded(FromChild):
 class Report(FromChild):
     """From the tokenizer process."""
 
-    state: EngineState  # The core that it now acts on.
+    state: EngineState  # The last that it has heard.
     open_requests: int
     progress: int  # Grows while the core runs requests.
     totals: Totals

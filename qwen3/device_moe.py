@@ -40,7 +40,7 @@ class DeviceMoe:
             weights = weights / weights.sum(-1, keepdim=True)
         self.tally.count(experts)
         # Routes to other ranks' experts are sorted to the end, where they give zeros.
-        local = torch.where(experts % ids.step == ids.start, experts // ids.step, len(ids)).flatten()
+        local = torch.where(self.experts.holds(experts), experts // self.experts.teams, len(ids)).flatten()
         order = local.argsort(stable=True)
         counts = local.new_zeros(len(ids) + 1).index_add_(0, local, torch.ones_like(local))[:-1]
         outputs = self.experts.grouped(x[order // top_k], counts)

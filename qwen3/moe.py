@@ -83,10 +83,17 @@ class Experts:
     gate_up: Matrices
     down: Matrices
 
+    @property
+    def teams(self) -> int:
+        return self.ids.step
+
+    def holds(self, experts: Values) -> Values:
+        return experts % self.teams == self.ids.start
+
     def __call__(self, x: Tensor, experts: Indices) -> Tensor:
         """Row i through expert experts[i]."""
         order = np.argsort(experts, kind="stable")
-        counts = np.bincount(experts // self.ids.step, minlength=len(self.ids))
+        counts = np.bincount(experts // self.teams, minlength=len(self.ids))
         return _rows(self.grouped(_rows(x, order), counts), np.argsort(order))
 
     def grouped(self, x: Tensor, counts: Values) -> Tensor:
@@ -103,8 +110,8 @@ class AllReduceMoe:
     tally: Tally
 
     def __call__(self, x: Tensor) -> Tensor:
-        routes, ids = self.router(x, self.tally), self.experts.ids
-        mine = routes[routes.experts % ids.step == ids.start]
+        routes = self.router(x, self.tally)
+        mine = routes[self.experts.holds(routes.experts)]
         return self.group.all_reduce(_combine(x, mine, self.experts(_rows(x, mine.tokens), mine.experts)))
 
 
@@ -118,7 +125,7 @@ class AllToAllMoe:
     tally: Tally
 
     def __call__(self, x: Tensor) -> Tensor:
-        group, teams = self.group, self.experts.ids.step
+        group, teams = self.group, self.experts.teams
         routes, team_size = self.router(x, self.tally), group.size // teams
         # A route goes to every rank of its expert's team.
         copies = np.arange(len(routes.tokens) * team_size)

@@ -14,12 +14,11 @@ class TokenBudget:
 
     def prefill(self, reserved: list[int]) -> int:
         """What is left for prefill after rows of these lengths, which cannot be split."""
-        decoding = sum(reserved)
         # Rows of one token never keep a request out, nor does one long row. But denoising passes must not pile up.
         if sum(length - 1 for length in sorted(reserved)[:-1]) >= max(self.tokens, self.floor):
             return 0
-        tokens = max(self.tokens - decoding, self.floor)
-        return tokens if self.memory_limit is None else min(tokens, self.memory_limit - decoding)
+        tokens = max(self.tokens - sum(reserved), self.floor)
+        return tokens if self.memory_limit is None else min(tokens, self.memory_limit - sum(reserved))
 
     def record(self, tokens: int, seconds: float) -> None:
         # A small step is bound by memory, and says little about what a token costs.

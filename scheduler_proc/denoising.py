@@ -58,9 +58,9 @@ class DenoisingRequest(Request):
         self.tokens = self.released[: self.known]
         self._open_block()
 
-    def advance(self, computed: int, progress: Progress) -> Progress:
+    def advance(self, count: int, progress: Progress) -> Progress:
         if not progress.tokens:  # A chunk of SDAR's prefill.
-            self.computed += computed
+            self.computed += count
             return progress
         if self.known >= len(self.released):  # A pass that only catches up was counted the first time.
             self.passes += 1

@@ -2,8 +2,9 @@
 
 import time
 
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
+from vsgl.protocol.child import PULSE_SECONDS, Parent
 from vsgl.protocol.messages import Show, ToScheduler
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.supervision import Loaded, ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.scheduler_proc.scheduler import Scheduler

@@ -77,9 +77,9 @@ class Request:
             self.id, self.computed, self.tokens[self.computed : end], self.pages.copy(), sample, self.block_length
         )
 
-    def advance(self, computed: int, progress: Progress) -> Progress:
-        """Take in a step's result, and say whether it ends the request."""
-        self.computed += computed
+    def advance(self, count: int, progress: Progress) -> Progress:
+        """Take in the result of a row of `count` tokens, and say whether it ends the request."""
+        self.computed += count
         self.tokens += progress.tokens
         self.scored += len(progress.prompt_scores)
         if progress.tokens and progress.tokens[-1] in self.submit.sampling.stop_ids:

@@ -22,7 +22,7 @@ class Scheduler:
     """Messages are received between steps, never between `plan` and `commit`."""
 
     def __init__(self, config: EngineConfig, pages: int) -> None:
-        self.max_running = config.max_concurrent
+        self.max_concurrent = config.max_concurrent
         self.policy = make_policy(config)
         self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000)
         self.table = PageTable(config, pages)
@@ -96,7 +96,7 @@ class Scheduler:
 
     def _start_waiting(self, budget: int) -> None:
         def has_room() -> bool:
-            return budget > 0 and len(self.running) < self.max_running
+            return budget > 0 and len(self.running) < self.max_concurrent
 
         if not (self.waiting and has_room()):
             return

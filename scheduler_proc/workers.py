@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
+from vsgl.protocol.child import PULSE_SECONDS, Parent
 from vsgl.protocol.messages import FromWorker, ModelInfo, Step, StepResult
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.transport import Hub, Inbox, Outbox
 
 

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from vsgl.protocol.checked import brief
+from vsgl.protocol.checked import Object, brief
 from vsgl.protocol.errors import InvalidRequestError
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
-def plain_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def plain_messages(messages: list[Object]) -> list[Object]:
     if not messages:
         raise InvalidRequestError("messages is empty")
     return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def _plain_message(message: dict[str, Any], name: str) -> dict[str, Any]:
+def _plain_message(message: Object, name: str) -> Object:
     role = message.get("role")
     if not isinstance(role, str) or role not in ROLES:
         raise InvalidRequestError(f"{name}.role must be one of {', '.join(ROLES)}, got {brief(role)}")
@@ -36,13 +36,13 @@ def _plain_message(message: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in plain.items() if value is not None}
 
 
-def _plain_calls(calls: object, name: str) -> list[dict[str, Any]]:
+def _plain_calls(calls: object, name: str) -> list[Object]:
     if not isinstance(calls, list):
         raise InvalidRequestError(f"{name}.tool_calls must be a list, got {brief(calls)}")
     return [_plain_call(call, name) for call in calls]
 
 
-def _plain_call(call: Any, name: str) -> dict[str, Any]:
+def _plain_call(call: Any, name: str) -> Object:
     match call:
         case {"function": {"name": str(function), **rest}} | {"name": str(function), **rest}:
             if isinstance(arguments := rest.get("arguments") or "{}", str | dict):

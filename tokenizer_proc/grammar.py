@@ -6,7 +6,8 @@ import re
 from llguidance import LLMatcher, regex_to_lark
 
 from vsgl.protocol.calls import Generate
-from vsgl.protocol.chat import CALL, END_CALL, END_THINK, THINK, Chat, Object, ends_with
+from vsgl.protocol.chat import CALL, END_CALL, END_THINK, THINK, Chat, ends_with
+from vsgl.protocol.checked import Object
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import SamplingParams
 

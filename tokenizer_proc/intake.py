@@ -86,12 +86,12 @@ class Intake:
             fields |= source.model_dump(include={"max_tokens", "seed", *INHERITED, *PASSED_ON}, exclude_none=True)
         fields["max_tokens"] = min(fields["max_tokens"], room)
         listed = self.eos_ids.union(model.diffusion.stop_ids if model.diffusion else [])
-        eos_ids = sorted(token for token in listed if 0 <= token < model.vocab_rows)
+        eos_ids = sorted(token for token in listed if 0 <= token < model.vocab_size)
         if lark:  # Only EOS can follow a complete answer, so it cannot be ignored.
             fields["grammar"] = Grammar(lark, tuple(eos_ids), str(self.tokenizer.path))
         elif params.ignore_eos:
             eos_ids = []
-        return Sampling(vocab_size=self.tokenizer.size, stop_ids=[*eos_ids, *params.stop_token_ids], **fields)
+        return Sampling(tokenizer_size=self.tokenizer.size, stop_ids=[*eos_ids, *params.stop_token_ids], **fields)
 
 
 def _room_after(prompt_tokens: int, max_tokens: int | None, model: ModelInfo) -> int:
@@ -113,8 +113,8 @@ def _room_after(prompt_tokens: int, max_tokens: int | None, model: ModelInfo) ->
 
 def _check_ids(field: str, ids: list[int], model: ModelInfo) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < model.vocab_rows:
-            raise InvalidRequestError(f"{field} has token id {token}, but ids run from 0 to {model.vocab_rows - 1}")
+        if not 0 <= token < model.vocab_size:
+            raise InvalidRequestError(f"{field} has token id {token}, but ids run from 0 to {model.vocab_size - 1}")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

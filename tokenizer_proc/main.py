@@ -7,8 +7,9 @@ import zmq
 
 from vsgl.protocol import network
 from vsgl.protocol.calls import Reply
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
+from vsgl.protocol.child import PULSE_SECONDS, Parent
 from vsgl.protocol.messages import TokenBatch, ToScheduler
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.supervision import ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox

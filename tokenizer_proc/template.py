@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerFast
 
-from vsgl.protocol.chat import CALL, END_CALL, Chat, Object
+from vsgl.protocol.chat import CALL, END_CALL, Chat
+from vsgl.protocol.checked import Object
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.tokenizer_proc.chat import plain_messages
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from vsgl.protocol.child import Orders
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.orders import Orders
 from vsgl.qwen3.batch import Indices
 from vsgl.qwen3.sharding import Alone, Group
 from vsgl.worker_proc.shared_memory import SharedMemoryGroup

@@ -60,7 +60,7 @@ class Continuer:
         for _, ids, penalty, added in self.changes():
             old = logits[ids].astype(np.float64)
             logits[ids] = np.where(old > 0, old / penalty, old * penalty).clip(-HUGE, HUGE) + added
-        logits = logits[: self.sampling.vocab_size]
+        logits = logits[: self.sampling.tokenizer_size]
         if self.constraint:
             logits = np.where(self.constraint.allowed(self.output)[: len(logits)], logits, -np.inf)
         return self.take(draw(logits, self.sampling, len(self.output))[0])

@@ -45,7 +45,7 @@ class Denoiser:
         if position < self.prompt_length + sampling.min_tokens:
             logits[sampling.stop_ids] = SHUNNED
         logits[self.denoising.mask_id] = -np.inf
-        token, chance = draw(logits[: sampling.vocab_size], sampling, position, self.block_passes)
+        token, chance = draw(logits[: sampling.tokenizer_size], sampling, position, self.block_passes)
         # LLaDA goes by the model's own probability, and SDAR by that of the draw, unless that is always 1.
         plain = self.denoising.full_attention or is_greedy(sampling) or sampling.top_k == 1
         return token, float(np.exp(float(logits[token]) - total)) if plain else chance

@@ -19,7 +19,7 @@ def choose_all(logits: Tensor, requests: Sequence[Continuer]) -> list[int | None
     finite = logits.isfinite().all(dim=1)
     logits = logits.float().nan_to_num()
     _adjust(logits, requests)
-    logits = logits[:, : requests[0].sampling.vocab_size]
+    logits = logits[:, : requests[0].sampling.tokenizer_size]
     tokens = logits.argmax(dim=1)
     drawn = [row for row, request in enumerate(requests) if not is_greedy(request.sampling)]
     drawn.sort(key=lambda row: _width(requests[row].sampling))  # A row that needs a full sort slows only its like.
@@ -42,12 +42,12 @@ def _adjust(logits: Tensor, requests: Sequence[Continuer]) -> None:
 
 
 def _top_k(sampling: Sampling) -> int:
-    return min(sampling.top_k, sampling.vocab_size) if sampling.top_k > 0 else sampling.vocab_size
+    return min(sampling.top_k, sampling.tokenizer_size) if sampling.top_k > 0 else sampling.tokenizer_size
 
 
 def _width(sampling: Sampling) -> int:
     """How many of a row's best logits must be sorted."""
-    return _top_k(sampling) if _top_k(sampling) < sampling.vocab_size or sampling.top_p < 1 else 0
+    return _top_k(sampling) if _top_k(sampling) < sampling.tokenizer_size or sampling.top_p < 1 else 0
 
 
 def _draw(logits: Tensor, requests: list[Continuer]) -> Tensor:

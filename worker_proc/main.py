@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
-from vsgl.protocol.child import PULSE_SECONDS, Orders, Parent
+from vsgl.protocol.child import PULSE_SECONDS, Parent
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, Step
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.transport import Inbox, Outbox, Reader, Spoke
 from vsgl.worker_proc.collectives import MEET_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device

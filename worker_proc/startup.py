@@ -52,7 +52,7 @@ def load(
         device=device.type,
         backend=choose_backend(config, device),
         threads=threads,
-        vocab_rows=shape.vocab_size,
+        vocab_size=shape.vocab_size,
         context_length=context_length,
         pages=pages or count_pages(config, model, group, context_length),
         experts=shape.num_experts,

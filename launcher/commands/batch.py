@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from vsgl.launcher.commands.remote import Remote, refusal
-from vsgl.protocol.chat import Object
+from vsgl.protocol.checked import Object
 from vsgl.protocol.errors import EngineError, InvalidRequestError, QueueFullError
 
 ROUTES = ("/v1/chat/completions", "/v1/completions")

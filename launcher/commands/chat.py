@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TextIO
 
 from vsgl.launcher.commands.remote import Remote
-from vsgl.protocol.chat import Object
+from vsgl.protocol.checked import Object
 from vsgl.protocol.errors import EngineError
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 
 
 def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: float | None) -> bool:
-    model, interactive = remote.get("/v1/models")["data"][0]["id"], sys.stdin.isatty()
+    model, interactive = remote.model(), sys.stdin.isatty()
     if interactive:
         import_module("readline")  # Gives `input` line editing and a history.
         _write(f"{model}: /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves.\n", sys.stderr, dim=True)

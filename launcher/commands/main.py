@@ -10,13 +10,13 @@ from vsgl.launcher.commands.batch import run_batch_file
 from vsgl.launcher.commands.chat import run_chat
 from vsgl.launcher.commands.remote import Remote
 from vsgl.launcher.commands.status import show_status
-from vsgl.protocol.config import API_KEY_VARIABLE, DEFAULT_PORT
+from vsgl.protocol.config import API_KEY_VARIABLE, DEFAULT_HOST, DEFAULT_PORT
 from vsgl.protocol.errors import EngineError
 
 
 def make_parser() -> argparse.ArgumentParser:
     server = argparse.ArgumentParser(add_help=False)
-    server.add_argument("--host", default="127.0.0.1", help="the server's address (default: %(default)s)")
+    server.add_argument("--host", default=DEFAULT_HOST, help="the server's address (default: %(default)s)")
     server.add_argument("--port", type=int, default=DEFAULT_PORT, help="its HTTP port (default: %(default)s)")
     server.add_argument("--api-key", help=f"its key (default: ${API_KEY_VARIABLE})")
     parser = argparse.ArgumentParser(prog="vsgl", description="Use a server that vsgl-launch has started.")

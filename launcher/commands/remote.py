@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from vsgl.protocol.chat import Object
+from vsgl.protocol.checked import Object
+from vsgl.protocol.config import API_KEY_VARIABLE
 from vsgl.protocol.errors import EngineError, EngineUnavailableError
 
 CONNECT_SECONDS = 5
@@ -30,6 +31,9 @@ class Remote:
         if status != 200:
             raise refusal(body)
         return body
+
+    def model(self) -> str:
+        return str(self.get("/v1/models")["data"][0]["id"])
 
     def stream(self, path: str, body: Object) -> Iterator[Object]:
         with self._response(path, body | {"stream": True}) as response:
@@ -68,7 +72,7 @@ class Remote:
 def refusal(body: Any) -> EngineError:
     match body:
         case {"error": {"code": 401}}:
-            return EngineError("the API key is missing or wrong; give --api-key or set VSGL_API_KEY")
+            return EngineError(f"the API key is missing or wrong; give --api-key or set {API_KEY_VARIABLE}")
         case {"error": {"message": message}}:
             return EngineError(message)
     return EngineError(f"the server is not vsgl: it answered {body!a:.200}")

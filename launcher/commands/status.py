@@ -4,11 +4,11 @@ import json
 from datetime import timedelta
 
 from vsgl.launcher.commands.remote import Remote
-from vsgl.protocol.chat import Object
+from vsgl.protocol.checked import Object
 
 
 def show_status(remote: Remote, as_json: bool) -> bool:
-    model = remote.get("/v1/models")["data"][0]["id"]
+    model = remote.model()
     status, health = remote.call("/health")
     stats = remote.get("/stats") if status == 200 else None
     if as_json:

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from vsgl.launcher.http.bodies import GenerateBody
 from vsgl.launcher.http.streams import Deltas, merge
 from vsgl.launcher.http.wire import error_body, event, json_response
-from vsgl.protocol.chat import Object
+from vsgl.protocol.checked import Object
 from vsgl.protocol.client import Client, Prompt
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.outputs import CompletionOutput, RequestOutput, join

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, StrictInt
 
-from vsgl.protocol.chat import Chat, Object, Objects
-from vsgl.protocol.checked import Checked, brief
+from vsgl.protocol.chat import Chat
+from vsgl.protocol.checked import Checked, Object, Objects, brief
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import MAX_LOGPROBS, Count, SamplingParams
 
@@ -22,7 +22,7 @@ class GenerateBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     timeout: float | None = Field(default=None, gt=0)
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Count | None = None  # Checked here, so that an error has this name.
 
 
 class CompletionBody(GenerateBody):

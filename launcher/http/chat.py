@@ -6,7 +6,8 @@ from vsgl.launcher.http.bodies import ChatBody, sampling_params
 from vsgl.launcher.http.logprobs import chat_logprobs
 from vsgl.launcher.http.thinking import ThinkingParser
 from vsgl.launcher.http.tool_calls import CallPiece, ToolCallParser
-from vsgl.protocol.chat import THINK, Object, ends_with
+from vsgl.protocol.chat import THINK, ends_with
+from vsgl.protocol.checked import Object
 from vsgl.protocol.outputs import CompletionOutput, RequestOutput
 from vsgl.protocol.params import NO_LIMIT
 
@@ -20,7 +21,7 @@ class ChatCompletion:
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
         self.params = sampling_params(fields | {"logprobs": logprobs, "prompt_logprobs": None}, max_tokens=NO_LIMIT)
         self.prompts = [body.chat()]
-        self.functions = body.chat().functions()
+        self.functions = self.prompts[0].functions()
         self.parsers: dict[int, tuple[ThinkingParser, ToolCallParser]] = {}
 
     def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[Object]:

@@ -4,8 +4,7 @@ from typing import Any
 
 from vsgl.launcher.http.bodies import CompletionBody, sampling_params
 from vsgl.launcher.http.logprobs import CompletionLogprobs
-from vsgl.protocol.chat import Object
-from vsgl.protocol.checked import brief
+from vsgl.protocol.checked import Object, brief
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.outputs import CompletionOutput, Logprob, RequestOutput
 

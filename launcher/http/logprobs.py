@@ -2,7 +2,7 @@
 
 import codecs
 
-from vsgl.protocol.chat import Object
+from vsgl.protocol.checked import Object
 from vsgl.protocol.outputs import Logprob
 
 

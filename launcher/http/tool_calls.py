@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vsgl.launcher.http.thinking import cut_before
-from vsgl.protocol.chat import CALL, END_CALL, Object
+from vsgl.protocol.chat import CALL, END_CALL
+from vsgl.protocol.checked import Object
 
 OPENING = re.compile(rf'\s*{CALL}\s*\{{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"arguments"\s*:\s*(?=\{{)')
 LAST_BRACE = re.compile(r"\s*\}?\s*")

@@ -1,11 +1,11 @@
 """JSON in and out, and OpenAI's error body."""
 
 import json
-from typing import Any
 
 from fastapi import Request, Response
 
 from vsgl.protocol.calls import MAX_MESSAGE_BYTES
+from vsgl.protocol.checked import Object
 from vsgl.protocol.errors import InvalidRequestError
 
 ERROR_TYPES = {
@@ -18,7 +18,7 @@ ERROR_TYPES = {
 _encode = json.JSONEncoder(default=vars, check_circular=False).encode
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_object(request: Request) -> Object:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -45,6 +45,6 @@ def event(body: object) -> str:
     return f"data: {_encode(body)}\n\n"
 
 
-def error_body(message: str, status: int) -> dict[str, Any]:
+def error_body(message: str, status: int) -> Object:
     kind = ERROR_TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}

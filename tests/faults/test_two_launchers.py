@@ -49,7 +49,7 @@ def test_two_launchers_give_transformers_logits_and_survive_a_dead_worker(tiny_m
             assert join([*deltas, *stream]).outputs == client.generate("hello", LONG).outputs
             assert client.get_stats().restarts == 1 and "on node 1, worker 1 was ended" in first.log
             first.process.terminate()
-            assert second.process.wait(30) == 0
+            assert second.process.wait(30) == first.process.wait(30) == 0
 
 
 @pytest.mark.slow

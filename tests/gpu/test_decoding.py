@@ -20,7 +20,7 @@ from vsgl.worker_proc.startup import load, make_runner
 SAMPLINGS = st.builds(
     Sampling,
     max_tokens=st.just(9),
-    vocab_size=st.just(290),
+    tokenizer_size=st.just(290),
     stop_ids=st.just([1, 2]),
     min_tokens=st.sampled_from([0, 5]),
     seed=st.integers(-9, 9),

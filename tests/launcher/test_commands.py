@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import select
 import signal
 import subprocess
 import threading
@@ -64,6 +65,7 @@ def test_on_a_terminal_ctrl_c_stops_an_answer_and_keeps_it_and_at_the_prompt_lea
     def expect(text):
         shown = b""
         while not shown.endswith(text):
+            assert select.select([keyboard], [], [], 30)[0], shown
             shown += os.read(keyboard, 1)
         wait_until(lambda: psutil.Process(chat.pid).status() == psutil.STATUS_SLEEPING)
         return shown

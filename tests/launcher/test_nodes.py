@@ -60,7 +60,10 @@ def test_three_nodes_start_together_restart_together_and_stop_together(cluster):
     hosts, leader = cluster(3)
     second, third = hosts.join(1), hosts.join(2)
     leader.load()
+    heard, drain = set(), leader._nodes.hub.drain
+    leader._nodes.hub.drain = lambda: [heard.add(message[0]) or message for message in drain()]
     before, spare = worker_of(second), hosts.join(1)
+    wait_until(lambda: len(heard) == 3)
     os.kill(worker_of(third), signal.SIGKILL)
     leader.load(restarts=1)
     assert worker_of(second, before) and is_gone(before) and "on node 2, worker 2" in leader.status.last_error
@@ -106,6 +109,7 @@ def test_a_node_drops_its_workers_when_node_0_has_none(cluster):
     hosts, leader = cluster(2)
     second = hosts.join(1)
     leader.load()
+    worker = worker_of(second)
     for restarts in range(3):
         leader.kill("scheduler", restarts)
-    wait_until(lambda: leader.error and second.report.core_id is None and not second.workers)
+    wait_until(lambda: leader.error and second.report.core_id is None and not second.workers and is_gone(worker))

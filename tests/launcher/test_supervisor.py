@@ -33,11 +33,13 @@ def test_a_death_is_named_before_the_error_that_it_causes_and_old_words_are_igno
     use_sleepers(monkeypatch)
     watchdog = Watchdog(orders := make_orders(run_folder))
     complains, dies = both = [Child("worker", orders), Child("scheduler", orders)]
+    watchdog._patience = 600
     say(orders, Failed("from an earlier core", pid=os.getpid()))
     say(orders, Failed("a peer has gone", pid=complains.info.pid))
-    wait_until(lambda: watchdog.listen(both) or complains.error)
-    assert wait_until(lambda: watchdog.listen(both) or watchdog.find_fault(both)).error == "a peer has gone"
+    wait_until(lambda: watchdog.listen(both, 0.1) or complains.error)
+    assert watchdog.find_fault(both) is None and (complains.error, dies.error) == ("a peer has gone", "")
     end([dies])
+    watchdog._patience = 0
     assert watchdog.find_fault(both).child is dies and dies.resident_bytes() == 0 < complains.resident_bytes()
     end(both)
     watchdog.inbox.close()
@@ -93,10 +95,10 @@ def test_processes_that_cannot_start_are_tried_a_few_times(supervise, monkeypatc
         supervise().wait_until_ready()
 
 
-def test_a_bug_in_the_supervisor_leaves_no_child_and_no_wait(supervise, monkeypatch):
+def test_a_bug_in_the_supervisor_leaves_no_child_and_no_wait(supervise):
     engine = supervise()
     worker = engine.pid("worker")
-    monkeypatch.setattr(Child, "death", lambda _: 1 / 0)
+    engine.tokenizer.death = lambda: 1 / 0
     with pytest.raises(EngineError, match="supervisor failed: ZeroDivisionError"):
         engine.wait_until_ready()
     assert is_gone(worker)
@@ -116,20 +118,21 @@ def test_a_drain_waits_for_open_requests_even_through_a_restart(supervise):
     engine = supervise()
     engine.load()
     with ThreadPoolExecutor() as pool:
-        stopping = pool.submit(engine.stop, 600)
+        stopping = pool.submit(engine.stop, 60)
         wait_until(lambda: engine.status.state is EngineState.DRAINING)
         engine.tell(EngineState.DRAINING, open_requests=1)
         engine.kill("scheduler")
         engine.load(restarts=1)
         assert engine.status.state is EngineState.DRAINING and not stopping.done()
         engine.tell(EngineState.DRAINING, open_requests=0)
+        stopping.result(30)
     assert engine.status.state is EngineState.SHUTDOWN
 
 
-def test_its_own_thread_can_stop_it(supervise, monkeypatch):
+def test_its_own_thread_can_stop_it(supervise):
     """As when the garbage collector runs there, and finds a dropped Engine."""
     engine = supervise()
     worker = engine.pid("worker")
-    monkeypatch.setattr(Child, "death", lambda _: engine.stop(0))
+    engine.tokenizer.death = lambda: engine.stop(0)
     wait_until(lambda: is_gone(worker))
     assert engine.status.state is EngineState.SHUTDOWN

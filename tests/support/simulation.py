@@ -133,4 +133,4 @@ class Simulation:
         readers = Counter(node for request in scheduler.running for node in request.prefix.path())
         assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
         assert tree.size == len(nodes) and (tree.size <= scheduler.table.max_cached or not tree.unlocked)
-        assert len(scheduler.running) <= scheduler.max_running
+        assert len(scheduler.running) <= scheduler.max_concurrent

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,13 +11,13 @@ from support.servers import wait_until
 from vsgl import EngineState
 from vsgl.launcher import children
 from vsgl.launcher.supervisor import Supervisor
-from vsgl.protocol.child import Orders
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.messages import ModelInfo
+from vsgl.protocol.orders import Orders
 from vsgl.protocol.supervision import Loaded, Report, Totals
 from vsgl.protocol.transport import Outbox
 
-MODEL = ModelInfo("cpu", "cpu", threads=1, vocab_rows=333, context_length=100, pages=9)
+MODEL = ModelInfo("cpu", "cpu", threads=1, vocab_size=333, context_length=100, pages=9)
 
 
 def use_sleepers(monkeypatch):
@@ -34,7 +35,7 @@ def make_orders(folder, checkpoint="", **settings):
 def say(orders, message):
     outbox = Outbox(orders.address("launcher"))
     outbox.send(message)
-    outbox.socket.close()
+    outbox.socket.close(linger=30_000)
 
 
 class Supervised(Supervisor):
@@ -54,7 +55,7 @@ class Supervised(Supervisor):
 
     def tell(self, state=EngineState.READY, open_requests=0, progress=0):
         pid = self.tokenizer.info.pid
-        say(self.orders, report := Report(state, open_requests, progress, Totals(steps=progress), pid=pid))
+        say(self.orders, report := Report(state, open_requests, progress, Totals(steps=time.time_ns()), pid=pid))
         wait_until(lambda: self.report == report)
 
     def load(self, restarts=0):

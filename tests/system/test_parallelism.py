@@ -1,5 +1,6 @@
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -78,7 +79,7 @@ def test_fused_experts_and_empty_shards(tmp_path, backend, ep):
 
 
 def test_expert_load_is_what_transformers_routes_and_a_kill_leaves_nothing(tiny_moe):
-    prompt, shared = random_tokens(50, seed=0), set(Path("/dev/shm").glob("*"))
+    prompt = random_tokens(50, seed=0)
     with torch.inference_mode():
         logits = reference_model(tiny_moe)(torch.tensor([prompt]), output_router_logits=True).router_logits
     with Launched(tiny_moe, "--tp", 2, "--ep", 2, "--dtype", "float32") as server:
@@ -86,10 +87,12 @@ def test_expert_load_is_what_transformers_routes_and_a_kill_leaves_nothing(tiny_
         stats, children = server.get("/stats")[1], server.children()
         assert stats["expert_load"] == torch.cat(logits).topk(3).indices.flatten().bincount(minlength=8).tolist()
         assert stats["expert_tokens_dropped"] == 0
+        mapped = [part.path for pid in children if psutil.LINUX for part in psutil.Process(pid).memory_maps()]
         for pid in [server.process.pid, server.child("worker-0"), server.child("worker-1")]:
-            os.kill(pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # It has seen its launcher go.
+                os.kill(pid, signal.SIGKILL)
         wait_until(lambda: all(map(is_gone, children)), 5)
-    assert set(Path("/dev/shm").glob("*")) <= shared
+    assert not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
 
 
 def test_a_capacity_factor_drops_tokens_counts_them_and_turns_the_cache_off(tiny_moe):

@@ -65,18 +65,17 @@ def reasons(replies):
 
 @pytest.mark.parametrize("prompt", ["hello", ""])
 def test_requests_that_end_while_they_are_prepared_get_one_reply_and_never_run(bench, monkeypatch, prompt):
-    begun, go, prepare = [], threading.Event(), bench.frontend.intake.prepare
-    working = threading.Event()
+    begun, working, go, prepare = [], threading.Event(), threading.Event(), bench.frontend.intake.prepare
 
     def held_up(call, model):
         begun.append(call.request_id)
         working.set()
-        go.wait()
+        go.wait(30)
         return prepare(call, model)
 
     monkeypatch.setattr(bench.frontend.intake, "prepare", held_up)
     first, second = bench.generate("first", LARGE, prompt, n=2), bench.generate("second", LARGE)
-    working.wait()
+    assert working.wait(30)
     assert bench.call("stats", calls.GetStats())[0].current_queue_size == 3
     bench.call("first", calls.Cancel())
     bench.call("abort", calls.AbortRequest("second"))
