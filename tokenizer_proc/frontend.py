@@ -10,16 +10,17 @@ from vsgl.protocol import calls
 from vsgl.protocol.config import EngineConfig
 from vsgl.protocol.errors import EngineError, Failure
 from vsgl.protocol.health import assess, unavailable
-from vsgl.protocol.messages import Load, ModelInfo, Show, TokenBatch
+from vsgl.protocol.messages import Load, ModelInfo, TokenBatch
 from vsgl.protocol.status import EngineState, EngineStats, HealthStatus
 from vsgl.protocol.supervision import Report, Status, Totals
+from vsgl.protocol.views import SchedulerView
 from vsgl.tokenizer_proc.background import Background
 from vsgl.tokenizer_proc.flushes import Flushes
 from vsgl.tokenizer_proc.intake import Intake
 from vsgl.tokenizer_proc.links import Caller, Links
 from vsgl.tokenizer_proc.open_requests import OpenRequests
 from vsgl.tokenizer_proc.stats import Stats
-from vsgl.tokenizer_proc.watch import LatestView
+from vsgl.tokenizer_proc.watch import Watchers
 
 
 class Frontend:
@@ -28,7 +29,8 @@ class Frontend:
         self.status, self.load = Status(EngineState.LOADING, time.time()), Load()
         self.stats, self.background = Stats(totals), Background(config.places)
         self.requests = OpenRequests(config, intake, links, self.stats, self.background)
-        self.flushes, self.view = Flushes(links), LatestView()
+        self.flushes = Flushes(links)
+        self.watchers = Watchers(links, lambda view: calls.Watched(self._health(), self._stats(), view))
 
     def on_call(self, caller: Caller, call: calls.Call, size: int) -> None:
         try:
@@ -43,9 +45,10 @@ class Frontend:
         if self.status.scheduler:  # Or else these are a dead one's last words.
             self.load = batch.load
         self.stats.stepped(batch)
-        self.view.add(batch.view)
         self.requests.on_tokens(batch)
         self.flushes.on_tokens(batch)
+        if batch.view:
+            self.watchers.on_view(batch.view)
 
     def on_status(self, status: Status) -> None:
         before, self.status = self.status, status
@@ -55,6 +58,7 @@ class Frontend:
             return
         self.load = Load(pages_total=status.model.pages, pages_free=status.model.pages)
         self.flushes.on_new_core()
+        self.watchers.on_view(SchedulerView())
         if status.scheduler:
             self.links.connect(status.scheduler)
             self.requests.roster.connect()
@@ -93,9 +97,7 @@ class Frontend:
             case calls.GetMetrics():
                 return calls.MetricsText(self.stats.metrics.render(self._stats(), self.status.memory))
             case _:
-                if self.status.scheduler and self.view.is_due():
-                    self.links.to_scheduler(Show())
-                return calls.Watched(self._health(), self._stats(), self.view.since(call.after))
+                self.watchers.ask(caller, call.after, has_scheduler=bool(self.status.scheduler))
         return None
 
     def _ready_model(self) -> ModelInfo:

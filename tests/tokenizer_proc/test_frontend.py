@@ -10,8 +10,10 @@ from support.stand_ins import MODEL
 from vsgl import EngineState, SamplingParams
 from vsgl.protocol import calls
 from vsgl.protocol.config import EngineConfig
-from vsgl.protocol.messages import Abort, Admission, Flush, Load, Progress, Score, Submit, TokenBatch
+from vsgl.protocol.messages import Abort, Admission, Flush, Load, Progress, Score, Show, Submit, TokenBatch
 from vsgl.protocol.supervision import Memory, Status, Totals
+from vsgl.protocol.views import BranchView, SchedulerView
+from vsgl.tokenizer_proc import watch
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.intake import Intake
 from vsgl.tokenizer_proc.links import Caller
@@ -143,6 +145,17 @@ def test_in_a_recovery_requests_wait_flushes_are_done_and_the_old_load_is_forgot
     assert bench.sent == [Flush()]
     bench.frontend.on_status(READY)
     assert [type(message) for message in bench.sent] == [Submit]
+
+
+def test_one_watcher_waits_for_a_fresh_view_or_a_crash_and_another_gets_the_last(bench, monkeypatch):
+    monkeypatch.setattr(watch, "ASK_SECONDS", -1)
+    first, second = bench.call("first", calls.Watch()), bench.call("second", calls.Watch())
+    assert not first and second[0].view.tree == [] and bench.sent == [Show()]
+    bench.step(load=Load(running=1), view=SchedulerView(tree=[BranchView(0, 16, readers=1)]))
+    assert first[0].stats.requests_running == first[0].view.tree[0].readers == 1
+    third = bench.call("third", calls.Watch())
+    bench.frontend.on_status(RECOVERING)
+    assert (third[0].health.status, third[0].view.tree) == ("degraded", [])
 
 
 def test_while_a_node_is_away_requests_are_told_why(bench):

@@ -1,19 +1,40 @@
-// The live view of the engine. It asks twice a second, and only while the page can be seen.
+// The live view of the engine. It asks once a second, and only while the page can be seen.
 
 const COLUMNS = 60;
 let steps = [];
 let counts = []; // [uptime, tokens generated], for the last few seconds.
 
+// Only what has changed is replaced, so that little is painted again.
+function show(id, parts) {
+  const old = [...$(id).children];
+  parts.forEach((part, at) => (old[at] ? old[at].isEqualNode(part) || old[at].replaceWith(part) : $(id).append(part)));
+  for (const spare of old.slice(parts.length)) spare.remove();
+}
+
+// A bar for each run of like rows: a cell for each row would take several percent of a laptop's CPU from the workers.
 function drawTimeline() {
-  const lanes = [...new Set(steps.flatMap((step) => step.rows.map(([request]) => request)))];
-  const cells = steps.flatMap((step, column) =>
-    step.rows.map(([request, kind, tokens]) => {
-      const cell = element("i", kind, "", { gridArea: `${lanes.indexOf(request) + 1} / ${column + 1}` });
-      cell.title = `request ${request}: ${kind} of ${tokens}, in a step of ${Math.round(1000 * step.seconds)} ms`;
-      return cell;
+  const lanes = new Map(); // For each request, its runs.
+  steps.forEach(({ rows, seconds }, column) => {
+    for (const [request, kind, tokens] of rows) {
+      const runs = lanes.get(request) ?? lanes.set(request, []).get(request);
+      const last = runs.at(-1);
+      if (last?.kind === kind && last.tokens === tokens && last.column + last.count === column) {
+        last.count += 1;
+        last.seconds += seconds;
+      } else {
+        runs.push({ kind, tokens, column, count: 1, seconds });
+      }
+    }
+  });
+  const bars = [...lanes].flatMap(([request, runs], lane) =>
+    runs.map(({ kind, tokens, column, count, seconds }) => {
+      const bar = element("i", kind, "", { gridArea: `${lane + 1} / ${column + 1} / auto / span ${count}` });
+      bar.style.backgroundSize = `${100 / count}%`; // A line after each step.
+      bar.title = `request ${request}: ${kind} of ${tokens}, in ${count} × ${Math.round((1000 * seconds) / count)} ms`;
+      return bar;
     }),
   );
-  $("timeline").replaceChildren(...cells);
+  show("timeline", bars);
 }
 
 function drawPool({ pages_total, pages_free: free, pages_cached: cached }) {
@@ -34,7 +55,7 @@ function drawTree(branches) {
     const style = { marginLeft: share(start), width: share(tokens) };
     return element("i", readers ? "read" : "cached", readers ? `${tokens}, read by ${readers}` : tokens, style);
   });
-  $("tree").replaceChildren(...bars);
+  show("tree", bars);
 }
 
 function drawExperts(load) {
@@ -43,12 +64,12 @@ function drawExperts(load) {
     const bar = element("i", "decode", "", { height: `${(100 * tokens) / Math.max(1, ...load)}%` });
     return Object.assign(bar, { title: `expert ${expert}: ${tokens} tokens` });
   });
-  $("experts").replaceChildren(...bars);
+  show("experts", bars);
 }
 
 function drawFigures(stats) {
   const now = [stats.uptime_seconds, stats.tokens_generated];
-  counts = [...counts.filter(([at]) => at > now[0] - 2 && at < now[0]), now];
+  counts = [...counts.filter(([at]) => at > now[0] - 3 && at < now[0]), now];
   $("speed").textContent = Math.round((now[1] - counts[0][1]) / (now[0] - counts[0][0]) || 0);
   $("hit-rate").textContent = `${Math.round(100 * stats.cache_hit_rate)}%`;
   $("running").textContent = stats.requests_running;
@@ -61,7 +82,7 @@ function drawProcesses(health, stats) {
     const name = role === "worker" ? `worker ${rank}` : role;
     return element("span", "", `${name}, pid ${pid}: ${role === "tokenizer" ? health.state : core}`);
   });
-  $("processes").replaceChildren(...chips);
+  show("processes", chips);
   $("state").textContent = health.status + (stats.restarts ? `; restarts: ${stats.restarts}` : "");
   $("state").title = health.last_error ?? "";
 }
@@ -82,5 +103,5 @@ async function refresh() {
 
 for (;;) {
   if (!document.hidden) await refresh().catch((error) => ($("state").textContent = error.message));
-  await new Promise((resolve) => setTimeout(resolve, 500));
+  await new Promise((resolve) => setTimeout(resolve, 1000));
 }
