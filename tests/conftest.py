@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from pathlib import Path
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Before torch loads: the servers under test share these cores.
@@ -9,6 +10,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Before torch loads: the s
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from numba.core.dispatcher import Dispatcher
 
 if not torch.cuda.is_available():  # Before anything imports Triton.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -31,6 +33,18 @@ def pytest_configure(config):
     if config.getoption("cov_source", None):
         folders = [str(Path(__file__).with_name("support") / "startup"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        Dispatcher.compile = compile_uncounted
+
+
+def compile_uncounted(function, signature, usual=Dispatcher.compile):
+    """Counting would make the compiler much slower. `test_simd.py` runs what only a compiler does."""
+    tracer = sys.gettrace()
+    if function.__module__.startswith("vsgl"):
+        sys.settrace(None)
+    try:
+        return usual(function, signature)
+    finally:
+        sys.settrace(tracer)
 
 
 def pytest_collection_modifyitems(items):

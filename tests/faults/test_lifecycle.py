@@ -88,6 +88,7 @@ def test_no_child_outlives_the_program_that_made_an_engine(tiny, ending):
     assert len(children) == 3 and not os.path.exists(os.path.dirname(endpoint.removeprefix("ipc://")))
 
 
+@pytest.mark.slow
 def test_of_two_servers_started_together_one_wins_and_its_kill_blocks_nothing(tiny, unused_port):
     with Launched(tiny, "--port", unused_port) as first, Launched(tiny, "--port", unused_port) as second:
         wait_until(lambda: first.process.poll() or second.process.poll())
