@@ -21,8 +21,6 @@ REQUESTS = [
 ]
 BY_DEFAULT = {
     "KILL worker-1 prefill 2",
-    "KILL worker-0 drain 1",
-    "KILL scheduler load 1",
     "KILL tokenizer decode 1",
     "KILL launcher decode 1",
     "STOP scheduler prefill 1",

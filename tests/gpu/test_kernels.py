@@ -108,6 +108,7 @@ def test_routes_on_the_device_give_what_those_on_the_host_do(normalize):
     backends.agree(run)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_a100_and_h100(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "COVERAGE_"))}
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py")]

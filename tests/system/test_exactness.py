@@ -9,7 +9,7 @@ from vsgl import Engine, SamplingParams
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("model", ["tiny", SMOLLM, QWEN])
+@pytest.mark.parametrize("model", ["tiny", *(pytest.param(name, marks=pytest.mark.slow) for name in (SMOLLM, QWEN))])
 def test_logprobs_match_transformers_with_cache_hits_chunks_and_preemption(tiny, model, backend):
     folder = tiny if model == "tiny" else real_model(model)
     prompts = [random_tokens(20, seed=0) + random_tokens(3 + seed, seed) for seed in range(1, 5)]
