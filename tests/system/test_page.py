@@ -93,3 +93,9 @@ def test_the_page_draws_the_load_of_each_expert(server, page):
     heights = page.locator("#experts i").evaluate_all("bars => bars.map((bar) => bar.style.height)")
     assert heights == ["50%", "0%", "100%"]
     page.unroute_all(behavior="wait")
+
+
+def test_without_the_key_the_page_is_a_401_that_asks_for_it(agent, monkeypatch):
+    monkeypatch.setattr(agent, "headers", {})
+    response = agent.send("GET", "/").getresponse()
+    assert response.status == 401 and b'id="key-form"' in response.read()
