@@ -48,8 +48,13 @@ def compile_uncounted(function, signature, usual=Dispatcher.compile):
 
 
 def pytest_collection_modifyitems(items):
-    """The kernels first, which compiles them, and meanwhile in the other process what does not need them."""
-    order = ["qwen3/test_kernels", "gpu/test_kernels", "scheduler_proc", "launcher", "tokenizer_proc", "protocol", ""]
+    """The kernels early, which compiles them, and meanwhile in the other process what does not need them.
+
+    `test_simd.py` must be the first file of its process. numba types an intrinsic once, so after an uncounted
+    compile those lines would never run again.
+    """
+    order = ["qwen3/test_simd", "qwen3/test_kernels", "gpu/test_kernels", "scheduler_proc", "launcher"]
+    order += ["tokenizer_proc", "protocol", ""]
     items.sort(key=lambda item: [item.nodeid.startswith(f"tests/{start}") for start in order], reverse=True)
 
 
