@@ -45,4 +45,5 @@ class DeviceMoe:
         counts = local.new_zeros(len(ids) + 1).index_add_(0, local, torch.ones_like(local))[:-1]
         outputs = self.experts.grouped(x[order // top_k], counts)
         outputs = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, (-1, top_k))
-        return self.group.all_reduce((outputs * weights[:, :, None]).sum(1).to(x.dtype))
+        combined: Tensor = (outputs * weights[:, :, None]).sum(1)
+        return self.group.all_reduce(combined.to(x.dtype))

@@ -113,7 +113,7 @@ class Loader:
 
     def summed(self, weight: Tensor) -> Function:
         matrix = self.kernels.matrix(weight)
-        return through_torch(RowParallel(matrix, self.group)) if self.group.size > 1 else matrix
+        return RowParallel(matrix, self.group) if self.group.size > 1 else matrix
 
     def gate_up(self, name: str, width: int, own: range) -> Tensor:
         return torch.cat([self.outputs(f"{name}.{x}_proj", width, own) for x in ("gate", "up")])

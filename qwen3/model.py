@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,6 +88,7 @@ class Decoder:
         native = self.kernels.native
         return native(self.embedding.rows(batch.tokens)), native(self.rotation(batch.positions))
 
+    @np.errstate(all="ignore")  # A token that is not finite fails its own request later.
     def run_layers(self, x: Values, rotation: Values, attend: Attend) -> Tensor:
         for layer in self.layers:
             x = layer(x, rotation, attend)

@@ -52,8 +52,7 @@ class Router:
     def __call__(self, x: Tensor, tally: Tally) -> Routes:
         logits = self.gate(x).float().cpu().numpy()  # [tokens, experts]
         experts = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
-        with np.errstate(invalid="ignore"):  # A token that is not finite fails its own request later.
-            scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+        scores = np.exp(logits - logits.max(axis=1, keepdims=True))
         chosen = np.take_along_axis(scores, experts, axis=1)
         # A running sum has one order, whatever the batch's shape.
         totals = (chosen if self.normalize else scores).cumsum(axis=1)[:, -1:]

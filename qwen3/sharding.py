@@ -6,16 +6,17 @@ the matching inputs, so one all-reduce serves the pair, and the model file knows
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vsgl.qwen3.batch import Indices
-from vsgl.qwen3.kernels import Matrix
+from vsgl.qwen3.kernels import Matrix, Values
 
 UNIT = 32  # A shard is whole panels and quantisation groups, but for the last.
+Kind = TypeVar("Kind", bound=Values)
 
 
 class Group(Protocol):
@@ -24,7 +25,7 @@ class Group(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Kind) -> Kind:
         """The sum of every rank's x. May work in place."""
 
     def all_to_all(self, x: Tensor, counts: Indices) -> Tensor:
@@ -34,7 +35,7 @@ class Group(Protocol):
 class Alone:
     rank, size = 0, 1
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Values) -> Values:
         return x
 
     def all_to_all(self, x: Tensor, counts: Indices) -> Tensor:
@@ -68,7 +69,7 @@ class RowParallel:
     matrix: Matrix
     group: Group
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Values) -> Values:
         return self.group.all_reduce(self.matrix(x))
 
 

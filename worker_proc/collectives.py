@@ -13,6 +13,7 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.orders import Orders
 from vsgl.qwen3.batch import Indices
+from vsgl.qwen3.kernels import Values
 from vsgl.qwen3.sharding import Alone, Group
 from vsgl.worker_proc.shared_memory import SharedMemoryGroup
 
@@ -35,8 +36,8 @@ class DistributedGroup:
         backend = "gloo" if device.type == "cpu" else "nccl"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=FOR_EVER)
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        distributed.all_reduce(x)
+    def all_reduce(self, x: Values) -> Values:
+        distributed.all_reduce(torch.as_tensor(x))  # In place.
         return x
 
     def all_to_all(self, x: Tensor, counts: Indices) -> Tensor:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vsgl.qwen3.batch import Indices
+from vsgl.qwen3.kernels import Values
 
 ROUND_BYTES = 2**20  # What a rank can publish at a time. A larger tensor takes several rounds.
 SPIN_SECONDS = 0.002  # Waking from sleep takes longer than most waits in a step.
@@ -45,19 +46,19 @@ class SharedMemoryGroup:
         # Rounds take turns between two halves. Nobody can be two rounds ahead, so no half is written while it is read.
         self.buffers, self._other_buffers = ([half.reshape(2, -1)[turn] for half in maps] for turn in (0, 1))
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Values) -> Values:
         """Every rank adds in order of rank, so all get the same bits whatever else is in x."""
-        total = x.float().contiguous()
-        flat, most = total.numpy().reshape(-1), len(self.buffers[0])
+        if not isinstance(x, np.ndarray):
+            return torch.from_numpy(self.all_reduce(x.float().contiguous().numpy())).to(x.dtype)
+        flat, most = x.reshape(-1), len(self.buffers[0])
         for start in range(0, len(flat), most):
             part = flat[start : start + most]
             self.buffers[self.rank][: len(part)] = part
             first, second, *rest = (buffer[: len(part)] for buffer in self._publish())
-            with np.errstate(all="ignore"):  # A token that is not finite fails its own request later.
-                np.add(first, second, out=part)
-                for other in rest:
-                    part += other
-        return total.to(x.dtype)
+            np.add(first, second, out=part)
+            for other in rest:
+                part += other
+        return flat.reshape(x.shape)
 
     def all_to_all(self, x: Tensor, counts: Indices) -> Tensor:
         sizes, lane = counts * math.prod(x.shape[1:]), len(self.buffers[0]) // self.size

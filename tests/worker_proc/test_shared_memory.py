@@ -14,14 +14,15 @@ from support.servers import wait_until
 from vsgl.worker_proc.shared_memory import ROUND_BYTES, SharedMemoryGroup
 
 
-@pytest.mark.parametrize("size", [2, 5])
-def test_all_reduce_adds_in_order_of_rank(size):
+@pytest.mark.parametrize(("size", "kind"), [(2, torch.clone), (5, torch.clone), (3, lambda x: x.numpy().copy())])
+def test_all_reduce_adds_in_order_of_rank(size, kind):
     torch.manual_seed(0)
     lengths = [0, 1, ROUND_BYTES // 2 + 3, *range(2, 200)]
     inputs = [torch.randn(size, length) for length in lengths]
-    results = on_every_rank(size, lambda group: [group.all_reduce(x[group.rank].clone()) for x in inputs])
+    results = on_every_rank(size, lambda group: [group.all_reduce(kind(x[group.rank])) for x in inputs])
     for own in results:
-        assert all(torch.equal(result, sum(x)) for result, x in zip(own, inputs, strict=True))
+        assert all(np.array_equal(result, sum(x)) for result, x in zip(own, inputs, strict=True))
+        assert type(own[1]) is type(kind(inputs[1]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
