@@ -118,7 +118,7 @@ def attend_in_chunks(kernels, heads, qkv, chunks, block=1):
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("heads", [Heads(4, 2, 32), Heads(9, 3, 24), Heads(1, 1, 128), Heads(32, 1, 16)])
+@pytest.mark.parametrize("heads", [Heads(4, 2, 48), Heads(9, 3, 24), Heads(1, 1, 128), Heads(32, 1, 16)])
 def test_attention_matches_torch_and_ignores_chunking(heads, kv_dtype):
     ours, theirs = backends(kv_dtype)
     qkv = torch.randn(83, (heads.query + 2 * heads.kv) * heads.dim)

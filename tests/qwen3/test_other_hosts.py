@@ -1,13 +1,17 @@
-"""The tiles, compiled for hosts that this one may not be. Nothing is run."""
+"""The tiles, compiled for hosts that this one may not be."""
 
 import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from vsgl.qwen3.kernels.cpu.simd import FEATURES
+
+AVX512 = "+avx512f,+avx512bw,+avx512vnni"
 PROGRAM = """
 import json, numpy as np, numba
 from llvmlite import binding
@@ -39,7 +43,7 @@ print(json.dumps(found))
 @pytest.mark.parametrize(
     ("features", "expected"),
     [
-        ("+avx512f,+avx512bw", {"float": "vfmadd.*zmm", "int8": "(vpmaddwd|vpdpwssd).*zmm", "int4": "vpmaddubsw.*zmm"}),
+        (AVX512, {"float": "vfmadd.*zmm", "int8": "(vpmaddwd|vpdpwssd).*zmm", "int4": "vpdpbusd.*zmm"}),
         ("", {"float": "fmla.*4s", "int8": "sm(ull|lal).*4s", "int4": "(sm(ull|lal)|mul|mla).*8h"}),
     ],
     ids=["AVX-512", "NEON"],
@@ -49,3 +53,11 @@ def test_the_tiles_are_vector_code(tmp_path, features, expected):
     found = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | host))
     for name, instruction in expected.items():
         assert len(re.findall(instruction, found[name])) >= 16, name
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("+avx512f" not in FEATURES, reason="needs AVX-512")
+def test_the_kernels_for_avx2_pass_the_same_tests(tmp_path):
+    host = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("test_kernels.py")]
+    assert subprocess.run(command, env=os.environ | host).returncode == 0

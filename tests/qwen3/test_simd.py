@@ -86,16 +86,19 @@ def test_integer_products_are_exact(monkeypatch, bits, portable):
     np.testing.assert_array_equal(out, 1 + 2 * (x.astype(int) @ levels * [[1], [-1]] + [[5], [7]]))
 
 
-@pytest.mark.parametrize(("features", "register"), [(["+avx2"], "ymm"), (["+avx512f", "+avx512bw"], "zmm")])
-def test_4_bit_products_use_the_widest_registers_of_an_x86(monkeypatch, features, register):
+@pytest.mark.parametrize(
+    ("features", "instruction"),
+    [(["+avx2"], "vpmaddubsw.*ymm"), (["+avx512f", "+avx512bw", "+avx512vnni"], "vpdpbusd.*zmm")],
+)
+def test_4_bit_products_use_the_instruction_that_an_x86_has_for_them(monkeypatch, features, instruction):
     monkeypatch.setattr(simd, "FEATURES", features)
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(integers.WORDS, [integers.LINE] * 2), "products")
+    module, sums = ir.Module(), integers._byte_sums()
+    function = ir.Function(module, ir.FunctionType(sums, [sums, integers.LINE, integers.LINE]), "products")
     builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(integers._byte_products(builder, *function.args))
+    builder.ret(integers._add_byte_products(builder, *function.args))
     binding.initialize_all_targets(), binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple("x86_64-linux-gnu").create_target_machine(features=",".join(features))
-    assert re.search(f"vpmaddubsw.*{register}", machine.emit_assembly(binding.parse_assembly(str(module))))
+    assert re.search(instruction, machine.emit_assembly(binding.parse_assembly(str(module))))
 
 
 def test_compiled_code_is_kept_elsewhere_if_the_cache_cannot_be_written(tmp_path, monkeypatch):

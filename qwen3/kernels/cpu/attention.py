@@ -25,14 +25,12 @@ from vsgl.qwen3.kernels.cpu.simd import (
     lane_max,
     lane_sum,
     load,
-    load_rows,
     splat,
     store,
     store_one,
-    store_rows,
 )
 from vsgl.qwen3.kernels.cpu.tasks import deal, take
-from vsgl.qwen3.kernels.cpu.tile import TILE_ROWS, Sums, tiled, walk
+from vsgl.qwen3.kernels.cpu.tile import TILE_PANELS, TILE_ROWS, Places, Sums, load_tile, store_tile, tiled, walk
 from vsgl.qwen3.kernels.pool import HostPool
 
 assert PAGE_SIZE == LANES
@@ -159,20 +157,22 @@ def _locate(cache: Array, head: int, table: Array, index: int, end: int) -> int:
 
 @routine
 def _score(queries: Array, rows: int, keys: Array, head: int, table: Array, end: int, scores: Array) -> None:
-    for index in range((end + PAGE_SIZE - 1) // PAGE_SIZE):
-        at, following = _locate(keys, head, table, index, end), _locate(keys, head, table, index + 2, end)
-        _score_page(rows, (queries, keys, at, following, scores, index * PAGE_SIZE))
+    pages = (end + PAGE_SIZE - 1) // PAGE_SIZE
+    for index in range(0, pages, TILE_PANELS):
+        at = _locate(keys, head, table, index, end), _locate(keys, head, table, index + 1, end)
+        following = _locate(keys, head, table, index + 2, end), _locate(keys, head, table, index + 3, end)
+        _score_pages(rows, (queries, keys, at, min(TILE_PANELS, pages - index), following, scores, index * PAGE_SIZE))
 
 
 @inlined
-def _score_tile(zeros: Sums, row: int, arguments: tuple[Array, Array, int, int, Array, int]) -> None:
-    queries, keys, at, following, scores, position = arguments
+def _score_tile(zeros: Sums, row: int, arguments: tuple[Array, Array, Places, int, Places, Array, int]) -> None:
+    queries, keys, at, panels, following, scores, position = arguments
     dim, stride = queries.shape[1], scores.shape[1]
-    sums = walk(zeros, dim, (queries, row * dim, dim), keys, at, following, LANES)
-    store_rows(sums, scores, row * stride + position, stride)
+    tile = walk((zeros, zeros), panels, dim, (queries, row * dim, dim), keys, at, following, LANES)
+    store_tile(tile, panels, (scores, row * stride + position, stride))
 
 
-_score_page = tiled(TILE_ROWS, _score_tile)
+_score_pages = tiled(TILE_ROWS, _score_tile)
 
 
 @routine
@@ -198,7 +198,7 @@ def _weigh(
     """Add the values at positions `start` to `end`, each times its score, to some rows of sums."""
     while start < end:
         stop = min(end, (start // RUN_SLOTS + 1) * RUN_SLOTS)
-        for column in range(0, sums.shape[1], LANES):
+        for column in range(0, sums.shape[1], TILE_PANELS * LANES):
             _weigh_run(rows, (scores, row, values, head, table, start, stop, end, sums, column))
         start = stop
 
@@ -209,15 +209,17 @@ def _weigh_tile(
 ) -> None:
     scores, first, values, head, table, start, stop, end, sums, column = arguments
     row, stride, width = first + row, scores.shape[1], sums.shape[1]
-    totals = load_rows(like, sums, row * width + column, width)
+    panels, size = min(TILE_PANELS, (width - column) // LANES), PAGE_SIZE * LANES
+    tile = load_tile(like, panels, (sums, row * width + column, width))
     while start < stop:
         index, slot = start // PAGE_SIZE, start % PAGE_SIZE
         depth, within = min(PAGE_SIZE - slot, stop - start), column * PAGE_SIZE + slot * LANES
         at = _locate(values, head, table, index, end) + within
         following = _locate(values, head, table, index + RUN_SLOTS // PAGE_SIZE, end) + within
-        totals = walk(totals, depth, (scores, row * stride + start, stride), values, at, following, LANES)
+        weights = scores, row * stride + start, stride
+        tile = walk(tile, panels, depth, weights, values, (at, at + size), (following, following + size), LANES)
         start += depth
-    store_rows(totals, sums, row * width + column, width)
+    store_tile(tile, panels, (sums, row * width + column, width))
 
 
 _weigh_run = tiled(TILE_ROWS, _weigh_tile)

@@ -31,32 +31,37 @@ def _pair_products(builder: Any, x: Any, y: Any) -> Any:
     return builder.add(*(_part(builder, products, range(first, wide.count, 2)) for first in (0, 1)))
 
 
-def _byte_products(builder: Any, weights: Any, inputs: Any) -> Any:
-    """The same for int8. x86 has pmaddubsw, which LLVM does not find by itself."""
-    if "+avx512bw" in simd.FEATURES:
-        return simd.call(builder, "llvm.x86.avx512.pmaddubs.w.512", WORDS, weights, inputs)
+def _byte_sums() -> Any:
+    """What products of bytes are added up in. A group's fit int16: 8 steps * 2 * 15 * 127."""
+    return INTS if "+avx512vnni" in simd.FEATURES else WORDS
+
+
+def _add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
+    """x86 has vpdpbusd or pmaddubsw for this, which LLVM does not find by itself."""
+    if total.type == INTS:
+        quads = (builder.bitcast(x, INTS) for x in (weights, inputs))
+        return simd.call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, total, *quads)
     if "+avx2" not in simd.FEATURES:
-        return _pair_products(builder, weights, inputs)
+        return builder.add(total, _pair_products(builder, weights, inputs))
     halves = [[_part(builder, x, range(first, first + 32)) for x in (weights, inputs)] for first in (0, 32)]
     low, high = (simd.call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), *half) for half in halves)
-    return builder.shuffle_vector(low, high, ints(*range(2 * LANES)))
+    return builder.add(total, builder.shuffle_vector(low, high, ints(*range(2 * LANES))))
 
 
-def _step(builder: Any, bits: int, line: Any, step: int, inputs: Any) -> Any:
+def _add_step(builder: Any, total: Any, bits: int, line: Any, step: int, inputs: Any) -> Any:
     if bits == 8:
         weights = builder.sext(_part(builder, line, range(32 * step, 32 * step + 32)), WORDS)
-        return _pair_products(builder, weights, builder.bitcast(inputs, WORDS))
+        return builder.add(total, _pair_products(builder, weights, builder.bitcast(inputs, WORDS)))
     shifted = builder.lshr(builder.bitcast(line, WORDS), ir.Constant(WORDS, [4 * step] * WORDS.count))
     weights = builder.and_(builder.bitcast(shifted, LINE), ir.Constant(LINE, [15] * LINE.count))
-    return _byte_products(builder, weights, builder.bitcast(inputs, LINE))
+    return _add_byte_products(builder, total, weights, builder.bitcast(inputs, LINE))
 
 
 @intrinsic
 def dot_rows(_: Any, like: Any, x: Any, index: Any, stride: Any, w: Any, at: Any, fetch: Any, span: Any) -> Any:
     """For each row, a group of its inputs times that of the weights, as floats. Prefetches `span` from `fetch` on."""
     bits = 8 if x.dtype == types.int16 else 4
-    # A group's 4-bit products add up within int16: 8 steps * 2 * 15 * 127.
-    lines, kind = GROUP * bits // 32, INTS if bits == 8 else WORDS
+    lines, kind = GROUP * bits // 32, INTS if bits == 8 else _byte_sums()
 
     def emit(builder: Any, _: Any, x: Any, index: Any, stride: Any, w: Any, at: Any, fetch: Any, span: Any) -> Any:
         totals = [cgutils.alloca_once_value(builder, ir.Constant(kind, None)) for _ in range(like.count)]
@@ -69,9 +74,9 @@ def dot_rows(_: Any, like: Any, x: Any, index: Any, stride: Any, w: Any, at: Any
                 place = builder.add(builder.mul(loop.index, I64(2)), I64(step))
                 for total, row in zip(totals, rows, strict=True):
                     inputs = emit_splat(builder, builder.load(builder.gep(row, [place]), align=1))
-                    builder.store(builder.add(builder.load(total), _step(builder, bits, line, step, inputs)), total)
+                    builder.store(_add_step(builder, builder.load(total), bits, line, step, inputs), total)
         sums = [builder.load(total) for total in totals]
-        if bits == 4:
+        if kind == WORDS:
             sums = [_pair_products(builder, pairs, ir.Constant(WORDS, [1] * WORDS.count)) for pairs in sums]
         return cgutils.pack_array(builder, [builder.sitofp(one, FLOATS) for one in sums])
 

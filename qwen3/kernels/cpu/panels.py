@@ -12,7 +12,7 @@ from vsgl.qwen3.batch import Indices
 from vsgl.qwen3.kernels.cpu.jit import Array, inlined, kernel, parallel_kernel, routine
 from vsgl.qwen3.kernels.cpu.simd import LANES, as_array, broadcast, fma, lane, load, prefetch, splat, store_rows
 from vsgl.qwen3.kernels.cpu.tasks import deal_products, take_product
-from vsgl.qwen3.kernels.cpu.tile import AHEAD, TILE_ROWS, Sums, tiled, to_fetch, walk
+from vsgl.qwen3.kernels.cpu.tile import AHEAD, TILE_PANELS, TILE_ROWS, Sums, store_tile, tiled, to_fetch, walk
 
 CACHE_LINE = 64
 IN_ORDER = np.arange(LANES)
@@ -75,20 +75,23 @@ def _run_tasks(x: Array, panels: Array, y: Array, products: Array, runs: Array, 
         if not rows:
             return
         at = (matrix * count + panel) * depth * LANES
-        if rows == 1 and taken == 4:
+        if TILE_PANELS == 1 and rows == 1 and taken == 4:
             _wide_tile(x[first], panels, at, y[first], panel * LANES)
             continue
-        for place in range(taken):
-            _multiply(rows, (x, first, rows, panels, at + place * depth * LANES, y, (panel + place) * LANES))
+        most = TILE_PANELS if rows > TILE_ROWS else 1  # Few rows wait on memory, not on arithmetic.
+        for place in range(0, taken, most):
+            here, column = at + place * depth * LANES, (panel + place) * LANES
+            _multiply(rows, (x, first, rows, panels, here, min(most, taken - place), y, column))
 
 
 @inlined
-def _tile(zeros: Sums, row: int, arguments: tuple[Array, int, int, Array, int, Array, int]) -> None:
-    x, first, rows, panels, at, y, column = arguments
-    depth, width = x.shape[1], y.shape[1]
-    fetch, span = to_fetch(at, depth * LANES, row, rows, len(zeros))
-    sums = walk(zeros, depth, (x, (first + row) * depth, depth), panels, at, fetch, -(-span // max(1, depth)))
-    store_rows(sums, y, (first + row) * width + column, width)
+def _tile(zeros: Sums, row: int, arguments: tuple[Array, int, int, Array, int, int, Array, int]) -> None:
+    x, first, rows, w, at, panels, y, column = arguments
+    depth, size, width = x.shape[1], x.shape[1] * LANES, y.shape[1]
+    fetch, span = to_fetch(at + (panels - 1) * size, size, row, rows, len(zeros))
+    inputs, step = (x, (first + row) * depth, depth), -(-span // max(1, depth))
+    tile = walk((zeros, zeros), panels, depth, inputs, w, (at, at + size), (fetch, fetch + size), step)
+    store_tile(tile, panels, (y, (first + row) * width + column, width))
 
 
 _multiply = tiled(TILE_ROWS, _tile)
@@ -96,7 +99,7 @@ _multiply = tiled(TILE_ROWS, _tile)
 
 @inlined
 def _wide_tile(x: Array, panels: Array, at: int, y: Array, column: int) -> None:
-    """One row by four panels. A lone row waits on memory, which serves four streams a sixth faster than one."""
+    """One row by four panels. Memory serves four streams a sixth faster than one with AVX2, but not with AVX-512."""
     a = b = c = d = splat(0.0)
     size = len(x) * LANES
     for k in range(len(x)):

@@ -1,30 +1,50 @@
 """The one matrix product behind linear layers, QK and PV.
 
 The right-hand side is stored in panels of [depth, 16 columns]. A tile keeps one vector of sums for
-each of a few rows, and walks down a panel in order. Each output is thus a single chain of
-multiply-adds, whichever rows share its tile.
+each of a few rows, and walks down a panel in order, or down two where it has the registers. Each
+output is thus a single chain of multiply-adds, whichever rows share its tile.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from vsgl.qwen3.kernels.cpu.jit import Array, inlined
-from vsgl.qwen3.kernels.cpu.simd import LANES, REGISTERS, Vector, fma_rows, load, prefetch, splat
+from vsgl.qwen3.kernels.cpu.simd import LANES, REGISTERS, Vector, fma_rows, load, load_rows, prefetch, splat, store_rows
 
-TILE_ROWS = 6 if REGISTERS <= 8 else 12  # The other registers hold weights and inputs.
-AHEAD = 1024  # Weights to prefetch ahead, over all streams: memory's latency, at its bandwidth.
+TILE_ROWS = 6  # The other registers hold weights and inputs.
+# Two panels beat twice the rows: each input that is loaded serves both, and fewer rows compete for a cache set.
+TILE_PANELS = 1 if REGISTERS <= 8 else 2
+AHEAD = 1024 if REGISTERS <= 8 else 4096  # Weights to prefetch ahead, over all streams: latency times bandwidth.
 
 Sums = tuple[Vector, ...]  # Its length is part of its type, so each length compiles to a loop of its own.
 View = tuple[Array, int, int]  # (array, index of the first element, elements from one row, or panel, to the next)
+Tile = tuple[Sums, Sums]  # For each panel. Where TILE_PANELS is 1, the second is compiled away.
+Places = tuple[int, int]  # For each panel, an index into the weights.
 
 
 @inlined
-def walk(sums: Sums, depth: int, x: View, w: Array, at: int, fetch: int, step: int) -> Sums:
-    """Add x times the panel at `at`. Meanwhile prefetch from `fetch` on, `step` elements at a time."""
+def walk(tile: Tile, panels: int, depth: int, x: View, w: Array, at: Places, fetch: Places, step: int) -> Tile:
+    """Add x times the one or two panels at `at`. Meanwhile prefetch from `fetch` on, `step` elements at a time."""
+    left, right = tile
     for k in range(depth):
-        prefetch(w, fetch + k * step)
-        sums = fma_rows(sums, x[0], x[1] + k, x[2], load(w, at + k * LANES))
-    return sums
+        prefetch(w, fetch[0] + k * step)
+        left = fma_rows(left, x[0], x[1] + k, x[2], load(w, at[0] + k * LANES))
+        if TILE_PANELS == 2 and panels == 2:
+            prefetch(w, fetch[1] + k * step)
+            right = fma_rows(right, x[0], x[1] + k, x[2], load(w, at[1] + k * LANES))
+    return left, right
+
+
+@inlined
+def load_tile(like: Sums, panels: int, y: View) -> Tile:
+    return load_rows(like, y[0], y[1], y[2]), load_rows(like, y[0], y[1] + (panels - 1) * LANES, y[2])
+
+
+@inlined
+def store_tile(tile: Tile, panels: int, y: View) -> None:
+    store_rows(tile[0], y[0], y[1], y[2])
+    if TILE_PANELS == 2 and panels == 2:
+        store_rows(tile[1], y[0], y[1] + LANES, y[2])
 
 
 def tiled(most: int, tile: Callable[[Sums, int, Any], None]) -> Callable[[int, Any], None]:
@@ -36,10 +56,7 @@ def tiled(most: int, tile: Callable[[Sums, int, Any], None]) -> Callable[[int, A
         two, row = one + one, 0
         while row < rows:
             left = rows - row
-            if most >= 12 and left >= 12:
-                tile(two + two + two + two + two + two, row, arguments)
-                row += 12
-            elif most >= 6 and left >= 6 and left != 7 and left != 8:  # Those would leave a tile of one or two.
+            if most >= 6 and left >= 6 and left != 7 and left != 8:  # Those would leave a tile of one or two.
                 tile(two + two + two, row, arguments)
                 row += 6
             elif left >= 4 and left != 5:
