@@ -175,7 +175,6 @@ class ModelInfo:
     context_length: int
     pages: int
     experts: int = 0
-    token_seconds: float = 0.0  # What a step of one token took.
     diffusion: DiffusionInfo | None = None
 
 

@@ -12,7 +12,7 @@ from vsgl.protocol.orders import Orders
 from vsgl.protocol.transport import Inbox, Outbox, Reader, Spoke
 from vsgl.worker_proc.collectives import MEET_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
-from vsgl.worker_proc.startup import load, make_runner
+from vsgl.worker_proc.startup import load, make_runner, time_step
 
 ATTENTION_DOUBLES_AT = 2048  # About the position from which a token's attention costs as much as the rest of it.
 
@@ -40,6 +40,7 @@ def serve(orders: Orders, parent: Parent) -> None:
     config = orders.config
     device = choose_device(config, orders.rank)
     model, info = load(config, Path(orders.checkpoint), device, join_group(orders, device), orders.pages)
+    token_seconds = time_step(model, 1)
     runner = make_runner(model, info, config)
     if info.device == "cuda":  # Only on a GPU.
         parent.gpu_memory = torch.cuda.mem_get_info
@@ -48,7 +49,7 @@ def serve(orders: Orders, parent: Parent) -> None:
     while True:
         parent.pulse()
         if step := steps.receive(PULSE_SECONDS):
-            parent.pulse(busy_for=allowance(step, info.token_seconds))
+            parent.pulse(busy_for=allowance(step, token_seconds))
             result = runner.run(step)
             if orders.rank == 0:
                 send(result)

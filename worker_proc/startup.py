@@ -44,10 +44,9 @@ def load(
     widened = torch.bfloat16 if config.dtype in ("auto", "bfloat16") and not config.quantization else torch.float32
     weights = Weights(checkpoint, shape.family.tensor_names, shape.weight_block_size, widened)
     model = Loader(shape, weights, kernels, group, config).decoder(progress=group.rank == 0 and sys.stderr.isatty())
-    for tokens in (2, 1):  # So that no request, nor the timing below, waits for a compiler.
+    for tokens in (2, 1):  # So that no request, nor any timing, waits for a compiler.
         time_step(model, tokens)
     warm_up()
-    token_seconds = time_step(model, 1)
     return model, ModelInfo(
         device=device.type,
         backend=choose_backend(config, device),
@@ -56,7 +55,6 @@ def load(
         context_length=context_length,
         pages=pages or count_pages(config, model, group, context_length),
         experts=shape.num_experts,
-        token_seconds=token_seconds,
         diffusion=diffusion,
     )
 
