@@ -1,4 +1,7 @@
-"""What the scheduler knows about one request."""
+"""What the scheduler knows about one request.
+
+Blocks are for diffusion models, whose subclass is in `denoising`. On a first reading, take every block as one token.
+"""
 
 from dataclasses import replace
 

@@ -105,6 +105,7 @@ class Runner:
 
 
 def _select(hidden: Tensor, rows: list[Row], positions: dict[int, list[int]]) -> Tensor:
+    """Of a step's [tokens, hidden], those at each request's `positions`."""
     wanted, first = [], 0
     for row in rows:
         wanted += [first + position - row.start for position in positions.get(row.id, [])]

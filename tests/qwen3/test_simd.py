@@ -88,7 +88,11 @@ def test_integer_products_are_exact(monkeypatch, bits, portable):
 
 @pytest.mark.parametrize(
     ("features", "instruction"),
-    [(["+avx2"], "vpmaddubsw.*ymm"), (["+avx512f", "+avx512bw", "+avx512vnni"], "vpdpbusd.*zmm")],
+    [
+        (["+avx2"], "vpmaddubsw.*ymm"),
+        (["+avx512f", "+avx512bw"], "vpmaddubsw.*zmm"),
+        (["+avx512f", "+avx512bw", "+avx512vnni"], "vpdpbusd.*zmm"),
+    ],
 )
 def test_4_bit_products_use_the_instruction_that_an_x86_has_for_them(monkeypatch, features, instruction):
     monkeypatch.setattr(simd, "FEATURES", features)

@@ -32,7 +32,7 @@ def _pair_products(builder: Any, x: Any, y: Any) -> Any:
 
 
 def _byte_sums() -> Any:
-    """What products of bytes are added up in. A group's fit int16: 8 steps * 2 * 15 * 127."""
+    """What products of bytes add up in: VNNI's int32, or int16, which holds a group's 8 steps * 2 * 15 * 127."""
     return INTS if "+avx512vnni" in simd.FEATURES else WORDS
 
 
@@ -41,6 +41,8 @@ def _add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) -> A
     if total.type == INTS:
         quads = (builder.bitcast(x, INTS) for x in (weights, inputs))
         return simd.call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, total, *quads)
+    if "+avx512bw" in simd.FEATURES:
+        return builder.add(total, simd.call(builder, "llvm.x86.avx512.pmaddubs.w.512", WORDS, weights, inputs))
     if "+avx2" not in simd.FEATURES:
         return builder.add(total, _pair_products(builder, weights, inputs))
     halves = [[_part(builder, x, range(first, first + 32)) for x in (weights, inputs)] for first in (0, 32)]

@@ -86,12 +86,12 @@ def _run_tasks(x: Array, panels: Array, y: Array, products: Array, runs: Array, 
 
 @inlined
 def _tile(zeros: Sums, row: int, arguments: tuple[Array, int, int, Array, int, int, Array, int]) -> None:
-    x, first, rows, w, at, panels, y, column = arguments
+    x, first, rows, w, at, count, y, column = arguments
     depth, size, width = x.shape[1], x.shape[1] * LANES, y.shape[1]
-    fetch, span = to_fetch(at + (panels - 1) * size, size, row, rows, len(zeros))
+    fetch, span = to_fetch(at + (count - 1) * size, size, row, rows, len(zeros))
     inputs, step = (x, (first + row) * depth, depth), -(-span // max(1, depth))
-    tile = walk((zeros, zeros), panels, depth, inputs, w, (at, at + size), (fetch, fetch + size), step)
-    store_tile(tile, panels, (y, (first + row) * width + column, width))
+    tile = walk((zeros, zeros), count, depth, inputs, w, (at, at + size), (fetch, fetch + size), step)
+    store_tile(tile, count, (y, (first + row) * width + column, width))
 
 
 _multiply = tiled(TILE_ROWS, _tile)

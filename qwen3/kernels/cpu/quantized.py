@@ -23,7 +23,7 @@ from vsgl.qwen3.kernels.cpu.simd import LANES, REGISTERS, lane, load, prefetch, 
 from vsgl.qwen3.kernels.cpu.tasks import deal_products, take_product
 from vsgl.qwen3.kernels.cpu.tile import Sums, tiled, to_fetch
 
-TILE_ROWS = 4 if REGISTERS <= 8 else 6  # Fewer than for floats: unpacking the weights needs registers too.
+TILE_ROWS = 4 if REGISTERS <= 8 else 6  # Unpacking the weights needs registers too.
 ROUND_OUTPUTS = 256  # At a time, so that their unrounded copy stays in the cache.
 
 

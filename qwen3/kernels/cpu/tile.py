@@ -17,33 +17,33 @@ TILE_PANELS = 1 if REGISTERS <= 8 else 2
 AHEAD = 1024 if REGISTERS <= 8 else 4096  # Weights to prefetch ahead, over all streams: latency times bandwidth.
 
 Sums = tuple[Vector, ...]  # Its length is part of its type, so each length compiles to a loop of its own.
-View = tuple[Array, int, int]  # (array, index of the first element, elements from one row, or panel, to the next)
+View = tuple[Array, int, int]  # (array, index of the first element, elements from one row to the next)
 Tile = tuple[Sums, Sums]  # For each panel. Where TILE_PANELS is 1, the second is compiled away.
 Places = tuple[int, int]  # For each panel, an index into the weights.
 
 
 @inlined
-def walk(tile: Tile, panels: int, depth: int, x: View, w: Array, at: Places, fetch: Places, step: int) -> Tile:
-    """Add x times the one or two panels at `at`. Meanwhile prefetch from `fetch` on, `step` elements at a time."""
+def walk(tile: Tile, count: int, depth: int, x: View, w: Array, at: Places, fetch: Places, step: int) -> Tile:
+    """Add x times the `count` panels, one or two, at `at`. Meanwhile prefetch from `fetch` on, in steps of `step`."""
     left, right = tile
     for k in range(depth):
         prefetch(w, fetch[0] + k * step)
         left = fma_rows(left, x[0], x[1] + k, x[2], load(w, at[0] + k * LANES))
-        if TILE_PANELS == 2 and panels == 2:
+        if TILE_PANELS == 2 and count == 2:
             prefetch(w, fetch[1] + k * step)
             right = fma_rows(right, x[0], x[1] + k, x[2], load(w, at[1] + k * LANES))
     return left, right
 
 
 @inlined
-def load_tile(like: Sums, panels: int, y: View) -> Tile:
-    return load_rows(like, y[0], y[1], y[2]), load_rows(like, y[0], y[1] + (panels - 1) * LANES, y[2])
+def load_tile(like: Sums, count: int, y: View) -> Tile:
+    return load_rows(like, y[0], y[1], y[2]), load_rows(like, y[0], y[1] + (count - 1) * LANES, y[2])
 
 
 @inlined
-def store_tile(tile: Tile, panels: int, y: View) -> None:
+def store_tile(tile: Tile, count: int, y: View) -> None:
     store_rows(tile[0], y[0], y[1], y[2])
-    if TILE_PANELS == 2 and panels == 2:
+    if TILE_PANELS == 2 and count == 2:
         store_rows(tile[1], y[0], y[1] + LANES, y[2])
 
 
