@@ -67,16 +67,15 @@ def test_a_tile_adds_each_rows_input_times_the_weights():
     np.testing.assert_allclose(sums, [X + X[1] * Z, Y + X[5] * Z], atol=1e-4)
 
 
-@pytest.mark.parametrize(("bits", "portable"), [(8, False), (4, False), (4, True)])
-def test_integer_products_are_exact(monkeypatch, bits, portable):
+@pytest.mark.parametrize(("bits", "without"), [(8, ()), (4, ()), (4, "+avx512vnni"), (4, "+avx512"), (4, "+")])
+def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeypatch, bits, without):
     @numba.njit
     def run(x, w, factors, out):
         ones = (simd.splat(1.0), simd.splat(1.0))
         dots = integers.dot_rows(ones, x, 0, 32, w, 0, 0, 0)
         simd.store_rows(integers.add_scaled_rows(ones, dots, factors, 0, 2, simd.splat(2.0)), out, 0, 16)
 
-    if portable:
-        monkeypatch.setattr(simd, "FEATURES", [])
+    monkeypatch.setattr(simd, "FEATURES", [name for name in simd.FEATURES if not name.startswith(without)])
     x = RANDOM.integers(-127, 128, (2, 32)).astype(np.int16 if bits == 8 else np.int8)
     levels = RANDOM.integers(-128 if bits == 8 else 0, 128 if bits == 8 else 16, (32, 16))  # [inputs, columns]
     steps = levels.reshape(-1, 16 // bits, 16).transpose(0, 2, 1)  # [steps, columns, inputs of a step]

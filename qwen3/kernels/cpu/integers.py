@@ -63,9 +63,9 @@ def _add_step(builder: Any, total: Any, bits: int, line: Any, step: int, inputs:
 def dot_rows(_: Any, like: Any, x: Any, index: Any, stride: Any, w: Any, at: Any, fetch: Any, span: Any) -> Any:
     """For each row, a group of its inputs times that of the weights, as floats. Prefetches `span` from `fetch` on."""
     bits = 8 if x.dtype == types.int16 else 4
-    lines, kind = GROUP * bits // 32, INTS if bits == 8 else _byte_sums()
 
     def emit(builder: Any, _: Any, x: Any, index: Any, stride: Any, w: Any, at: Any, fetch: Any, span: Any) -> Any:
+        lines, kind = GROUP * bits // 32, INTS if bits == 8 else _byte_sums()
         totals = [cgutils.alloca_once_value(builder, ir.Constant(kind, None)) for _ in range(like.count)]
         rows, part = row_pointers(builder, x, index, stride, like.count, I32), builder.udiv(span, I64(lines + 1))
         # A loop: unrolled, LLVM would work out every product first, and run out of registers.
