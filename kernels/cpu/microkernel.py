@@ -16,8 +16,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vsgl.kernels.cpu.jit import Pointer, inlined
-from vsgl.kernels.cpu.simd import LANES, REGISTERS, splat
-from vsgl.kernels.cpu.simd_tile import Sums, Tile, multiply_add, prefetch_each
+from vsgl.kernels.cpu.simd import REGISTERS, splat
+from vsgl.kernels.cpu.simd_tile import Sums, Tile, multiply_add, prefetch_each, row_starts
 
 # The largest register tile, which BLIS calls MR by NR. With AVX2, six rows of sums leave just enough registers for the
 # weights and an input. AVX-512 has room for more, and a second panel uses it better than twice the rows would: each
@@ -36,10 +36,11 @@ def microkernel(tile: Tile, depth: int, x: Pointer, stride: int, panels: Panels,
 
     Meanwhile prefetch weights that will be needed later, from `ahead` on, moving `pace` elements for each line.
     """
+    x_rows = row_starts(tile, x, stride)
     for pair in range(depth // 2):
         k = 2 * pair
         prefetch_each(ahead, k * pace)
-        tile = multiply_add(tile, x + k, stride, panels, k * LANES)
+        tile = multiply_add(tile, x_rows, panels, k)
     return tile
 
 

@@ -6,8 +6,10 @@ code in which every vector can have its own registers.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -41,6 +43,11 @@ def row_pointers(builder: Any, data: Any, stride: Any, rows: int, pointee: Any) 
     return [pointer(builder, data, builder.mul(stride, I64(row)), pointee) for row in range(rows)]
 
 
+def _opaque(builder: Any, value: Any) -> Any:
+    """The same address, passed through empty assembly code, so that LLVM cannot relate it to any other."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
+
 def _widen_bf16(builder: Any, pairs: Any, half: int) -> Any:
     """Each 32-bit lane holds two bf16s. A bf16 is the top half of an fp32, so a shift or a mask widens one of them."""
     bits = builder.and_(pairs, filled(I32_VECTOR, ~0xFFFF)) if half else builder.shl(pairs, filled(I32_VECTOR, 16))
@@ -51,7 +58,9 @@ def _load_line(builder: Any, panel: Any, index: Any, half: int, dtype: Any) -> A
     """The 16 weights for the first or the second of the two inputs whose weights start at panel[index]."""
     if dtype != BF16:
         return emit_load(builder, panel, builder.add(index, I64(half * LANES)), dtype)
-    return _widen_bf16(builder, builder.load(pointer(builder, panel, index, I32_VECTOR), align=2), half)
+    address = pointer(builder, panel, index, I32_VECTOR)
+    # With AVX2 there is no register in which to keep the pairs for their second half, and LLVM would spill one.
+    return _widen_bf16(builder, builder.load(_opaque(builder, address) if half else address, align=2), half)
 
 
 def emit_bf16_dot(builder: Any, sums: Any, x: Any, w: Any) -> Any:
@@ -65,26 +74,43 @@ def emit_bf16_dot(builder: Any, sums: Any, x: Any, w: Any) -> Any:
 
 
 @intrinsic
-def multiply_add(_: Any, tile: Any, x: Any, stride: Any, panels: Any, index: Any) -> Any:
-    """Add two inputs of each row, times their lines of each panel, to the tile.
+def row_starts(_: Any, tile: Any, x: Any, stride: Any) -> Any:
+    """The address of x[row * stride] for each of a tile's rows.
 
-    A row's inputs are at x[row * stride], and their weights at panel[index]. If the inputs are bf16, the weights must
-    be too, and one instruction takes both inputs. Otherwise each takes a fused multiply-add.
+    Each gets a register. If LLVM knew how they are related, it would derive one from another inside the loop.
     """
 
-    def steps(builder: Any, data: Any, stride: Any, starts: list[Any], index: Any) -> Iterator[Any]:
+    def emit(builder: Any, _: Any, data: Any, stride: Any) -> Any:
+        starts = [builder.gep(data, [builder.mul(stride, I64(row))]) for row in range(tile.dtype.count)]
+        return cgutils.pack_array(builder, [_opaque(builder, start) for start in starts])
+
+    return lowering(types.UniTuple(x, tile.dtype.count)(tile, x, types.intp), emit)
+
+
+@intrinsic
+def multiply_add(_: Any, tile: Any, x_rows: Any, panels: Any, k: Any) -> Any:
+    """Add inputs k and k + 1 of each row, times their lines of each panel, to the tile.
+
+    If the inputs are bf16, the weights must be too, and one instruction takes both inputs. Otherwise each takes a fused
+    multiply-add.
+    """
+    x = x_rows.dtype
+
+    def steps(builder: Any, rows: list[Any], starts: list[Any], k: Any) -> Iterator[Any]:
         """For each instruction of a sum, yield the address of each row's input, and each panel's weights."""
+        index = builder.mul(k, I64(LANES))
         if x.dtype == BF16:
             lines = [builder.load(pointer(builder, start, index, I32_VECTOR), align=2) for start in starts]
-            yield row_pointers(builder, data, stride, tile.dtype.count, I32), lines
+            yield [pointer(builder, row, k, I32) for row in rows], lines
             return
         for half in (0, 1):
             lines = [_load_line(builder, start, index, half, panels.dtype.dtype) for start in starts]
-            yield row_pointers(builder, builder.gep(data, [I64(half)]), stride, tile.dtype.count, F32), lines
+            yield [pointer(builder, row, builder.add(k, I64(half)), F32) for row in rows], lines
 
-    def emit(builder: Any, old: Any, data: Any, stride: Any, starts: Any, index: Any) -> Any:
-        sums = [cgutils.unpack_tuple(builder, rows) for rows in cgutils.unpack_tuple(builder, old)]
-        for addresses, lines in steps(builder, data, stride, cgutils.unpack_tuple(builder, starts), index):
+    def emit(builder: Any, old: Any, x_rows: Any, starts: Any, k: Any) -> Any:
+        unpack = partial(cgutils.unpack_tuple, builder)
+        sums = [unpack(rows) for rows in unpack(old)]
+        for addresses, lines in steps(builder, unpack(x_rows), unpack(starts), k):
             for row, address in enumerate(addresses):
                 inputs = emit_splat(builder, builder.load(address, align=2))
                 for rows, line in zip(sums, lines, strict=True):
@@ -94,7 +120,7 @@ def multiply_add(_: Any, tile: Any, x: Any, stride: Any, panels: Any, index: Any
                         rows[row] = emit_fma(builder, inputs, line, rows[row])
         return cgutils.pack_array(builder, [cgutils.pack_array(builder, rows) for rows in sums])
 
-    return lowering(tile(tile, x, types.intp, panels, types.intp), emit)
+    return lowering(tile(tile, x_rows, panels, types.intp), emit)
 
 
 @intrinsic
