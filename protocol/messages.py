@@ -17,6 +17,7 @@ from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.status import RowKind, Snapshot
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
+PLACEHOLDER = -1  # In a step that is planned ahead, this stands for the token that the step before it is choosing.
 
 # From the tokenizer process to the scheduler
 
@@ -134,6 +135,15 @@ class Step:
     left: list[int] = field(default_factory=list)  # The requests that workers forget before the step.
     release: list[int] = field(default_factory=list)  # The free pages whose memory goes back to the system first.
 
+    @property
+    def is_planned_ahead(self) -> bool:
+        return bool(self.rows) and self.rows[0].tokens == [PLACEHOLDER]
+
+    def rows_in(self, result: "StepResult") -> list[Row]:
+        """The rows that ran. Workers may leave some out of a step that was planned ahead."""
+        ran = {progress.id for progress in result.progress}
+        return [row for row in self.rows if row.id in ran]
+
 
 @dataclass(frozen=True)
 class TokenLogprobs:
@@ -171,9 +181,10 @@ class ExpertCounts:
 class StepResult:
     """The workers' answer to a `Step`. Only rank 0 sends one."""
 
-    progress: list[Progress]  # It has one entry for each row.
+    progress: list[Progress]  # It has one entry for each row that ran.
     experts: ExpertCounts = ExpertCounts()
     out_of_memory: bool = False  # If so, there is no progress, and the step's requests must join again.
+    seconds: float = field(default=0.0, compare=False)  # How long the worker took.
 
 
 @dataclass(frozen=True)

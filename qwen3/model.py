@@ -84,7 +84,7 @@ class Decoder:
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
-        """The last layer's output for every token: [tokens, hidden]."""
+        """The final hidden state of every token: [tokens, hidden]."""
         x, rotation = self.embed(batch)
         return self.kernels.run(self.run_layers, x, rotation, cache.plan(batch))
 
@@ -96,7 +96,7 @@ class Decoder:
     def run_layers(self, x: Values, rotation: Values, attend: Attend) -> Values:
         for layer in self.layers:
             x = layer(x, rotation, attend)
-        return x
+        return self.norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]
@@ -104,7 +104,7 @@ class Decoder:
         This is separate from `forward`, since few tokens need logits, and the LM head holds a quarter of a small
         model's weights.
         """
-        logits: Tensor = self.lm_head(self.norm(x))
+        logits: Tensor = self.lm_head(x)
         return logits
 
     def new_cache(self, pages: int) -> KVCache:

@@ -1,6 +1,5 @@
 """The scheduler process: the engine's main loop, and its sockets to the workers on this host and on others."""
 
-import time
 from dataclasses import replace
 
 from vsgl.protocol.messages import FromWorker, ModelInfo, SnapshotRequest, Step, StepResult, ToScheduler
@@ -20,6 +19,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     snapshots = SnapshotRecorder(scheduler.table.tree.root)
     supervisor.send(Loaded(model))
 
+    ahead: Step | None = None  # A step that the workers were sent before the last one had ended.
     while True:
         supervisor.heartbeat()
         messages = inbox.drain(timeout=HEARTBEAT_SECONDS if scheduler.idle else 0)
@@ -30,19 +30,16 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
                 snapshots.request()
             else:
                 scheduler.receive(message)
-        step = scheduler.plan()
-        started = time.perf_counter()
-        if step:
-            workers.send(step)
+        step = ahead or workers.start(scheduler.plan())
         # The last step's tokens go out only now, so that they are detokenized while the workers run this step.
         output = scheduler.take_output()
         output.snapshot = snapshots.take()
         tokenizer.send(output)
         if step:
+            ahead = workers.start(scheduler.plan_ahead(step))
             result = workers.result()
-            seconds = time.perf_counter() - started
-            scheduler.commit(step, result, seconds)
-            snapshots.record(step, seconds)
+            scheduler.commit(step, result)
+            snapshots.record(step, result)
 
 
 class Workers:
@@ -71,11 +68,14 @@ class Workers:
         # A page has the same number on every rank, so the smallest pool decides how many there are.
         return replace(loaded[0], pages=min(info.pages for info in [*loaded, *self.remote.values()]))
 
-    def send(self, step: Step) -> None:
-        for peer in self.remote:
-            self.hub.send(peer, step)
-        for worker in self.local:
-            worker.send(step)
+    def start(self, step: Step | None) -> Step | None:
+        """Send a step, if there is one, to every worker. Returns that step."""
+        if step:
+            for peer in self.remote:
+                self.hub.send(peer, step)
+            for worker in self.local:
+                worker.send(step)
+        return step
 
     def result(self) -> StepResult:
         result = self._receive()

@@ -72,9 +72,9 @@ class PageTable:
         request.computed = request.prefix.length
         return self.grow(request)
 
-    def grow(self, request: Request) -> bool:
-        """Give a request the pages for all of its tokens, if there are enough."""
-        missing_slots = len(request.tokens) - len(request.pages) * PAGE_SIZE
+    def grow(self, request: Request, ahead: int = 0) -> bool:
+        """Give a request the pages for all of its tokens and `ahead` more, if there are enough."""
+        missing_slots = len(request.tokens) + ahead - len(request.pages) * PAGE_SIZE
         if missing_slots <= 0:
             return True
         needed = math.ceil(missing_slots / PAGE_SIZE)

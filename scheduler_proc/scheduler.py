@@ -2,6 +2,9 @@
 
 Every decoding request has a row in every step, and takes one token of the step's budget. Prompts are prefilled in
 chunks, and share the rest. Waiting requests join as soon as there are pages and budget for them.
+
+While all requests only decode, `plan_ahead` makes the next step before this one has ended. The workers then go from
+one step straight to the next. The field calls this overlap, or asynchronous, scheduling.
 """
 
 import itertools
@@ -12,6 +15,7 @@ from operator import attrgetter
 
 from vsgl.protocol.errors import Failure, GenerationError
 from vsgl.protocol.messages import (
+    PLACEHOLDER,
     Abort,
     Admission,
     Denoising,
@@ -35,10 +39,16 @@ from vsgl.scheduler_proc.token_budget import PrefillBudget, TokenBudget
 REQUEST_TYPES: dict[type, type[Request]] = {Generation: GenerateRequest, Denoising: DenoiseRequest}
 BY_ARRIVAL = attrgetter("arrival")
 NO_MEMORY = Failure.of(GenerationError("there is not enough memory to run even one token, or one denoising pass"))
+# A step that is planned ahead makes a new request wait one step more. After a step this long, that is not worth it.
+MAX_OVERLAP_SECONDS = 0.1
 
 
 class Scheduler:
-    """Owns the queue, the running requests and the page table. No message may come between `plan` and `commit`."""
+    """Owns the queue, the running requests and the page table.
+
+    `plan` needs every earlier step to be committed. But a message may arrive while a step that was planned ahead runs,
+    so `commit` can get rows whose requests have gone.
+    """
 
     def __init__(self, config: EngineConfig, pages: int, attention_doubles_at: float = math.inf) -> None:
         self.max_concurrent = config.max_concurrent
@@ -51,6 +61,7 @@ class Scheduler:
         self.arrivals = itertools.count()
         self.next_step = Step()  # What the workers will be told next.
         self.pending_output = TokenBatch()  # What the tokenizer process will be told next.
+        self.last_seconds = 0.0  # How long the last step took.
 
     @property
     def idle(self) -> bool:
@@ -76,14 +87,36 @@ class Scheduler:
         self.next_step = Step()
         return step if step.rows or step.left or step.release else None
 
-    def commit(self, step: Step, result: StepResult, seconds: float) -> None:
+    def plan_ahead(self, step: Step) -> Step | None:
+        """The step after this uncommitted one, if it will have the same requests and each will decode one token more.
+
+        Those tokens are not known yet, so the workers fill them in. They leave out a request that has stopped.
+        """
+        has_changed = self.next_step.left or self.next_step.release or len(step.rows) != len(self.running)
+        may_admit = self.waiting and len(self.running) < self.max_concurrent
+        if has_changed or may_admit or self.last_seconds > MAX_OVERLAP_SECONDS:
+            return None
+        rows = []
+        for row, request in zip(step.rows, self.running, strict=True):
+            position = len(request.tokens)
+            goes_on = row.kind == "decode" and row.start + 1 == position and position + 1 < request.max_length
+            if not (goes_on and self.table.grow(request, ahead=1)):
+                return None
+            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], request.pages_up_to(position + 1), sample=True))
+        return Step(rows) if rows else None
+
+    def commit(self, step: Step, result: StepResult) -> None:
         if result.out_of_memory:
             self._retry_smaller(sum(len(row.tokens) for row in step.rows))
             return
-        self.budget.record(step.rows, seconds)
+        rows = step.rows_in(result)
+        self.budget.record(rows, result.seconds)
+        self.last_seconds = result.seconds
         self.pending_output.experts = result.experts
-        for row, progress in zip(step.rows, result.progress, strict=True):
-            request = self.requests[row.id]
+        for row, progress in zip(rows, result.progress, strict=True):
+            request = self.requests.get(row.id)
+            if request is None:  # It was aborted while the step ran.
+                continue
             self.pending_output.sampled |= row.sample and not progress.deferred
             if not progress.error:
                 progress = request.advance(row, progress)
@@ -184,10 +217,10 @@ class Scheduler:
     def _retry_smaller(self, tokens: int) -> None:
         """A step of this many tokens has run out of memory."""
         self.budget.ran_out_of_memory(tokens)
-        first, *others = self.running
-        if others or tokens > first.chunk_size(budget=0):
-            for request in (first, *others):
+        is_alone = len(self.running) == 1
+        for request in list(self.running):
+            if is_alone and tokens <= request.chunk_size(budget=0):  # No step could be smaller than this one was.
+                self._finish(request)
+                self.pending_output.progress.append(Progress(request.id, error=NO_MEMORY))
+            else:
                 self._preempt(request)
-        else:  # No step could be smaller than this one was.
-            self._finish(first)
-            self.pending_output.progress.append(Progress(first.id, error=NO_MEMORY))

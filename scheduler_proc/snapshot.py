@@ -4,7 +4,7 @@ import time
 from collections import deque
 from itertools import islice
 
-from vsgl.protocol.messages import Step
+from vsgl.protocol.messages import Step, StepResult
 from vsgl.protocol.status import SNAPSHOT_STEPS, Branch, Snapshot, StepSummary
 from vsgl.scheduler_proc.radix_cache import Node
 
@@ -26,9 +26,10 @@ class SnapshotRecorder:
         self.record_until = time.time() + RECORD_SECONDS
         self.requested = True
 
-    def record(self, step: Step, seconds: float) -> None:
-        if step.rows and (now := time.time()) < self.record_until:
-            self.steps.append(StepSummary(now, seconds, [(row.id, row.kind, len(row.tokens)) for row in step.rows]))
+    def record(self, step: Step, result: StepResult) -> None:
+        if result.progress and (now := time.time()) < self.record_until:
+            rows = [(row.id, row.kind, len(row.tokens)) for row in step.rows_in(result)]
+            self.steps.append(StepSummary(now, result.seconds, rows))
 
     def take(self) -> Snapshot | None:
         """A snapshot, if one has been requested since the last."""

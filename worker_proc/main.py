@@ -23,7 +23,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     grammars = Grammars(checkpoint) if args.rank == 0 else None
     model, info = load_model(args.config, checkpoint, device, group, args.pages)
     token_seconds = time_step(model, 1)
-    runner = replace(make_runner(model, info, args.config), grammars=grammars)
+    runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info
     steps, send = connect(args)

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -11,8 +13,9 @@ from torch import Tensor
 
 from vsgl.kernels.interface import KVCache
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
-from vsgl.protocol.messages import Denoising, Generation, Progress, Row, Step, StepResult, Submit
+from vsgl.protocol.messages import PLACEHOLDER, Denoising, Generation, Progress, Row, Sampling, Step, StepResult, Submit
 from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
 from vsgl.worker_proc.denoise import DenoiseTask
 from vsgl.worker_proc.generate import GenerateTask
@@ -26,6 +29,8 @@ NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
 
 class Task(Protocol):
     """What a worker keeps of one request. All of it follows from the request's `Submit`."""
+
+    sampling: Sampling
 
     def logit_positions(self, row: Row) -> list[int]:
         """The positions of the row whose logits are needed. Every rank must give the same answer."""
@@ -45,51 +50,74 @@ class ModelRunner:
     cache: KVCache
     forward: Callable[[list[Row]], Tensor]  # It gives the hidden states of all the rows' tokens: [tokens, hidden].
     sample: Callable[[Decoder, Tensor, list[Row], dict[int, Task]], dict[int, Progress]]
-    is_only_rank: bool
+    group: ProcessGroup
     grammars: Grammars | None = None  # Only the rank that samples has them.
     tasks: dict[int, Task] = field(default_factory=dict)
+    next_tokens: dict[int, int] = field(default_factory=dict)  # What the last step chose for the requests that go on.
 
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
+        started = time.perf_counter()
         for request_id in step.left:
             del self.tasks[request_id]
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
         self.cache.release(step.release)
-        if not step.rows:
+        rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
+        self.next_tokens.clear()
+        if not rows:
             return StepResult([])
         try:
-            hidden = self.forward(step.rows)
-            progress = self.sample(self.model, hidden, step.rows, self.tasks)
+            hidden = self.forward(rows)
+            progress = self.sample(self.model, hidden, rows, self.tasks)
         except (MemoryError, RuntimeError) as error:
             # If there are other ranks, they are waiting for this one in a collective, and only a restart frees them.
-            if not (self.is_only_rank and _is_out_of_memory(error)):
+            if not (self.group.size == 1 and _is_out_of_memory(error)):
                 raise
-            log.warning("a step of %d tokens ran out of memory", sum(len(row.tokens) for row in step.rows))
+            log.warning("a step of %d tokens ran out of memory", sum(len(row.tokens) for row in rows))
             self.model.expert_counters.take()
             return StepResult([], out_of_memory=True)
         if all(one.deferred for one in progress.values()):
             time.sleep(DEFERRED_PAUSE)
-        return StepResult([progress[row.id] for row in step.rows], self.model.expert_counters.take())
+        for one in progress.values():
+            if one.tokens and one.tokens[-1] not in self.tasks[one.id].sampling.stop_ids:
+                self.next_tokens[one.id] = one.tokens[-1]
+        experts = self.model.expert_counters.take()
+        return StepResult([progress[row.id] for row in rows], experts, seconds=time.perf_counter() - started)
+
+    def _fill_placeholders(self, rows: list[Row]) -> list[Row]:
+        """Give each row the token that the last step chose. A row whose request stopped, or got none, is left out."""
+        tokens = [self.next_tokens.get(row.id, PLACEHOLDER) for row in rows]
+        if self.group.size > 1:  # Only rank 0 samples. The others add zeros, so the sum is a broadcast.
+            own = torch.tensor([tokens], dtype=torch.float32, device=self.model.kernels.device) * (self.group.rank == 0)
+            tokens = self.group.all_reduce(own)[0].int().tolist()
+        return [replace(row, tokens=[token]) for row, token in zip(rows, tokens, strict=True) if token != PLACEHOLDER]
 
 
-def sample_on_host(model: Decoder, hidden: Tensor, rows: list[Row], tasks: dict[int, Task]) -> dict[int, Progress]:
+def sample_on_host(
+    model: Decoder, hidden: Tensor, rows: list[Row], tasks: dict[int, Task], threads: Executor | None = None
+) -> dict[int, Progress]:
     """Give each row that has a task in `tasks` its own slice of the step's logits."""
     positions = {row.id: tasks[row.id].logit_positions(row) for row in rows if row.id in tasks}
     logits = StepLogits(model, select_hidden(hidden, rows, positions))
-    progress = {}
-    first = 0
-    for row in rows:
-        if row.id not in positions:
-            continue
+    *firsts, count = accumulate(map(len, positions.values()), initial=0)
+
+    def sample_row(row: Row, first: int) -> Progress:
         own = positions[row.id]
         try:
-            progress[row.id] = tasks[row.id].sample(row, zip(own, logits.slice(first, len(own)), strict=False))
+            return tasks[row.id].sample(row, zip(own, logits.slice(first, len(own)), strict=False))
         except EngineError as error:  # Such an error is this request's own, so the others go on.
-            progress[row.id] = Progress(row.id, error=Failure.of(error))
-        first += len(own)
-    logits.compute_up_to(first)  # The other ranks compute every chunk, and wait for this one to do the same.
-    return progress
+            return Progress(row.id, error=Failure.of(error))
+
+    own_rows = [row for row in rows if row.id in positions]
+    # When all the logits fit in one chunk, the rows can be sampled in any order, and so in parallel.
+    if threads and len(own_rows) > 1 and 1 < count <= LOGITS_CHUNK:
+        logits.compute_up_to(count)
+        progress = list(threads.map(sample_row, own_rows, firsts))
+    else:
+        progress = list(map(sample_row, own_rows, firsts))
+        logits.compute_up_to(count)  # The other ranks compute every chunk, and wait for this one to do the same.
+    return {one.id: one for one in progress}
 
 
 def select_hidden(hidden: Tensor, rows: list[Row], positions: dict[int, list[int]]) -> Tensor:
@@ -103,7 +131,7 @@ def select_hidden(hidden: Tensor, rows: list[Row], positions: dict[int, list[int
 
 
 class StepLogits:
-    """The logits of some hidden states, computed a chunk at a time as they are read. They must be read in order."""
+    """The logits of some hidden states, computed a chunk at a time as they are read. Only the last is kept."""
 
     def __init__(self, model: Decoder, hidden: Tensor) -> None:
         self.model = model

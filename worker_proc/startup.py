@@ -3,7 +3,9 @@
 import math
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import cast
 
 import torch
@@ -75,19 +77,22 @@ def load_model(
 
 
 @torch.inference_mode()
-def make_runner(model: Decoder, info: ModelInfo, config: EngineConfig) -> ModelRunner:
-    sample = sample_on_device if info.device == "cuda" or info.backend == "triton" else sample_on_host
-    is_only_rank = config.ranks == 1
+def make_runner(
+    model: Decoder, info: ModelInfo, config: EngineConfig, group: ProcessGroup = SINGLE_RANK
+) -> ModelRunner:
+    threads = ThreadPoolExecutor(info.threads) if info.threads > 1 and group.rank == 0 else None
+    on_host = partial(sample_on_host, threads=threads)
+    sample = sample_on_device if info.device == "cuda" or info.backend == "triton" else on_host
     if can_capture(model, info, config):
         padded = cast(CapturableCache, model.new_cache(info.pages + 1))  # The last page is for the graphs' padding.
         graphs = DecodeGraphs(model, padded, info.pages, config.max_concurrent, info.context_length)
-        return ModelRunner(model, padded, graphs.forward, sample, is_only_rank)
+        return ModelRunner(model, padded, graphs.forward, sample, group)
     cache = model.new_cache(info.pages)
 
     def forward(rows: list[Row]) -> Tensor:
         return model.forward(Batch.of(rows), cache)
 
-    return ModelRunner(model, cache, forward, sample, is_only_rank)
+    return ModelRunner(model, cache, forward, sample, group)
 
 
 def time_step(model: Decoder, tokens: int) -> float:

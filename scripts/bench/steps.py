@@ -83,9 +83,9 @@ def scheduler() -> None:
             step = planner.plan()
             planning = time.perf_counter() - start
             assert step
-            result = StepResult([Progress(row.id, [1] * row.sample) for row in step.rows])
+            result = StepResult([Progress(row.id, [1] * row.sample) for row in step.rows], seconds=0.1)
             start = time.perf_counter()
-            planner.commit(step, result, 0.1)
+            planner.commit(step, result)
             planner.take_output()
             if full and len(step.rows) > 56:
                 times.append(1000 * (planning + time.perf_counter() - start))

@@ -69,6 +69,23 @@ def test_a_chunked_prefill_shares_steps_with_decoding():
     assert sizes == [[1, 99], [1, 99], [1, 52], [1, 1]]
 
 
+def test_short_decode_steps_are_planned_ahead_until_a_request_comes_or_is_about_to_end():
+    simulation = Simulation(100)
+    simulation.submit(text(0, 14), max_tokens=9)
+    ahead = [simulation.step().is_planned_ahead for _ in range(4)]
+    simulation.submit(text(1, 5), max_tokens=9)
+    ahead += [simulation.step().is_planned_ahead for _ in range(7)]
+    assert ahead == [False, False, True, True, True, False, False, True, True, False, True]
+    assert simulation.first_token_at[1] - simulation.submitted_at[1] == 2
+    simulation.finish()
+
+
+def test_long_steps_are_not_planned_ahead():
+    simulation = Simulation(100)
+    simulation.submit(text(0, 14), max_tokens=9)
+    assert not any(simulation.step(seconds=0.2).is_planned_ahead for _ in range(9))
+
+
 def test_chunks_follow_the_measured_speed():
     simulation = Simulation(200, step_target_ms=1000, chunked_prefill_size=1000)
     simulation.submit(text(0, 3000))

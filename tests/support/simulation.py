@@ -5,9 +5,11 @@ Reading a wrong, stale or unwritten slot shows at once, and the invariants are c
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from vsgl.protocol.messages import (
     PAGE_SIZE,
+    PLACEHOLDER,
     Abort,
     Denoising,
     Generation,
@@ -78,6 +80,7 @@ class Simulation:
         self.admissions, self.preemptions = [], 0
         self.is_late = lambda: False  # Whether a row's grammar has not got its mask yet.
         self.steps = 0
+        self.ahead, self.next_tokens = None, {}
         self.submitted_at, self.first_token_at = {}, {}
         self.overtaken = Counter()
 
@@ -100,12 +103,16 @@ class Simulation:
             self.aborted.add(request_id)
 
     def step(self, seconds=0.01):
-        scheduler, step = self.scheduler, self.scheduler.plan()
-        if scheduler.requests:
-            self._check_fairness(step)
+        scheduler, step = self.scheduler, self.ahead
+        if not step:
+            step = scheduler.plan()
+            if scheduler.requests:
+                self._check_fairness(step)
         if step:
+            self.ahead = scheduler.plan_ahead(step)
             self._check_pages()
-            scheduler.commit(step, self._run(step), seconds(step) if callable(seconds) else seconds)
+            result = self._run(step)
+            scheduler.commit(step, replace(result, seconds=seconds(step) if callable(seconds) else seconds))
         self.steps += 1
         self._check_pages()
         self._record(scheduler.take_output())
@@ -155,11 +162,15 @@ class Simulation:
             is_canvas = isinstance(submit.task, Denoising)
             self.known[submit.id] = (submit, canvas_of(submit) if is_canvas else submit.prompt + submit.output)
         self.kv = {slot: digest for slot, digest in self.kv.items() if slot[0] not in step.release}
-        if sum(len(row.tokens) for row in step.rows) > self.memory:
+        rows, chosen, self.next_tokens = step.rows, self.next_tokens, {}
+        if step.is_planned_ahead:
+            assert all(row.tokens == [PLACEHOLDER] for row in rows)
+            rows = [replace(row, tokens=[chosen[row.id]]) for row in rows if row.id in chosen]
+        if sum(len(row.tokens) for row in rows) > self.memory:
             return StepResult([], out_of_memory=True)
-        shared, users = {node.page for node in self._nodes()}, Counter(p for row in step.rows for p in row.pages)
+        shared, users = {node.page for node in self._nodes()}, Counter(p for row in rows for p in row.pages)
         results = []
-        for row in step.rows:
+        for row in rows:
             (submit, tokens), end = self.known[row.id], row.start + len(row.tokens)
             assert row.tokens == tokens[row.start : end]
             hashes = digests(tokens[:end])
@@ -186,6 +197,8 @@ class Simulation:
         deferred = row.sample and self.is_late()
         chosen = [digest % VOCABULARY] if row.sample and not deferred else []
         tokens += chosen
+        if chosen and chosen[0] not in submit.sampling.stop_ids:
+            self.next_tokens[row.id] = chosen[0]
         return Progress(row.id, chosen, prompt_logprobs=scores, deferred=deferred)
 
     def _record(self, batch):

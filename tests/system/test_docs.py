@@ -74,7 +74,7 @@ def test_the_tours_worked_step_is_the_one_that_the_scheduler_plans():
     turn = [2, 198, 1, 520, 9531, 198]
     scheduler = Scheduler(EngineConfig(), pages=9)
     scheduler.receive(Submit(0, [*shared, 4898, 314, 260, 6376, 4461, 47, *turn], Sampling(9, 49152)))
-    scheduler.commit(scheduler.plan(), StepResult([Progress(0, [504])]), 0.1)
+    scheduler.commit(scheduler.plan(), StepResult([Progress(0, [504])], seconds=0.1))
     scheduler.receive(Submit(1, [*shared, 5820, 253, 7302, 30, *turn], Sampling(9, 49152)))
     other, ours = scheduler.plan().rows
     slots, tour = Batch.of([other, ours]).slots, (ROOT / "docs/tour.md").read_text()

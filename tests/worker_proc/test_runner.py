@@ -1,11 +1,12 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from support.ranks import on_every_rank
-from vsgl.protocol.messages import Generation, Row, Sampling, Step, Submit
+from vsgl.protocol.messages import PLACEHOLDER, Generation, Row, Sampling, Step, Submit
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import VocabParallel
 from vsgl.runtime.checkpoint import Checkpoint
@@ -56,6 +57,38 @@ def test_a_row_that_fails_early_leaves_the_next_row_its_own_logits(loaded, tiny)
     assert [entry.logprob for entry in second.prompt_logprobs] == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 
+def test_a_step_planned_ahead_takes_the_last_tokens_and_leaves_out_requests_that_stopped_or_failed(loaded):
+    def second_step(tokens):
+        return Step([Row(i, "decode", len(PROMPTS[i]), [token], [10 * i], True) for i, token in tokens.items()])
+
+    plain, overlapped = with_nan_for(8, loaded), with_nan_for(8, loaded)
+    stopping, _, going_on = plain.run(first_step(PROMPTS)).progress
+    step = first_step(PROMPTS)
+    step.joined[0].sampling.stop_ids.extend(stopping.tokens)
+    overlapped.run(step)
+    result = overlapped.run(second_step(dict.fromkeys(range(3), PLACEHOLDER)))
+    assert result == plain.run(second_step({2: going_on.tokens[0]})) and result.progress[0].tokens
+
+
+@pytest.mark.parametrize("stopping", [[1], [0, 1, 2]])
+def test_every_rank_runs_the_same_rows_of_a_step_planned_ahead(tiny, runner, stopping):
+    first = runner.run(first_step(PROMPTS)).progress
+    ahead = Step([Row(i, "decode", len(prompt), [PLACEHOLDER], [10 * i], True) for i, prompt in enumerate(PROMPTS)])
+    expected = [one for one in runner.run(ahead).progress if one.id not in stopping]
+
+    def two_steps(group):
+        config = CONFIG.model_copy(update={"tp": 2})
+        own = make_runner(*load_model(config, Checkpoint(tiny), group=group), config, group)
+        step = first_step(PROMPTS)
+        for index in stopping:
+            step.joined[index].sampling.stop_ids.extend(first[index].tokens)
+        own.run(step)
+        return own.run(ahead).progress
+
+    sampler, other = on_every_rank(2, two_steps)
+    assert sampler == expected and [one.id for one in other] == [one.id for one in expected]
+
+
 def test_on_the_device_too_logits_that_are_not_finite_fail_that_request_alone(runner, loaded):
     first, _, third = runner.run(first_step(PROMPTS)).progress
     spoilt = replace(with_nan_for(8, loaded), sample=sample_on_device).run(first_step(PROMPTS)).progress
@@ -78,7 +111,7 @@ def test_only_a_lone_rank_that_is_out_of_memory_asks_for_a_smaller_step(
         raise error
 
     monkeypatch.setattr(Decoder, "forward", forward)
-    runner.is_only_rank = is_only_rank
+    runner.group = SimpleNamespace(size=1 if is_only_rank else 2)
     if retried:
         assert runner.run(first_step(PROMPTS)).out_of_memory
     else:
@@ -91,4 +124,4 @@ def test_a_peer_that_dies_while_the_logits_are_gathered_fails_the_step_and_no_re
     peer.peers[0].close()
     lm_head = VocabParallel(runner.model.lm_head, [range(333), range(333, 333)], group)
     with pytest.raises(ConnectionError, match="has gone"):
-        replace(runner, model=replace(runner.model, lm_head=lm_head), is_only_rank=False).run(first_step(PROMPTS))
+        replace(runner, model=replace(runner.model, lm_head=lm_head), group=group).run(first_step(PROMPTS))
