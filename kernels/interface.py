@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.batch import Batch, Indices
+from vsgl.kernels.quantized_weight import Weight
 
 # Activations: a tensor, or inside `Kernels.run` whatever the backend puts in its place. The model may only hand these
 # to kernels, add them, and ask for their length. A kernel returns the kind that it was given.
@@ -113,10 +114,10 @@ class Kernels(Protocol):
     def native(self, tensor: Tensor) -> Values:
         """Move a tensor to the backend's device, in the form that its kernels take most cheaply."""
 
-    def matrix(self, weight: Tensor, exact: bool = False) -> Matrix:
-        """Store a weight of [outputs, inputs]. An `exact` one is never quantised, nor are its inputs rounded."""
+    def matrix(self, weight: Weight, exact: bool = False) -> Matrix:
+        """Store a weight of [outputs, inputs]. The inputs to an `exact` one, which is a tensor, are not rounded."""
 
-    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> Matrices:
+    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> Matrices:
         """Store the experts' weights, reading one at a time so that the originals are never all in memory.
 
         `shape` is (count, outputs, inputs), any of which may be zero.

@@ -14,6 +14,7 @@ from torch.nn import functional
 from vsgl.kernels.batch import Batch, Indices
 from vsgl.kernels.host_pool import HostPool
 from vsgl.kernels.interface import Attend, Heads
+from vsgl.kernels.quantized_weight import Weight, widen
 from vsgl.protocol.messages import PAGE_SIZE
 
 # Attention takes a long row in spans of at least this many tokens, since one call would need memory in proportion to
@@ -108,8 +109,6 @@ class TorchKernels:
     device: torch.device
     dtype: torch.dtype  # The type of weights and activations.
     kv_dtype: torch.dtype
-    # With --quantization this quantises a weight and dequantises it again, since the backend has no integer kernels.
-    rounded: Callable[[Tensor], Tensor] = lambda weight: weight
     route = None
 
     def run(self, function: Callable[..., Tensor], *arguments: object) -> Tensor:
@@ -118,14 +117,14 @@ class TorchKernels:
     def native(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
-    def matrix(self, weight: Tensor, exact: bool = False) -> TorchMatrix:
-        stored = weight if exact else self.rounded(weight)
-        return TorchMatrix(stored.to(self.device, self.dtype, copy=True))
+    def matrix(self, weight: Weight, exact: bool = False) -> TorchMatrix:
+        """This backend has no integer kernels, so it widens a quantised weight."""
+        return TorchMatrix(widen(weight).to(self.device, self.dtype, copy=True))
 
-    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> TorchMatrices:
+    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> TorchMatrices:
         stack = torch.empty(shape, dtype=self.dtype, device=self.device)
         for expert, weight in enumerate(weights):
-            stack[expert] = self.rounded(weight)
+            stack[expert] = widen(weight)
         return TorchMatrices(stack)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> TorchKVCache:

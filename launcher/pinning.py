@@ -7,20 +7,19 @@ the file itself loses them, and `Checkpoint.check_unchanged` notices that.
 
 import fcntl
 import os
-import shutil
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.runtime.checkpoint import PIN, SMALL_FILES, Checkpoint, HeldFile, Pin
+from vsgl.runtime.checkpoint import PIN, Checkpoint, HeldFile, Pin
 from vsgl.runtime.child import ChildArgs
 
 
 def pin_checkpoint(args: ChildArgs, resources: ExitStack) -> ChildArgs:
     """Returns the arguments with which a child reads the pinned model. They are good until `resources` is closed."""
-    origin = Path(args.checkpoint)
+    checkpoint = Checkpoint(args.checkpoint)
 
     def hold(path: Path) -> int:
         descriptor = os.open(path, os.O_RDONLY)
@@ -30,12 +29,10 @@ def pin_checkpoint(args: ChildArgs, resources: ExitStack) -> ChildArgs:
     try:
         copy = Path(tempfile.mkdtemp(prefix="model-", dir=args.run_folder))
         fcntl.flock(hold(copy), fcntl.LOCK_SH)  # systemd clears old files out of /tmp, but not out of a locked folder.
-        for path in (path for pattern in SMALL_FILES for path in origin.glob(pattern) if path.is_file()):
-            target = copy / path.relative_to(origin)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
-        weights = {shard: HeldFile.of(hold(origin / shard)) for shard in Checkpoint(origin).shards}
-        (copy / PIN).write_text(Pin(origin=origin, weights=weights).model_dump_json())
+        checkpoint.write_small_files(copy)
+        weights = {shard: HeldFile.of(hold(checkpoint.origin_of(shard))) for shard in checkpoint.shards}
+        pin = Pin(origin=checkpoint.origin, is_gguf=checkpoint.is_gguf, weights=weights)
+        (copy / PIN).write_text(pin.model_dump_json())
     except OSError as error:
-        raise ModelLoadError(f"cannot load {origin}: {error}") from None
+        raise ModelLoadError(f"cannot load {checkpoint.origin}: {error}") from None
     return replace(args, checkpoint=str(copy), descriptors=tuple(file.descriptor for file in weights.values()))

@@ -9,7 +9,7 @@ from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.footprint import check_fit
+from vsgl.runtime.footprint import check_file_fits, check_fit
 from vsgl.runtime.host import free_memory
 from vsgl.runtime.hub import fetch
 from vsgl.runtime.model_config import ModelConfig
@@ -45,7 +45,7 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Find or download the model, and check that it can be split between the ranks."""
     checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config)))
     _check_heads(config, checkpoint.config)
-    for warning in checkpoint.config.warnings:
+    for warning in checkpoint.warnings:
         log.warning("%s", warning)
     return checkpoint
 
@@ -56,13 +56,21 @@ def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:
         raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} query heads; use 1 to {heads}")
 
 
-def _check_before_download(config: EngineConfig, shape: ModelConfig) -> None:
-    """Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run."""
-    _check_heads(config, shape)
+def _check_before_download(config: EngineConfig, model: ModelConfig | int) -> None:
+    """`model` is its config, or the bytes of its GGUF files.
+
+    Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run.
+    """
+    if isinstance(model, ModelConfig):
+        _check_heads(config, model)
     ranks = len(config.local_ranks)
     gpus = _gpu_sizes() if config.device in ("auto", "cuda") and config.backend != "cpu" else []
     on_gpu = len(gpus) >= ranks
-    check_fit(shape, config, sum(gpus[:ranks]) if on_gpu else free_memory(), on_gpu)
+    room = sum(gpus[:ranks]) if on_gpu else free_memory()
+    if isinstance(model, ModelConfig):
+        check_fit(model, config, room, on_gpu)
+    else:
+        check_file_fits(model, config, room)
 
 
 def _gpu_sizes() -> list[int]:

@@ -1,11 +1,13 @@
 """Building one rank's decoder from a checkpoint: which shard of which tensor goes where."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from vsgl.kernels.interface import Heads, Kernels, Matrix, through_torch
+from vsgl.kernels.quantized_weight import Part, Weight, join
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.device_moe import DeviceExpertCounters, DeviceMoe
 from vsgl.qwen3.families import FAMILIES
@@ -49,12 +51,14 @@ class Loader:
         if self.group.rank == self.config.local_ranks[0]:
             doing = "loading the weights"
             if self.config.quantization:
-                doing += f" and quantising them to {self.config.quantization}"
+                is_quantized = self.weights.checkpoint.is_quantized
+                doing += f" and quantising {'any floats' if is_quantized else 'them'} to {self.config.quantization}"
             log.info("%s", doing)
             numbers = with_progress(shape.num_hidden_layers, doing, "layers", bar=progress)
         embedding, lm_head = self.embedding_and_head()
         layers = [self.layer(number) for number in numbers]
-        rope = RotaryEmbedding(shape.rope, shape.head_dim)
+        divisors = self.vector("rope_freqs", shape.head_dim // 2) if "rope_freqs.weight" in self.weights else 1
+        rope = RotaryEmbedding(shape.rope, shape.head_dim, divisors)
         norm = self.norm("model.norm")
         self.check_leftovers()
         # This comes after the last read, so that it also notices a file that was written while it loaded.
@@ -68,8 +72,8 @@ class Loader:
         self.weights.skip(*(f"model.layers.{number}." for number in mtp_layers))
         if unread := self.weights.unread("model.layers."):
             raise ModelLoadError(
-                f"config.json gives {count} layers, but the checkpoint also has {_listed(unread)}; "
-                "correct the number, or remove those tensors"
+                f"{self.weights.checkpoint.config_name} gives {count} layers, but the checkpoint also has "
+                f"{_listed(unread)}; correct the number, or remove those tensors"
             )
         if (unread := self.weights.unread("")) and self.group.rank == 0:
             log.warning("the checkpoint has tensors outside the layers that vsgl does not use: %s", _listed(unread))
@@ -89,9 +93,11 @@ class Loader:
     def are_equal(self, first: str, second: str) -> bool:
         """Compare two [vocabulary, hidden] weights a few rows at a time, so that neither is ever whole in memory."""
         size = self.shape.vocab_size
+        shape = [size, self.shape.hidden_size]
         for start in range(0, size, COMPARED_ROWS):
             rows = range(start, min(size, start + COMPARED_ROWS))
-            if not torch.equal(self.output_shard(first, size, rows), self.output_shard(second, size, rows)):
+            ours, theirs = (self.weights.read(f"{name}.weight", shape, rows) for name in (first, second))
+            if not torch.equal(ours, theirs):
                 return False
         return True
 
@@ -112,7 +118,7 @@ class Loader:
         if unread := self.weights.unread(f"{name}."):
             raise ModelLoadError(
                 f"the checkpoint has {_listed(unread)}, for which vsgl's {self.shape.model_type} decoder has no place, "
-                "so its answers would be wrong; check model_type in config.json"
+                f"so its answers would be wrong; check model_type in {self.weights.checkpoint.config_name}"
             )
         return layer
 
@@ -126,7 +132,7 @@ class Loader:
         q = self.output_shard(f"{name}.q_proj", q_width, q_shard)
         k = self.output_shard(f"{name}.k_proj", kv_width, kv_shard)
         v = self.output_shard(f"{name}.v_proj", kv_width, kv_shard)
-        qkv_proj = self.kernels.matrix(torch.cat([q, k, v]))
+        qkv_proj = self.kernels.matrix(join(q, k, v))
         o_proj = self.row_parallel(self.input_shard(f"{name}.o_proj", q_width, q_shard))
         qk_norms = None
         if FAMILIES[shape.model_type].qk_norm:
@@ -143,7 +149,7 @@ class Loader:
     def moe(self, name: str) -> Module:
         shape = self.shape
         experts = self.experts(f"{name}.experts")
-        gate = self.output_shard(f"{name}.gate", shape.num_experts, range(shape.num_experts))
+        gate = self.weights.read(f"{name}.gate.weight", [shape.num_experts, shape.hidden_size])
         # The router is never quantised. It is small, and an error in it would send a token to other experts.
         router = Router(
             self.kernels.matrix(gate, exact=True),
@@ -174,7 +180,7 @@ class Loader:
         down_proj = self.kernels.matrices(downs, (len(ids), hidden, len(shard)))
         return Experts(self.kernels, ids, gate_up_proj, down_proj)
 
-    def fused_experts(self, name: str, ids: range, shard: range) -> tuple[Iterator[Tensor], Iterator[Tensor]]:
+    def fused_experts(self, name: str, ids: range, shard: range) -> tuple[Iterator[Weight], Iterator[Weight]]:
         """Read the layout in which two tensors hold all of a layer's experts."""
         count = self.shape.num_experts
         width = self.shape.moe_intermediate_size
@@ -183,34 +189,33 @@ class Loader:
         if not ids:  # There are more EP groups than experts. Other ranks read these tensors, and account for them.
             self.weights.skip(f"{name}.gate_up_proj", f"{name}.down_proj")
 
-        def gate_up(expert: int) -> Tensor:
-            shape = [count, 2 * width, hidden]
-            return torch.cat(
-                [self.weights.read(f"{name}.gate_up_proj", shape, expert, rows) for rows in (shard, up_shard)]
-            )
+        def gate_up(expert: int) -> Weight:
+            read = partial(self.weights.matrix, f"{name}.gate_up_proj", [count, 2 * width, hidden], expert)
+            return join(read(shard, range(hidden)), read(up_shard, range(hidden)))
 
-        def down(expert: int) -> Tensor:
-            return self.weights.read(f"{name}.down_proj", [count, hidden, width], expert, range(hidden), shard)
+        def down(expert: int) -> Weight:
+            return self.weights.matrix(f"{name}.down_proj", [count, hidden, width], expert, range(hidden), shard)
 
         return map(gate_up, ids), map(down, ids)
 
-    def row_parallel(self, weight: Tensor) -> Module:
+    def row_parallel(self, weight: Weight) -> Module:
         matrix = self.kernels.matrix(weight)
         return RowParallel(matrix, self.group) if self.group.size > 1 else matrix
 
-    def gate_up(self, name: str, width: int, shard: range) -> Tensor:
+    def gate_up(self, name: str, width: int, shard: range) -> Weight:
         gate = self.output_shard(f"{name}.gate_proj", width, shard)
         up = self.output_shard(f"{name}.up_proj", width, shard)
-        return torch.cat([gate, up])
+        return join(gate, up)
 
-    def output_shard(self, name: str, width: int, shard: range) -> Tensor:
+    def output_shard(self, name: str, width: int, shard: range) -> Part:
         """Some outputs of a [width, hidden] weight: this rank's part of a column-parallel layer."""
-        return self.weights.read(f"{name}.weight", [width, self.shape.hidden_size], shard)
+        hidden = self.shape.hidden_size
+        return self.weights.matrix(f"{name}.weight", [width, hidden], shard, range(hidden))
 
-    def input_shard(self, name: str, width: int, shard: range) -> Tensor:
+    def input_shard(self, name: str, width: int, shard: range) -> Part:
         """Some inputs of a [hidden, width] weight: this rank's part of a row-parallel layer."""
         hidden = self.shape.hidden_size
-        return self.weights.read(f"{name}.weight", [hidden, width], range(hidden), shard)
+        return self.weights.matrix(f"{name}.weight", [hidden, width], range(hidden), shard)
 
     def norm(self, name: str) -> RMSNorm:
         weight = self.kernels.native(self.vector(name, self.shape.hidden_size))

@@ -11,8 +11,9 @@ from vsgl.runtime.rope_config import RopeConfig
 
 
 class RotaryEmbedding:
-    def __init__(self, rope: RopeConfig, dim: int) -> None:
-        frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
+    def __init__(self, rope: RopeConfig, dim: int, divisors: Tensor | float = 1) -> None:
+        """A GGUF file gives Llama 3's scaling as `divisors`, with one for each frequency."""
+        frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim) / divisors
         share = _stretched_share(rope, frequencies).clamp(0, 1)
         self.frequencies = (frequencies / rope.factor * share + frequencies * (1 - share)).numpy()
         self.scale = 1.0

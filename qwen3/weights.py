@@ -5,22 +5,35 @@ Each tensor is ticked off as it is read. One that is left over may be a part of 
 
 import math
 import re
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from vsgl.kernels.batch import Indices
+from vsgl.kernels.cpu.quantize import quantize
+from vsgl.kernels.quantized_weight import SUPERBLOCK, Part, QuantizedWeight, widen
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.families import FAMILIES
-from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.qwen3.gguf_blocks import read_blocks
+from vsgl.qwen3.packed_weights import read_packed
+from vsgl.runtime.checkpoint import Checkpoint, TensorLocation
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+PACKED_NAMES = ("qweight", "weight_scale")  # A layer that has one of these tensors is quantised.
+# With int4, these matrices get a fifth bit, since the model suffers most from their errors. So does a tied embedding.
+SENSITIVE = ("v_proj.weight", "down_proj.weight", "down_proj", "lm_head.weight")
 DEQUANTIZE_ROWS = 64  # FP8 is widened this many rows at a time, so that their fp32 copy stays in the CPU's cache.
 # These tensors have no part in the logits of a text model, so they need not be read.
 HARMLESS = re.compile(
     r"""
     (^|\.)rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$  # Stored RoPE tables.
-    | \.(input|activation|k|v|kv)_scale$  # Scales for FP8 activations and KV, which vsgl never rounds to FP8.
+    | \.(input|output|activation|k|v|kv)_(scale|zero_point)$  # For activations and KV, which vsgl rounds its own way.
+    | \.weight_shape$  # compressed-tensors repeats what the config says.
     | ^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector)\.  # A vision tower.
     | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction.
     """,
@@ -31,7 +44,8 @@ HARMLESS = re.compile(
 class Weights:
     """Tensors are asked for by Qwen3's names, whatever the checkpoint's family calls them."""
 
-    def __init__(self, checkpoint: Checkpoint, fp8_as: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, fp8_as: torch.dtype, quantization: str | None = None) -> None:
+        self.quantization = quantization
         self.checkpoint = checkpoint
         self.locations = checkpoint.tensors
         self.renames = FAMILIES[checkpoint.config.model_type].tensor_names
@@ -40,7 +54,8 @@ class Weights:
         self._unread = {name for name in self.locations if not HARMLESS.search(name)}
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self.locations
+        name = self._stored_name(name)
+        return name in self.locations or self._is_packed(name)
 
     def unread(self, *prefixes: str) -> list[str]:
         """The checkpoint's own names for the tensors that start with one of these, and that nothing has read."""
@@ -52,30 +67,94 @@ class Weights:
         self._unread.difference_update(self.unread(*prefixes))
 
     def read(self, name: str, shape: list[int], *part: int | range) -> Tensor:
-        """Read part of a tensor, given by an index or a range on each of its first axes. No other part is read.
+        """Read part of a tensor as floats. The part is an index or a range on each of its first axes.
 
-        The result maps the file, which stays in memory until the result is dropped. So copy whatever is kept.
+        The result may map the file, which stays in memory until the result is dropped. So copy whatever is kept.
         """
         name = self._stored_name(name)
+        if len(shape) == 2 and (quantized := self._read_quantized(name, shape, *part)):
+            return widen(quantized)
         index = tuple(slice(axis.start, axis.stop) if isinstance(axis, range) else axis for axis in part)
-        tensor = self._map(name, shape)[index]
-        return self._dequantize_fp8(name, shape, index, tensor) if tensor.dtype == torch.float8_e4m3fn else tensor
+        tensor = self._map(name, shape)
+        if self._is_interleaved(name):
+            return tensor[self._stored_rows(name, cast(range, part[0]))][:, *index[1:]]
+        if tensor.dtype == torch.float8_e4m3fn:
+            return self._dequantize_fp8(name, shape, index, tensor[index])
+        return tensor[index]
+
+    def matrix(self, name: str, shape: list[int], *part: int | range) -> Part:
+        """Read some outputs and inputs of a linear layer's weight, which `part` ends with, for a backend to store.
+
+        A quantised weight stays as it is, and is never rounded again. Any other is rounded if `--quantization` says so.
+        """
+        if len(shape) == 2 and (quantized := self._read_quantized(self._stored_name(name), shape, *part)):
+            return quantized
+        if not self.quantization:
+            return self.read(name, shape, *part)
+        is_head = name == "model.embed_tokens.weight" and self.checkpoint.config.tie_word_embeddings
+        bits = 8 if self.quantization == "int8" else 5 if is_head or name.endswith(SENSITIVE) else 4
+        # Whole superblocks are rounded, so that a weight is the same however it is split between ranks.
+        covering, inputs = _whole_superblocks(cast(range, part[-1]), shape[-1])
+        floats = self.read(name, shape, *part[:-1], covering)
+        return quantize((len(floats), len(covering)), floats.__getitem__, bits).with_inputs(inputs)
+
+    def _read_quantized(self, name: str, shape: list[int], *part: Any) -> QuantizedWeight | None:
+        """This is None if the matrix is stored as floats."""
+        outputs, inputs = [*part, *map(range, shape[len(part) :])]
+        if (packing := self.checkpoint.config.packing) and self._is_packed(name):
+            module = PackedModule(self, name.removesuffix(".weight"))
+            # Some tools save a bias of zeros for a layer that has none.
+            if module.shape("bias") and module.map("bias", shape[:1], tuple(FLOATS)).any():
+                raise ModelLoadError(f"{module.name} has a bias, for which vsgl's decoder has no place")
+            return read_packed(module, packing, shape, outputs, inputs)
+        if not self.checkpoint.is_gguf or (stored := self._locate(name, shape)).dtype in FLOATS:
+            return None
+        data = self._map_bytes(name, stored).reshape(shape[0], -1)
+        covering, inputs = _whole_superblocks(inputs, shape[1])
+        start, stop = (data.shape[1] * column // shape[1] for column in (covering.start, covering.stop))
+        rows = self._stored_rows(name, outputs)
+        return read_blocks(stored.dtype, data[:, start:stop], rows, len(covering)).with_inputs(inputs)
+
+    def _is_packed(self, name: str) -> bool:
+        module = name.removesuffix(".weight")
+        return bool(self.checkpoint.config.packing) and any(
+            f"{module}.{part}" in self.locations for part in PACKED_NAMES
+        )
+
+    def _is_interleaved(self, name: str) -> bool:
+        is_llama_gguf = self.checkpoint.is_gguf and self.checkpoint.config.model_type == "llama"
+        return is_llama_gguf and name.endswith(("q_proj.weight", "k_proj.weight"))
+
+    def _stored_rows(self, name: str, outputs: range) -> Indices:
+        """Where the file has these outputs. GGUF interleaves the two halves of each of Llama's Q and K heads."""
+        rows: Indices = np.arange(outputs.start, outputs.stop)
+        if not self._is_interleaved(name):
+            return rows
+        dim = self.checkpoint.config.head_dim
+        half, place = np.divmod(rows % dim, dim // 2)
+        return cast(Indices, rows // dim * dim + 2 * place + half)
 
     def _stored_name(self, name: str) -> str:
         for ours, theirs in self.renames.items():
             name = name.replace(ours, theirs)
         return name
 
-    def _map(self, name: str, shape: list[int]) -> Tensor:
+    def _locate(self, name: str, shape: list[int]) -> TensorLocation:
         if not (stored := self.locations.get(name)):
             raise ModelLoadError(f"the checkpoint in {self.checkpoint.origin} has no tensor {name}")
         if stored.shape != shape:
-            raise ModelLoadError(f"{name} has shape {stored.shape}, but config.json implies {shape}")
-        if stored.dtype not in DTYPES:
-            raise ModelLoadError(f"{name} is stored as {stored.dtype}; vsgl reads {', '.join(DTYPES)}")
+            raise ModelLoadError(f"{name} has shape {stored.shape}, but {self.checkpoint.config_name} implies {shape}")
+        return stored
+
+    def _map_bytes(self, name: str, stored: TensorLocation) -> NDArray[np.uint8]:
         self._unread.discard(name)
-        data = np.memmap(stored.path, mode="c", offset=stored.start, shape=stored.stop - stored.start)
-        return torch.frombuffer(data, dtype=DTYPES[stored.dtype]).view(shape)
+        return np.asarray(np.memmap(stored.path, mode="c", offset=stored.start, shape=stored.stop - stored.start))
+
+    def _map(self, name: str, shape: list[int], dtypes: tuple[str, ...] = tuple(FLOATS)) -> Tensor:
+        stored = self._locate(name, shape)
+        if stored.dtype not in dtypes:
+            raise ModelLoadError(f"{name} is stored as {stored.dtype}; vsgl reads {', '.join(dtypes)}")
+        return torch.frombuffer(self._map_bytes(name, stored), dtype=DTYPES[stored.dtype]).view(shape)
 
     def _dequantize_fp8(self, name: str, shape: list[int], index: tuple[int | slice, ...], tensor: Tensor) -> Tensor:
         """Each block of a matrix has one scale. Despite its name, `scale_inv` multiplies the block's values."""
@@ -92,3 +171,25 @@ class Weights:
             some = slice(first, first + DEQUANTIZE_ROWS)
             result[some] = tensor[some].float() * column_scales[row_blocks[some]]
         return result
+
+
+@dataclass
+class PackedModule:
+    """The tensors of one layer of an AWQ, GPTQ or compressed-tensors checkpoint."""
+
+    weights: Weights
+    name: str
+
+    def shape(self, part: str) -> list[int] | None:
+        stored = self.weights.locations.get(f"{self.name}.{part}")
+        return stored.shape if stored else None
+
+    def map(self, part: str, shape: list[int], dtypes: tuple[str, ...]) -> Tensor:
+        return self.weights._map(f"{self.name}.{part}", shape, dtypes)
+
+
+def _whole_superblocks(inputs: range, width: int) -> tuple[range, range]:
+    """The inputs of the superblocks that these lie in, and where among those they are."""
+    start = inputs.start // SUPERBLOCK * SUPERBLOCK
+    stop = min(width, math.ceil(inputs.stop / SUPERBLOCK) * SUPERBLOCK)
+    return range(start, stop), range(inputs.start - start, inputs.stop - start)

@@ -1,10 +1,13 @@
 """The one reader of a checkpoint's metadata: its config, its generation defaults, and where its tensors are.
 
 It imports no torch, so every process can use it. Each part is read when it is first asked for.
+
+A GGUF file has no small files beside it. They are made from its header, and then read like those of a folder.
 """
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +21,8 @@ from safetensors import SafetensorError, safe_open
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject, explain
+from vsgl.runtime import gguf_model
+from vsgl.runtime.gguf_file import GgufHeader, read_header, shard_names
 from vsgl.runtime.model_config import ModelConfig, parse_config
 
 CONFIG = "config.json"
@@ -67,6 +72,7 @@ class Pin(BaseModel):
     """This stands in for the weights in the launcher's copy of a model's folder. `launcher/pinning.py` writes it."""
 
     origin: Path
+    is_gguf: bool
     weights: dict[str, HeldFile]
 
 
@@ -74,10 +80,29 @@ class Checkpoint:
     """Every fault in a file is a `ModelLoadError` that names the file."""
 
     def __init__(self, folder: Path | str) -> None:
+        """`folder` may also be a GGUF file, or any one of a GGUF model's files."""
         self.folder = Path(folder)
         pin = self.folder / PIN
         self._pin = Pin.model_validate_json(pin.read_bytes()) if os.path.exists(pin) else None
-        self.origin = self._pin.origin if self._pin else self.folder  # Errors name this folder, which the user knows.
+        self.origin = self._pin.origin if self._pin else self.folder  # Errors name this path, which the user knows.
+        self.is_gguf = self._pin.is_gguf if self._pin else self.folder.is_file()
+        self.config_name = "the GGUF header" if self.is_gguf else CONFIG
+
+    def origin_of(self, name: str) -> Path:
+        """The user's file that has what this name stands for."""
+        if not self.is_gguf:
+            return self.origin / name
+        return self.origin.with_name(name if name in self.shards else self.shards[0])
+
+    def write_small_files(self, target: Path) -> None:
+        """Put all that is read, other than the weights, into a folder."""
+        if self.is_gguf:
+            for name in (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG):
+                (target / name).write_text(self._from_gguf(name), "utf-8")
+        for path in (path for pattern in SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()):
+            copy = target / path.relative_to(self.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
     def check_unchanged(self) -> None:
         """Raise if something has written into the weights since they were pinned."""
@@ -85,7 +110,7 @@ class Checkpoint:
             with self._blaming(shard):
                 if HeldFile.of(file.descriptor) != file:
                     raise ModelLoadError(
-                        f"{self.origin / shard} has been overwritten since the engine started, so the model that it "
+                        f"{self.origin_of(shard)} has been overwritten since the engine started, so the model that it "
                         "was serving cannot be loaded again; start the engine anew to serve the new one"
                     )
 
@@ -123,8 +148,7 @@ class Checkpoint:
     @cached_property
     def tokenizer_eos_id(self) -> int | None:
         """The added token that the tokenizer's own config names as its EOS."""
-        settings = self._read_json(TOKENIZER_CONFIG) if (self.folder / TOKENIZER_CONFIG).exists() else {}
-        named = settings.get("eos_token", "")
+        named = self._read_json(TOKENIZER_CONFIG, optional=True).get("eos_token", "")
         return self.added_tokens.get(named.get("content", "") if isinstance(named, dict) else named)
 
     @cached_property
@@ -138,12 +162,14 @@ class Checkpoint:
         """The names of the weights files, with or without an index."""
         if self._pin:
             return list(self._pin.weights)
+        if self.is_gguf:
+            return shard_names(self.folder.name)
         return self.indexed_shards or sorted(path.name for path in self.folder.glob("*.safetensors"))
 
     @cached_property
     def tensors(self) -> dict[str, TensorLocation]:
         if not self.shards:
-            raise ModelLoadError(f"{self.origin} has no .safetensors file; vsgl reads no other format")
+            raise ModelLoadError(f"{self.origin} has no .safetensors file; vsgl reads those and GGUF")
         tensors: dict[str, TensorLocation] = {}
         found_in: dict[str, str] = {}
         for shard in self.shards:
@@ -158,6 +184,55 @@ class Checkpoint:
         return tensors
 
     @cached_property
+    def is_quantized(self) -> bool:
+        """Whether any weights are stored as small integers."""
+        if self.is_gguf:
+            return any(tensor.dtype not in gguf_model.FLOAT_TYPES for tensor in self.tensors.values())
+        return self.config.packing is not None
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        warnings = list(self.config.warnings)
+        if self.is_gguf:
+            with self._blaming(CONFIG):
+                if names := gguf_model.rounded_types(self._gguf_model):
+                    warnings.append(f"vsgl has no kernel for {', '.join(names)}, so it holds those tensors as int8")
+        return warnings
+
+    @cached_property
+    def _gguf_headers(self) -> dict[str, GgufHeader]:
+        headers = {}
+        for shard in self.shards:
+            with self._blaming(shard):
+                headers[shard] = read_header(self._path_of(shard))
+        return headers
+
+    @cached_property
+    def _gguf_model(self) -> GgufHeader:
+        """The first file's metadata, and the tensors of all."""
+        headers = list(self._gguf_headers.values())
+        metadata = headers[0].metadata
+        if (count := metadata.get("split.count") or 1) != len(headers):
+            raise ValueError(
+                f"the model has {count} files; keep them together, under names that end in -of-{count:05}.gguf"
+            )
+        return GgufHeader(metadata, {name: tensor for header in headers for name, tensor in header.tensors.items()})
+
+    def _from_gguf(self, name: str) -> str:
+        """The text that one of the small files would have."""
+        from vsgl.runtime import gguf_tokenizer  # Most processes have no need of the library that this imports.
+
+        with self._blaming(name):
+            model = self._gguf_model
+            if name == TOKENIZER:
+                return str(gguf_tokenizer.build_tokenizer(model.metadata).to_str())
+            if name == TOKENIZER_CONFIG:
+                return json.dumps(gguf_tokenizer.tokenizer_config(model.metadata))
+            if name == GENERATION_CONFIG:
+                return json.dumps(gguf_model.generation_config(model.metadata))
+            return json.dumps(gguf_model.model_config(model))
+
+    @cached_property
     def _weight_map(self) -> dict[str, str]:
         if not (self.folder / WEIGHTS_INDEX).exists():
             return {}
@@ -166,15 +241,26 @@ class Checkpoint:
 
     @cached_property
     def _generation_config(self) -> JsonObject:
-        return self._read_json(GENERATION_CONFIG) if (self.folder / GENERATION_CONFIG).exists() else {}
+        return self._read_json(GENERATION_CONFIG, optional=True)
 
-    def _read_json(self, name: str) -> JsonObject:
+    def _read_json(self, name: str, optional: bool = False) -> JsonObject:
+        if self.is_gguf and not self._pin:
+            return dict(json.loads(self._from_gguf(name)))
+        if optional and not (self.folder / name).exists():
+            return {}
         with self._blaming(name):
             return dict(json.loads((self.folder / name).read_bytes()))
 
+    def _path_of(self, shard: str) -> Path:
+        return Path(f"/dev/fd/{self._pin.weights[shard].descriptor}") if self._pin else self.origin_of(shard)
+
     def _read_header(self, shard: str) -> dict[str, TensorLocation]:
         """We map tensors ourselves, since safetensors' reader would keep all that it has read in memory."""
-        path = Path(f"/dev/fd/{self._pin.weights[shard].descriptor}") if self._pin else self.folder / shard
+        path = self._path_of(shard)
+        if self.is_gguf:
+            with self._blaming(shard):
+                named = gguf_model.named_tensors(self._gguf_headers[shard])
+                return {name: TensorLocation(path, **vars(tensor)) for name, tensor in named}
         try:
             # Opening the file with safetensors checks its header against its size.
             with safe_open(path, "numpy"), path.open("rb") as file:
@@ -198,7 +284,7 @@ class Checkpoint:
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
         """Turn whatever goes wrong in the block into an error that names this file."""
-        path = self.origin / name
+        path = self.origin_of(name)
         try:
             yield
         except ValidationError as error:

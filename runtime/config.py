@@ -31,7 +31,11 @@ def find_shared_key(given: str | None) -> str | None:
 
 
 class EngineConfig(Validated):
-    model: str = Field(default=DEFAULT_MODEL, min_length=1, description="a Hugging Face name or a folder")
+    model: str = Field(
+        default=DEFAULT_MODEL,
+        min_length=1,
+        description="a folder, a GGUF file, or a Hugging Face name, which may end in a GGUF type such as :Q4_K_M",
+    )
     tp: int | None = Field(default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)")
     ep: int = Field(
         default=1, ge=1, le=1024, description="groups of workers that the experts are split between; divides --tp"
@@ -61,7 +65,7 @@ class EngineConfig(Validated):
     )
     no_compile: bool = Field(default=False, description="triton: run decode steps without CUDA graphs")
     quantization: Literal["int8", "int4"] | None = Field(
-        default=None, description="int8 or int4: round the weights to that many bits as they load"
+        default=None, description="int8 or int4: round the weights that are not quantised already, as they load"
     )
     threads: int | None = Field(
         default=None, ge=1, description="compute threads in all (default: the cores that affinity and quota allow)"

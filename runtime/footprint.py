@@ -4,7 +4,7 @@ from vsgl.protocol.errors import ModelLoadError
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.model_config import ModelConfig
 
-QUANTIZED_BYTES = {"int8": 34 / 32, "int4": 18 / 32}  # Each group of 32 weights also has a scale of two bytes.
+QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 5 / 8}  # These count the scales, and the matrices that int4 gives 5 bits.
 SMALLER_SETTINGS = [("dtype", "bfloat16"), ("quantization", "int8"), ("quantization", "int4")]
 
 
@@ -33,6 +33,8 @@ def bytes_per_weight(shape: ModelConfig, config: EngineConfig, on_gpu: bool) -> 
     # A config that does not give its type is taken to have 16 bits, so that no model is refused on a guess.
     stored = 4 if shape.dtype == "float32" and "dtype" in shape.model_fields_set else 2
     is_cpu_backend = not on_gpu and config.backend in ("auto", "cpu")
+    if is_cpu_backend and shape.packing:
+        return (shape.packing.bits + 0.5) / 8
     if is_cpu_backend and config.quantization:
         return QUANTIZED_BYTES[config.quantization]
     if config.dtype in ("bfloat16", "float16"):
@@ -40,6 +42,15 @@ def bytes_per_weight(shape: ModelConfig, config: EngineConfig, on_gpu: bool) -> 
     if config.dtype == "float32":
         return stored if is_cpu_backend and not shape.weight_block_size else 4
     return stored if is_cpu_backend or on_gpu else 4
+
+
+def check_file_fits(size: int, config: EngineConfig, room: int) -> None:
+    """Refuse a GGUF model of `size` bytes. Its weights take at least that much, unless they are quantised further."""
+    if not config.quantization and size / config.nnodes > room:
+        raise ModelLoadError(
+            f"{config.model} needs {size / config.nnodes / 1e9:,.1f} GB on this host, but {room / 1e9:,.1f} GB is "
+            "free; choose a smaller type or model"
+        )
 
 
 def check_fit(shape: ModelConfig, config: EngineConfig, room: int, on_gpu: bool) -> None:

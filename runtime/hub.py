@@ -1,4 +1,4 @@
-"""Finding a model: a folder as it is, or a download from the Hugging Face hub.
+"""Finding a model: a folder or a GGUF file as it is, or a download from the Hugging Face hub.
 
 `config.json` is downloaded first, so that a model that cannot run is refused before its weights come. A model that is
 whole in the cache starts even when the hub does not answer. huggingface_hub is slow to import and a folder does not
@@ -15,6 +15,8 @@ from typing import Any
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.runtime import log
 from vsgl.runtime.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, WEIGHTS_INDEX, Checkpoint
+from vsgl.runtime.gguf_file import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
+from vsgl.runtime.gguf_model import check_architecture
 from vsgl.runtime.model_config import ModelConfig
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,29 +26,37 @@ ANSWER_SECONDS = 30.0
 CACHED_ANSWER_SECONDS = 3.0
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
-Check = Callable[[ModelConfig], None]
+Check = Callable[[ModelConfig | int], None]  # It gets the model's config, or the bytes of its GGUF files.
 
 
 def fetch(model: str, check: Check = lambda _: None) -> Path:
-    """The folder of the model that `--model` names. `check` is called before a first download of the weights."""
+    """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights."""
     folder = Path(model).expanduser()
+    if folder.is_file():
+        return folder.absolute()  # A link is not followed, since a model's other files lie beside the link.
     if folder.is_dir():
-        if not (folder / CONFIG).exists():
+        files = [path.name for path in folder.iterdir()]
+        if _has_only_gguf(files):
+            return folder.resolve() / _choose(model, files, "")
+        if CONFIG not in files:
             raise _cannot_load(model, "that folder has no config.json")
         return folder.resolve()
-    if folder.exists():
-        raise _cannot_load(model, "that is a file; give a folder of config.json, tokenizer.json and .safetensors files")
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise _cannot_load(model, "there is no such folder")
+    name, _, gguf_type = model.partition(":")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
+        raise _cannot_load(model, "there is no such folder or file")
     cached = None
     try:
-        cached = _find_cached(model)
-        return _download(model, cached, check)
+        cached = (None if gguf_type else _find_cached(name)) or _find_cached_gguf(name, gguf_type)
+        info = _ask_hub(name, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
+        files = [file.rfilename for file in info.siblings]
+        if gguf_type or _has_only_gguf(files):
+            return _download_gguf(name, info, _choose(model, files, gguf_type), cached, check)
+        return _download(name, info, cached, check)
     except EngineError:
         raise
     except Exception as error:  # The hub's client, its HTTP library and the disk each have errors of their own.
         if not cached:
-            raise _cannot_load(model, _explain(model, error)) from None
+            raise _cannot_load(model, _explain(name, error)) from None
         log.info("using the cached copy of %s, since the hub did not supply it (%s)", model, _root_cause(error))
         return cached
 
@@ -62,18 +72,66 @@ def _find_cached(name: str) -> Path | None:
     return folder if (folder / TOKENIZER).exists() and not _missing_weights(folder) else None
 
 
-def _download(name: str, cached: Path | None, check: Check) -> Path:
+def _find_cached_gguf(name: str, gguf_type: str) -> Path | None:
+    """The cache's latest whole copy. Each type is downloaded by itself, so it may be of any commit."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    copies = []
+    for commit in Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"):
+        files = [str(path.relative_to(commit)) for path in commit.rglob("*.gguf")]
+        if (first := choose_gguf(files, gguf_type)) and set(shard_names(first)) <= set(files):
+            copies.append(commit / first)
+    return max(copies, key=lambda path: path.lstat().st_mtime, default=None)
+
+
+def _has_only_gguf(files: list[str]) -> bool:
+    """Such a repository may have a `config.json` too, for the hub's own use."""
+    return bool(gguf_models(files)) and not any(file.endswith(".safetensors") for file in files)
+
+
+def _choose(model: str, files: list[str], gguf_type: str) -> str:
+    if first := choose_gguf(files, gguf_type):
+        return first
+    wanted = gguf_type or DEFAULT_TYPE
+    if not (models := gguf_models(files)):
+        raise _cannot_load(model, f"that repository has no GGUF file, so it has no {wanted}")
+    raise ModelLoadError(
+        f"cannot load {model}: it has no GGUF file of the type {wanted}. Give a file's path, or a repository's name "
+        f"with :TYPE or :FILE after it. It has {', '.join(models)}"
+    )
+
+
+def _download_gguf(name: str, info: Any, first: str, cached: Path | None, check: Check) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    shards = shard_names(first)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings}
+    if lacking := [shard for shard in shards if shard not in sizes]:
+        raise _cannot_load(name, f"that repository has no {lacking[0]}")
+    if not cached:
+        # The hub describes one of the repository's files, which may be a vision projector.
+        if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
+            try:
+                check_architecture(architecture)
+            except ValueError as error:
+                raise _cannot_load(name, str(error)) from None
+        check(sum(sizes[shard] for shard in shards))
+        log.info("downloading %s", ", ".join(shards))
+    paths = [Path(hf_hub_download(name, shard, revision=info.sha)) for shard in shards]
+    return paths[0]
+
+
+def _download(name: str, info: Any, cached: Path | None, check: Check) -> Path:
     """Files come one at a time on this thread, where Ctrl-C can stop the download."""
     from huggingface_hub import hf_hub_download
 
-    info = _ask_hub(name, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
     files = [file.rfilename for file in info.siblings]
     if CONFIG not in files:
-        raise _cannot_load(name, f"that repository has no {CONFIG}; vsgl reads safetensors, not formats such as GGUF")
+        raise _cannot_load(name, f"that repository has no {CONFIG}, and no GGUF file")
     folder = Path(hf_hub_download(name, CONFIG, revision=info.sha)).parent
     shape = Checkpoint(folder).config
     if WEIGHTS not in files and WEIGHTS_INDEX not in files:
-        raise _cannot_load(name, f"that repository has no {WEIGHTS}; vsgl reads no other format")
+        raise _cannot_load(name, f"that repository has no {WEIGHTS}, and no GGUF file")
     if TOKENIZER not in files:
         raise _cannot_load(name, f"that repository has no {TOKENIZER}")
     for file in files:
@@ -103,7 +161,7 @@ def _ask_hub(name: str, seconds: float) -> Any:
 
     def ask() -> None:
         try:
-            answer.set_result(model_info(name, timeout=2 * seconds))
+            answer.set_result(model_info(name, timeout=2 * seconds, files_metadata=True))
         except Exception as error:
             answer.set_exception(error)
 

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.quantization_config import Packing, parse_quantization
 from vsgl.runtime.rope_config import RopeConfig, parse_rope, without_nulls
 
 
@@ -109,6 +110,7 @@ class ModelConfig(BaseModel):
     mlp_only_layers: list[int] = []
 
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None  # The FP8 weights that share a scale.
+    packing: Packing | None = None
     block_size: PositiveInt | None = None  # A diffusion model's default block length.
     mask_token_id: NonNegativeInt | None = None
     num_nextn_predict_layers: NonNegativeInt = 0  # An MTP head may be stored as this many layers after the last.
@@ -136,7 +138,7 @@ def parse_config(raw: JsonObject) -> ModelConfig:
     config_format = CONFIG_FORMATS.get(raw["model_type"])
     if config_format is None:
         raise ValueError(f"model_type {raw['model_type']!r} is not supported; vsgl runs {', '.join(CONFIG_FORMATS)}")
-    fp8_block = _fp8_block(raw)
+    storage = {"weight_block_size": None, "packing": None} | parse_quantization(raw)
     for key, value in config_format.fixed.items():
         if raw.get(key, value) != value:
             raise ValueError(f"{key} {raw[key]!r} is not supported; it must be {value!r}")
@@ -149,29 +151,14 @@ def parse_config(raw: JsonObject) -> ModelConfig:
     heads = raw["num_attention_heads"]
     defaults = {"num_key_value_heads": heads, "head_dim": config_format.head_dim or raw["hidden_size"] // max(1, heads)}
     rope, warnings = parse_rope(raw)
-    derived = {"rope": rope, "weight_block_size": fp8_block, "warnings": warnings + _foreign_key_warnings(raw)}
-    config = ModelConfig.model_validate(defaults | raw | derived)
+    derived = {"rope": rope, "warnings": warnings + _foreign_key_warnings(raw)}
+    config = ModelConfig.model_validate(defaults | raw | storage | derived)
 
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")
     if config.num_experts_per_tok > config.num_experts > 0:
         raise ValueError(f"num_experts_per_tok is more than the {config.num_experts} experts")
     return config
-
-
-def _fp8_block(raw: JsonObject) -> Any:
-    """The weights that share a scale, if the checkpoint is block FP8. Every other quantised format is refused."""
-    advice = "use the unquantised or the block-FP8 checkpoint"
-    if "quantization_config" not in raw:
-        if isinstance(raw.get("quantization"), dict):
-            raise ValueError(f"quantization in MLX's format is not supported; {advice}")
-        return None
-    quantization = raw["quantization_config"]
-    if (method := quantization.get("quant_method")) != "fp8":
-        raise ValueError(f"quant_method {method!r} is not supported; {advice}")
-    if not quantization.get("weight_block_size"):
-        raise ValueError(f"FP8 with no weight_block_size is not supported; {advice}")
-    return quantization["weight_block_size"]
 
 
 def _foreign_key_warnings(raw: JsonObject) -> list[str]:

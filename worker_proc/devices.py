@@ -1,13 +1,10 @@
 """Choosing a worker's device, kernel backend and number type, from the settings and from what the hardware can do."""
 
 import os
-from dataclasses import replace
-from functools import partial
 
 import torch
 
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.linear import fake_quantize
 from vsgl.kernels.cpu.target import has_fast_bf16_dot, has_int8_dot, lacks_f16c
 from vsgl.kernels.interface import Kernels
 from vsgl.kernels.reference import TorchKernels
@@ -17,7 +14,6 @@ from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-BITS = {"int8": 8, "int4": 4}
 
 
 def choose_device(config: EngineConfig, rank: int) -> torch.device:
@@ -80,21 +76,23 @@ def default_dtype(config: EngineConfig, device: torch.device, stored_dtype: str,
     return "float16"
 
 
-def make_kernels(config: EngineConfig, device: torch.device, stored_dtype: str, threads: int) -> Kernels:
+def make_kernels(
+    config: EngineConfig, device: torch.device, stored_dtype: str, threads: int, is_quantized: bool = False
+) -> Kernels:
     backend = choose_backend(config, device)
     asked = DTYPES.get(config.dtype)  # It is None for "auto".
-    bits = BITS.get(config.quantization or "")
-    if (backend == "cpu" or bits) and lacks_f16c():
-        _refuse_fp16_kernels(config, stored_dtype)
+    # Without F16C, compiling a kernel that converts fp16 would kill the process. Quantised weights have fp16 scales.
+    if backend == "cpu" and (config.dtype != "float32" or stored_dtype == "float16" or is_quantized) and lacks_f16c():
+        raise ModelLoadError("--backend cpu needs F16C instructions that this CPU lacks; use --backend torch")
     if config.backend == "auto" and device.type == "cpu" and backend == "torch":
         log.warning("using the slower torch backend, since the cpu backend needs F16C instructions that this CPU lacks")
     if backend == "cpu":
         if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
-            return CpuKernels(threads, None, torch.float32, bits)
+            return CpuKernels(threads, None, torch.float32)
         # Activations are rounded further only where the CPU has a dot product that makes it pay.
         is_bf16 = (asked or DTYPES.get(stored_dtype)) == torch.bfloat16
         kv_dtype = torch.bfloat16 if is_bf16 and has_fast_bf16_dot() else torch.float16
-        return CpuKernels(threads, asked, kv_dtype, bits, int8_inputs=has_int8_dot())
+        return CpuKernels(threads, asked, kv_dtype, has_int8_dot())
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN makes a new plan for each length of KV, so in every step.
     if asked is None and device.type == "cpu":
@@ -102,18 +100,9 @@ def make_kernels(config: EngineConfig, device: torch.device, stored_dtype: str, 
     else:
         chosen = asked or DTYPES.get(stored_dtype, torch.float32)
         kernels = TorchKernels(device, chosen, chosen)
-    if bits:
+    if is_quantized:
         log.warning("the %s backend holds quantised weights widened, so they save no memory", backend)
-        kernels = replace(kernels, rounded=partial(fake_quantize, bits=bits))
     return _with_triton(kernels) if backend == "triton" else kernels
-
-
-def _refuse_fp16_kernels(config: EngineConfig, stored_dtype: str) -> None:
-    """Without F16C, compiling a CPU kernel that converts fp16 would kill the process. Every backend quantises there."""
-    if config.quantization:
-        raise ModelLoadError("--quantization needs F16C instructions that this CPU lacks; leave it out")
-    if config.dtype != "float32" or stored_dtype == "float16":
-        raise ModelLoadError("--backend cpu needs F16C instructions that this CPU lacks; use --backend torch")
 
 
 def _with_triton(plain: TorchKernels) -> Kernels:

@@ -52,9 +52,10 @@ def load_model(
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {shape.context_length:,}")
     cpu_cores = min(config.threads or usable_cpu_cores(), torch.multiprocessing.cpu_count())
     threads = max(1, cpu_cores // len(config.local_ranks))
-    kernels = make_kernels(config, device, default_dtype(config, device, shape.dtype, group), threads)
+    is_quantized = bool(config.quantization) or checkpoint.is_quantized
+    kernels = make_kernels(config, device, default_dtype(config, device, shape.dtype, group), threads, is_quantized)
     keeps_16_bits = config.dtype in ("auto", "bfloat16") and not config.quantization
-    weights = Weights(checkpoint, fp8_as=torch.bfloat16 if keeps_16_bits else torch.float32)
+    weights = Weights(checkpoint, torch.bfloat16 if keeps_16_bits else torch.float32, config.quantization)
     loader = Loader(shape, weights, kernels, group, config)
     # A host's ranks all compile the same kernels, so only the first one says so.
     with log_compiling() if group.rank in config.local_ranks[:1] else nullcontext():

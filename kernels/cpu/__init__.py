@@ -1,4 +1,4 @@
-"""The `cpu` backend: numba kernels that keep weights in 16, 8 or 4 bits, and run a whole step as one compiled call.
+"""The `cpu` backend: numba kernels that keep weights as narrow as the checkpoint has them, and run a step as one call.
 
 The kernels are batch-invariant: every sum runs in an order that its position alone fixes. So a token's result has the
 same bits whatever else is in the batch, however its prompt was chunked, and on any number of threads.
@@ -9,21 +9,27 @@ both built. docs/kernels.md is a guide to all the files.
 
 import sys
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 
 from vsgl.kernels.cpu import pointwise
 from vsgl.kernels.cpu.gemm import FloatPanels
-from vsgl.kernels.cpu.gemm_quantized import QuantizedPanels
 from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.kv_cache import PagedCache
 from vsgl.kernels.cpu.linear import PackedMatrices, PackedMatrix
 from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.quantized_panels import QuantizedPanels
 from vsgl.kernels.cpu.routing import SortedRoutes
+from vsgl.kernels.cpu.simd_int import fills_bytes
 from vsgl.kernels.cpu.step_plan import Planner
 from vsgl.kernels.interface import Heads, Values
+from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
+from vsgl.protocol.errors import ModelLoadError
 
 
 class CpuKernels:
@@ -31,17 +37,12 @@ class CpuKernels:
     route = SortedRoutes
 
     def __init__(
-        self,
-        threads: int,
-        weight_dtype: torch.dtype | None,
-        kv_dtype: torch.dtype,
-        bits: int | None = None,
-        int8_inputs: bool = False,
+        self, threads: int, weight_dtype: torch.dtype | None, kv_dtype: torch.dtype, int8_dot: bool = False
     ) -> None:
-        """Weights keep the checkpoint's type if `weight_dtype` is None. With `bits`, they are then quantised.
+        """Float weights keep the checkpoint's type if `weight_dtype` is None.
 
-        With a bf16 KV cache, the inputs to attention and to bf16 weights are rounded to bf16, for its dot products.
-        With `int8_inputs`, the inputs to 8-bit weights are rounded to 8 bits and not to 16.
+        The type of the KV cache also says how far activations are rounded. With fp32, none are. With bf16, so are the
+        inputs to attention and to bf16 weights. With `int8_dot`, the inputs to 8-bit weights are int8 and not int16.
         """
         if sys.platform == "darwin":
             # On macOS, two OpenMP runtimes in one process can crash it. torch has loaded one already, so numba must
@@ -54,23 +55,36 @@ class CpuKernels:
         self.memory = WeightMemory()
         self.weight_dtype = weight_dtype
         self.kv_dtype = kv_dtype
-        self.bits = bits
-        self.int8_inputs = int8_inputs
+        self.int8_dot = int8_dot
+        self.loaders = ThreadPoolExecutor(self.planner.threads)
 
     def native(self, tensor: Tensor) -> Array:
         return tensor.numpy()
 
-    def matrix(self, weight: Tensor, exact: bool = False) -> PackedMatrix:
-        return PackedMatrix(self.matrices([weight], (1, weight.shape[0], weight.shape[1]), exact))
+    def matrix(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        return PackedMatrix(self.matrices([weight], (1, *shape_of(weight)), exact))
 
-    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int], exact: bool = False) -> PackedMatrices:
-        cast = (weight.to(self.weight_dtype or weight.dtype) for weight in weights)
-        panels: FloatPanels | QuantizedPanels
-        if self.bits and not exact:
-            panels = QuantizedPanels(cast, shape, self.memory, self.bits, self.int8_inputs, self.planner.threads)
-        else:
-            panels = FloatPanels(cast, shape, self.memory, bf16_inputs=self.kv_dtype == torch.bfloat16 and not exact)
-        return PackedMatrices(panels, shape, self.planner)
+    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int], exact: bool = False) -> PackedMatrices:
+        stored: list[Any] = []
+        for matrix, weight in enumerate(weights):
+            parts = parts_of(weight)
+            stored = stored or [self._new_panels(part, shape[0], exact) for part in parts]
+            if len(parts) != len(stored) or not all(one.takes(part) for one, part in zip(stored, parts, strict=True)):
+                raise ModelLoadError("the experts of one layer are quantised in different ways; use --backend torch")
+            for panels, part in zip(stored, parts, strict=True):
+                panels.pack(matrix, part)
+        stored = stored or [self._new_panels(torch.empty(shape[1:], dtype=torch.bfloat16), 0, exact)]
+        return PackedMatrices(stored, shape, self.planner)
+
+    def _new_panels(self, first: Part, count: int, exact: bool) -> FloatPanels | QuantizedPanels:
+        if isinstance(first, Tensor):
+            dtype = self.weight_dtype or first.dtype
+            bf16_inputs = self.kv_dtype == torch.bfloat16 and not exact
+            return FloatPanels((count, *first.shape), dtype, self.memory, bf16_inputs)
+        input_type: type = np.int16 if fills_bytes(first.layout.format) and not self.int8_dot else np.int8
+        if self.kv_dtype == torch.float32:
+            input_type = np.float32
+        return QuantizedPanels(first, count, self.memory, np.dtype(input_type), self.loaders)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
         return PagedCache(layers, pages, heads, self.kv_dtype, self.planner)

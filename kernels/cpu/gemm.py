@@ -6,7 +6,6 @@ loops go over tasks (a block of rows by a few panels), a task's panels, and the 
 """
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -29,30 +28,35 @@ from vsgl.kernels.cpu.microkernel import (
 from vsgl.kernels.cpu.simd import LANES, as_array, load_first, splat, store
 from vsgl.kernels.cpu.simd_tile import Sums, store_tile
 from vsgl.kernels.cpu.step_plan import BY_ROW, Value
+from vsgl.kernels.quantized_weight import Part
 
 # A single row takes this many panels at once. With AVX2, memory serves four streams a sixth faster than one.
 GEMV_PANELS = 4 if TILE_PANELS == 1 else 1
 
 
 class FloatPanels:
-    """Matrices of one shape, packed as [matrices, panels, depth, 16 outputs] in the first one's type."""
+    """Matrices of one shape, packed as [matrices, panels, depth, 16 outputs]."""
 
-    def __init__(
-        self, weights: Iterable[Tensor], shape: tuple[int, int, int], memory: WeightMemory, bf16_inputs: bool
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, memory: WeightMemory, bf16_inputs: bool) -> None:
         """With `bf16_inputs`, the inputs to bf16 weights are rounded to bf16 too."""
-        count, outputs, self.inputs = shape
-        self.panel_count = math.ceil(outputs / LANES / TILE_PANELS) * TILE_PANELS
+        count, self.outputs, self.inputs = shape
+        self.panel_count = math.ceil(self.outputs / LANES / TILE_PANELS) * TILE_PANELS
         self.depth = self.inputs + self.inputs % 2
-        self.dtype = torch.bfloat16  # This stays if there are no matrices, and so do the panels.
-        packed_shape = (count, self.panel_count, self.depth, LANES)
-        self.panels: Array = np.empty((0, *packed_shape[1:]), np.uint16)
-        for index, weight in enumerate(weights):
-            if index == 0:
-                self.dtype = weight.dtype
-                self.panels = memory.zeros(packed_shape, as_array(weight).dtype)
-            pack(weight.to(self.dtype), self.panels[index])
+        self.dtype = dtype
+        self.panels = memory.zeros(
+            (count, self.panel_count, self.depth, LANES), as_array(torch.empty(0, dtype=dtype)).dtype
+        )
         self.input_type = np.dtype(np.uint16 if bf16_inputs and self.dtype == torch.bfloat16 else np.float32)
+
+    def takes(self, weight: Part) -> bool:
+        return isinstance(weight, Tensor) and weight.shape == (self.outputs, self.inputs)
+
+    def pack(self, matrix: int, weight: Tensor) -> None:
+        weight = weight.to(self.dtype)
+        padding = self.depth - self.inputs
+        source = as_array(functional.pad(weight, (0, padding)) if padding else weight.contiguous())
+        lines = _as_lines(self.panels[matrix])
+        _pack_panels(source.reshape(-1).view(lines.dtype).reshape(len(source), lines.shape[1]), lines)
 
     def multiply(self, x: Value, counts: Value | Indices, y: Value) -> None:
         recording = x.recording
@@ -73,14 +77,6 @@ class FloatPanels:
         lines = _as_lines(self.panels[0])[ids // LANES, :, ids % LANES]
         rows = lines.reshape(-1).view(self.panels.dtype).reshape(len(ids), self.depth)
         return torch.from_numpy(rows).view(self.dtype)[:, : self.inputs].float()
-
-
-def pack(weight: Tensor, panels: Array) -> None:
-    """Pack a weight of [outputs, inputs] into `panels`, which must hold zeros: [panels, depth, 16 outputs]."""
-    padding = panels.shape[1] - weight.shape[1]
-    source = as_array(functional.pad(weight, (0, padding)) if padding else weight.contiguous())
-    lines = _as_lines(panels)
-    _pack_panels(source.reshape(-1).view(lines.dtype).reshape(len(source), lines.shape[1]), lines)
 
 
 def _as_lines(panels: Array) -> Array:

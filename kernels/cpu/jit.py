@@ -4,12 +4,14 @@ Every compiled function in this folder has one of the five decorators below, whi
 may do. Compiling is slow, so `cache.py` keeps the machine code on disk for later starts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import models, register_model
 from numpy.typing import NDArray
 
 from vsgl.kernels.cpu.cache import KernelCache
@@ -39,7 +41,7 @@ kernel = _cached_compiler(nogil=True)
 parallel_kernel = _cached_compiler(nogil=True, parallel=True)
 
 # An `operation` is an entry of a step plan, which calls it by its address. It takes the numbers of a task and a thread,
-# and then only integers and pointers.
+# and then only integers, pointers and constants.
 operation = _cached_compiler(no_cpython_wrapper=True, _nrt=False)
 
 # Only compiled code calls these two kinds. Like operations they make no arrays, which spares them numba's reference
@@ -48,14 +50,38 @@ routine = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 inlined = _compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True)
 
 
+@dataclass(frozen=True)
+class Constant:
+    """An argument of an operation that is known at compile time. The operation is compiled once for each value."""
+
+    value: Hashable
+
+
+class ConstantType(numba.types.Type):  # type: ignore[misc]
+    """numba's type for a `Constant`. An intrinsic reads its `value`, and at run time it is only a null pointer."""
+
+    def __init__(self, value: Hashable) -> None:
+        super().__init__(repr(value))
+        self.value = value
+
+
+register_model(ConstantType)(models.OpaqueModel)
+
+
+def _numba_type(kind: np.dtype[Any] | Constant | None) -> Any:
+    if isinstance(kind, Constant):
+        return ConstantType(kind.value)
+    return numba.int64 if kind is None else numba.types.CPointer(numba.from_dtype(kind))
+
+
 @cache
-def address_of(function: Any, pointees: tuple[np.dtype[Any] | None, ...]) -> int:
+def address_of(function: Any, kinds: tuple[np.dtype[Any] | Constant | None, ...]) -> int:
     """Compile an operation, and return the address at which it can be called as a C function.
 
-    `pointees` has the type that each argument after the task and the thread points to, or None for an integer.
+    `kinds` has an entry for each argument after the task and the thread: the type that it points to, None for an
+    integer, or the constant that it is.
     """
-    arguments = [numba.int64 if dtype is None else numba.types.CPointer(numba.from_dtype(dtype)) for dtype in pointees]
-    signature = (numba.int64, numba.int64, *arguments)
+    signature = (numba.int64, numba.int64, *map(_numba_type, kinds))
     function.compile(signature)
     compiled = function.overloads[signature]
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))

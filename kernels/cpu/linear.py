@@ -11,17 +11,16 @@ from torch import Tensor
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.gemm import FloatPanels
-from vsgl.kernels.cpu.gemm_quantized import QuantizedPanels
 from vsgl.kernels.cpu.jit import Pointer, operation
-from vsgl.kernels.cpu.memory import WeightMemory
-from vsgl.kernels.cpu.simd import LANES
+from vsgl.kernels.cpu.quantized_panels import QuantizedPanels
+from vsgl.kernels.cpu.simd import LANES, load, store_first
 from vsgl.kernels.cpu.step_plan import BY_ROW, Planner, Value, checked
 from vsgl.kernels.interface import Values
 
 
 @dataclass(eq=False)
 class PackedMatrices:
-    panels: FloatPanels | QuantizedPanels
+    parts: list[FloatPanels | QuantizedPanels]  # A fused weight has several, if they are stored in different ways.
     shape: tuple[int, int, int]  # (count, outputs, inputs)
     planner: Planner
 
@@ -34,19 +33,23 @@ class PackedMatrices:
         count, outputs, inputs = self.shape
         rows = len(x)
         # The GEMM stores whole register tiles, so it needs room for the spare columns of its last panels.
-        padded = x.recording.empty(rows, self.panels.panel_count * LANES)
-        self.panels.multiply(checked(x, rows, inputs), checked(counts, count, dtype=np.int64), padded)
-        if padded.shape[1] == outputs:
-            return padded
+        results = [x.recording.empty(rows, part.panel_count * LANES) for part in self.parts]
+        for part, result in zip(self.parts, results, strict=True):
+            part.multiply(checked(x, rows, inputs), checked(counts, count, dtype=np.int64), result)
+        if [result.shape[1] for result in results] == [outputs]:
+            return results[0]
         y = x.recording.empty(rows, outputs)
-        x.recording.add(_drop_columns, rows, (padded, padded.shape[1], y, outputs), BY_ROW)
+        first = 0
+        for part, result in zip(self.parts, results, strict=True):
+            x.recording.add(_copy_columns, rows, (result, result.shape[1], part.outputs, y, outputs, first), BY_ROW)
+            first += part.outputs
         return y
 
 
 @operation
-def _drop_columns(row: int, _thread: int, x: Pointer, stride: int, y: Pointer, width: int) -> None:
-    for column in range(width):
-        y[row * width + column] = x[row * stride + column]
+def _copy_columns(row: int, _thread: int, x: Pointer, stride: int, count: int, y: Pointer, width: int, at: int) -> None:
+    for i in range(0, count, LANES):
+        store_first(y, row * width + at + i, load(x, row * stride + i), count - i)
 
 
 @dataclass(eq=False)
@@ -64,11 +67,5 @@ class PackedMatrix:
         outputs = self.packed.shape[1]
         if len(ids) and not 0 <= ids.min() <= ids.max() < outputs:
             raise IndexError(f"ids from {ids.min()} to {ids.max()} are not all among {outputs} rows")
-        return self.packed.panels.unpack(ids)
-
-
-def fake_quantize(weight: Tensor, bits: int) -> Tensor:
-    """Quantise a weight and dequantise it to fp32, for a backend that has no integer kernels."""
-    shape = (1, weight.shape[0], weight.shape[1])
-    panels = QuantizedPanels([weight], shape, WeightMemory(), bits, int8_inputs=False, threads=1)
-    return panels.unpack(np.arange(len(weight)))
+        (panels,) = self.packed.parts
+        return panels.unpack(ids)

@@ -1,23 +1,27 @@
-"""Group-wise quantisation: weights to 8 or 4 bits, and inputs to 16 or 8.
+"""Rounding float weights to 8, 5 or 4 bits, for `--quantization`.
 
-A group is 32 consecutive values along the input axis. It is stored as one scale and 32 small integers, its quants, such
-that each value is close to scale * quant. llama.cpp's Q8_0 and Q4_0 have the same groups and sizes.
+At 8 bits, a group of 32 weights has one fp16 scale, which takes its largest magnitude to 127.
 
-Weights are quantised a panel at a time, with one column in each lane. A block holds one group of each of the panel's 16
-columns: their 16 fp16 scales, and then their quants in the order in which `simd_int.dot_rows` reads them.
+With fewer bits each level counts, so a group also has an offset, and a search finds the pair that fits it best. Two
+floats for each group would cost another bit a weight. So they are rounded in turn: each is a signed byte, times an fp16
+that the eight groups of a superblock share. The codes are chosen last, against the scales as they will be stored.
 """
 
-import numpy as np
+import math
+from collections.abc import Callable
 
-from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from vsgl.kernels.cpu.jit import Array, inlined, kernel
 from vsgl.kernels.cpu.simd import (
     LANES,
     Vector,
     fma,
     if_greater,
-    itemsize,
+    lane,
     load,
-    load_first,
     maximum,
     minimum,
     reduce_max,
@@ -26,124 +30,142 @@ from vsgl.kernels.cpu.simd import (
     store,
     store_ints,
 )
-from vsgl.kernels.cpu.simd_int import GROUP_SIZE
+from vsgl.kernels.quantized_weight import GROUP_SIZE, SUPERBLOCK, Format, Layout, QuantizedWeight, Quants
 
 # An fp32 this large has no bits for a fraction. So adding it and subtracting it again rounds to the nearest integer.
 ROUNDING_BIAS = 1.5 * 2**23
 TINY = 1e-30  # Divisors are at least this, so that a group of zeros does not give NaN.
-SCALES_BYTES = 2 * LANES  # The fp16 scales at the start of a block.
-# The magnitudes to which a group's largest weight may be scaled, before rounding and clamping. With only 16 levels,
-# some of these fit the group's other weights much better than others, so each is tried.
-QMAX_CANDIDATES = {8: np.array([127], np.float32), 4: np.array([7, 7.4, 7.7, 8, 8.3, 8.6, 9], np.float32)}
+SPAN = SUPERBLOCK // GROUP_SIZE
+# The search moves each end of a group's range inwards by one of these fractions of a level. That makes 16 candidates,
+# and each has a lane.
+NARROWINGS = np.array([-0.2, 0.1, 0.4, 0.7], np.float32)
+LOW_NARROWINGS = NARROWINGS.repeat(4)
+HIGH_NARROWINGS = np.tile(NARROWINGS, 4)
+LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
+
+
+def quantize(shape: tuple[int, int], read_rows: Callable[[slice], Tensor], bits: int) -> QuantizedWeight:
+    """`read_rows` gives the floats of some rows. They are read, and rounded, only when a backend asks for them."""
+    depth = math.ceil(shape[1] / GROUP_SIZE) * GROUP_SIZE  # Zeros fill up the last group.
+    is_narrow = bits < 8
+    layout = Layout(Format(bits, has_offsets=is_narrow, has_subscales=is_narrow), depth, SPAN if is_narrow else 1)
+
+    def read(rows: slice) -> Quants:
+        weights = functional.pad(read_rows(rows).float(), (0, depth - shape[1])).contiguous().numpy()
+        codes = np.empty(weights.shape, np.uint8)
+        scales = np.empty((len(weights), layout.superblocks, layout.format.terms), np.float32)
+        subscales = np.empty((len(weights), layout.groups, 2 * is_narrow), np.int8)
+        if is_narrow:
+            _round_with_offsets(weights, 2.0**bits - 1, codes, scales, subscales)
+        else:
+            _round_to_bytes(weights, codes, scales)
+        return Quants(codes, scales.astype(np.float16), subscales)
+
+    return QuantizedWeight(shape, layout, read)
 
 
 @inlined
-def locate_quant(bits: int, step_inputs: int, k: int) -> tuple[int, int, int]:
-    """Where a block keeps the quants of input k: (column 0's byte, the bytes between columns, the shift in a byte)."""
-    if bits == 8:
-        # Each step holds two or four inputs: [16 columns, a byte for each input].
-        in_step = k & (step_inputs - 1)
-        return SCALES_BYTES + (k - in_step) * LANES + in_step, step_inputs, 0
-    # Each cache line holds eight inputs: [16 columns, 4 bytes], with the first four inputs in the low nibbles.
-    line = k // 8
-    nibble = k // 4 % 2
-    return SCALES_BYTES + line * 4 * LANES + k % 4, 4, nibble * 4
+def rounded(x: Vector, multiplier: Vector) -> Vector:
+    """The whole numbers that are nearest to x * multiplier."""
+    return fma(x, multiplier, splat(ROUNDING_BIAS)) - splat(ROUNDING_BIAS)
+
+
+@inlined
+def largest_magnitude(first: Vector, second: Vector) -> float:
+    zero = splat(0.0)
+    return float(reduce_max(maximum(maximum(first, zero - first), maximum(second, zero - second))))
+
+
+@inlined
+def _nearest_fp16(x: float) -> float:
+    """An fp16 has 11 significant bits, and none below 2^-24. Not every CPU has an instruction for this."""
+    last_place = math.ldexp(1.0, max(math.frexp(x)[1] - 11, -24))
+    return float(np.rint(x / last_place) * last_place)
+
+
+@inlined
+def _store_codes(weights: Array, start: int, scale: float, offset: float, top: float, codes: Array) -> None:
+    """Give each weight of a group the code from 0 to `top` that brings scale * code + offset nearest to it."""
+    multiplier = splat(1 / max(scale, TINY))
+    for i in range(start, start + GROUP_SIZE, LANES):
+        nearest = rounded(load(weights, i) - splat(offset), multiplier)
+        store_ints(codes, i, minimum(maximum(nearest, splat(0.0)), splat(top)))
 
 
 @kernel
-def quantize_weights(
-    panels: Array, bits: int, step_inputs: int, zero_point: int, qmax_candidates: Array, blocks: Array
-) -> None:
-    """Quantise fp32 panels [panels, inputs, 16] into blocks [panels * groups, words], which must hold zeros."""
-    qmin = splat(-(2 ** (bits - 1)))
-    stored = np.empty(LANES, np.uint8)
-    as_words = blocks.reshape(-1)
-    as_bytes = blocks.reshape(-1).view(np.uint8)
-    for block in range(len(blocks)):
-        group_start = block * GROUP_SIZE * LANES
-        block_start = block * blocks.shape[1]  # In 16-bit words.
-        multiplier, scale = _search_scale(panels, group_start, qmin, qmax_candidates)
-        store(as_words, block_start, scale)
-        for k in range(GROUP_SIZE):
-            quant = _quantize(load(panels, group_start + k * LANES), multiplier, qmin)
-            store_ints(stored, 0, quant + splat(zero_point))
-            first_byte, stride, shift = locate_quant(bits, step_inputs, k)
-            for column in range(LANES):
-                # An unsigned index spares numba's check for a negative one.
-                byte = np.uint64(2 * block_start + first_byte + column * stride)
-                as_bytes[byte] |= (stored[column] & ((1 << bits) - 1)) << shift
-
-
-@inlined
-def _quantize(weight: Vector, multiplier: Vector, qmin: Vector) -> Vector:
-    """Round weight * multiplier, and clamp it to the range of a signed integer whose lowest value is `qmin`."""
-    rounded = fma(weight, multiplier, splat(ROUNDING_BIAS)) - splat(ROUNDING_BIAS)
-    return minimum(maximum(rounded, qmin), splat(-1.0) - qmin)
-
-
-@inlined
-def _search_scale(panels: Array, group_start: int, qmin: Vector, qmax_candidates: Array) -> tuple[Vector, Vector]:
-    """For each column's group, find the multiplier that makes its quants, and the scale that turns them back.
-
-    Each candidate gives a set of quants, and least squares gives the best scale for those. The candidate with the least
-    error wins. A weight's squared error counts in proportion to its magnitude. If all counted equally, the search would
-    clip the large weights, and the model would do worse than with no search at all.
-    """
-    zero = splat(0.0)
-    highest = splat(TINY)
-    lowest = splat(-TINY)
-    for k in range(GROUP_SIZE):
-        weight = load(panels, group_start + k * LANES)
-        highest = maximum(weight, highest)
-        lowest = minimum(weight, lowest)
-    extreme = if_greater(highest, zero - lowest, highest, lowest)  # The weight of largest magnitude, with its sign.
-
-    best_fit = splat(-1.0)
-    best_multiplier = zero
-    best_scale = zero
-    for qmax in qmax_candidates:
-        # The extreme weight goes to the negative side, which has one level more than the positive.
-        multiplier = splat(-qmax) / extreme
-        sum_qw = zero  # The sum of |weight| * quant * weight.
-        sum_qq = splat(TINY)  # The sum of |weight| * quant * quant.
-        for k in range(GROUP_SIZE):
-            weight = load(panels, group_start + k * LANES)
-            quant = _quantize(weight, multiplier, qmin)
-            weighted_quant = quant * maximum(weight, zero - weight)
-            sum_qw = fma(weighted_quant, weight, sum_qw)
-            sum_qq = fma(weighted_quant, quant, sum_qq)
-        scale = sum_qw / sum_qq
-        fit = sum_qw * scale  # The error is a constant minus this, so the largest fit is the best.
-        best_multiplier = if_greater(best_fit, fit, best_multiplier, multiplier)
-        best_scale = if_greater(best_fit, fit, best_scale, scale)
-        best_fit = if_greater(best_fit, fit, best_fit, fit)  # This comes last, since the two above need the old value.
-    return best_multiplier, best_scale
-
-
-@operation
-def quantize_inputs(
-    row: int, _thread: int, x: Pointer, width: int, groups: int, zero_point: int, x_quants: Pointer, x_scales: Pointer
-) -> None:
-    """Quantise a row to the type of `x_quants`, so that each group's largest magnitude becomes that type's largest.
-
-    `x_scales` gets two floats for each group: its scale, and its zero-point correction. A dot product with the stored
-    weights is too large by `zero_point` times the sum of the inputs, and adding the correction takes that out. If an
-    input is NaN or infinite then the correction is not finite either, so a bad value still reaches the output.
-    """
-    zero = splat(0.0)
-    bias = splat(ROUNDING_BIAS)
-    qmax = np.float32(127 if itemsize(x_quants) == 1 else 32767)
-    for group in range(groups):
+def _round_to_bytes(weights: Array, codes: Array, scales: Array) -> None:
+    for group in range(scales.size):
         start = group * GROUP_SIZE
-        low = load_first(x, row * width + start, width - start)  # A group is two vectors.
-        high = load_first(x, row * width + start + LANES, width - start - LANES)
-        magnitudes = maximum(maximum(low, zero - low), maximum(high, zero - high))
-        scale = reduce_max(maximum(magnitudes, splat(TINY))) / qmax
-        multiplier = splat(np.float32(1) / scale)
-        low_quants = fma(low, multiplier, bias) - bias
-        high_quants = fma(high, multiplier, bias) - bias
-        index = row * groups + group
-        store_ints(x_quants, index * GROUP_SIZE, low_quants)
-        store_ints(x_quants, index * GROUP_SIZE + LANES, high_quants)
-        x_scales[2 * index] = scale
-        x_scales[2 * index + 1] = np.float32(-zero_point) * scale * reduce_sum(low_quants + high_quants)
+        first = load(weights, start)
+        second = load(weights, start + LANES)
+        zero_or_nan = reduce_sum((first + second) * splat(0.0))  # A weight that is not finite must spoil its group.
+        scale = _nearest_fp16(largest_magnitude(first, second) / 127)
+        store(scales, group, scale + zero_or_nan)
+        _store_codes(weights, start, scale, -128 * scale, 255, codes)
+
+
+@kernel
+def _round_with_offsets(weights: Array, top: float, codes: Array, scales: Array, subscales: Array) -> None:
+    rows, depth = weights.shape
+    groups = depth // GROUP_SIZE
+    fits = np.empty((SPAN, 2), np.float32)  # The best scale and offset of each group of a superblock.
+    scratch = np.empty(2 * GROUP_SIZE, np.float32)
+    for row in range(rows):
+        for first in range(0, groups, SPAN):
+            count = min(SPAN, groups - first)
+            start = row * depth + first * GROUP_SIZE
+            for group in range(count):
+                fits[group, 0], fits[group, 1] = _fit_group(weights, start + group * GROUP_SIZE, top, scratch)
+            for term in range(2):
+                largest = 0.0
+                for group in range(count):
+                    largest = np.maximum(largest, abs(fits[group, term]))  # Unlike `max`, this keeps a NaN.
+                unit = _nearest_fp16(largest / 127)
+                scales[row, first // SPAN, term] = unit
+                for group in range(count):
+                    byte = max(-127.0, min(127.0, np.rint(fits[group, term] / max(unit, TINY))))
+                    subscales[row, first + group, term] = byte
+                    fits[group, term] = unit * byte
+            for group in range(count):
+                _store_codes(weights, start + group * GROUP_SIZE, fits[group, 0], fits[group, 1], top, codes)
+
+
+@inlined
+def _fit_group(weights: Array, start: int, top: float, scratch: Array) -> tuple[float, float]:
+    """Find a group's scale and offset.
+
+    Each candidate range gives a set of codes, and least squares gives the best line through those. The candidate with
+    the least error wins. A large weight's error counts for more. If all counted equally, the search would clip the
+    large weights, and the model would do worse than with no search at all.
+    """
+    zero = splat(0.0)
+    first = load(weights, start)
+    second = load(weights, start + LANES)
+    lowest = -reduce_max(zero - minimum(first, second))
+    step = (reduce_max(maximum(first, second)) - lowest) / top
+    root_mean_square = splat(math.sqrt(reduce_sum(fma(first, first, second * second)) / GROUP_SIZE) + 1e-12)
+    for half, values in enumerate((first, second)):
+        importance = maximum(values, zero - values) + root_mean_square
+        store(scratch, half * LANES, importance)
+        store(scratch, GROUP_SIZE + half * LANES, importance * values)
+    total = reduce_sum(load(scratch, 0) + load(scratch, LANES))
+    mean_weight = splat(reduce_sum(load(scratch, GROUP_SIZE) + load(scratch, GROUP_SIZE + LANES)) / total)
+
+    low = fma(load(LOW_NARROWINGS, 0), splat(step), splat(lowest))
+    levels = splat(top) - load(LOW_NARROWINGS, 0) - load(HIGH_NARROWINGS, 0)
+    multiplier = splat(top) / (levels * splat(step) + splat(TINY))
+    # These three are the sums of each weight's importance times its code, its code squared, and its code and itself.
+    sum_c = sum_cc = sum_cw = zero
+    flat = weights.flat
+    for k in range(GROUP_SIZE):
+        code = minimum(maximum(rounded(splat(flat[start + k]) - low, multiplier), zero), splat(top))
+        weighted_code = code * splat(scratch[k])
+        sum_c = sum_c + weighted_code
+        sum_cc = fma(weighted_code, code, sum_cc)
+        sum_cw = fma(code, splat(scratch[GROUP_SIZE + k]), sum_cw)
+    mean_code = sum_c / splat(total)
+    covariance = sum_cw - sum_c * mean_weight
+    scale = covariance / maximum(sum_cc - sum_c * mean_code, splat(total * 1e-3))
+    fit = covariance * scale  # The error is a constant minus this, so the largest fit is the best.
+    best = int(reduce_max(if_greater(splat(reduce_max(fit)), fit, zero, load(LANE_NUMBERS, 0))))
+    return lane(scale, best), lane(mean_weight - scale * mean_code, best)

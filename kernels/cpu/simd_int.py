@@ -1,15 +1,14 @@
 """Integer dot products for quantised weights: the intrinsics behind `gemm_quantized.py`.
 
 CPUs have instructions that multiply small integers and add neighbouring products into one 32-bit lane. As in the float
-micro-kernel, each lane stands for one of a panel's 16 columns. One step broadcasts 32 bits of a row's inputs, and
-multiplies them by as many weights of each column:
+micro-kernel, each lane stands for one of a panel's 16 columns. One step unpacks four codes of each column into the
+bytes of its lane, and multiplies them by four inputs of each row. Those are int8, int16, or in the exact mode fp32.
 
-    8-bit weights, int16 inputs: a step takes two inputs. Its weights fill one half of a 64-byte cache line.
-    8-bit weights, int8 inputs: a step takes four inputs. Its weights fill a line.
-    4-bit weights, int8 inputs: a step takes four inputs. Its weights fill the low or the high nibbles of a line.
+x86's instructions for bytes need one side to be unsigned, so the unpacked bytes are too large by their middle value,
+the zero point. A sum therefore starts at minus the zero point times the sum of its inputs, and ends up right.
 
-x86's instructions for bytes need one side to be unsigned, so weights may be stored with a zero point added.
-`quantize.py` writes these layouts.
+Each intrinsic takes the weights' `Format` as a constant, and emits only the instructions that this format needs.
+`quantized_panels.py` has the layout of the codes.
 """
 
 from typing import Any
@@ -20,10 +19,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vsgl.kernels.cpu import target
+from vsgl.kernels.cpu.memory import CACHE_LINE
 from vsgl.kernels.cpu.simd import (
     F32,
     F32_VECTOR,
-    FP16,
     I8,
     I16,
     I32,
@@ -38,40 +37,69 @@ from vsgl.kernels.cpu.simd import (
     emit_slice,
     emit_splat,
     filled,
+    i32_constants,
     lowering,
     pointer,
+    vector,
 )
 from vsgl.kernels.cpu.simd_tile import row_pointers
+from vsgl.kernels.quantized_weight import Format
 
-GROUP_SIZE = 32  # This many consecutive inputs share a scale.
+STEP_INPUTS = 4
+SCALES_AHEAD = 256  # How many scales to prefetch ahead.
+# Each group of a row's inputs has three words: its scale and its sum as fp32, and the value that its dot products
+# start from.
+SCALE, SUM, START, INPUT_TERMS = range(4)
 
 # Each of these is as large as a cache line, and as `I32_VECTOR`.
 I8_VECTOR = ir.VectorType(I8, 4 * LANES)
 I16_VECTOR = ir.VectorType(I16, 2 * LANES)
 
 
-def zero_point(bits: int, int8_inputs: bool) -> int:
-    """What is added to each quant of a weight as it is stored."""
-    if bits == 4:
-        return 8
-    return 128 if int8_inputs and target.has_vnni() else 0
+def block_lines(form: Format) -> int:
+    """The cache lines that hold one group's codes for 16 columns."""
+    return form.group_size * LANES * form.bits // 8 // CACHE_LINE
+
+
+def fills_bytes(form: Format) -> bool:
+    """Whether an unpacked weight may need all 8 bits."""
+    return form.bits == 8 or bool(form.table)
+
+
+def _middle(form: Format) -> int:
+    return 128 if fills_bytes(form) else 1 << (form.bits - 1)
+
+
+def _takes_signed_bytes(form: Format, input_bits: int) -> bool:
+    """ARM's `sdot` takes signed bytes, and so does the code that stands in for a dot product."""
+    return input_bits == 8 and fills_bytes(form) and not target.has_vnni()
+
+
+def zero_point(form: Format, input_bits: int) -> int:
+    """What the start of a sum must make up for. It is zero where the bytes are centred as they are unpacked."""
+    return 0 if input_bits == 32 or _takes_signed_bytes(form, input_bits) else _middle(form)
+
+
+def sums_in_int16(form: Format, input_bits: int) -> bool:
+    """Whether a lane holds two int16 sums, as it must on a CPU with no dot product of bytes.
+
+    They may wrap on the way, but their final values fit. Each has half of a group's products, and the most that those
+    can add up to is 16 * 16 * 127 at 5 bits, and 8 * 32 * 127 at 6.
+    """
+    return input_bits == 8 and not fills_bytes(form) and not target.has_int8_dot()
 
 
 def _multiply_add_pairs(builder: Any, x: Any, y: Any) -> Any:
-    """Multiply at twice the width, and add neighbouring products. For int16, LLVM makes this one pmaddwd on x86."""
+    """Multiply at twice the width, and add neighbouring products. For int16 this is x86's `pmaddwd`."""
+    if x.type == I16_VECTOR and target.has("avx512bw"):
+        return emit_call(builder, "llvm.x86.avx512.pmaddw.d.512", I32_VECTOR, x, y)
+    if x.type == I16_VECTOR and target.has("avx2"):
+        return _by_registers(builder, "llvm.x86.avx2.pmadd.wd", 2, I32_VECTOR, x, y)
     wide = ir.VectorType(ir.IntType(2 * x.type.element.width), x.type.count)
     products = builder.mul(builder.sext(x, wide), builder.sext(y, wide))
     even = emit_slice(builder, products, range(0, wide.count, 2))
     odd = emit_slice(builder, products, range(1, wide.count, 2))
     return builder.add(even, odd)
-
-
-def _byte_accumulator_type(bits: int) -> Any:
-    """The type in which products of bytes add up: int32, or int16 for 4-bit weights on a CPU with no dot product.
-
-    An int16 cannot overflow within a group. It gets two products in each of 8 steps, and 8 * 2 * 15 * 127 < 2^15.
-    """
-    return I32_VECTOR if target.has_int8_dot() or bits == 8 else I16_VECTOR
 
 
 def _by_registers(builder: Any, name: str, registers: int, result_type: Any, *operands: Any) -> Any:
@@ -87,8 +115,33 @@ def _by_registers(builder: Any, name: str, registers: int, result_type: Any, *op
     return emit_join(builder, results)
 
 
+def _look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
+    """Replace each byte with its entry in a table of 16, plus 128. That is one shuffle for each register."""
+    if target.has("avx512bw"):
+        name, registers = "llvm.x86.avx512.pshuf.b.512", 1
+    elif target.has("avx2"):
+        name, registers = "llvm.x86.avx2.pshuf.b", 2
+    else:
+        name, registers = "llvm.x86.ssse3.pshuf.b.128" if target.IS_X86 else "llvm.aarch64.neon.tbl1.v16i8", 4
+    entries = ir.Constant(I8_VECTOR, [level + 128 for level in table] * 4)
+    return _by_registers(builder, name, registers, I8_VECTOR, entries, codes)
+
+
+def _unpack(builder: Any, form: Format, line: Any, half: int, high_bits: Any) -> Any:
+    """The unsigned bytes of one step. The low bits of each byte of `high_bits` belong to this line's two steps."""
+    if form.bits == 8:
+        return builder.bitcast(line, I8_VECTOR)
+    # x86 cannot shift single bytes. The masks remove the bits that a 16-bit shift moves in from the next byte.
+    codes = builder.and_(builder.lshr(line, filled(I16_VECTOR, 4 * half)), filled(I16_VECTOR, 0x0F0F))
+    if extra := form.bits - 4:
+        moved = builder.shl(high_bits, filled(I16_VECTOR, 4 - extra * half))
+        codes = builder.or_(codes, builder.and_(moved, filled(I16_VECTOR, 0x1010 * (2**extra - 1))))
+    codes = builder.bitcast(codes, I8_VECTOR)
+    return _look_up(builder, form.table, codes) if form.table else codes
+
+
 def _add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
-    """Add the products of stored weights and signed inputs to `total`.
+    """Add the products of unpacked weights and signed inputs to `total`.
 
     LLVM does not find the instructions for this, so they are called by name.
     """
@@ -112,18 +165,26 @@ def _add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) -> A
     return builder.add(total, pairs)
 
 
-def _add_step(builder: Any, total: Any, bits: int, input_bits: int, line: Any, step: int, inputs: Any) -> Any:
-    """Unpack the weights of one of a line's steps, and add their products with `inputs` to `total`."""
+def _operands(builder: Any, form: Format, input_bits: int, weights: Any) -> list[Any]:
+    """Widen a step's bytes to the type of the inputs. Each vector of the result goes with 32 bits of inputs."""
+    if input_bits == 8:
+        return [builder.xor(weights, filled(I8_VECTOR, 128)) if _takes_signed_bytes(form, input_bits) else weights]
+    wide_type = I16_VECTOR if input_bits == 16 else I32_VECTOR
+    words = builder.bitcast(weights, wide_type)
+    shifts = range(0, input_bits, 8)
+    widened = [builder.and_(builder.lshr(words, filled(wide_type, shift)), filled(wide_type, 255)) for shift in shifts]
     if input_bits == 16:
-        half_line = emit_slice(builder, line, range(32 * step, 32 * step + 32))
-        weights = builder.sext(half_line, I16_VECTOR)
-        return builder.add(total, _multiply_add_pairs(builder, weights, builder.bitcast(inputs, I16_VECTOR)))
-    weights = line
-    if bits == 4:
-        # x86 cannot shift single bytes. The mask removes the bits that a 16-bit shift moves in from the next byte.
-        shifted = builder.lshr(builder.bitcast(line, I16_VECTOR), filled(I16_VECTOR, 4 * step))
-        weights = builder.and_(builder.bitcast(shifted, I8_VECTOR), filled(I8_VECTOR, 15))
-    return _add_byte_products(builder, total, weights, builder.bitcast(inputs, I8_VECTOR))
+        return widened
+    return [builder.sitofp(builder.sub(x, filled(I32_VECTOR, _middle(form))), F32_VECTOR) for x in widened]
+
+
+def _add_products(builder: Any, total: Any, weights: Any, words: Any) -> Any:
+    inputs = builder.bitcast(words, weights.type)
+    if weights.type == I8_VECTOR:
+        return _add_byte_products(builder, total, weights, inputs)
+    if weights.type == I16_VECTOR:
+        return builder.add(total, _multiply_add_pairs(builder, weights, inputs))
+    return emit_fma(builder, weights, inputs, total)
 
 
 def _forbid_unrolling(module: Any, back_branch: Any) -> None:
@@ -134,59 +195,119 @@ def _forbid_unrolling(module: Any, back_branch: Any) -> None:
     back_branch.set_metadata("llvm.loop", node)
 
 
+def _input_terms(builder: Any, terms: Any, stride: Any, rows: int, which: int, kind: Any) -> list[Any]:
+    """One of the three words of each row's group, in every lane."""
+    addresses = row_pointers(builder, builder.gep(terms, [I64(which)]), stride, rows, kind)
+    return [emit_splat(builder, builder.load(address)) for address in addresses]
+
+
 @intrinsic
-def dot_rows(_: Any, template: Any, x: Any, stride: Any, quants: Any, ahead: Any, ahead_length: Any) -> Any:
-    """For each row, the exact dot products of one group of its inputs with a panel's 16 columns, as a float vector.
+def store_inputs(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Store 16 inputs as int8, int16 or fp32, in the order in which `dot_rows` takes them."""
 
-    A row's inputs start at x[row * stride], and the tuple `template` gives the number of rows. `quants` points to int8
-    for 8-bit weights, and to uint8 for 4-bit ones. Meanwhile this prefetches `ahead_length` bytes from `ahead` on, but
-    for the first cache line, which it leaves to the caller.
+    def emit(builder: Any, data: Any, index: Any, x: Any) -> None:
+        if array.dtype == types.int16:  # A lane's bytes 0 and 2 become one pair of int16, and 1 and 3 the next.
+            order = [first + k for first in range(0, LANES, STEP_INPUTS) for k in (0, 2, 1, 3)]
+            x = builder.shuffle_vector(x, x, i32_constants(*order))
+        if array.dtype != types.float32:
+            x = builder.trunc(builder.fptosi(x, I32_VECTOR), ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES))
+        builder.store(x, pointer(builder, data, index, x.type), align=1)
+
+    return lowering(types.void(array, types.intp, vector), emit)
+
+
+@intrinsic
+def sizes_of(_: Any, constant: Any) -> Any:
+    """A format's (inputs in a group, bytes of a block, scales or subscales of a block), known at compile time."""
+    form: Format = constant.value
+    sizes = [form.group_size, block_lines(form) * CACHE_LINE, form.terms * LANES]
+    signature = types.UniTuple(types.intp, 3)(constant)
+    return lowering(signature, lambda builder, _: cgutils.pack_array(builder, [I64(size) for size in sizes]))
+
+
+@intrinsic
+def dot_rows(_: Any, constant: Any, template: Any, inputs: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
+    """For each row, the dot products of one group of its inputs with a block's 16 columns, as a float vector.
+
+    `inputs` is (the first row's inputs, the distance to the next row's, its terms, the distance to the next row's).
+    The tuple `template` gives the number of rows. Meanwhile this prefetches `ahead_length` bytes from `ahead` on.
     """
-    bits = 8 if quants.dtype == types.int8 else 4
-    input_bits = x.dtype.bitwidth
-    lines = GROUP_SIZE * bits // 32  # A line holds 32 bits of each column.
-    line_steps = input_bits // bits
+    form: Format = constant.value
+    input_bits = inputs[0].dtype.bitwidth
+    line_steps = 1 if form.bits == 8 else 2
+    lines = form.group_size // STEP_INPUTS // line_steps  # At 5 and 6 bits, one more line has the high bits.
+    line_words = line_steps * input_bits // 8  # The 32-bit words of a row's inputs that go with a line.
+    total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
 
-    def emit(builder: Any, _: Any, x: Any, stride: Any, quants: Any, ahead: Any, ahead_length: Any) -> Any:
-        total_type = _byte_accumulator_type(bits)
-        totals = [cgutils.alloca_once_value(builder, ir.Constant(total_type, None)) for _ in range(template.count)]
+    def emit(builder: Any, _form: Any, _template: Any, inputs: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
+        x, stride, terms, terms_stride = cgutils.unpack_tuple(builder, inputs)
+        starts = _input_terms(builder, terms, terms_stride, template.count, START, I32)
+        totals = [cgutils.alloca_once_value(builder, builder.bitcast(start, total_type)) for start in starts]
         rows = row_pointers(builder, x, stride, template.count, I32)
-        pace = builder.udiv(ahead_length, I64(lines + 1))
+        first_line = pointer(builder, block, I64(0), I16_VECTOR)
+        pace = builder.udiv(ahead_length, I64(block_lines(form)))
+        high_line = None
+        if block_lines(form) > lines:
+            emit_prefetch(builder, ahead, builder.mul(I64(lines), pace))
+            high_line = builder.load(builder.gep(first_line, [I64(lines)]), align=2)
         # If this loop were unrolled, LLVM would compute every product before adding any, and run out of registers.
         with cgutils.for_range(builder, I64(lines)) as loop:
-            emit_prefetch(builder, ahead, builder.mul(builder.add(loop.index, I64(1)), pace))
-            line = builder.load(builder.gep(pointer(builder, quants, I64(0), I8_VECTOR), [loop.index]), align=2)
-            for step in range(line_steps):
-                step_in_group = builder.add(builder.mul(loop.index, I64(line_steps)), I64(step))
-                for total, row in zip(totals, rows, strict=True):
-                    inputs = emit_splat(builder, builder.load(builder.gep(row, [step_in_group]), align=1))
-                    builder.store(_add_step(builder, builder.load(total), bits, input_bits, line, step, inputs), total)
+            emit_prefetch(builder, ahead, builder.mul(loop.index, pace))
+            line = builder.load(builder.gep(first_line, [loop.index]), align=2)
+            high_bits = None
+            if high_line:
+                shift = builder.trunc(builder.mul(loop.index, I64(2 * (form.bits - 4))), I32)
+                words = builder.lshr(builder.bitcast(high_line, I32_VECTOR), emit_splat(builder, shift))
+                high_bits = builder.bitcast(words, I16_VECTOR)
+            word = builder.mul(loop.index, I64(line_words))
+            for half in range(line_steps):
+                for weights in _operands(builder, form, input_bits, _unpack(builder, form, line, half, high_bits)):
+                    for total, row in zip(totals, rows, strict=True):
+                        words = emit_splat(builder, builder.load(builder.gep(row, [word]), align=1))
+                        builder.store(_add_products(builder, builder.load(total), weights, words), total)
+                    word = builder.add(word, I64(1))
             loop_body = builder.block
         _forbid_unrolling(builder.module, loop_body.terminator)
         dots = [builder.load(total) for total in totals]
         if total_type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
             dots = [_multiply_add_pairs(builder, pairs, filled(I16_VECTOR, 1)) for pairs in dots]
-        return cgutils.pack_array(builder, [builder.sitofp(dot, F32_VECTOR) for dot in dots])
+        if total_type != F32_VECTOR:
+            dots = [builder.sitofp(dot, F32_VECTOR) for dot in dots]
+        return cgutils.pack_array(builder, dots)
 
-    return lowering(template(template, x, types.intp, quants, ahead, types.intp), emit)
+    return lowering(template(constant, template, inputs, block, ahead, types.intp), emit)
 
 
 @intrinsic
-def add_scaled_rows(_: Any, sums: Any, dots: Any, x_scales: Any, stride: Any, block: Any) -> Any:
-    """Dequantise a group's dot products and add them on: sums[row] + (dots[row] * x_scale + correction) * w_scales.
+def add_scaled_rows(_: Any, constant: Any, sums: Any, dots: Any, inputs: Any, scales: Any, subscales: Any) -> Any:
+    """Dequantise a group's dot products and add them on: sum + dot * x_scale * w_scale + x_sum * w_offset.
 
-    A row's scale and its zero-point correction are the two floats at x_scales[row * stride]. The weights' scales are
-    the 16 fp16s at the start of `block`.
+    `scales` points at the 16 columns' scales, which their offsets follow. So does `subscales`.
     """
+    form: Format = constant.value
 
-    def emit(builder: Any, old_sums: Any, dots: Any, data: Any, stride: Any, block: Any) -> Any:
-        w_scales = emit_load(builder, block, I64(0), FP16)
-        new_sums = []
-        for row, pair in enumerate(row_pointers(builder, data, stride, sums.count, F32)):
-            x_scale = emit_splat(builder, builder.load(builder.gep(pair, [I32(0)])))
-            correction = emit_splat(builder, builder.load(builder.gep(pair, [I32(1)])))
-            corrected = emit_fma(builder, builder.extract_value(dots, row), x_scale, correction)
-            new_sums.append(emit_fma(builder, corrected, w_scales, builder.extract_value(old_sums, row)))
-        return cgutils.pack_array(builder, new_sums)
+    def emit(builder: Any, _form: Any, old_sums: Any, dots: Any, inputs: Any, floats: Any, signed_bytes: Any) -> Any:
+        def load_term(term: int) -> Any:
+            value = emit_load(builder, floats, I64(term * LANES), scales.dtype)
+            if not form.has_subscales:
+                return value
+            address = pointer(builder, signed_bytes, I64(term * LANES), ir.VectorType(I8, LANES))
+            return builder.fmul(value, builder.sitofp(builder.load(address, align=1), F32_VECTOR))
 
-    return lowering(sums(sums, dots, x_scales, types.intp, block), emit)
+        _, _, terms, stride = cgutils.unpack_tuple(builder, inputs)
+        emit_prefetch(builder, floats, I64(SCALES_AHEAD))
+        if form.has_subscales:
+            emit_prefetch(builder, signed_bytes, I64(SCALES_AHEAD))
+        w_scales = load_term(0)
+        totals = cgutils.unpack_tuple(builder, old_sums)
+        for row, x_scale in enumerate(_input_terms(builder, terms, stride, sums.count, SCALE, F32)):
+            scaled = builder.fmul(builder.extract_value(dots, row), x_scale)
+            totals[row] = emit_fma(builder, scaled, w_scales, totals[row])
+        if form.has_offsets:
+            # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
+            w_offsets = emit_fma(builder, w_scales, filled(F32_VECTOR, _middle(form)), load_term(1))
+            for row, x_sum in enumerate(_input_terms(builder, terms, stride, sums.count, SUM, F32)):
+                totals[row] = emit_fma(builder, x_sum, w_offsets, totals[row])
+        return cgutils.pack_array(builder, totals)
+
+    return lowering(sums(constant, sums, dots, inputs, scales, subscales), emit)

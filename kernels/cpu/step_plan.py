@@ -17,7 +17,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from vsgl.kernels.cpu.jit import Array, Pointer, address_of, operation
+from vsgl.kernels.cpu.jit import Array, Constant, Pointer, address_of, operation
 from vsgl.kernels.cpu.memory import CACHE_LINE, aligned
 from vsgl.kernels.cpu.simd import LANES, load_first, store_first
 from vsgl.kernels.cpu.system import MAX_ARGUMENTS
@@ -73,7 +73,7 @@ def checked(x: Any, *shape: int, dtype: DTypeLike = np.float32) -> Any:
     return x
 
 
-Argument = int | Array | Value | Variable
+Argument = int | Constant | Array | Value | Variable
 
 
 @dataclass
@@ -170,14 +170,14 @@ class Plan:
         """An operation's row of the table: the base of each column, and then the offset of each."""
         row = [0] * (2 * COLUMNS)
         contents = [one.content if isinstance(one, Variable) else one for one in arguments]
-        pointees = tuple(None if isinstance(one, int) else one.dtype for one in contents)
-        for column, cell in enumerate([address_of(function, pointees), tasks, *arguments], ADDRESS):
+        kinds = tuple(one if isinstance(one, Constant) else getattr(one, "dtype", None) for one in contents)
+        for column, cell in enumerate([address_of(function, kinds), tasks, *arguments], ADDRESS):
             if isinstance(cell, Value):
                 row[COLUMNS + column] = self.places.get(cell, 0)
                 cell = self.outside.get(cell, self.arena)
             if isinstance(cell, Variable):
                 row[column] = self.bases.setdefault(cell, len(self.bases))
-            else:
+            elif not isinstance(cell, Constant):
                 row[COLUMNS + column] = _as_integer(cell)
                 self.constants.append(cell)
         return row

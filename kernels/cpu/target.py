@@ -40,6 +40,7 @@ def list_features(triple: str, name: str, features: str) -> list[str]:
     return [*features.split(","), "+dotprod" if has_sdot else "-dotprod"]
 
 
+IS_X86 = binding.get_process_triple().startswith("x86")
 FEATURES = list_features(
     binding.get_process_triple(),
     config.CPU_NAME or binding.get_host_cpu_name(),

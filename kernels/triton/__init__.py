@@ -6,9 +6,8 @@ kernels run in Triton's interpreter. `TRITON_INTERPRET=1` must then be set befor
 
 from collections.abc import Iterable
 
-from torch import Tensor
-
 from vsgl.kernels.interface import Heads
+from vsgl.kernels.quantized_weight import Weight
 from vsgl.kernels.reference import TorchKernels
 from vsgl.kernels.triton import pointwise
 from vsgl.kernels.triton.attention import PagedCache
@@ -30,7 +29,7 @@ class TritonKernels:
         self.native = plain.native
         self.matrix = plain.matrix
 
-    def matrices(self, weights: Iterable[Tensor], shape: tuple[int, int, int]) -> GroupedMatrices:
+    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> GroupedMatrices:
         return GroupedMatrices(self.plain.matrices(weights, shape).weights)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import load
 
-BYTES_A_WEIGHT = {16: 2, 8: 8.5 / 8, 4: 4.5 / 8}
-
 
 def measure_limits() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
@@ -22,7 +20,7 @@ def measure_limits() -> dict[str, float]:
         return dict(json.loads(subprocess.check_output([program])))
 
 
-def seconds(checkpoint: Path, bits: int, workload: load.Workload, limits: dict[str, float]) -> float:
+def seconds(checkpoint: Path, weight_bytes: float, workload: load.Workload, limits: dict[str, float]) -> float:
     config = json.loads((checkpoint / "config.json").read_text())
     hidden = config["hidden_size"]
     layers = config["num_hidden_layers"]
@@ -48,6 +46,6 @@ def seconds(checkpoint: Path, bits: int, workload: load.Workload, limits: dict[s
         prefill_flop += 2 * layer_weights * (len(prompt) - shared) + attention_flop(shared, len(prompt))
         decode_flop += 2 * weights * length + attention_flop(len(prompt), end)
         # A full batch shares each read of the weights. The KV of a shared prefix is left out.
-        decode_bytes += (length - 1) * weights * BYTES_A_WEIGHT[bits] / workload.concurrency
+        decode_bytes += (length - 1) * weights * weight_bytes / workload.concurrency
         decode_bytes += 4 * layers * kv_width * sum(range(len(prompt) - shared, end - shared))
     return prefill_flop / flops + max(decode_flop / flops, decode_bytes / bandwidth)

@@ -1,23 +1,23 @@
 #!/usr/bin/env python3
 """What fewer bits cost: KL divergence from transformers' fp32, and perplexity, on English text.
 
-    quality.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--text FILE] [--windows 8]
+    quality.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--gguf FILE] [--text FILE] [--windows 8] [--only REGEX]
 
-The default text is the prose of Python's language reference, which comes with Python. `Q4_0` is transformers
-with the same matrices rounded by the `gguf` package. vsgl is run with the types of a CPU that has dot products, and
-of one that has none. The kernels emulate an instruction that the host lacks. Prints one JSON line a case.
+The default text is the prose of Python's language reference, which comes with Python. `--gguf` is a file of the same
+model, which both vsgl and transformers run. vsgl is run with the types of a CPU that has dot products, and of one that
+has none. The kernels emulate an instruction that the host lacks. Prints one JSON line a case.
 """
 
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from unittest.mock import patch
 
-import gguf
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -40,13 +40,9 @@ def default_text() -> str:
     return "\n\n".join(prose)
 
 
-def stock(
-    folder: Path, rounding: gguf.GGMLQuantizationType | None = None, dtype: torch.dtype = torch.float32
-) -> Logits:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    for weight in model.parameters():
-        if rounding and weight.dim() == 2:
-            weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.data.numpy(), rounding), rounding))
+def stock(path: Path, dtype: torch.dtype = torch.float32) -> Logits:
+    source = {"gguf_file": path.name} if path.is_file() else {}
+    model = AutoModelForCausalLM.from_pretrained(path.parent if source else path, dtype=dtype, **source)
     return lambda tokens: model(tokens[None]).logits[0].float()
 
 
@@ -61,7 +57,7 @@ def ours(folder: Path, quantization: str | None, dot_products: bool) -> Logits:
 
 
 @torch.inference_mode()
-def compare(folder: Path, text: str, count: int) -> None:
+def compare(folder: Path, file: Path | None, text: str, count: int, only: str) -> None:
     tokens = torch.tensor(AutoTokenizer.from_pretrained(folder).encode(text, verbose=False))
     windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)
     windows = windows[:: max(1, len(windows) // count)][:count]
@@ -71,14 +67,15 @@ def compare(folder: Path, text: str, count: int) -> None:
         return logprobs, math.exp(-logprobs.gather(2, windows[:, 1:, None]).mean())
 
     truth, perplexity = run(stock(folder))
-    cases = {
-        "transformers in bf16": partial(stock, folder, dtype=torch.bfloat16),
-        "Q4_0": partial(stock, folder, gguf.GGMLQuantizationType.Q4_0),
-    }
+    cases = {"transformers in bf16": partial(stock, folder, torch.bfloat16)}
+    if file:
+        cases |= {"GGUF": partial(ours, file, None, False), "GGUF in transformers": partial(stock, file)}
     for quantization in (None, "int8", "int4"):
         cases[quantization or "16 bits"] = partial(ours, folder, quantization, False)
         cases[f"{quantization or '16 bits'}, dot products"] = partial(ours, folder, quantization, True)
     for name, make in cases.items():
+        if not re.search(only, name):
+            continue
         logprobs, own = run(make())
         divergence = float((truth.exp() * (truth - logprobs)).sum(-1).mean())
         rise = round(100 * (own / perplexity - 1), 3)
@@ -93,5 +90,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"how many runs of {WINDOW} tokens")
+    parser.add_argument("--gguf", type=Path)
+    parser.add_argument("--only", default="", help="run the cases whose names match this")
     args = parser.parse_args()
-    compare(fetch(args.model), args.text.read_text("utf-8") if args.text else default_text(), args.windows)
+    text = args.text.read_text("utf-8") if args.text else default_text()
+    compare(fetch(args.model), args.gguf, text, args.windows, args.only)

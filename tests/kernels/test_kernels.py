@@ -1,13 +1,11 @@
 """The numba kernels against the torch backend, on shapes that divide nothing."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.linear import fake_quantize
 from vsgl.kernels.interface import Heads
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import Row
@@ -48,37 +46,6 @@ def test_bf16_dot_products_are_those_of_the_rounded_inputs_in_any_batch(shape):
     for count in (2, 3, 8, 29):
         torch.testing.assert_close(matrix(x[:count]), alone[:count], atol=0, rtol=0, equal_nan=True)
     torch.testing.assert_close(kernels.matrix(weight, exact=True)(x), x @ weight.float().T, **CLOSE, equal_nan=True)
-
-
-def rounded_inputs(x, bits):
-    groups = [(group, group.abs().amax(1, keepdim=True).clamp(min=1e-30)) for group in x.split(32, 1) if group.numel()]
-    scaled = [(group, peak / (2 ** (bits - 1) - 1)) for group, peak in groups]
-    return torch.cat([(group.double() * (1 / scale)).round().float() * scale for group, scale in scaled] or [x], dim=1)
-
-
-@pytest.mark.parametrize(("bits", "input_bits"), [(8, 16), (8, 8), (4, 8)])
-@pytest.mark.parametrize("shape", [(1, 1), (37, 21), (300, 130), (20, 3000), (0, 8), (8, 0)])
-def test_quantised_products_are_those_of_the_rounded_weights_in_any_batch(bits, input_bits, shape):
-    weights, x = (torch.randn(2, *shape) / (shape[1] + 1) ** 0.5).bfloat16(), torch.randn(100, shape[1])
-    x[3], x[4, :1] = 0, torch.nan
-    one_thread, kernels = (CpuKernels(threads, None, torch.float32, bits, input_bits == 8) for threads in (1, 2))
-    matrix, expected = one_thread.matrix(weights[1]), rounded_inputs(x, input_bits) @ fake_quantize(weights[1], bits).T
-    alone = torch.cat([matrix(row[None]) for row in x])
-    torch.testing.assert_close(alone, expected, **CLOSE, equal_nan=True)
-    grouped = kernels.matrices(iter(weights), tuple(weights.shape))
-    for count in (0, 2, 3, 4, 5, 7, 8, 9, 13, 100):
-        together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]
-        torch.testing.assert_close(together, alone[:count], atol=0, rtol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize(("bits", "kind"), [(8, gguf.GGMLQuantizationType.Q8_0), (4, gguf.GGMLQuantizationType.Q4_0)])
-def test_rounding_loses_no_more_than_llama_cpps(bits, kind):
-    weight = (torch.randn(200, 256) * torch.randn(200, 256).exp() / 50).bfloat16()
-    weight[7] = 0
-    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
-    ours = fake_quantize(weight, bits)
-    assert 0 < (ours - weight).norm() <= (theirs - weight).norm() and not ours[7].any()
-    assert max(len(group.unique()) for group in ours.view(-1, 32)) <= 2**bits
 
 
 @pytest.mark.parametrize("counts", [[3, 0, 1, 70], [0, 0], []])

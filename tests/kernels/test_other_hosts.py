@@ -18,15 +18,18 @@ AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx512bf16"
 PRINT_ASSEMBLY = """
 import json, sys, numba
 from llvmlite import binding
-from numba import float32, int8, int16, int64, uint8, uint16
+from numba import float32, int8, int16, int32, int64, uint8, uint16
 from vsgl.kernels.cpu import gemm, gemm_quantized
+from vsgl.kernels.cpu.jit import ConstantType
+from vsgl.kernels.quantized_weight import Format
 
 to = numba.types.CPointer
+weights = (to(int32), to(uint8), to(int16), to(int8), int64, int64)
 cases = {
     "float": (gemm._gemm, (to(float32), int64, to(uint16), int64)),
     "bf16": (gemm._gemm, (to(uint16), int64, to(uint16), int64)),
-    "int8": (gemm_quantized._gemm, (to(int16), to(float32), to(int8), int64, int64, int64)),
-    "int4": (gemm_quantized._gemm, (to(int8), to(float32), to(uint8), int64, int64, int64)),
+    "int8": (gemm_quantized.gemm, (ConstantType(Format(8)), to(int16), *weights)),
+    "int4": (gemm_quantized.gemm, (ConstantType(Format(4, True, True)), to(int8), *weights)),
 }
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
@@ -103,5 +106,6 @@ def test_the_micro_kernels_are_vector_code(tmp_path, features, expected):
 @pytest.mark.skipif("+avx512f" not in FEATURES, reason="needs AVX-512")
 def test_the_kernels_for_avx2_pass_the_same_tests(tmp_path):
     host = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", *map(Path(__file__).with_name, ["test_kernels.py", "test_attention.py"])]
+    files = ["test_kernels.py", "test_quantized.py", "test_attention.py"]
+    command = [sys.executable, "-m", "pytest", *map(Path(__file__).with_name, files)]
     assert subprocess.run(command, env=os.environ | host).returncode == 0

@@ -14,7 +14,9 @@ import torch
 from llvmlite import binding, ir
 
 from vsgl.kernels.cpu import simd, simd_int, simd_tile, system, target
-from vsgl.kernels.cpu.jit import address_of
+from vsgl.kernels.cpu.jit import Constant, address_of
+from vsgl.kernels.quantized_weight import Format
+from vsgl.qwen3.gguf_blocks import IQ4_LEVELS
 
 RANDOM = np.random.default_rng(0)
 X, Y, Z = (10 * RANDOM.standard_normal((3, 16))).astype(np.float32)
@@ -23,6 +25,11 @@ X, Y, Z = (10 * RANDOM.standard_normal((3, 16))).astype(np.float32)
 @numba.extending.intrinsic
 def start_of(_, array):
     return simd.lowering(numba.types.CPointer(array.dtype)(array), lambda builder, data: data)
+
+
+@numba.njit
+def call(address, arguments):
+    system.call_operation(address, 1, 2, arguments)
 
 
 def test_arithmetic_goes_lane_by_lane():
@@ -76,8 +83,9 @@ def test_a_tile_adds_each_rows_two_inputs_times_their_weights(monkeypatch, x_typ
     def run(x, w, out):
         ones = (simd.splat(1.0), simd.splat(1.0))
         panels = (start_of(w),)
+        x_rows = simd_tile.row_starts((ones,), start_of(x), 2)
         simd_tile.prefetch_each(panels, 0)
-        simd_tile.store_tile(simd_tile.multiply_add((ones,), x, 2, panels, 0), out, 16)
+        simd_tile.store_tile(simd_tile.multiply_add((ones,), x_rows, panels, 0), out, 16)
 
     monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
     x, w = torch.from_numpy(X[:4]).view(2, 2).to(x_type), torch.from_numpy(np.stack([Y, Z])).to(w_type)
@@ -86,30 +94,57 @@ def test_a_tile_adds_each_rows_two_inputs_times_their_weights(monkeypatch, x_typ
     np.testing.assert_allclose(out, 1 + x.float() @ w.float(), atol=1e-4)
 
 
+TABLE = Format(4, table=IQ4_LEVELS)
+
+
+def block_of(form, codes):
+    """Codes of [inputs, 16 columns] in the layout that `quantized_panels.py` describes."""
+    steps = codes.reshape(-1, 4, 16).transpose(0, 2, 1)
+    lines = list(steps if form.bits == 8 else steps[::2] & 15 | (steps[1::2] & 15) << 4)
+    if form.bits in (5, 6):
+        lines.append(sum(step >> 4 << number * (form.bits - 4) for number, step in enumerate(steps)))
+    return np.array(lines, np.uint8)
+
+
 @pytest.mark.parametrize(
-    ("bits", "input_type", "without"),
+    ("form", "input_type", "without"),
     [
-        (8, np.int16, ()),
-        *[(8, np.int8, without) for without in [(), "+"]],
-        *[(4, np.int8, without) for without in [(), ("+avx512vnni", "+avxvnni"), ("+avx512", "+avxvnni"), "+"]],
+        *[(Format(8), np.int16, without) for without in [(), "+"]],
+        *[(Format(8, has_offsets=True), np.int8, without) for without in [(), "+"]],
+        *[(Format(5, True, True), np.int8, without) for without in [(), ("+avx512vnni", "+avxvnni"), "+"]],
+        (Format(6, has_subscales=True), np.int8, ("+avx512", "+avxvnni")),
+        (Format(6), np.float32, ()),
+        (Format(4), np.int8, ()),
+        (TABLE, np.int8, ()),
+        (TABLE, np.int16, "+avx512"),
+        (TABLE, np.float32, "+"),
     ],
 )
-def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeypatch, bits, input_type, without):
+def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeypatch, form, input_type, without):
     @numba.njit
-    def run(x, w, x_scales, w_scales, out):
-        ones = (simd.splat(1.0), simd.splat(1.0))
-        dots = simd_int.dot_rows(ones, x, 32, w, w, 0)
-        simd_tile.store_tile((simd_int.add_scaled_rows(ones, dots, x_scales, 2, w_scales),), out, 16)
+    def run(task, thread, form, floats, x, terms, block, scales, subscales, out):
+        size, _, _ = simd_int.sizes_of(form)
+        for i in range(0, 2 * size, 16):
+            simd_int.store_inputs(x, i, simd.load(floats, i))
+        ones, inputs = (simd.splat(1.0), simd.splat(1.0)), (x, size, terms, 3)
+        dots = simd_int.dot_rows(form, ones, inputs, block, block, 0)
+        simd_tile.store_tile((simd_int.add_scaled_rows(form, ones, dots, inputs, scales, subscales),), out, 16)
 
     monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
-    x = RANDOM.integers(-127, 128, (2, 32)).astype(input_type)
-    zero_point = simd_int.zero_point(bits, input_type == np.int8)
-    quants = RANDOM.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (32, 16)) + zero_point  # [inputs, columns]
-    steps = quants.reshape(-1, 4 // x.itemsize, 16).transpose(0, 2, 1)  # [steps, columns, inputs of a step]
-    stored = steps.astype(np.int8) if bits == 8 else (steps[::2] | steps[1::2] << 4).astype(np.uint8)
-    out = np.empty((2, 16), np.float32)
-    run(x, stored.ravel(), np.array([1, 5, -1, 7], np.float32), np.full(16, 2, np.float16).view(np.int16), out)
-    np.testing.assert_array_equal(out, 1 + 2 * (x.astype(int) @ quants * [[1], [-1]] + [[5], [7]]))
+    x, codes = RANDOM.integers(-127, 128, (2, form.group_size)), RANDOM.integers(0, 2**form.bits, (form.group_size, 16))
+    x[1], codes[:, 0], codes[:, 1] = -127, 0, 2**form.bits - 1  # These come nearest to overflowing.
+    input_bits = 8 * np.dtype(input_type).itemsize
+    starts = -simd_int.zero_point(form, input_bits) * x.reshape(2, -1, 2, 2).sum((1, 3))
+    starts = starts.astype(np.int16).view(np.int32) if simd_int.sums_in_int16(form, input_bits) else starts.sum(1)
+    terms = np.column_stack([np.float32([[1, x[0].sum()], [-1, -x[1].sum()]]).view(np.int32), starts]).astype(np.int32)
+    scales = np.float16([2, 3]).repeat(16).view(np.int16)
+    arrays = [np.float32(x), np.empty(x.shape, input_type), terms, block_of(form, codes), scales]
+    arrays += [np.int8([5, -7]).repeat(16), out := np.empty((2, 16), np.float32)]
+    arguments = np.zeros(system.MAX_ARGUMENTS, np.int64)
+    arguments[1:8] = [array.ctypes.data for array in arrays]
+    call(address_of(run, (Constant(form), *(array.dtype for array in arrays))), arguments)
+    scale, offset = (10, -21) if form.has_subscales else (2, 3)
+    np.testing.assert_array_equal(out, 1 + x @ (scale * form.levels[codes] + offset * form.has_offsets) * [[1], [-1]])
 
 
 def assembly(triple, features, emit, result_type, operand_type):
@@ -135,8 +170,27 @@ def assembly(triple, features, emit, result_type, operand_type):
 )
 def test_products_of_bytes_use_the_instruction_that_a_cpu_has_for_them(monkeypatch, cpu, features, instruction):
     monkeypatch.setattr(target, "FEATURES", features)
-    types = simd_int._byte_accumulator_type(4), simd_int.I8_VECTOR
+    types = simd_int.I16_VECTOR if simd_int.sums_in_int16(Format(4), 8) else simd.I32_VECTOR, simd_int.I8_VECTOR
     assert re.search(instruction, assembly(f"{cpu}-linux-gnu", features, simd_int._add_byte_products, *types))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "instructions"),
+    [
+        ("x86_64", ["+avx2"], "vpshufb.*ymm.*vpmaddwd.*ymm"),
+        ("x86_64", ["+avx512f", "+avx512bw"], "vpshufb.*zmm.*vpmaddwd.*zmm"),
+        ("aarch64", ["+neon"], "tbl.*16b.*smull"),
+    ],
+)
+def test_a_table_is_a_shuffle_and_int16_products_are_vector_code(monkeypatch, cpu, features, instructions):
+    def emit(builder, total, codes, inputs):
+        levels = simd_int._look_up(builder, IQ4_LEVELS, codes)
+        return simd_int._add_products(builder, total, builder.bitcast(levels, simd_int.I16_VECTOR), inputs)
+
+    monkeypatch.setattr(target, "FEATURES", features)
+    monkeypatch.setattr(target, "IS_X86", cpu == "x86_64")
+    code = assembly(f"{cpu}-linux-gnu", features, emit, simd.I32_VECTOR, simd_int.I8_VECTOR)
+    assert re.search(instructions, code, re.DOTALL)
 
 
 def test_products_of_bf16_use_the_instruction_for_them(monkeypatch):
@@ -152,13 +206,9 @@ def test_an_operation_is_called_by_its_address_with_pointers_and_integers():
         floats = simd_tile.as_inputs_for(fp16, system.floats_at(address))
         (floats + task)[thread] = amount
 
-    @numba.njit
-    def run(address, arguments):
-        system.call_operation(address, 1, 2, arguments)
-
     out, arguments = np.zeros(5, np.float32), np.zeros(system.MAX_ARGUMENTS, np.int64)
     arguments[1:3] = out.ctypes.data, 7
-    run(address_of(operation, (np.dtype(np.int16), None, None)), arguments)
+    call(address_of(operation, (np.dtype(np.int16), None, None)), arguments)
     assert out.tolist() == [0, 0, 0, 7, 0]
 
 

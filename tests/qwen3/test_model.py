@@ -20,7 +20,7 @@ from support.checkpoints import (
 )
 from support.diffusion import write_diffusion
 from support.logits import assert_same_logits, our_logits
-from support.oracle import ROUNDED_INPUTS_TOLERANCE, TOLERANCE, random_tokens, reference_logits
+from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime.checkpoint import Checkpoint
@@ -51,18 +51,19 @@ def test_logits_match_transformers(tmp_path, variant):
     assert_same_logits(write_checkpoint(tmp_path, **VARIANTS[variant]))
 
 
-@pytest.mark.parametrize(("bits", "backend"), [(8, "torch"), (4, "torch"), (8, "cpu")])
+@pytest.mark.parametrize(("bits", "backend"), [(8, "torch"), (4, "torch"), (8, "cpu"), (4, "cpu")])
 def test_quantised_logits_match_transformers_on_the_rounded_weights(tiny_moe, tmp_path, bits, backend):
-    tokens, tolerance = random_tokens(90, seed=1), TOLERANCE if backend == "torch" else ROUNDED_INPUTS_TOLERANCE
+    tokens = random_tokens(90, seed=1)
     expected = reference_logits(rounded_checkpoint(tiny_moe, tmp_path, bits), tokens)
     logits = our_logits(tiny_moe, tokens, backend, quantization=f"int{bits}")
-    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
 
 
 def test_8_bit_inputs_add_little_to_the_error_of_4_bit_weights(tiny, tmp_path):
     tokens = random_tokens(90, seed=1)
     exact, expected = (reference_logits(folder, tokens) for folder in (tiny, rounded_checkpoint(tiny, tmp_path, 4)))
-    assert (our_logits(tiny, tokens, quantization="int4") - expected).norm() < (exact - expected).norm() / 8
+    rounded_inputs = our_logits(tiny, tokens, dtype="float16", quantization="int4")
+    assert 0 < (rounded_inputs - expected).norm() < (exact - expected).norm() / 8
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -180,7 +181,7 @@ def test_dot_products_keep_the_quality_of_real_weights(dot_products):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}, "longrope"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_attention_heads": None}, "num_attention_heads"),

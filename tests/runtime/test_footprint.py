@@ -52,7 +52,8 @@ def test_attention_costs_as_much_as_the_gemms_at_the_position_given():
         (FP8, {"dtype": "float32"}, False, 4),
         ({}, {"dtype": "float32"}, True, 4),
         ({}, {"backend": "torch"}, False, 4),
-        ({}, {"quantization": "int4"}, False, 4.5 / 8),
+        ({}, {"quantization": "int4"}, False, 5 / 8),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, False, 4.5 / 8),
         ({}, {"quantization": "int4"}, True, 2),
     ],
 )
@@ -68,7 +69,7 @@ def test_a_refusal_gives_both_sizes_and_what_would_fit():
         check_fit(shape, EngineConfig(model="Qwen/Qwen3-8B"), 6 * 10**9, on_gpu=False)
     assert str(refusal.value) == (
         "the 8.2 billion parameters of Qwen/Qwen3-8B need 16.4 GB on this host, but its free memory is 6.0 GB; "
-        "what would fit is --quantization int4 (4.6 GB) or a model of under 3.0 billion parameters"
+        "what would fit is --quantization int4 (5.1 GB) or a model of under 3.0 billion parameters"
     )
     with pytest.raises(ModelLoadError, match=r"its GPUs have 6\.0 GB; what would fit is a model of under 3\.0"):
         check_fit(shape, EngineConfig(), 6 * 10**9, on_gpu=True)

@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
 from support.checkpoints import SMOLLM, write_checkpoint
+from support.gguf_files import write_gguf
 from support.mock_http import mock_http
 from vsgl import ModelLoadError
 from vsgl.runtime.hub import fetch
@@ -38,6 +40,7 @@ class Hub:
     def __init__(self):
         self.repositories = {}
         self.asked = []
+        self.sizes, self.gguf = {}, None
         self.answering = threading.Event()
         self.answering.set()
 
@@ -49,10 +52,11 @@ class Hub:
         files = self.repositories[name]
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         if path.startswith("/api/"):
-            return 200, {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+            siblings = [{"rfilename": file, "size": self.sizes.get(file, 1)} for file in files]
+            return 200, {"id": name, "sha": commit, "siblings": siblings, "gguf": self.gguf}
         if name == "our/gated":
             return 401, GATED.encode(), {"X-Error-Code": "GatedRepo", "X-Error-Message": GATED}
-        self.asked.append(file := path.rpartition("/")[2])
+        self.asked.append(file := unquote(path).split("/", 5)[5])
         if files[file] is None:
             return 403, b"the file store is down"
         return 200, files[file], {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
@@ -60,7 +64,7 @@ class Hub:
     def find(self, name, files=None, **settings):
         """Publish the files, if there are any, and start. Returns the model's folder, or the refusal."""
         if files:
-            self.repositories[name] = files
+            self.repositories[name.partition(":")[0]] = files
         self.asked.clear()
         print(json.dumps({"model": name, "device": "cpu"} | settings), file=self.finder.stdin, flush=True)
         return json.loads(self.finder.stdout.readline())
@@ -99,7 +103,7 @@ def test_a_download_has_every_file_but_the_weights_in_other_formats(hub, tmp_pat
     ("changes", "settings", "reason"),
     [
         ({"model_type": "gemma3"}, {}, "model_type 'gemma3' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quant_method 'awq' is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method 'hqq' is not supported"),
         ({}, {"tp": 9}, "the model has 8 query heads"),
         ({"vocab_size": 10**12}, {"device": "auto"}, "need 384,000.0 GB on this host, but its "),
     ],
@@ -144,9 +148,53 @@ def test_a_gated_or_private_model_says_how_to_log_in(hub, tiny):
     assert "If it is private, log in with `hf auth login`" in hub.find("our/private")
 
 
-def test_a_file_is_no_model(tiny):
-    with pytest.raises(ModelLoadError, match="that is a file; give a folder"):
-        fetch(str(tiny / "config.json"))
+@pytest.fixture(scope="module")
+def gguf_repository(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    write_gguf(tiny, folder / "tiny-F16.gguf", {"": "F16"}, split_max_tensors=15)
+    whole = write_gguf(tiny, tmp_path_factory.mktemp("whole") / "tiny.gguf", {"": "F16"}).read_bytes()
+    names = ["tiny-UD-Q4_K_M.gguf", "tiny-Q4_K_M.gguf", "tiny-BF16.gguf", "tiny.q8_0.gguf", "mmproj-F16.gguf"]
+    shards = {f"F16/{name}": data for name, data in files_in(folder).items()}
+    return dict.fromkeys(names, whole) | shards | {"config.json": b"{}"}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ("", ["tiny-Q4_K_M.gguf"]),
+        (":Q8_0", ["tiny.q8_0.gguf"]),
+        (":tiny-UD-Q4_K_M.gguf", ["tiny-UD-Q4_K_M.gguf"]),
+        (":f16", ["F16/tiny-F16-00001-of-00002.gguf", "F16/tiny-F16-00002-of-00002.gguf"]),
+    ],
+)
+def test_only_one_type_of_a_gguf_repository_is_downloaded_and_then_needs_no_hub(hub, gguf_repository, wanted, expected):
+    path = hub.find(f"our/gguf{wanted}", gguf_repository)
+    assert path.endswith(expected[0]) and sorted(set(hub.asked)) == expected
+    assert hub.find(f"our/gguf{wanted}") == path and not hub.asked
+    del hub.repositories["our/gguf"]
+    assert hub.find(f"our/gguf{wanted}") == path
+
+
+def test_a_gguf_model_that_is_not_there_or_cannot_run_is_refused_by_its_listing(hub, tiny, monkeypatch):
+    files = dict.fromkeys(["a-Q8_0.gguf", "a-Q6_K-00001-of-00002.gguf", "mmproj-Q4_K_M.gguf"], b"")
+    listing = hub.find("our/few", files)
+    assert "no GGUF file of the type Q4_K_M" in listing
+    assert listing.endswith("It has a-Q6_K-00001-of-00002.gguf, a-Q8_0.gguf")
+    assert "that repository has no a-Q6_K-00002-of-00002.gguf" in hub.find("our/few:Q6_K")
+    assert "has no GGUF file, so it has no Q8_0" in hub.find("our/plain:Q8_0", files_in(tiny))
+    monkeypatch.setattr(hub, "sizes", {"a-Q8_0.gguf": 10**15})
+    monkeypatch.setattr(hub, "gguf", {"architecture": "qwen3"})
+    assert "our/few:Q8_0 needs 1,000,000.0 GB on this host" in hub.find("our/few:Q8_0") and not hub.asked
+    monkeypatch.setattr(hub, "gguf", {"architecture": "gemma3"})
+    assert "the architecture 'gemma3' is not supported" in hub.find("our/few:Q8_0") and not hub.asked
+
+
+def test_a_folder_of_gguf_files_gives_the_usual_type(tmp_path):
+    for name in ("a-Q8_0.gguf", "a-Q4_K_M.gguf"):
+        (tmp_path / name).touch()
+    assert fetch(str(tmp_path)) == tmp_path / "a-Q4_K_M.gguf"
+    with pytest.raises(ModelLoadError, match="no such folder or file"):
+        fetch("mistyped.gguf")
 
 
 def test_the_small_model_is_not_offered_in_its_own_place(tmp_path, monkeypatch):

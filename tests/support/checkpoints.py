@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from vsgl import ModelLoadError
-from vsgl.kernels.cpu.linear import fake_quantize
+from vsgl.kernels.cpu.quantize import quantize
+from vsgl.kernels.quantized_weight import widen
 from vsgl.runtime.hub import fetch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,11 +108,15 @@ def copy_checkpoint(source, folder):
 
 def rounded_checkpoint(source, folder, bits):
     """An fp32 copy that holds what quantising leaves: every matrix but the router is rounded."""
+
+    def rounded(name, weight):
+        if weight.dim() == 1 or name.endswith("gate.weight"):
+            return weight.float()
+        own_bits = max(bits, 5) if any(part in name for part in ("v_proj", "down_proj", "lm_head")) else bits
+        return widen(quantize(tuple(weight.shape), weight.__getitem__, own_bits))
+
     path = copy_checkpoint(source, folder) / "model.safetensors"
-    tensors = {
-        name: fake_quantize(weight, bits) if weight.dim() == 2 and not name.endswith("gate.weight") else weight.float()
-        for name, weight in load_file(path).items()
-    }
+    tensors = {name: rounded(name, weight) for name, weight in load_file(path).items()}
     save_file(tensors, path, {"format": "pt"})
     return folder
 

@@ -8,13 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support.checkpoints import TOKENS
+from support.gguf_files import as_transformers_reads_it
 
 TOLERANCE = 1e-3
-ROUNDED_INPUTS_TOLERANCE = 5e-3  # With int8, the CPU kernels round every product's inputs to 16 bits.
 
 
 @lru_cache(maxsize=2)
 def reference_model(folder):
+    if str(folder).endswith(".gguf"):
+        return as_transformers_reads_it(folder).eval()
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 

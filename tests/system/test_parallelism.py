@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.checkpoints import MOE, SMOLLM, real_model, rounded_checkpoint, write_checkpoint
-from support.oracle import ROUNDED_INPUTS_TOLERANCE, assert_matches_transformers, random_tokens, reference_model
+from support.oracle import assert_matches_transformers, random_tokens, reference_model
 from support.servers import Launched, assert_settles, is_gone, wait_until
 from vsgl import Engine, InvalidRequestError, SamplingParams
 
@@ -58,13 +58,13 @@ def test_nine_heads_of_real_weights_split_in_two():
     check_split(real_model(SMOLLM), tp=2)
 
 
-def test_int8_experts_split_two_ways_give_the_rounded_weights_logits_and_keep_their_bits(tiny_moe, tmp_path):
-    with Engine(tiny_moe, dtype="float32", quantization="int8", tp=2, ep=2, chunked_prefill_size=77) as engine:
+def test_int4_experts_split_two_ways_give_the_rounded_weights_logits_and_keep_their_bits(tiny_moe, tmp_path):
+    with Engine(tiny_moe, dtype="float32", quantization="int4", tp=2, ep=2, chunked_prefill_size=77) as engine:
         alone = [engine.generate(prompt, SCORED) for prompt in PROMPTS]
         assert [o.outputs for o in engine.generate_batch(PROMPTS, SCORED, progress=False)] == [o.outputs for o in alone]
-    reference = rounded_checkpoint(tiny_moe, tmp_path, 8)
+    reference = rounded_checkpoint(tiny_moe, tmp_path, 4)
     for output in alone:
-        assert_matches_transformers(reference, output, ROUNDED_INPUTS_TOLERANCE)
+        assert_matches_transformers(reference, output)
 
 
 def test_gloo_with_ep_alone(tiny_moe):

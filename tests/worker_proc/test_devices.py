@@ -133,13 +133,13 @@ def test_without_f16c_auto_is_the_torch_backend_and_says_why(target, caplog):
     [
         ({"backend": "cpu"}, "bfloat16", "F16C.*--backend torch"),
         ({"backend": "cpu", "dtype": "float32"}, "float16", "F16C.*--backend torch"),
-        ({"quantization": "int8"}, "bfloat16", "--quantization needs F16C"),
+        ({"backend": "cpu", "dtype": "float32", "quantization": "int8"}, "bfloat16", "F16C.*--backend torch"),
     ],
 )
 def test_without_f16c_settings_that_need_it_are_refused(target, settings, stored, named):
     target("nehalem")
     with pytest.raises(ModelLoadError, match=named):
-        make_kernels(EngineConfig(**settings), CPU, stored, 1)
+        make_kernels(EngineConfig(**settings), CPU, stored, 1, is_quantized="quantization" in settings)
 
 
 @on_x86

@@ -1,0 +1,164 @@
+"""Quantised weights as the `cpu` backend stores them, in panels of 16 outputs.
+
+A block holds the codes of one group for a panel's 16 columns, in whole cache lines. Each line is [16 columns, 4 bytes],
+so one step of `simd_int.dot_rows` finds four codes of a column in that column's lane.
+
+    8 bits: a line has one step.
+    4 bits: a line has two steps, the first in the low nibbles and the second in the high ones.
+    5 and 6 bits: the low four bits lie in the same way. One more line has the high bits, from the first step's up.
+
+The scales and the subscales have arrays of their own, in which the 16 columns also lie side by side.
+"""
+
+import math
+from concurrent.futures import Executor
+
+import numpy as np
+from torch import Tensor
+
+from vsgl.kernels.batch import Indices
+from vsgl.kernels.cpu.gemm_quantized import STRIPES, TILE_ROWS, gemm, locate_block, quantize_inputs
+from vsgl.kernels.cpu.gemm_tasks import cut_gemm
+from vsgl.kernels.cpu.jit import Array, Constant, Pointer, kernel, operation
+from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.simd import LANES
+from vsgl.kernels.cpu.simd_int import INPUT_TERMS, STEP_INPUTS, block_lines, sums_in_int16, zero_point
+from vsgl.kernels.cpu.step_plan import BY_ROW, Value
+from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
+
+LOW_NIBBLES = 0x0F0F0F0F
+LOW_BITS = 0x01010101
+
+
+class QuantizedPanels:
+    """Matrices of one shape and layout."""
+
+    def __init__(
+        self, first: QuantizedWeight, count: int, memory: WeightMemory, input_type: np.dtype, threads: Executor
+    ) -> None:
+        self.layout = layout = first.layout
+        self.outputs, self.inputs = first.shape
+        self.count = count
+        self.input_type = input_type
+        self.threads = threads
+        self.panel_count = math.ceil(self.outputs / LANES)
+        form = layout.format
+        panels = count * self.panel_count
+        stripe_blocks = math.ceil(panels * layout.groups / STRIPES)
+        self.blocks = memory.zeros((STRIPES * stripe_blocks, block_lines(form), LANES), np.uint32)
+        self.scales = memory.zeros((panels, layout.superblocks, form.terms, LANES), layout.scale_type)
+        self.subscales = memory.zeros((panels, layout.groups, form.terms * form.has_subscales, LANES), np.int8)
+        self.columns = None if first.columns is None else np.zeros((count, layout.depth), np.int32)
+
+    def takes(self, weight: Part) -> bool:
+        if not isinstance(weight, QuantizedWeight) or weight.shape != (self.outputs, self.inputs):
+            return False
+        return weight.layout == self.layout and (weight.columns is None) == (self.columns is None)
+
+    def pack(self, matrix: int, weight: QuantizedWeight) -> None:
+        def pack_chunk(rows: slice) -> None:
+            quants = weight.read(rows)
+            outputs = matrix * self.panel_count * LANES + np.arange(rows.start, rows.stop)
+            steps = np.ascontiguousarray(quants.codes).view(np.uint32)
+            _pack_codes(steps, outputs, self.layout.groups, self.layout.format.bits, self.blocks)
+            panels, columns = np.divmod(outputs, LANES)
+            self.scales[panels, :, :, columns] = quants.scales
+            self.subscales[panels, :, :, columns] = quants.subscales
+
+        if self.columns is not None and weight.columns is not None:
+            self.columns[matrix] = weight.columns
+        list(self.threads.map(pack_chunk, weight.chunks(LANES)))  # `list` waits for all the chunks.
+
+    def unpack(self, ids: Indices) -> Tensor:
+        """Dequantise the first matrix's rows `ids`."""
+        layout = self.layout
+        steps = np.empty((len(ids), layout.depth // STEP_INPUTS), np.uint32)
+        _unpack_codes(self.blocks, np.ascontiguousarray(ids), layout.groups, layout.format.bits, steps)
+        panels, columns = np.divmod(ids, LANES)
+        quants = Quants(steps.view(np.uint8), self.scales[panels, :, :, columns], self.subscales[panels, :, :, columns])
+        order = None if self.columns is None else self.columns[0]
+        return in_input_order(layout.dequantize(quants), order, self.inputs)
+
+    def multiply(self, x: Value, counts: Value | Indices, y: Value) -> None:
+        recording = x.recording
+        rows = len(x)
+        layout = self.layout
+        form = layout.format
+        if self.columns is not None:
+            gathered = recording.empty(rows, layout.depth)
+            arguments = (x, self.inputs, counts, self.count, self.columns, gathered, layout.depth)
+            recording.add(_gather_columns, rows, arguments, BY_ROW)
+            x = gathered
+
+        x_quants = recording.empty(rows, layout.depth, dtype=self.input_type)
+        x_terms = recording.empty(rows, layout.groups, INPUT_TERMS, dtype=np.int32)
+        input_bits = 8 * self.input_type.itemsize
+        rounding = (layout.groups, form.group_size, zero_point(form, input_bits), sums_in_int16(form, input_bits))
+        recording.add(quantize_inputs, rows, (x, x.shape[1], *rounding, x_quants, x_terms), BY_ROW)
+
+        row_bytes = layout.depth * self.input_type.itemsize
+        tasks, *sizes = cut_gemm(rows, row_bytes, self.count, self.panel_count, TILE_ROWS, 1, recording.threads)
+        scales = self.scales.view(np.int16) if layout.scale_type == np.float16 else self.scales
+        weights = (self.blocks.view(np.uint8), scales, self.subscales, layout.groups, layout.span.bit_length() - 1)
+        results = (y, counts, self.count, self.panel_count)
+        recording.add(gemm, tasks, (Constant(form), x_quants, x_terms, *weights, *results, *sizes))
+
+
+@kernel
+def _pack_codes(steps: Array, outputs: Array, groups: int, bits: int, blocks: Array) -> None:
+    """Each element of `steps` is four codes of one output, with a byte for each."""
+    group_steps = steps.shape[1] // max(1, groups)
+    high_mask = LOW_BITS * ((1 << (bits - 4)) - 1)
+    for row in range(len(outputs)):
+        panel, column = divmod(outputs[row], LANES)
+        for group in range(groups):
+            source = steps[row, group * group_steps :]
+            lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
+            if bits == 8:
+                for step in range(group_steps):
+                    lines[step] = source[step]
+                continue
+            for line in range(group_steps // 2):
+                lines[line] = source[2 * line] & LOW_NIBBLES | (source[2 * line + 1] & LOW_NIBBLES) << 4
+            if high_mask:
+                high_bits = 0
+                for step in range(group_steps):
+                    high_bits |= (source[step] >> 4 & high_mask) << step * (bits - 4)
+                lines[-1] = high_bits
+
+
+@kernel
+def _unpack_codes(blocks: Array, outputs: Array, groups: int, bits: int, steps: Array) -> None:
+    group_steps = steps.shape[1] // max(1, groups)
+    high_mask = LOW_BITS * ((1 << (bits - 4)) - 1)
+    for row in range(len(outputs)):
+        panel, column = divmod(outputs[row], LANES)
+        for group in range(groups):
+            lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
+            for step in range(group_steps):
+                low = lines[step // 2] >> step % 2 * 4 & LOW_NIBBLES
+                high = lines[-1] >> step * (bits - 4) & high_mask
+                steps[row, group * group_steps + step] = lines[step] if bits == 8 else low | high << 4
+
+
+@operation
+def _gather_columns(
+    row: int,
+    _thread: int,
+    x: Pointer,
+    width: int,
+    counts: Pointer,
+    matrices: int,
+    columns: Pointer,
+    y: Pointer,
+    depth: int,
+) -> None:
+    """Put a row's inputs in the order of its matrix's codes."""
+    matrix = 0
+    end = counts[0]
+    while end <= row and matrix + 1 < matrices:
+        matrix += 1
+        end += counts[matrix]
+    for k in range(depth):
+        column = columns[matrix * depth + k]
+        y[row * depth + k] = x[row * width + column] if column >= 0 else 0

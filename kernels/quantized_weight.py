@@ -1,0 +1,198 @@
+"""Quantised weights on their way from a checkpoint to a backend, which can be sliced and joined as they are.
+
+GGUF, AWQ, GPTQ, compressed-tensors and our own rounding all store a weight as a small integer, its code, and give each
+group of neighbouring inputs a scale. They differ in how the bits are laid out. So each reader brings its own layout to
+one common form, `Quants`, which loses nothing. A backend then packs that for its kernels, or widens it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vsgl.kernels.batch import Indices
+
+GROUP_SIZE = 32  # This many consecutive inputs share a scale, in all but the 6-bit format.
+SUPERBLOCK = 256  # No scale serves more inputs than this, so a row can be cut at any multiple of it.
+CHUNK_WEIGHTS = 2**19  # A weight is read in chunks of about this size, which stay in the CPU's cache.
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a kernel must know to turn a code into a weight, which is `scale * level + offset`."""
+
+    bits: int  # 4, 5, 6 or 8.
+    has_offsets: bool = False
+    # If so, a scale is the product of its superblock's float and its group's signed byte. So is an offset.
+    has_subscales: bool = False
+    table: tuple[int, ...] = ()  # The levels of a 4-bit format in which they are not evenly spaced.
+
+    @property
+    def group_size(self) -> int:
+        return GROUP_SIZE // 2 if self.bits == 6 else GROUP_SIZE
+
+    @property
+    def terms(self) -> int:
+        """How many numbers describe a group: its scale, and perhaps its offset."""
+        return 1 + self.has_offsets
+
+    @property
+    def levels(self) -> NDArray[np.float32]:
+        """What each code stands for. Without offsets or a table, the middle code is zero."""
+        first = 0 if self.has_offsets else -(2 ** (self.bits - 1))
+        return np.array(self.table or range(first, first + 2**self.bits), np.float32)
+
+
+@dataclass(frozen=True)
+class Quants:
+    """Some rows of a quantised weight. The last axis of the scales has the scale, and then any offset."""
+
+    codes: NDArray[np.uint8]  # [rows, depth], with a byte for each weight.
+    scales: NDArray[Any]  # [rows, superblocks, terms]
+    subscales: NDArray[np.int8]  # [rows, groups, terms], or no terms if the format has no subscales.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that two weights must have in common to be stored as one."""
+
+    format: Format
+    depth: int  # The codes in a row. It is a multiple of `GROUP_SIZE`, so there may be more codes than inputs.
+    span: int = 1  # The groups in a superblock, which is a power of two.
+    scale_type: type = np.float16
+
+    @property
+    def groups(self) -> int:
+        return self.depth // self.format.group_size
+
+    @property
+    def superblocks(self) -> int:
+        return math.ceil(self.groups / self.span)
+
+    @np.errstate(all="ignore")  # A scale that is not finite reaches the logits, and is reported there.
+    def dequantize(self, quants: Quants) -> NDArray[np.float32]:
+        """[rows, depth]"""
+        form = self.format
+        scales = quants.scales.astype(np.float32).repeat(self.span, axis=1)[:, : self.groups]
+        if form.has_subscales:
+            scales *= quants.subscales
+        rows = len(scales)
+        weights = form.levels.take(quants.codes).reshape(rows, self.groups, form.group_size)
+        weights *= scales[:, :, :1]
+        if form.has_offsets:
+            weights += scales[:, :, 1:]
+        return weights.reshape(rows, self.depth)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A matrix that is read a few rows at a time, when a backend asks for them. It is never whole in memory."""
+
+    shape: tuple[int, int]  # (outputs, inputs)
+    layout: Layout
+    read: Callable[[slice], Quants]
+    # The input that each code of a row multiplies, or -1 for none. Without this, code k multiplies input k.
+    columns: Indices | None = None
+
+    def chunks(self, unit: int = 1) -> list[slice]:
+        """Cut the rows into chunks, each of which starts at a multiple of `unit`."""
+        size = math.ceil(CHUNK_WEIGHTS / max(1, self.layout.depth) / unit) * unit
+        return [slice(first, min(first + size, self.shape[0])) for first in range(0, self.shape[0], size)]
+
+    def with_inputs(self, inputs: range) -> Self:
+        """Keep the groups that these inputs lie in. Their codes for other inputs stay too, and multiply nothing."""
+        assert self.columns is None
+        if len(inputs) == self.shape[1]:
+            return self
+        old = self.layout
+        start = inputs.start // GROUP_SIZE * GROUP_SIZE
+        depth = math.ceil((inputs.stop - start) / GROUP_SIZE) * GROUP_SIZE if inputs else 0
+        first_group = start // old.format.group_size
+        # A cut inside a superblock makes all superblocks smaller, and each gets a copy of the scale that it had.
+        layout = replace(old, depth=depth, span=math.gcd(old.span, first_group))
+        superblocks = (first_group + np.arange(layout.superblocks) * layout.span) // old.span
+
+        def read(rows: slice) -> Quants:
+            whole = self.read(rows)
+            subscales = whole.subscales[:, first_group : first_group + layout.groups]
+            return Quants(whole.codes[:, start : start + depth], whole.scales[:, superblocks], subscales)
+
+        columns = None
+        if start != inputs.start:
+            columns = np.arange(start, start + depth) - inputs.start
+            columns[(columns < 0) | (columns >= len(inputs))] = -1
+        return replace(self, shape=(self.shape[0], len(inputs)), layout=layout, read=read, columns=columns)
+
+
+Part = Tensor | QuantizedWeight
+# A linear layer's weight of [outputs, inputs]. A tuple has parts that are stored in different ways, in order of output.
+Weight = Part | tuple[Part, ...]
+
+
+def parts_of(weight: Weight) -> tuple[Part, ...]:
+    return weight if isinstance(weight, tuple) else (weight,)
+
+
+def shape_of(weight: Weight) -> tuple[int, int]:
+    parts = parts_of(weight)
+    return sum(part.shape[0] for part in parts), parts[0].shape[1]
+
+
+def join(*parts: Part) -> Weight:
+    """Fuse weights that have the same inputs, such as Q, K and V. Neighbours that are stored alike become one part."""
+    runs = [[parts[0]]]
+    for part in parts[1:]:
+        if _are_alike(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return tuple(map(_concatenate, runs))
+
+
+def _are_alike(first: Part, second: Part) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    return first.layout == second.layout and first.columns is None and second.columns is None
+
+
+def _concatenate(parts: Sequence[Any]) -> Part:
+    if isinstance(parts[0], Tensor):
+        return torch.cat(list(parts))
+    *firsts, outputs = accumulate((part.shape[0] for part in parts), initial=0)
+
+    def read(rows: slice) -> Quants:
+        pieces: list[Quants] = [
+            part.read(slice(max(0, rows.start - first), min(part.shape[0], rows.stop - first)))
+            for part, first in zip(parts, firsts, strict=True)
+            if rows.start < first + part.shape[0] and first < rows.stop
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        return Quants(*map(np.concatenate, zip(*(vars(piece).values() for piece in pieces), strict=True)))
+
+    return QuantizedWeight((outputs, parts[0].shape[1]), parts[0].layout, read, parts[0].columns)
+
+
+def in_input_order(weights: NDArray[np.float32], columns: Indices | None, inputs: int) -> Tensor:
+    """Dequantised rows of [rows, depth] as [rows, inputs]."""
+    if columns is None:
+        return torch.from_numpy(weights[:, :inputs])
+    return torch.from_numpy(weights[:, np.argsort(columns)[len(columns) - inputs :]])
+
+
+def widen(weight: Weight) -> Tensor:
+    """The weight as floats. One that is a tensor already is returned as it is."""
+    if isinstance(weight, Tensor):
+        return weight
+    if isinstance(weight, tuple):
+        return torch.cat([widen(part) for part in weight])
+    result = torch.empty(weight.shape)
+    for rows in weight.chunks():
+        result[rows] = in_input_order(weight.layout.dequantize(weight.read(rows)), weight.columns, weight.shape[1])
+    return result

@@ -1,0 +1,175 @@
+"""A GGUF file's model in Hugging Face's terms: its config, its generation defaults, and the names of its tensors.
+
+With those, and the tokenizer from `gguf_tokenizer.py`, the rest of the engine treats it like any other checkpoint.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.gguf_file import GgufHeader, GgufTensor
+
+MODEL_TYPES = {"qwen3": "qwen3", "qwen3moe": "qwen3_moe", "llama": "llama"}
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# `qwen3/gguf_blocks.py` reads these without loss. Any other type is rounded to int8.
+LOSSLESS_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+
+# Each GGUF key in these tables comes after the name of the architecture.
+REQUIRED_KEYS = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+OPTIONAL_KEYS = {
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "rope.freq_base": "rope_theta",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+ROPE_SCALING_KEYS = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# A file names one EOS, but a chat model may end its turn with any of these.
+STOP_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+
+OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LAYER_NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+}
+# These tensors hold a layer's experts one after another. Each is given with the weights that it has for one expert.
+EXPERT_STACKS = {
+    "ffn_gate_exps.weight": ["gate_proj"],
+    "ffn_up_exps.weight": ["up_proj"],
+    "ffn_down_exps.weight": ["down_proj"],
+    "ffn_gate_up_exps.weight": ["gate_proj", "up_proj"],
+}
+MAX_EXPERTS = 4096
+
+
+def check_architecture(architecture: Any) -> None:
+    if architecture == "clip":
+        raise ValueError("that is a vision projector (mmproj), not a language model; give the model's own file")
+    if architecture not in MODEL_TYPES:
+        raise ValueError(f"the architecture {architecture!r:.80} is not supported; vsgl runs {', '.join(MODEL_TYPES)}")
+
+
+def model_config(header: GgufHeader) -> JsonObject:
+    """What `config.json` would say. `header` has the tensors of all the model's files."""
+    metadata = header.metadata
+    if (kind := metadata.get("general.type")) in ("adapter", "imatrix"):
+        what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
+        raise ValueError(f"that is {what}, not a whole model; give the model's own file")
+    architecture = metadata["general.architecture"]
+    check_architecture(architecture)
+
+    def translate(keys: dict[str, str]) -> JsonObject:
+        return {name: metadata[f"{architecture}.{key}"] for key, name in keys.items() if has(key)}
+
+    def has(key: str) -> bool:
+        return f"{architecture}.{key}" in metadata
+
+    config = {name: metadata[f"{architecture}.{key}"] for key, name in REQUIRED_KEYS.items()} | translate(OPTIONAL_KEYS)
+    config.setdefault("head_dim", config["hidden_size"] // max(1, config["num_attention_heads"]))
+    for key in ("rope.dimension_count", "attention.value_length"):
+        if has(key) and metadata[f"{architecture}.{key}"] != config["head_dim"]:
+            raise ValueError(f"{architecture}.{key} differs from the width of a head, which is not supported")
+    if config.get("num_experts") and architecture != "qwen3moe":
+        raise ValueError(f"a {architecture} model with experts is not supported")
+    if architecture == "qwen3moe":  # The memory for all of a layer's experts is reserved before the first is read.
+        implied = [config.get("num_experts"), config["hidden_size"], config.get("moe_intermediate_size")]
+        if (shape := header.tensors["blk.0.ffn_down_exps.weight"].shape) != implied:
+            raise ValueError(f"blk.0.ffn_down_exps.weight has shape {shape}, but the header implies {implied}")
+    if (scaling := translate(ROPE_SCALING_KEYS)).get("rope_type", "none") != "none":
+        config["rope_scaling"] = scaling
+    return config | {
+        "model_type": MODEL_TYPES[architecture],
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "norm_topk_prob": True,
+        # A quantised file does not say what type its model had. Nearly all were trained in bf16.
+        "dtype": FLOAT_TYPES.get(header.tensors["blk.0.attn_q.weight"].dtype, "bfloat16"),
+    }
+
+
+def generation_config(metadata: dict[str, Any]) -> JsonObject:
+    """What `generation_config.json` would say."""
+    stop_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    stop_ids += [index for index, token in enumerate(metadata["tokenizer.ggml.tokens"]) if token in STOP_TOKENS]
+    config: JsonObject = {"eos_token_id": [index for index in stop_ids if index is not None]}
+    for key, name in SAMPLING_KEYS.items():
+        if (value := metadata.get(f"general.sampling.{key}")) is not None:
+            config[name] = round(value, 6)  # The file has 0.6 as the nearest fp32.
+    return config
+
+
+def rounded_types(header: GgufHeader) -> list[str]:
+    """The file's types that vsgl has no format for. Raises ValueError for one that `gguf` cannot dequantise either."""
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+    from numpy import uint8, zeros
+
+    names = sorted({tensor.dtype for tensor in header.tensors.values()} - {*FLOAT_TYPES, *LOSSLESS_TYPES})
+    for name in names:
+        kind = GGMLQuantizationType[name]
+        try:
+            dequantize(zeros(GGML_QUANT_SIZES[kind][1], uint8), kind)
+        except NotImplementedError:
+            raise ValueError(f"it has tensors of the type {name}, which the gguf package cannot read") from None
+    return names
+
+
+def named_tensors(header: GgufHeader) -> Iterator[tuple[str, GgufTensor]]:
+    """The tensors under Qwen3's names, with each expert's weights apart. Unknown ones keep theirs."""
+    for name, tensor in header.tensors.items():
+        in_layer = re.fullmatch(r"blk\.(\d+)\.(.*)", name)
+        if not in_layer:
+            stem, dot, suffix = name.partition(".")
+            yield OUTER_NAMES.get(stem, stem) + dot + suffix, tensor
+        elif in_layer[2] in EXPERT_STACKS:
+            yield from _split_experts(f"model.layers.{in_layer[1]}.mlp.experts", EXPERT_STACKS[in_layer[2]], tensor)
+        else:
+            stem, dot, suffix = in_layer[2].partition(".")
+            yield f"model.layers.{in_layer[1]}.{LAYER_NAMES.get(stem, stem)}{dot}{suffix}", tensor
+
+
+def _split_experts(prefix: str, weights: list[str], stack: GgufTensor) -> Iterator[tuple[str, GgufTensor]]:
+    if len(stack.shape) != 3 or stack.shape[0] > MAX_EXPERTS or stack.shape[1] % len(weights):
+        raise ValueError(f"the tensor of {prefix} has the shape {stack.shape}")
+    experts, outputs, inputs = stack.shape
+    size = (stack.stop - stack.start) // (experts * len(weights))
+    start = stack.start
+    for expert in range(experts):
+        for weight in weights:
+            own = replace(stack, start=start, stop=start + size, shape=[outputs // len(weights), inputs])
+            yield f"{prefix}.{expert}.{weight}.weight", own
+            start += size

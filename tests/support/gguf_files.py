@@ -1,0 +1,126 @@
+"""Tiny GGUF files, written by the `gguf` package in the layout of llama.cpp's converter.
+
+`gguf` cannot round to the K and IQ types. But random bytes with sane scales are valid blocks of any type.
+"""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support.checkpoints import MOE, ROWS, TEMPLATE, TINY
+
+Type = gguf.GGMLQuantizationType
+LOSSLESS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+# Where a block has its fp16 scale, and the ratio to it of the offset that follows, which centres the weights.
+SCALE_BYTE = {"Q6_K": 208, "Q3_K": 108}
+OFFSET_RATIO = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
+
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.08}  # Rows of whole 256-weight blocks.
+SHAPES = {
+    "qwen3": WIDE,
+    "qwen3moe": MOE | WIDE | {"num_hidden_layers": 2, "mlp_only_layers": [], "moe_intermediate_size": 256},
+    "llama": WIDE | {"model_type": "llama", "tie_word_embeddings": True},
+}
+# As in real files, the types differ within the fused QKV. Here they also differ within gate and up.
+MIX = {"attn_v": "Q6_K", "ffn_up": "Q5_K", "ffn_down": "Q6_K", "output": "Q8_0", "": "Q4_K"}
+
+
+def random_blocks(name, shape, seed=0, size=0.08):
+    """The bytes of a tensor of this shape, whose weights are of about this size."""
+    random, kind = np.random.default_rng(seed), Type[name]
+    weights, length = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (int(np.prod(shape)) // weights, length), np.uint8)
+    ratios = [1, OFFSET_RATIO[name]] if name in OFFSET_RATIO else [1]
+    scales = blocks[:, SCALE_BYTE.get(name, 0) :][:, : 2 * len(ratios)].view(np.float16)
+    scales[:] = ratios
+    scales[:] = random.uniform(0.5, 1.5, (len(blocks), 1)) * ratios * size / gguf.dequantize(blocks, kind).std()
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
+    """Convert a checkpoint. A matrix whose type in `types` is not a float gets random blocks."""
+    config = json.loads((folder / "config.json").read_text())
+    architecture = config["model_type"].replace("_", "")
+    writer = gguf.GGUFWriter(path, architecture, **split)
+    _add_config(writer, config)
+    _add_tokenizer(writer, json.loads((folder / "tokenizer.json").read_text()))
+    for key, value in (metadata or {}).items():
+        writer.kv_data[0].pop(key, None)
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for seed, (name, weight) in enumerate((_converted(folder, config) | (tensors or {})).items()):
+        if weight is None:
+            continue
+        kind = types.get(name.split(".")[-2].removesuffix("_exps"), types[""])
+        if weight.ndim == 1 or "gate_inp" in name:
+            writer.add_tensor(name, weight)
+        elif kind in ("F32", "F16", "BF16"):
+            writer.add_tensor(name, gguf.quantize(weight, Type[kind]), raw_dtype=Type[kind])
+        else:
+            writer.add_tensor(name, random_blocks(kind, weight.shape, seed), raw_dtype=Type[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def _add_config(writer, config):
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_rope_dimension_count(config["head_dim"])
+    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    if "moe_intermediate_size" in config:
+        writer.add_expert_count(MOE["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+
+
+def _add_tokenizer(writer, saved):
+    tokens = sorted(saved["model"]["vocab"], key=saved["model"]["vocab"].get)
+    special = {token["content"] for token in saved["added_tokens"]}
+    kinds = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens + [f"[PAD{index}]" for index in range(len(tokens), ROWS)])
+    writer.add_token_types(kinds + [gguf.TokenType.UNUSED] * (ROWS - len(tokens)))
+    writer.add_token_merges([" ".join(pair) for pair in saved["model"]["merges"]])
+    writer.add_eos_token_id(tokens.index("<|im_end|>"))
+    writer.add_chat_template(TEMPLATE)
+
+
+def _converted(folder, config):
+    """The tensors under GGUF's names, with the experts stacked and Llama's Q and K interleaved."""
+    architecture = gguf.MODEL_ARCH[config["model_type"].replace("_", "").upper()]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    saved = {name: weight.float().numpy() for name, weight in load_file(folder / "model.safetensors").items()}
+    tensors = {}
+    for name, weight in saved.items():
+        if ".experts.0." in name:
+            weight = np.stack([saved[name.replace("experts.0", f"experts.{i}")] for i in range(MOE["num_experts"])])
+            name = name.replace("experts.0", "experts")
+        elif ".experts." in name:
+            continue
+        if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = weight.reshape(-1, 2, config["head_dim"] // 2, weight.shape[1])
+            weight = halves.swapaxes(1, 2).reshape(weight.shape)
+        tensors[names.get_name(name, try_suffixes=[".weight"])] = weight
+    return tensors
+
+
+def as_transformers_reads_it(path):
+    config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
+    # transformers reads neither of these from the file, and would assume the sizes of the published models.
+    config.update({"head_dim": TINY["head_dim"], "moe_intermediate_size": SHAPES["qwen3moe"]["moe_intermediate_size"]})
+    return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, config=config, dtype=torch.float32)
