@@ -127,15 +127,20 @@ def _look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
     return _by_registers(builder, name, registers, I8_VECTOR, entries, codes)
 
 
-def _unpack(builder: Any, form: Format, line: Any, half: int, high_bits: Any) -> Any:
-    """The unsigned bytes of one step. The low bits of each byte of `high_bits` belong to this line's two steps."""
+def _unpack(builder: Any, form: Format, block: Any, step: int) -> Any:
+    """The unsigned bytes of one step."""
+
+    def bits_of(line: int, shift: int, mask: int) -> Any:
+        # x86 cannot shift single bytes. The mask removes the bits that a 16-bit shift moves in from the next byte.
+        words = builder.load(pointer(builder, block, I64(line * CACHE_LINE), I16_VECTOR), align=2)
+        shifted = (builder.lshr if shift > 0 else builder.shl)(words, filled(I16_VECTOR, abs(shift)))
+        return builder.and_(shifted, filled(I16_VECTOR, mask * 0x0101))
+
     if form.bits == 8:
-        return builder.bitcast(line, I8_VECTOR)
-    # x86 cannot shift single bytes. The masks remove the bits that a 16-bit shift moves in from the next byte.
-    codes = builder.and_(builder.lshr(line, filled(I16_VECTOR, 4 * half)), filled(I16_VECTOR, 0x0F0F))
+        return builder.bitcast(bits_of(step, 0, 255), I8_VECTOR)
+    codes = bits_of(step // 2, step % 2 * 4, 15)
     if extra := form.bits - 4:
-        moved = builder.shl(high_bits, filled(I16_VECTOR, 4 - extra * half))
-        codes = builder.or_(codes, builder.and_(moved, filled(I16_VECTOR, 0x1010 * (2**extra - 1))))
+        codes = builder.or_(codes, bits_of(block_lines(form) - 1, step * extra - 4, (2**extra - 1) << 4))
     codes = builder.bitcast(codes, I8_VECTOR)
     return _look_up(builder, form.table, codes) if form.table else codes
 
@@ -187,12 +192,19 @@ def _add_products(builder: Any, total: Any, weights: Any, words: Any) -> Any:
     return emit_fma(builder, weights, inputs, total)
 
 
-def _forbid_unrolling(module: Any, back_branch: Any) -> None:
-    """LLVM takes a loop's options from a node on the branch that repeats it. The node must start with itself."""
-    option = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-    node = ir.MDValue(module, (), name=str(len(module.metadata)))
-    node.operands = (node, option)
-    back_branch.set_metadata("llvm.loop", node)
+def _pin(builder: Any, x: Any) -> Any:
+    """Pass a vector through empty assembly code, a register at a time, which fixes when it is computed.
+
+    Integer sums may be reordered. So LLVM would compute every product before adding any, and run out of registers.
+    """
+    registers = 1 if target.has("avx512f") else 2 if target.has("avx2") else 4
+    constraint = "=w,0" if not target.IS_X86 else "=v,0" if registers == 1 else "=x,0"
+    words = builder.bitcast(x, I32_VECTOR)
+    size = LANES // registers
+    parts = [emit_slice(builder, words, range(first, first + size)) for first in range(0, LANES, size)]
+    kind = ir.FunctionType(parts[0].type, [parts[0].type])
+    pinned = [builder.asm(kind, "", constraint, [part], side_effect=True) for part in parts]
+    return builder.bitcast(emit_join(builder, pinned), x.type)
 
 
 def _input_terms(builder: Any, terms: Any, stride: Any, rows: int, which: int, kind: Any) -> list[Any]:
@@ -234,41 +246,23 @@ def dot_rows(_: Any, constant: Any, template: Any, inputs: Any, block: Any, ahea
     """
     form: Format = constant.value
     input_bits = inputs[0].dtype.bitwidth
-    line_steps = 1 if form.bits == 8 else 2
-    lines = form.group_size // STEP_INPUTS // line_steps  # At 5 and 6 bits, one more line has the high bits.
-    line_words = line_steps * input_bits // 8  # The 32-bit words of a row's inputs that go with a line.
     total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
 
     def emit(builder: Any, _form: Any, _template: Any, inputs: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
         x, stride, terms, terms_stride = cgutils.unpack_tuple(builder, inputs)
         starts = _input_terms(builder, terms, terms_stride, template.count, START, I32)
-        totals = [cgutils.alloca_once_value(builder, builder.bitcast(start, total_type)) for start in starts]
+        dots = [builder.bitcast(start, total_type) for start in starts]
         rows = row_pointers(builder, x, stride, template.count, I32)
-        first_line = pointer(builder, block, I64(0), I16_VECTOR)
         pace = builder.udiv(ahead_length, I64(block_lines(form)))
-        high_line = None
-        if block_lines(form) > lines:
-            emit_prefetch(builder, ahead, builder.mul(I64(lines), pace))
-            high_line = builder.load(builder.gep(first_line, [I64(lines)]), align=2)
-        # If this loop were unrolled, LLVM would compute every product before adding any, and run out of registers.
-        with cgutils.for_range(builder, I64(lines)) as loop:
-            emit_prefetch(builder, ahead, builder.mul(loop.index, pace))
-            line = builder.load(builder.gep(first_line, [loop.index]), align=2)
-            high_bits = None
-            if high_line:
-                shift = builder.trunc(builder.mul(loop.index, I64(2 * (form.bits - 4))), I32)
-                words = builder.lshr(builder.bitcast(high_line, I32_VECTOR), emit_splat(builder, shift))
-                high_bits = builder.bitcast(words, I16_VECTOR)
-            word = builder.mul(loop.index, I64(line_words))
-            for half in range(line_steps):
-                for weights in _operands(builder, form, input_bits, _unpack(builder, form, line, half, high_bits)):
-                    for total, row in zip(totals, rows, strict=True):
-                        words = emit_splat(builder, builder.load(builder.gep(row, [word]), align=1))
-                        builder.store(_add_products(builder, builder.load(total), weights, words), total)
-                    word = builder.add(word, I64(1))
-            loop_body = builder.block
-        _forbid_unrolling(builder.module, loop_body.terminator)
-        dots = [builder.load(total) for total in totals]
+        for line in range(block_lines(form)):
+            emit_prefetch(builder, ahead, builder.mul(I64(line), pace))
+        word = 0  # This counts the 32-bit words of a row's inputs.
+        for step in range(form.group_size // STEP_INPUTS):
+            for weights in _operands(builder, form, input_bits, _unpack(builder, form, block, step)):
+                for row, address in enumerate(rows):
+                    words = emit_splat(builder, builder.load(builder.gep(address, [I64(word)]), align=1))
+                    dots[row] = _pin(builder, _add_products(builder, dots[row], weights, words))
+                word += 1
         if total_type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
             dots = [_multiply_add_pairs(builder, pairs, filled(I16_VECTOR, 1)) for pairs in dots]
         if total_type != F32_VECTOR:
