@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from vsgl.kernels.batch import Indices
+from vsgl.kernels.cpu.jit import kernel
 from vsgl.kernels.cpu.quantize import quantize
+from vsgl.kernels.cpu.simd import start_of
 from vsgl.kernels.quantized_weight import Format, Layout, QuantizedWeight, Quants
 
 Bytes = NDArray[np.uint8]
@@ -23,21 +25,41 @@ Blocks = NDArray[Any]  # [rows, blocks], of a structured type.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
-def split_bytes(packed: Bytes, bits: int, run: int = 1) -> Bytes:
-    """Give each field of `bits` bits a byte: [rows, ...] -> [rows, fields].
+def split_bytes(packed: Bytes, bits: int) -> Bytes:
+    """Give each field of `bits` bits a byte, with each byte's lowest field first: [rows, ...] -> [rows, fields]."""
+    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).reshape(len(packed), -1)
+
+
+def _codes(blocks: Blocks, *fields: tuple[str, int, int]) -> Bytes:
+    """Put codes together from their low bits and any high bits. Each field is (its name, bits, the bytes of a run)."""
+    words = [blocks[name].view(np.uint64).reshape(blocks.size, -1) for name, _, _ in fields]
+    codes = np.zeros((blocks.size, 2 * words[0].shape[1]), np.uint64)
+    for place, own_words, (_, bits, run) in zip((0, 4), words, fields, strict=False):
+        _spread_bits(own_words, bits, run // 8, place, codes)
+    return codes.view(np.uint8).reshape(len(blocks), -1)
+
+
+@kernel
+def _spread_bits(words: NDArray[np.uint64], bits: int, run_words: int, place: int, codes: NDArray[np.uint64]) -> None:
+    """Give each field of `bits` bits a byte of `codes`, eight bytes at a time, and put it at that byte's bit `place`.
 
     The bytes come in runs. The lowest fields of all of a run's bytes are first, then their next fields, and so on.
     """
-    packed = np.ascontiguousarray(packed)
-    fields = 8 // bits
-    result = np.empty((packed.size // run, fields), f"V{run}")  # With a run as one element, numpy copies it whole.
-    for field in range(fields):
-        result[:, field] = (packed >> field * bits & (1 << bits) - 1).reshape(-1).view(result.dtype)
-    return result.view(np.uint8).reshape(len(packed), -1)
+    mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
+    target = start_of(codes)
+    for block in range(len(words)):
+        for run in range(0, words.shape[1], run_words):
+            source = start_of(words[block]) + run
+            for shift in range(0, 8, bits):
+                for word in range(0, run_words, 2):
+                    target[word] |= (source[word] >> np.uint64(shift) & mask) << np.uint64(place)
+                    target[word + 1] |= (source[word + 1] >> np.uint64(shift) & mask) << np.uint64(place)
+                target = target + run_words
 
 
 def _nibbles(blocks: Blocks) -> Bytes:
-    return split_bytes(blocks["low"], 4, run=16)
+    return _codes(blocks, ("low", 4, 16))
 
 
 def _five_bit_codes(blocks: Blocks) -> Bytes:
@@ -46,30 +68,39 @@ def _five_bit_codes(blocks: Blocks) -> Bytes:
 
 
 def _k_nibbles(blocks: Blocks) -> Bytes:
-    return split_bytes(blocks["low"], 4, run=32)
+    return _codes(blocks, ("low", 4, 32))
 
 
 def _q5_k_codes(blocks: Blocks) -> Bytes:
-    return _k_nibbles(blocks) | split_bytes(blocks["high"], 1, run=32) * np.uint8(16)
+    return _codes(blocks, ("low", 4, 32), ("high", 1, 32))
 
 
 def _q6_k_codes(blocks: Blocks) -> Bytes:
-    return split_bytes(blocks["low"], 4, run=64) | split_bytes(blocks["high"], 2, run=32) * np.uint8(16)
+    return _codes(blocks, ("low", 4, 64), ("high", 2, 32))
 
 
 def _k_subscales(blocks: Blocks) -> NDArray[np.int8]:
+    result = np.empty((blocks.size, 8, 2), np.int8)
+    _unpack_six_bit_pairs(blocks["subscales"].reshape(blocks.size, -1), result)
+    return result
+
+
+@kernel
+def _unpack_six_bit_pairs(packed: Bytes, result: NDArray[np.int8]) -> None:
     """Twelve bytes hold eight scales and eight minimums of 6 bits. A minimum is subtracted, so it is negated here.
 
-    The first word has scales 0 to 3 in its bytes' low bits, and the second has minimums 0 to 3. The top two bits of
-    those bytes complete numbers 4 to 7, whose low bits are the nibbles of the third word.
+    The low bits of the first four bytes are scales 0 to 3, and those of the next four are minimums 0 to 3. The top two
+    bits of these bytes complete numbers 4 to 7, whose low bits are the nibbles of the last four bytes.
     """
-    words = blocks["subscales"]
-    result = np.empty((*blocks.shape, 2, 2), np.uint32)  # [rows, blocks, scales or minimums, groups 0-3 or 4-7]
-    for term in range(2):
-        result[..., term, 0] = words[..., term] & 0x3F3F3F3F
-        result[..., term, 1] = words[..., 2] >> 4 * term & 0x0F0F0F0F | words[..., term] >> 2 & 0x30303030
-    terms = result.view(np.int8)
-    return np.stack([terms[..., 0, :], -terms[..., 1, :]], axis=-1)
+    for block in range(len(packed)):
+        for group in range(4):
+            scale = packed[block, group]
+            minimum = packed[block, group + 4]
+            nibbles = packed[block, group + 8]
+            result[block, group, 0] = scale & 63
+            result[block, group, 1] = -(minimum & 63)
+            result[block, group + 4, 0] = scale >> 6 << 4 | nibbles & 15
+            result[block, group + 4, 1] = -(minimum >> 6 << 4 | nibbles >> 4)
 
 
 def _iq4_xs_subscales(blocks: Blocks) -> NDArray[np.int8]:
@@ -91,7 +122,7 @@ class BlockType:
 
 SCALE = ("scales", "<f2", 1)
 SCALE_AND_OFFSET = ("scales", "<f2", 2)
-K_HEAD = [SCALE_AND_OFFSET, ("subscales", "<u4", 3)]
+K_HEAD = [SCALE_AND_OFFSET, ("subscales", "u1", 12)]
 BLOCK_TYPES = {
     "Q4_0": BlockType(Format(4), [SCALE, ("low", "u1", 16)], _nibbles),
     "Q4_1": BlockType(Format(4, has_offsets=True), [SCALE_AND_OFFSET, ("low", "u1", 16)], _nibbles),

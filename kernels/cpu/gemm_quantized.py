@@ -11,7 +11,7 @@ Tasks and register tiles are as in `gemm.py`. There is one kernel, which is comp
 import numpy as np
 
 from vsgl.kernels.cpu.gemm_tasks import locate_task
-from vsgl.kernels.cpu.jit import Pointer, inlined, operation
+from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.microkernel import make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.quantize import TINY, largest_magnitude, rounded
 from vsgl.kernels.cpu.simd import LANES, REGISTERS, itemsize, load, load_first, reduce_sum, splat
@@ -21,11 +21,18 @@ from vsgl.kernels.quantized_weight import Format
 
 TILE_ROWS = 4 if REGISTERS <= 8 else 8  # With AVX2 the tile is shorter, since unpacking weights takes registers too.
 STRIPES = 4
+SPARE_BLOCKS = 19
 FIRST_PAIRS = np.tile(np.array([1, 1, 0, 0], np.float32), LANES // 4)  # These inputs go to a lane's first int16 sum.
 
 # A panel's weights: (the first stripe, the blocks in a stripe, the number of the panel's first block, its scales, its
 # subscales, the base-2 logarithm of the groups in a superblock).
 Panel = tuple[Pointer, int, int, Pointer, Pointer, int]
+
+
+@kernel
+def count_stripe_blocks(blocks: int) -> int:
+    """A stripe has some spare room. If stripes lay a power of two apart, they would compete for the same cache sets."""
+    return blocks // STRIPES + SPARE_BLOCKS
 
 
 @inlined
@@ -101,7 +108,7 @@ def gemm(
     group_size, _, block_scales = sizes_of(form)
     quants = x_quants + first_row * groups * group_size
     terms = x_terms + first_row * groups * INPUT_TERMS
-    stripe_blocks = (matrices * panels * groups + STRIPES - 1) // STRIPES
+    stripe_blocks = count_stripe_blocks(matrices * panels * groups)
     superblocks = (groups + (1 << span_shift) - 1) >> span_shift
     width = panels * LANES
     for panel in range(first_panel, end):
@@ -122,13 +129,17 @@ def _gemm_tile(sums: Sums, row: int, arguments: tuple[Format, Pointer, Pointer, 
     # `prefetch_range` counts in 16-bit weights.
     distance, length = prefetch_range(1, groups * block_bytes // 2, row, rows, len(sums))
     pace = -(-2 * length // max(1, groups))  # This division rounds up.
-    first_ahead = (first_block * block_bytes + 2 * distance) // STRIPES
+    lead = 2 * distance // STRIPES  # How far ahead of a block to prefetch, in its own stripe.
+    stripe_bytes = stripe_blocks * block_bytes
+    place = locate_block(first_block, stripe_blocks) * block_bytes
 
     for group in range(groups):
-        number = first_block + group
-        block = blocks + locate_block(number, stripe_blocks) * block_bytes
-        stripe = blocks + locate_block(number % STRIPES, stripe_blocks) * block_bytes
-        ahead = stripe + (first_ahead + group // STRIPES * pace)
+        block = blocks + place
+        ahead = block + lead
+        place += stripe_bytes  # The next block is in the next stripe, or else one further on in the first.
+        if place >= STRIPES * stripe_bytes:
+            place += block_bytes - STRIPES * stripe_bytes
+            lead += pace - block_bytes
         index = row * groups + group
         terms = x_terms + index * INPUT_TERMS
         inputs = (x_quants + index * group_size, groups * group_size, terms, groups * INPUT_TERMS)

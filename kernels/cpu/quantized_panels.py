@@ -17,11 +17,11 @@ import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.gemm_quantized import STRIPES, TILE_ROWS, gemm, locate_block, quantize_inputs
+from vsgl.kernels.cpu.gemm_quantized import STRIPES, TILE_ROWS, count_stripe_blocks, gemm, locate_block, quantize_inputs
 from vsgl.kernels.cpu.gemm_tasks import cut_gemm
 from vsgl.kernels.cpu.jit import Array, Constant, Pointer, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
-from vsgl.kernels.cpu.simd import LANES
+from vsgl.kernels.cpu.simd import LANES, start_of
 from vsgl.kernels.cpu.simd_int import INPUT_TERMS, STEP_INPUTS, block_lines, sums_in_int16, zero_point
 from vsgl.kernels.cpu.step_plan import BY_ROW, Value
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
@@ -44,7 +44,7 @@ class QuantizedPanels:
         self.panel_count = math.ceil(self.outputs / LANES)
         form = layout.format
         panels = count * self.panel_count
-        stripe_blocks = math.ceil(panels * layout.groups / STRIPES)
+        stripe_blocks = count_stripe_blocks(panels * layout.groups)
         self.blocks = memory.zeros((STRIPES * stripe_blocks, block_lines(form), LANES), np.uint32)
         self.scales = memory.zeros((panels, layout.superblocks, form.terms, LANES), layout.scale_type)
         self.subscales = memory.zeros((panels, layout.groups, form.terms * form.has_subscales, LANES), np.int8)
@@ -59,11 +59,10 @@ class QuantizedPanels:
         def pack_chunk(rows: slice) -> None:
             quants = weight.read(rows)
             outputs = matrix * self.panel_count * LANES + np.arange(rows.start, rows.stop)
-            steps = np.ascontiguousarray(quants.codes).view(np.uint32)
+            steps = np.ascontiguousarray(quants.codes).view(np.int64)
             _pack_codes(steps, outputs, self.layout.groups, self.layout.format.bits, self.blocks)
-            panels, columns = np.divmod(outputs, LANES)
-            self.scales[panels, :, :, columns] = quants.scales
-            self.subscales[panels, :, :, columns] = quants.subscales
+            _pack_terms(_for_numba(np.ascontiguousarray(quants.scales)), outputs, _for_numba(self.scales))
+            _pack_terms(np.ascontiguousarray(quants.subscales), outputs, self.subscales)
 
         if self.columns is not None and weight.columns is not None:
             self.columns[matrix] = weight.columns
@@ -98,33 +97,55 @@ class QuantizedPanels:
 
         row_bytes = layout.depth * self.input_type.itemsize
         tasks, *sizes = cut_gemm(rows, row_bytes, self.count, self.panel_count, TILE_ROWS, 1, recording.threads)
-        scales = self.scales.view(np.int16) if layout.scale_type == np.float16 else self.scales
-        weights = (self.blocks.view(np.uint8), scales, self.subscales, layout.groups, layout.span.bit_length() - 1)
+        span_shift = layout.span.bit_length() - 1
+        weights = (self.blocks.view(np.uint8), _for_numba(self.scales), self.subscales, layout.groups, span_shift)
         results = (y, counts, self.count, self.panel_count)
         recording.add(gemm, tasks, (Constant(form), x_quants, x_terms, *weights, *results, *sizes))
 
 
+def _for_numba(scales: Array) -> Array:
+    return scales.view(np.int16) if scales.dtype == np.float16 else scales
+
+
 @kernel
-def _pack_codes(steps: Array, outputs: Array, groups: int, bits: int, blocks: Array) -> None:
-    """Each element of `steps` is four codes of one output, with a byte for each."""
-    group_steps = steps.shape[1] // max(1, groups)
-    high_mask = LOW_BITS * ((1 << (bits - 4)) - 1)
+def _pack_terms(terms: Array, outputs: Array, panels: Array) -> None:
+    """Copy each output's scales or subscales into its column of its panel."""
+    count = terms.shape[1] * terms.shape[2]
     for row in range(len(outputs)):
         panel, column = divmod(outputs[row], LANES)
+        source = start_of(terms) + row * count
+        target = start_of(panels) + (panel * count * LANES + column)
+        for index in range(count):
+            target[index * LANES] = source[index]
+
+
+@kernel
+def _pack_codes(steps: Array, outputs: Array, groups: int, bits: int, blocks: Array) -> None:
+    """Each element of `steps` is two steps of one output: eight codes, with a byte for each."""
+    pairs = steps.shape[1] // max(1, groups)
+    block_words = blocks.shape[1] * LANES
+    extra = bits - 4
+    high_mask = LOW_BITS * ((1 << extra) - 1)
+    source = start_of(steps)
+    for output in outputs:
+        panel, column = divmod(output, LANES)
         for group in range(groups):
-            source = steps[row, group * group_steps :]
-            lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
-            if bits == 8:
-                for step in range(group_steps):
-                    lines[step] = source[step]
-                continue
-            for line in range(group_steps // 2):
-                lines[line] = source[2 * line] & LOW_NIBBLES | (source[2 * line + 1] & LOW_NIBBLES) << 4
-            if high_mask:
-                high_bits = 0
-                for step in range(group_steps):
-                    high_bits |= (source[step] >> 4 & high_mask) << step * (bits - 4)
-                lines[-1] = high_bits
+            block = locate_block(panel * groups + group, len(blocks) // STRIPES)
+            words = start_of(blocks) + (block * block_words + column)
+            high_bits = 0
+            for pair in range(pairs):
+                first = source[pair]  # A store keeps only the low 32 bits.
+                second = first >> 32
+                if bits == 8:
+                    words[2 * pair * LANES] = first
+                    words[(2 * pair + 1) * LANES] = second
+                else:
+                    words[pair * LANES] = first & LOW_NIBBLES | (second & LOW_NIBBLES) << 4
+                if 4 < bits < 8:
+                    high_bits |= (first >> 4 & high_mask | (second >> 4 & high_mask) << extra) << 2 * extra * pair
+            if 4 < bits < 8:
+                words[pairs * LANES] = high_bits
+            source = source + pairs
 
 
 @kernel

@@ -182,6 +182,12 @@ def _advance_pointer(_context: Any, builder: Any, _signature: Any, operands: Any
 
 
 @intrinsic
+def start_of(_: Any, array: Any) -> Any:
+    """A pointer to an array's first element. Indexing it spares numba's check for a negative index."""
+    return lowering(types.CPointer(array.dtype)(array), lambda _builder, data: data)
+
+
+@intrinsic
 def itemsize(_: Any, data: Any) -> Any:
     """The bytes of an element. It is a constant, so a branch on it costs nothing."""
     return lowering(types.intp(data), lambda _builder, _data: I64(data.dtype.bitwidth // 8))

@@ -254,10 +254,10 @@ def dot_rows(_: Any, constant: Any, template: Any, inputs: Any, block: Any, ahea
         dots = [builder.bitcast(start, total_type) for start in starts]
         rows = row_pointers(builder, x, stride, template.count, I32)
         pace = builder.udiv(ahead_length, I64(block_lines(form)))
-        for line in range(block_lines(form)):
-            emit_prefetch(builder, ahead, builder.mul(I64(line), pace))
         word = 0  # This counts the 32-bit words of a row's inputs.
         for step in range(form.group_size // STEP_INPUTS):
+            if step < block_lines(form):
+                emit_prefetch(builder, ahead, builder.mul(I64(step), pace))
             for weights in _operands(builder, form, input_bits, _unpack(builder, form, block, step)):
                 for row, address in enumerate(rows):
                     words = emit_splat(builder, builder.load(builder.gep(address, [I64(word)]), align=1))

@@ -22,11 +22,6 @@ RANDOM = np.random.default_rng(0)
 X, Y, Z = (10 * RANDOM.standard_normal((3, 16))).astype(np.float32)
 
 
-@numba.extending.intrinsic
-def start_of(_, array):
-    return simd.lowering(numba.types.CPointer(array.dtype)(array), lambda builder, data: data)
-
-
 @numba.njit
 def call(address, arguments):
     system.call_operation(address, 1, 2, arguments)
@@ -82,8 +77,8 @@ def test_a_tile_adds_each_rows_two_inputs_times_their_weights(monkeypatch, x_typ
     @numba.njit
     def run(x, w, out):
         ones = (simd.splat(1.0), simd.splat(1.0))
-        panels = (start_of(w),)
-        x_rows = simd_tile.row_starts((ones,), start_of(x), 2)
+        panels = (simd.start_of(w),)
+        x_rows = simd_tile.row_starts((ones,), simd.start_of(x), 2)
         simd_tile.prefetch_each(panels, 0)
         simd_tile.store_tile(simd_tile.multiply_add((ones,), x_rows, panels, 0), out, 16)
 
