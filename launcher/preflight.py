@@ -9,7 +9,7 @@ from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.footprint import check_file_fits, check_fit
+from vsgl.runtime.footprint import GgufSize, check_file_fits, check_fit
 from vsgl.runtime.host import free_memory
 from vsgl.runtime.hub import fetch
 from vsgl.runtime.model_config import ModelConfig
@@ -56,11 +56,8 @@ def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:
         raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} query heads; use 1 to {heads}")
 
 
-def _check_before_download(config: EngineConfig, model: ModelConfig | int) -> None:
-    """`model` is its config, or the bytes of its GGUF files.
-
-    Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run.
-    """
+def _check_before_download(config: EngineConfig, model: ModelConfig | GgufSize) -> None:
+    """Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run."""
     if isinstance(model, ModelConfig):
         _check_heads(config, model)
     ranks = len(config.local_ranks)
@@ -70,7 +67,7 @@ def _check_before_download(config: EngineConfig, model: ModelConfig | int) -> No
     if isinstance(model, ModelConfig):
         check_fit(model, config, room, on_gpu)
     else:
-        check_file_fits(model, config, room)
+        check_file_fits(model, config, room, on_gpu)
 
 
 def _gpu_sizes() -> list[int]:

@@ -1,7 +1,8 @@
-"""Reading GGUF's quantised types, with no loss.
+"""Reading GGUF's quantised types.
 
 A row of a tensor is a sequence of blocks, each with 32 or 256 weights. A type is the fields of its block, and a
-function that brings those to the common form of `Quants`. No weight is ever a float on the way.
+function that brings those to the common form of `Quants`, with no loss. A type that is not listed here goes through the
+`gguf` package to floats, and is rounded to int8.
 """
 
 from collections.abc import Callable

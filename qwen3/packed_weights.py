@@ -70,21 +70,32 @@ def read_packed(module: Module, packing: Packing, shape: list[int], outputs: ran
         return _arrange(source, rows, shape[1], unit, group_of_input[::unit], None).with_inputs(inputs)
 
     own_groups = group_of_input[inputs]
-    if len(inputs) == shape[1] and unit >= GROUP_SIZE:
-        units = len(inputs) // unit
-    else:  # This is the most that padding can come to. All experts must have the same number, whatever their groups.
+    if len(inputs) < shape[1] or unit < GROUP_SIZE:
         unit = GROUP_SIZE
-        units = min(len(inputs) // unit + groups, int(np.ceil(sizes / unit).sum()), len(inputs))
-    counts = np.bincount(own_groups, minlength=groups)
-    group_units = -(-counts // unit)  # This division rounds up.
-    order = np.argsort(own_groups, kind="stable")
-    gaps = (group_units.cumsum() - group_units) * unit - (counts.cumsum() - counts)
-    columns = np.full(units * unit, -1)
-    columns[np.arange(len(order)) + gaps[own_groups[order]]] = order
-    group_of_unit = np.zeros(units, np.int64)
-    group_of_unit[: group_units.sum()] = np.arange(groups).repeat(group_units)
+    columns, group_of_unit = _sort_into_groups(own_groups, unit)
+    if ".experts." in module.name and (len(inputs) < shape[1] or (sizes % unit).any()):
+        # A layer's experts are stored as one, so each gets as many units as any order of the inputs could need.
+        most_units = min(len(inputs) // unit + groups, int(np.ceil(sizes / unit).sum()), len(inputs))
+        spare = most_units - len(group_of_unit)
+        columns = np.pad(columns, (0, spare * unit), constant_values=-1)
+        group_of_unit = np.pad(group_of_unit, (0, spare))
     weight = _arrange(source, rows, len(inputs), unit, group_of_unit, inputs.start + columns.clip(0))
     return QuantizedWeight(weight.shape, weight.layout, weight.read, columns)
+
+
+def _sort_into_groups(group_of_input: Indices, unit: int) -> tuple[Indices, Indices]:
+    """Put each group's inputs side by side, and pad each group with -1 to whole units. Also give each unit's group.
+
+    With units of 2, the groups [1, 0, 1, 1] give the columns [1, -1, 0, 2, 3, -1], whose units have groups [0, 1, 1].
+    """
+    counts = np.bincount(group_of_input)
+    units = -(-counts // unit)  # This division rounds up.
+    padding = units * unit - counts
+    padding_before = padding.cumsum() - padding
+    order = np.argsort(group_of_input, kind="stable")
+    columns = np.full(units.sum() * unit, -1)
+    columns[np.arange(len(order)) + padding_before[group_of_input[order]]] = order
+    return columns, np.arange(len(counts)).repeat(units)
 
 
 def _arrange(

@@ -85,7 +85,7 @@ class Weights:
     def matrix(self, name: str, shape: list[int], *part: int | range) -> Part:
         """Read some outputs and inputs of a linear layer's weight, which `part` ends with, for a backend to store.
 
-        A quantised weight stays as it is, and is never rounded again. Any other is rounded if `--quantization` says so.
+        `--quantization` rounds only a weight of floats, since rounding one of integers again would add to its error.
         """
         if len(shape) == 2 and (quantized := self._read_quantized(self._stored_name(name), shape, *part)):
             return quantized
@@ -190,6 +190,7 @@ class PackedModule:
 
 def _whole_superblocks(inputs: range, width: int) -> tuple[range, range]:
     """The inputs of the superblocks that these lie in, and where among those they are."""
+    inputs = inputs or range(0)  # With many ranks a shard may be empty. It is then taken from the first superblock.
     start = inputs.start // SUPERBLOCK * SUPERBLOCK
-    stop = min(width, math.ceil(inputs.stop / SUPERBLOCK) * SUPERBLOCK)
+    stop = min(width, max(1, math.ceil(inputs.stop / SUPERBLOCK)) * SUPERBLOCK)
     return range(start, stop), range(inputs.start - start, inputs.stop - start)

@@ -65,7 +65,7 @@ class EngineConfig(Validated):
     )
     no_compile: bool = Field(default=False, description="triton: run decode steps without CUDA graphs")
     quantization: Literal["int8", "int4"] | None = Field(
-        default=None, description="int8 or int4: round the weights that are not quantised already, as they load"
+        default=None, description="int8 or int4: round the weights that are stored as floats, as they load"
     )
     threads: int | None = Field(
         default=None, ge=1, description="compute threads in all (default: the cores that affinity and quota allow)"

@@ -1,11 +1,21 @@
 """What a model costs in memory and arithmetic, worked out from its config, and what to do if it does not fit."""
 
+from dataclasses import dataclass
+
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.model_config import ModelConfig
 
 QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 5 / 8}  # These count the scales, and the matrices that int4 gives 5 bits.
 SMALLER_SETTINGS = [("dtype", "bfloat16"), ("quantization", "int8"), ("quantization", "int4")]
+
+
+@dataclass(frozen=True)
+class GgufSize:
+    """What the hub says of a GGUF model before it is downloaded."""
+
+    file_bytes: int
+    parameters: int  # This is 0 if the hub does not say.
 
 
 def count_layer_weights(shape: ModelConfig, experts: int) -> int:
@@ -44,12 +54,19 @@ def bytes_per_weight(shape: ModelConfig, config: EngineConfig, on_gpu: bool) -> 
     return stored if is_cpu_backend or on_gpu else 4
 
 
-def check_file_fits(size: int, config: EngineConfig, room: int) -> None:
-    """Refuse a GGUF model of `size` bytes. Its weights take at least that much, unless they are quantised further."""
-    if not config.quantization and size / config.nnodes > room:
+def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bool) -> None:
+    """Refuse a GGUF model if the least that this host's share of its weights can take is more than `room` bytes."""
+    size = float(model.file_bytes)
+    advice = "choose a smaller model, or a smaller type down to IQ4_XS"  # Types below that are held as int8.
+    if on_gpu or config.backend not in ("auto", "cpu"):
+        size = max(size, 2 * model.parameters)
+        advice = "only --backend cpu keeps its weights quantised, so use that or a smaller model"
+    elif config.quantization and size >= 2 * model.parameters:  # Only a file of floats is rounded.
+        size = model.parameters * QUANTIZED_BYTES[config.quantization]
+    if size / config.nnodes > room:
         raise ModelLoadError(
             f"{config.model} needs {size / config.nnodes / 1e9:,.1f} GB on this host, but {room / 1e9:,.1f} GB is "
-            "free; choose a smaller type or model"
+            f"free; {advice}"
         )
 
 

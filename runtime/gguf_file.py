@@ -56,9 +56,15 @@ def gguf_models(files: list[str]) -> list[str]:
 
 def choose_gguf(files: list[str], wanted: str) -> str | None:
     """The first file of the model that has this type, or that is this file. With no type, it is the usual one."""
-    pattern = re.compile(rf"(^|[-._/]){re.escape(wanted or DEFAULT_TYPE)}($|[-./])", re.IGNORECASE)
-    # NAME-Q4_K_M.gguf goes before variants such as NAME-UD-Q4_K_M.gguf.
-    return min(filter(pattern.search, gguf_models(files)), key=len, default=None)
+    wanted = shard_names(wanted or DEFAULT_TYPE)[0]
+    pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
+
+    def rank(file: str) -> tuple[bool, int]:
+        """The type is usually the name's last part. And NAME-Q4_K_M goes before variants such as NAME-UD-Q4_K_M."""
+        stem = SHARD_SUFFIX.sub("", file).removesuffix(".gguf")
+        return not stem.lower().endswith(wanted.lower()), len(file)
+
+    return min(filter(pattern.search, gguf_models(files)), key=rank, default=None)
 
 
 def read_header(path: Path) -> GgufHeader:

@@ -35,9 +35,10 @@ OPTIONAL_KEYS = {
 }
 ROPE_SCALING_KEYS = {
     "rope.scaling.type": "rope_type",
+    "rope.scale_linear": "factor",  # Older files have this name for the next key.
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_attn_factor": "attn_factor",  # llama.cpp ignores it, and so do we, with a warning.
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
@@ -110,7 +111,8 @@ def model_config(header: GgufHeader) -> JsonObject:
         implied = [config.get("num_experts"), config["hidden_size"], config.get("moe_intermediate_size")]
         if (shape := header.tensors["blk.0.ffn_down_exps.weight"].shape) != implied:
             raise ValueError(f"blk.0.ffn_down_exps.weight has shape {shape}, but the header implies {implied}")
-    if (scaling := translate(ROPE_SCALING_KEYS)).get("rope_type", "none") != "none":
+    scaling = translate(ROPE_SCALING_KEYS)
+    if scaling.setdefault("rope_type", "linear") != "none" and scaling.get("factor"):
         config["rope_scaling"] = scaling
     return config | {
         "model_type": MODEL_TYPES[architecture],

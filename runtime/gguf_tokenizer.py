@@ -16,6 +16,9 @@ ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, befor
 MAX_PIECE = 512  # SentencePiece makes no longer token.
 SPACE = "\u2581"  # SentencePiece spells a space so.
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+TEMPLATE_KEY = (
+    "tokenizer.chat_template"  # Further templates, such as one for tools, have a dot and their name after it.
+)
 
 
 def _words(letters: str, digits: str) -> str:
@@ -66,8 +69,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
 
     model = metadata["tokenizer.ggml.model"]
     if model == "gpt2":
-        rule = _find_rule(metadata.get("tokenizer.ggml.pre"))
-        tokenizer = _byte_level(vocabulary, metadata, rule)
+        tokenizer = _byte_level(vocabulary, metadata, _find_rule(metadata.get("tokenizer.ggml.pre")))
     elif model == "llama":
         tokenizer = _sentencepiece(vocabulary, metadata)
     else:
@@ -75,7 +77,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
     added = [(token, kinds[index]) for token, index in vocabulary.items() if kinds[index] in ADDED_TYPES]
     tokenizer.add_tokens([AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added])
 
-    if metadata.get("tokenizer.ggml.add_bos_token", model == "llama" or rule.add_bos):
+    if _adds_bos(metadata):
         bos = metadata["tokenizer.ggml.bos_token_id"]
         special = [{"id": "bos", "ids": [bos], "tokens": [_token_at(tokens, bos)]}]
         tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=special)
@@ -84,13 +86,30 @@ def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
 
 def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     """What `tokenizer_config.json` would say."""
+    tokens = metadata["tokenizer.ggml.tokens"]
+    kinds = metadata.get("tokenizer.ggml.token_type") or [NORMAL] * len(tokens)
     config: JsonObject = {"clean_up_tokenization_spaces": False}
     for name, key in SPECIAL_TOKENS.items():
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
-            config[name] = _token_at(metadata["tokenizer.ggml.tokens"], index)
-    if template := metadata.get("tokenizer.chat_template"):
-        config["chat_template"] = template
+            token = _token_at(tokens, index)
+            # A token that is named here becomes special, and some models pad with an ordinary one, such as "!".
+            if key in ("bos", "eos") or kinds[index] in ADDED_TYPES:
+                config[name] = token
+    templates = []
+    for key, template in metadata.items():
+        if f"{key}.".startswith(f"{TEMPLATE_KEY}.") and template:
+            # llama.cpp starts a chat with BOS itself, so some converters take it out of the template.
+            if _adds_bos(metadata) and "bos_token" not in template and config["bos_token"] not in template:
+                template = "{{ bos_token }}" + template
+            templates.append({"name": key[len(TEMPLATE_KEY) + 1 :] or "default", "template": template})
+    if templates:
+        config["chat_template"] = templates
     return config
+
+
+def _adds_bos(metadata: dict[str, Any]) -> bool:
+    usually = metadata["tokenizer.ggml.model"] == "llama" or _find_rule(metadata.get("tokenizer.ggml.pre")).add_bos
+    return bool(metadata.get("tokenizer.ggml.add_bos_token", usually))
 
 
 def _token_at(tokens: list[str], index: int) -> str:
@@ -100,6 +119,8 @@ def _token_at(tokens: list[str], index: int) -> str:
 
 
 def _find_rule(name: Any) -> ByteLevelRule:
+    if name is None:
+        raise ValueError("the file is too old to name its pre-tokenizer; get a newer one, or convert the model again")
     if name not in RULES:
         raise ValueError(f"the pre-tokenizer {name!r:.80} is not supported; vsgl knows {', '.join(RULES)}")
     return RULES[name]

@@ -15,6 +15,7 @@ from typing import Any
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.runtime import log
 from vsgl.runtime.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, WEIGHTS_INDEX, Checkpoint
+from vsgl.runtime.footprint import GgufSize
 from vsgl.runtime.gguf_file import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
 from vsgl.runtime.gguf_model import check_architecture
 from vsgl.runtime.model_config import ModelConfig
@@ -26,7 +27,7 @@ ANSWER_SECONDS = 30.0
 CACHED_ANSWER_SECONDS = 3.0
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
-Check = Callable[[ModelConfig | int], None]  # It gets the model's config, or the bytes of its GGUF files.
+Check = Callable[[ModelConfig | GgufSize], None]
 
 
 def fetch(model: str, check: Check = lambda _: None) -> Path:
@@ -35,7 +36,7 @@ def fetch(model: str, check: Check = lambda _: None) -> Path:
     if folder.is_file():
         return folder.absolute()  # A link is not followed, since a model's other files lie beside the link.
     if folder.is_dir():
-        files = [path.name for path in folder.iterdir()]
+        files = [str(path.relative_to(folder)) for path in [*folder.iterdir(), *folder.glob("*/*.gguf")]]
         if _has_only_gguf(files):
             return folder.resolve() / _choose(model, files, "")
         if CONFIG not in files:
@@ -43,7 +44,7 @@ def fetch(model: str, check: Check = lambda _: None) -> Path:
         return folder.resolve()
     name, _, gguf_type = model.partition(":")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
-        raise _cannot_load(model, "there is no such folder or file")
+        raise _cannot_load(model, "there is no such folder or file, and a name on the hub is OWNER/REPO[:TYPE]")
     cached = None
     try:
         cached = (None if gguf_type else _find_cached(name)) or _find_cached_gguf(name, gguf_type)
@@ -51,6 +52,7 @@ def fetch(model: str, check: Check = lambda _: None) -> Path:
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
             return _download_gguf(name, info, _choose(model, files, gguf_type), cached, check)
+        cached = _find_cached(name)  # A GGUF file of the same repository is not the model that was asked for.
         return _download(name, info, cached, check)
     except EngineError:
         raise
@@ -69,7 +71,8 @@ def _find_cached(name: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    return folder if (folder / TOKENIZER).exists() and not _missing_weights(folder) else None
+    shards = Checkpoint(folder).shards
+    return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
 
 
 def _find_cached_gguf(name: str, gguf_type: str) -> Path | None:
@@ -109,13 +112,16 @@ def _download_gguf(name: str, info: Any, first: str, cached: Path | None, check:
     if lacking := [shard for shard in shards if shard not in sizes]:
         raise _cannot_load(name, f"that repository has no {lacking[0]}")
     if not cached:
-        # The hub describes one of the repository's files, which may be a vision projector.
-        if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
+        described = info.gguf or {}
+        if described.get("architecture") == "clip":  # The hub describes one of the files, here a vision projector.
+            described = {}
+        if "architecture" in described:
             try:
-                check_architecture(architecture)
+                check_architecture(described["architecture"])
             except ValueError as error:
                 raise _cannot_load(name, str(error)) from None
-        check(sum(sizes[shard] for shard in shards))
+        check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0)))
+    if not cached or info.sha not in cached.parts:
         log.info("downloading %s", ", ".join(shards))
     paths = [Path(hf_hub_download(name, shard, revision=info.sha)) for shard in shards]
     return paths[0]
@@ -130,14 +136,17 @@ def _download(name: str, info: Any, cached: Path | None, check: Check) -> Path:
         raise _cannot_load(name, f"that repository has no {CONFIG}, and no GGUF file")
     folder = Path(hf_hub_download(name, CONFIG, revision=info.sha)).parent
     shape = Checkpoint(folder).config
-    if WEIGHTS not in files and WEIGHTS_INDEX not in files:
+    # Weights that have no index are one file, which some tools give a name of their own.
+    single = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    single = [WEIGHTS] if WEIGHTS in single else single
+    if WEIGHTS_INDEX not in files and len(single) != 1:
         raise _cannot_load(name, f"that repository has no {WEIGHTS}, and no GGUF file")
     if TOKENIZER not in files:
         raise _cannot_load(name, f"that repository has no {TOKENIZER}")
     for file in files:
         if any(fnmatch(file, pattern) for pattern in SMALL_FILES):
             hf_hub_download(name, file, revision=info.sha)
-    missing = _missing_weights(folder)
+    missing = [file for file in Checkpoint(folder).indexed_shards or single if not (folder / file).exists()]
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
         check(shape)
     for number, file in enumerate(missing, 1):
@@ -169,10 +178,6 @@ def _ask_hub(name: str, seconds: float) -> Any:
     if not wait([answer], seconds).done:
         raise TimeoutError(f"no answer in {seconds:g} s")
     return answer.result()
-
-
-def _missing_weights(folder: Path) -> list[str]:
-    return [file for file in Checkpoint(folder).indexed_shards or [WEIGHTS] if not (folder / file).exists()]
 
 
 def _explain(name: str, error: Exception) -> str:

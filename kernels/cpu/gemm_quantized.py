@@ -21,8 +21,9 @@ from vsgl.kernels.quantized_weight import Format
 
 TILE_ROWS = 4 if REGISTERS <= 8 else 8  # With AVX2 the tile is shorter, since unpacking weights takes registers too.
 STRIPES = 4
-SPARE_BLOCKS = 19
-FIRST_PAIRS = np.tile(np.array([1, 1, 0, 0], np.float32), LANES // 4)  # These inputs go to a lane's first int16 sum.
+SPARE_BLOCKS = 19  # Any small odd number would do.
+# Without a dot product of bytes, a lane keeps two int16 sums. Of each four inputs, the first two go to the first sum.
+FIRST_PAIRS = np.tile(np.array([1, 1, 0, 0], np.float32), LANES // 4)
 
 # A panel's weights: (the first stripe, the blocks in a stripe, the number of the panel's first block, its scales, its
 # subscales, the base-2 logarithm of the groups in a superblock).
@@ -79,8 +80,9 @@ def quantize_inputs(
         # The total is not finite if any input is not, and the scale then carries that to the output.
         terms[SCALE] = np.float32(scale + np.float32(0) * total).view(np.int32)
         terms[SUM] = np.float32(scale * total).view(np.int32)
+        # A dot product starts from this value, which cancels the zero point that the unpacked codes still have.
         terms[START] = int(np.float32(-zero_point) * total)
-        if sums_in_int16:
+        if sums_in_int16:  # Each of the lane's two sums then gets its own part of that.
             low = -zero_point * int(reduce_sum((first + second) * load(FIRST_PAIRS, 0)))
             terms[START] = (terms[START] - low) << 16 | low & 0xFFFF
 
@@ -128,7 +130,7 @@ def _gemm_tile(sums: Sums, row: int, arguments: tuple[Format, Pointer, Pointer, 
     group_size, block_bytes, block_scales = sizes_of(form)
     # `prefetch_range` counts in 16-bit weights.
     distance, length = prefetch_range(1, groups * block_bytes // 2, row, rows, len(sums))
-    pace = -(-2 * length // max(1, groups))  # This division rounds up.
+    pace = -(-2 * length // max(1, groups))  # The bytes to prefetch for each block that is read, rounded up.
     lead = 2 * distance // STRIPES  # How far ahead of a block to prefetch, in its own stripe.
     stripe_bytes = stripe_blocks * block_bytes
     place = locate_block(first_block, stripe_blocks) * block_bytes
@@ -139,7 +141,7 @@ def _gemm_tile(sums: Sums, row: int, arguments: tuple[Format, Pointer, Pointer, 
         place += stripe_bytes  # The next block is in the next stripe, or else one further on in the first.
         if place >= STRIPES * stripe_bytes:
             place += block_bytes - STRIPES * stripe_bytes
-            lead += pace - block_bytes
+            lead += pace - block_bytes  # A tile that prefetches only its share of the next panel moves more slowly.
         index = row * groups + group
         terms = x_terms + index * INPUT_TERMS
         inputs = (x_quants + index * group_size, groups * group_size, terms, groups * INPUT_TERMS)

@@ -154,7 +154,7 @@ def _fit_group(weights: Array, start: int, top: float, scratch: Array) -> tuple[
     low = fma(load(LOW_NARROWINGS, 0), splat(step), splat(lowest))
     levels = splat(top) - load(LOW_NARROWINGS, 0) - load(HIGH_NARROWINGS, 0)
     multiplier = splat(top) / (levels * splat(step) + splat(TINY))
-    # These three are the sums of each weight's importance times its code, its code squared, and its code and itself.
+    # With i a weight's importance, c its code and w its value, these are the sums of i * c, i * c * c and i * c * w.
     sum_c = sum_cc = sum_cw = zero
     flat = weights.flat
     for k in range(GROUP_SIZE):

@@ -1,7 +1,7 @@
 """Quantised weights as the `cpu` backend stores them, in panels of 16 outputs.
 
 A block holds the codes of one group for a panel's 16 columns, in whole cache lines. Each line is [16 columns, 4 bytes],
-so one step of `simd_int.dot_rows` finds four codes of a column in that column's lane.
+so a column's codes lie in that column's lane. A step here is one turn of `simd_int.dot_rows`, which takes four codes.
 
     8 bits: a line has one step.
     4 bits: a line has two steps, the first in the low nibbles and the second in the high ones.

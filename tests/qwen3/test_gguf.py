@@ -10,16 +10,19 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from support.checkpoints import END_OF_TEXT, IM_END, write_checkpoint
+from support.checkpoints import END_OF_TEXT, IM_END, make_tokenizer, write_checkpoint
 from support.gguf_files import LOSSLESS, MIX, SHAPES, Type, random_blocks, write_gguf
 from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.kernels.quantized_weight import widen
 from vsgl.launcher.preflight import find_checkpoint
+from vsgl.protocol.calls import Chat
 from vsgl.qwen3.gguf_blocks import read_blocks
+from vsgl.qwen3.weights import Weights
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.startup import load_model
 
 FLOATS = {"": "F32"}
@@ -84,9 +87,15 @@ def test_fused_gate_and_up_experts_are_read_like_separate_ones(folders, write, t
 def test_yarn_and_llama_3s_rope_come_from_the_file(tmp_path):
     stretch = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
     yarn = write_checkpoint(tmp_path / "yarn", rope_parameters=stretch | {"rope_type": "yarn"})
-    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 256}
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 256, "yarn_attn_factor": 0.87}
     metadata = {f"qwen3.rope.scaling.{key}": value for key, value in keys.items()}
     assert_same_logits(write_gguf(yarn, tmp_path / "yarn.gguf", FLOATS, metadata), reference=yarn)
+
+    linear = write_checkpoint(
+        tmp_path / "linear", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
+    )
+    for key in ("qwen3.rope.scale_linear", "qwen3.rope.scaling.factor"):
+        assert_same_logits(write_gguf(linear, tmp_path / f"{key}.gguf", FLOATS, {key: 4.0}), reference=linear)
 
     bands = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     llama = write_checkpoint(tmp_path / "llama", model_type="llama", rope_parameters=stretch | bands)
@@ -110,6 +119,35 @@ def test_stop_tokens_and_sampling_defaults_come_from_the_file(write):
     assert (checkpoint.sampling_defaults.temperature, checkpoint.sampling_defaults.top_k) == (0.6, 20)
 
 
+def tokenizer_of(path):
+    Checkpoint(path).write_small_files(path.parent)
+    return Tokenizer(Checkpoint(path.parent))
+
+
+def test_an_ordinary_token_that_pads_stays_ordinary(write):
+    original = make_tokenizer()
+    letter = original.convert_tokens_to_ids("h")
+    tokenizer = tokenizer_of(write(metadata={"tokenizer.ggml.padding_token_id": letter}))
+    assert tokenizer.encode("hello the") == original.encode("hello the") and letter not in tokenizer.special_ids
+
+
+@pytest.mark.parametrize("start_of_template", ["", "{{ bos_token }}", "<|endoftext|>"])
+def test_a_chat_starts_with_one_bos_and_takes_the_template_for_tools(write, start_of_template):
+    metadata = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": END_OF_TEXT}
+    metadata["tokenizer.chat_template"] = start_of_template + "{{ messages[0].content }}"
+    metadata["tokenizer.chat_template.tool_use"] = start_of_template + "{{ tools[0].function.name }}"
+    template, messages = tokenizer_of(write(metadata=metadata)).template, [{"role": "user", "content": "hello"}]
+    assert template.render(Chat(messages=messages)) == "<|endoftext|>hello"
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    assert template.render(Chat(messages=messages, tools=tools)) == "<|endoftext|>weather"
+
+
+def test_a_rank_may_have_none_of_a_matrixs_inputs(write):
+    weights = Weights(Checkpoint(write()), torch.float32, None)
+    shard = weights.matrix("model.layers.0.mlp.down_proj.weight", [256, 512], range(256), range(512, 512))
+    assert widen(shard).shape == (256, 0)
+
+
 def test_any_shard_stands_for_the_model_and_a_missing_one_is_named(folders, write, tmp_path):
     write(types=FLOATS, split_max_tensors=10)
     first, second, third = sorted(tmp_path.glob("*.gguf"))
@@ -131,7 +169,7 @@ def test_any_shard_stands_for_the_model_and_a_missing_one_is_named(folders, writ
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"general.alignment": "wide"}, "general.alignment is 'wide'"),
         ({"tokenizer.ggml.pre": "new"}, "pre-tokenizer 'new' is not supported; vsgl knows qwen2, "),
-        ({"tokenizer.ggml.pre": None}, "pre-tokenizer None is not supported"),
+        ({"tokenizer.ggml.pre": None}, "too old to name its pre-tokenizer"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5' is not supported"),
         ({"tokenizer.ggml.merges": ["no such"]}, "the tokenizer is damaged"),
         ({"tokenizer.ggml.token_type": [1]}, "333 tokens, but 1 token types"),

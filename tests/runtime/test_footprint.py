@@ -7,7 +7,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from support.checkpoints import MOE, TINY
 from vsgl import ModelLoadError
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.footprint import attention_doubles_at, bytes_per_weight, check_fit, count_parameters
+from vsgl.runtime.footprint import (
+    GgufSize,
+    attention_doubles_at,
+    bytes_per_weight,
+    check_file_fits,
+    check_fit,
+    count_parameters,
+)
 from vsgl.runtime.model_config import parse_config
 
 # This is the shape of Qwen3-8B, whose model card gives 8.2 billion parameters.
@@ -73,3 +80,19 @@ def test_a_refusal_gives_both_sizes_and_what_would_fit():
     )
     with pytest.raises(ModelLoadError, match=r"its GPUs have 6\.0 GB; what would fit is a model of under 3\.0"):
         check_fit(shape, EngineConfig(), 6 * 10**9, on_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("file_gb", "settings", "on_gpu", "expected"),
+    [
+        (18, {}, False, "18.0 GB .* down to IQ4_XS"),
+        (18, {"quantization": "int4"}, False, "18.0 GB"),
+        (64, {"quantization": "int4"}, False, "20.0 GB"),
+        (18, {}, True, "64.0 GB .* only --backend cpu"),
+    ],
+)
+def test_a_gguf_model_is_measured_as_it_will_be_held(file_gb, settings, on_gpu, expected):
+    size, config = GgufSize(file_gb * 10**9, parameters=32 * 10**9), EngineConfig(**settings)
+    check_file_fits(size, config, 64 * 10**9, on_gpu)
+    with pytest.raises(ModelLoadError, match=expected):
+        check_file_fits(size, config, 17 * 10**9, on_gpu)

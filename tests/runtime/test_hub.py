@@ -185,14 +185,32 @@ def test_a_gguf_model_that_is_not_there_or_cannot_run_is_refused_by_its_listing(
     monkeypatch.setattr(hub, "sizes", {"a-Q8_0.gguf": 10**15})
     monkeypatch.setattr(hub, "gguf", {"architecture": "qwen3"})
     assert "our/few:Q8_0 needs 1,000,000.0 GB on this host" in hub.find("our/few:Q8_0") and not hub.asked
+    monkeypatch.setattr(hub, "gguf", {"architecture": "clip"})
+    assert "our/few:Q8_0 needs 1,000,000.0 GB on this host" in hub.find("our/few:Q8_0") and not hub.asked
     monkeypatch.setattr(hub, "gguf", {"architecture": "gemma3"})
     assert "the architecture 'gemma3' is not supported" in hub.find("our/few:Q8_0") and not hub.asked
 
 
+def test_a_cached_gguf_file_does_not_stand_in_for_safetensors(hub, tiny, gguf_repository):
+    files = files_in(tiny) | {"model.safetensors": None, "tiny-Q4_K_M.gguf": gguf_repository["tiny-Q4_K_M.gguf"]}
+    assert hub.find("our/both:Q4_K_M", files).endswith("tiny-Q4_K_M.gguf")
+    assert hub.find("our/both").startswith("cannot load our/both")
+
+
+def test_a_lone_weights_file_may_have_any_name(hub, tiny):
+    files = files_in(tiny)
+    files["gptq_model-4bit-128g.safetensors"] = files.pop("model.safetensors")
+    folder = hub.find("our/renamed", files)
+    assert files_in(folder) == files
+    del hub.repositories["our/renamed"]
+    assert hub.find("our/renamed") == folder
+
+
 def test_a_folder_of_gguf_files_gives_the_usual_type(tmp_path):
-    for name in ("a-Q8_0.gguf", "a-Q4_K_M.gguf"):
+    for name in ("a-Q8_0.gguf", "a-Q4_K_M-Q2_K.gguf", "Q4_K_M/a-Q4_K_M-00001-of-00002.gguf"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert fetch(str(tmp_path)) == tmp_path / "a-Q4_K_M.gguf"
+    assert fetch(str(tmp_path)) == tmp_path / name
     with pytest.raises(ModelLoadError, match="no such folder or file"):
         fetch("mistyped.gguf")
 
