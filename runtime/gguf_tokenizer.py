@@ -16,9 +16,8 @@ ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, befor
 MAX_PIECE = 512  # SentencePiece makes no longer token.
 SPACE = "\u2581"  # SentencePiece spells a space so.
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-TEMPLATE_KEY = (
-    "tokenizer.chat_template"  # Further templates, such as one for tools, have a dot and their name after it.
-)
+# Further templates, such as one for tools, have a dot and their name after this key.
+TEMPLATE_KEY = "tokenizer.chat_template"
 
 
 def _words(letters: str, digits: str) -> str:

@@ -246,9 +246,9 @@ def dot_rows(_: Any, constant: Any, template: Any, inputs: Any, block: Any, ahea
     """
     form: Format = constant.value
     input_bits = inputs[0].dtype.bitwidth
-    total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
 
     def emit(builder: Any, _form: Any, _template: Any, inputs: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
+        total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
         x, stride, terms, terms_stride = cgutils.unpack_tuple(builder, inputs)
         starts = _input_terms(builder, terms, terms_stride, template.count, START, I32)
         dots = [builder.bitcast(start, total_type) for start in starts]

@@ -19,22 +19,20 @@ REQUESTS = [
     (random_tokens(40, seed=0), SamplingParams(max_tokens=160, n=2, **SEEDED)),
     (random_tokens(3000, seed=1), SamplingParams(max_tokens=160, prompt_logprobs=0, **SEEDED)),
 ]
-BY_DEFAULT = {
-    "KILL worker-1 prefill 2",
-    "KILL tokenizer decode 1",
-    "KILL launcher decode 1",
-    "STOP scheduler prefill 1",
-}
+PHASES = ("load", "prefill", "decode", "drain")
 
 
-def cases(*victims):
-    for name, victim, phase, tp in itertools.product(
-        ("KILL", "STOP"), victims, ("load", "prefill", "decode", "drain"), (1, 2)
-    ):
-        if victim != "worker-1" or tp == 2:
-            label = f"{name} {victim} {phase} {tp}"
-            marks = [] if label in BY_DEFAULT else [pytest.mark.slow]
-            yield pytest.param(signal.Signals["SIG" + name], victim, phase, tp, id=label, marks=marks)
+def cases(victims, first_tier):
+    """A server takes its hits in turn, one in each phase. Only a killed launcher needs a new server each time."""
+    for name, victim, tp in itertools.product(("KILL", "STOP"), victims, (1, 2)):
+        if victim == "worker-1" and tp == 1:
+            continue
+        series = [(phase,) for phase in PHASES] if (name, victim) == ("KILL", "launcher") else [PHASES]
+        series += [(phase,) for phase in PHASES if f"{name} {victim} {phase} {tp}" in first_tier]
+        for phases in dict.fromkeys(series):
+            label = f"{name} {victim} {'+'.join(phases)} {tp}"
+            marks = [] if label in first_tier else [pytest.mark.slow]
+            yield pytest.param(signal.Signals["SIG" + name], victim, phases, tp, id=label, marks=marks)
 
 
 def essence(output):
@@ -55,7 +53,9 @@ class Scene:
         self.pool = ThreadPoolExecutor(8)
 
     def open_streams(self):
-        client = self.server.ready().client
+        client = self.server.client or self.server.ready().client
+        client.flush_cache()  # The phases are told apart by how many pages are cached.
+        wait_until(lambda: not client.get_stats().pages_cached)
         self.streams = [self.pool.submit(list, client.stream(*request)) for request in REQUESTS]
         # However slow the test is, this one keeps the engine busy and a drain going.
         self.anchor = self.pool.submit(client.generate, "hello", ENDLESS, "anchor")
@@ -103,45 +103,53 @@ def scene(tiny_long, tp):
         yield scene
 
 
-@pytest.mark.parametrize(("how", "victim", "phase", "tp"), list(cases("worker-0", "worker-1", "scheduler")))
-def test_streams_go_on_with_the_same_tokens(scene, tiny_long, how, victim, phase, tp):
-    scene.hit(how, victim, phase)
+CASE = ("how", "victim", "phases", "tp")
+CORE_CASES = cases(["worker-0", "worker-1", "scheduler"], {"KILL worker-1 prefill 2", "STOP scheduler prefill 1"})
+
+
+@pytest.mark.parametrize(CASE, list(CORE_CASES))
+def test_streams_go_on_with_the_same_tokens(scene, tiny_long, how, victim, phases, tp):
     server = scene.server
-    if phase == "load":
-        scene.open_streams()
-    elif phase != "drain":
-        wait_until(lambda: server.get("/health")[1]["status"] == "degraded")
-        status, health = server.get("/health")
-        assert status == 200 and victim.replace("-", " ") in health["last_error"]
-    assert scene.finish_streams() == undisturbed(tiny_long, tp)
-    scene.assert_ends_well(phase, restarts=1)
+    for restarts, phase in enumerate(phases, 1):
+        scene.hit(how, victim, phase)
+        if phase == "load":
+            scene.open_streams()
+        elif phase != "drain":
+            wait_until(lambda: server.get("/health")[1]["status"] == "degraded")
+            status, health = server.get("/health")
+            assert status == 200 and victim.replace("-", " ") in health["last_error"]
+        assert scene.finish_streams() == undisturbed(tiny_long, tp)
+        scene.assert_ends_well(phase, restarts)
 
 
-@pytest.mark.parametrize(("how", "victim", "phase", "tp"), list(cases("tokenizer")))
-def test_clients_hear_that_the_tokenizer_process_is_gone_and_then_work_again(scene, how, victim, phase, tp):
-    scene.hit(how, victim, phase)
+@pytest.mark.parametrize(CASE, list(cases(["tokenizer"], {"KILL tokenizer decode 1"})))
+def test_clients_hear_that_the_tokenizer_process_is_gone_and_then_work_again(scene, how, victim, phases, tp):
     server = scene.server
-    if phase == "load":
-        server.ready()
-    else:
-        health = scene.pool.submit(server.get, "/health")
-        assert isinstance(scene.anchor.exception(timeout=2 if how == signal.SIGKILL else 10), EngineUnavailableError)
-        assert phase == "drain" or health.result()[1]["status"] != "healthy"
-    if phase in ("prefill", "decode"):
-        wait_until(lambda: server.get("/health")[1]["status"] == "healthy")
-    scene.assert_ends_well(phase, restarts=1)
+    for restarts, phase in enumerate(phases, 1):
+        scene.hit(how, victim, phase)
+        if phase == "load":
+            server.ready()
+        else:
+            health = scene.pool.submit(server.get, "/health")
+            error = scene.anchor.exception(timeout=2 if how == signal.SIGKILL else 10)
+            assert isinstance(error, EngineUnavailableError)
+            assert phase == "drain" or health.result()[1]["status"] != "healthy"
+        if phase in ("prefill", "decode"):
+            wait_until(lambda: server.get("/health")[1]["status"] == "healthy")
+        scene.assert_ends_well(phase, restarts)
 
 
-@pytest.mark.parametrize(("how", "victim", "phase", "tp"), list(cases("launcher")))
-def test_nothing_outlives_the_launcher_and_a_paused_one_harms_nothing(scene, tiny_long, how, victim, phase, tp):
-    scene.hit(how, victim, phase)
-    if how == signal.SIGKILL:
-        wait_until(lambda: all(map(is_gone, scene.children)), 5)
-        assert phase == "load" or isinstance(scene.anchor.exception(timeout=2), EngineUnavailableError)
-        return
-    time.sleep(4)  # Longer than a child may be stopped.
-    scene.server.process.send_signal(signal.SIGCONT)
-    if phase == "load":
-        scene.open_streams()
-    assert scene.finish_streams() == undisturbed(tiny_long, tp)
-    scene.assert_ends_well(phase, restarts=0)
+@pytest.mark.parametrize(CASE, list(cases(["launcher"], {"KILL launcher decode 1"})))
+def test_nothing_outlives_the_launcher_and_a_paused_one_harms_nothing(scene, tiny_long, how, victim, phases, tp):
+    for phase in phases:
+        scene.hit(how, victim, phase)
+        if how == signal.SIGKILL:
+            wait_until(lambda: all(map(is_gone, scene.children)), 5)
+            assert phase == "load" or isinstance(scene.anchor.exception(timeout=2), EngineUnavailableError)
+            return
+        time.sleep(4)  # Longer than a child may be stopped.
+        scene.server.process.send_signal(signal.SIGCONT)
+        if phase == "load":
+            scene.open_streams()
+        assert scene.finish_streams() == undisturbed(tiny_long, tp)
+        scene.assert_ends_well(phase, restarts=0)
