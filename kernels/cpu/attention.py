@@ -45,7 +45,7 @@ from vsgl.kernels.cpu.simd import (
     store,
     store_first,
 )
-from vsgl.kernels.cpu.simd_tile import Sums, as_inputs_for, store_tile
+from vsgl.kernels.cpu.simd_tile import Sums, as_inputs_for, row_starts, store_tile
 from vsgl.protocol.messages import PAGE_SIZE
 
 # A partial result is a header of one vector, which starts with the peak and the total, and then the weighted sum of V.
@@ -156,10 +156,11 @@ def _qk(queries: Pointer, rows: int, dim: int, k: Pages, ahead: Pages, scores: P
 
 
 @inlined
-def _qk_tile(zeros: Sums, row: int, arguments: tuple[Pointer, int, int, Panels, Panels, Pointer]) -> None:
+def _qk_tile(zeros: Sums, row: int, rows: int, arguments: tuple[Pointer, int, int, Panels, Panels, Pointer]) -> None:
     x, stride, dim, panels, ahead, scores = arguments
-    tile = microkernel(for_each_panel(zeros, zeros), dim, x + row * stride, stride, panels, ahead, LANES)
-    store_tile(tile, scores + row * BLOCK, BLOCK)
+    x_rows = row_starts(zeros, x, stride, row, rows)
+    tile = microkernel(for_each_panel(zeros, zeros), dim, x_rows, 0, panels, ahead, LANES)
+    store_tile(tile, row_starts(zeros, scores, BLOCK, row, rows))
 
 
 _qk_tiles = make_tile_loop(TILE_ROWS, _qk_tile)
@@ -196,18 +197,20 @@ def _pv(scores: Pointer, rows: int, dim: int, v: Pages, ahead: Pages, sums: Poin
 
 
 @inlined
-def _pv_tile(zeros: Sums, row: int, arguments: tuple[Pointer, Pages, Pages, tuple[int, int], Pointer, int]) -> None:
+def _pv_tile(
+    zeros: Sums, row: int, rows: int, arguments: tuple[Pointer, Pages, Pages, tuple[int, int], Pointer, int]
+) -> None:
     """Compute one tile, with a call of the micro-kernel for each page."""
     x, v, ahead, offsets, sums, sums_stride = arguments
-    stride = BLOCK * 4 // itemsize(x)
+    x_rows = row_starts(zeros, x, BLOCK * 4 // itemsize(x), row, rows)
     tile = for_each_panel(zeros, zeros)
     for page in range(v[3]):
         now = _page(v, page)
         later = _page(ahead, page)
         panels = for_each_panel(now + offsets[0], now + offsets[1])
         later_panels = for_each_panel(later + offsets[0], later + offsets[1])
-        tile = microkernel(tile, PAGE_SIZE, x + (row * stride + page * PAGE_SIZE), stride, panels, later_panels, LANES)
-    store_tile(tile, sums + row * sums_stride, sums_stride)
+        tile = microkernel(tile, PAGE_SIZE, x_rows, page * PAGE_SIZE, panels, later_panels, LANES)
+    store_tile(tile, row_starts(zeros, sums, sums_stride, row, rows))
 
 
 _pv_tiles = make_tile_loop(TILE_ROWS, _pv_tile)

@@ -26,7 +26,7 @@ from vsgl.kernels.cpu.microkernel import (
     prefetch_range,
 )
 from vsgl.kernels.cpu.simd import LANES, as_array, load_first, splat, store
-from vsgl.kernels.cpu.simd_tile import Sums, store_tile
+from vsgl.kernels.cpu.simd_tile import Sums, row_starts, store_tile
 from vsgl.kernels.cpu.step_plan import BY_ROW, Value
 from vsgl.kernels.quantized_weight import Part
 
@@ -128,21 +128,22 @@ def _gemm(
             _gemv_tile(x, w, depth, y)
             panel += GEMV_PANELS
         else:
-            _gemm_tiles(rows, (x, stride, rows, w, depth, y, width))
+            _gemm_tiles(rows, (x, stride, w, depth, y, width))
             panel += TILE_PANELS
 
 
 @inlined
-def _gemm_tile(zeros: Sums, row: int, arguments: tuple[Pointer, int, int, Pointer, int, Pointer, int]) -> None:
+def _gemm_tile(zeros: Sums, row: int, rows: int, arguments: tuple[Pointer, int, Pointer, int, Pointer, int]) -> None:
     """Compute and store one register tile, which starts `row` rows into its task's block."""
-    x, stride, rows, w, depth, y, width = arguments
+    x, stride, w, depth, y, width = arguments
     panel_size = depth * LANES
     distance, length = prefetch_range(TILE_PANELS, panel_size, row, rows, len(zeros))
     pace = -(-length // max(1, depth))  # This division rounds up.
     panels = for_each_panel(w, w + panel_size)
     ahead = for_each_panel(w + distance, w + (panel_size + distance))
-    tile = microkernel(for_each_panel(zeros, zeros), depth, x + row * stride, stride, panels, ahead, pace)
-    store_tile(tile, y + row * width, width)
+    x_rows = row_starts(zeros, x, stride, row, rows)
+    tile = microkernel(for_each_panel(zeros, zeros), depth, x_rows, 0, panels, ahead, pace)
+    store_tile(tile, row_starts(zeros, y, width, row, rows))
 
 
 _gemm_tiles = make_tile_loop(TILE_ROWS, _gemm_tile)
@@ -156,4 +157,4 @@ def _gemv_tile(x: Pointer, w: Pointer, depth: int, y: Pointer) -> None:
     later = w + PREFETCH_DISTANCE // GEMV_PANELS
     panels = (w, w + size, w + 2 * size, w + 3 * size)[:GEMV_PANELS]
     ahead = (later, later + size, later + 2 * size, later + 3 * size)[:GEMV_PANELS]
-    store_tile(microkernel((zeros, zeros, zeros, zeros)[:GEMV_PANELS], depth, x, 0, panels, ahead, LANES), y, 0)
+    store_tile(microkernel((zeros, zeros, zeros, zeros)[:GEMV_PANELS], depth, (x,), 0, panels, ahead, LANES), (y,))

@@ -15,8 +15,18 @@ from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.microkernel import make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.quantize import TINY, largest_magnitude, rounded
 from vsgl.kernels.cpu.simd import LANES, REGISTERS, itemsize, load, load_first, reduce_sum, splat
-from vsgl.kernels.cpu.simd_int import INPUT_TERMS, SCALE, START, SUM, add_scaled_rows, dot_rows, sizes_of, store_inputs
-from vsgl.kernels.cpu.simd_tile import Sums, store_tile
+from vsgl.kernels.cpu.simd_int import (
+    INPUT_TERMS,
+    SCALE,
+    START,
+    SUM,
+    add_scaled_rows,
+    as_words,
+    dot_rows,
+    sizes_of,
+    store_inputs,
+)
+from vsgl.kernels.cpu.simd_tile import Sums, row_starts, store_tile
 from vsgl.kernels.quantized_weight import Format
 
 TILE_ROWS = 4 if REGISTERS <= 8 else 8  # With AVX2 the tile is shorter, since unpacking weights takes registers too.
@@ -45,6 +55,12 @@ def locate_block(number: int, stripe_blocks: int) -> int:
     return number % STRIPES * stripe_blocks + number // STRIPES
 
 
+@inlined
+def _terms_size(x_quants: Pointer) -> int:
+    """How many elements of the inputs' type a group's terms take."""
+    return 4 * INPUT_TERMS // itemsize(x_quants)
+
+
 @operation
 def quantize_inputs(
     row: int,
@@ -56,7 +72,6 @@ def quantize_inputs(
     zero_point: int,
     sums_in_int16: int,
     x_quants: Pointer,
-    x_terms: Pointer,
 ) -> None:
     """Quantise a row to the type of `x_quants`, so that each group's largest magnitude becomes that type's largest."""
     for group in range(groups):
@@ -70,13 +85,13 @@ def quantize_inputs(
             scale = np.float32(max(TINY, largest_magnitude(first, second))) / largest
             first = rounded(first, splat(np.float32(1) / scale))
             second = rounded(second, splat(np.float32(1) / scale))
-        index = row * groups + group
-        store_inputs(x_quants, index * group_size, first)
+        own = x_quants + (row * groups + group) * (_terms_size(x_quants) + group_size)
+        store_inputs(own, _terms_size(x_quants), first)
         if group_size > LANES:
-            store_inputs(x_quants, index * group_size + LANES, second)
+            store_inputs(own, _terms_size(x_quants) + LANES, second)
 
         total = reduce_sum(first + second)
-        terms = x_terms + index * INPUT_TERMS
+        terms = as_words(own)
         # The total is not finite if any input is not, and the scale then carries that to the output.
         terms[SCALE] = np.float32(scale + np.float32(0) * total).view(np.int32)
         terms[SUM] = np.float32(scale * total).view(np.int32)
@@ -93,7 +108,6 @@ def gemm(
     _thread: int,
     form: Format,
     x_quants: Pointer,
-    x_terms: Pointer,
     blocks: Pointer,
     scales: Pointer,
     subscales: Pointer,
@@ -108,8 +122,7 @@ def gemm(
 ) -> None:
     matrix, first_row, rows, first_panel, end = locate_task(task, counts, matrices, block_rows, panels, task_panels)
     group_size, _, block_scales = sizes_of(form)
-    quants = x_quants + first_row * groups * group_size
-    terms = x_terms + first_row * groups * INPUT_TERMS
+    x = x_quants + first_row * groups * (_terms_size(x_quants) + group_size)
     stripe_blocks = count_stripe_blocks(matrices * panels * groups)
     superblocks = (groups + (1 << span_shift) - 1) >> span_shift
     width = panels * LANES
@@ -119,13 +132,13 @@ def gemm(
         own_subscales = subscales + number * groups * block_scales
         w = (blocks, stripe_blocks, number * groups, own_scales, own_subscales, span_shift)
         y = outputs + (first_row * width + panel * LANES)
-        _gemm_tiles(rows, (form, quants, terms, rows, w, groups, y, width))
+        _gemm_tiles(rows, (form, x, w, groups, y, width))
 
 
 @inlined
-def _gemm_tile(sums: Sums, row: int, arguments: tuple[Format, Pointer, Pointer, int, Panel, int, Pointer, int]) -> None:
+def _gemm_tile(sums: Sums, row: int, rows: int, arguments: tuple[Format, Pointer, Panel, int, Pointer, int]) -> None:
     """The quantised micro-kernel: compute and store a register tile of one panel. `sums` starts as zeros."""
-    form, x_quants, x_terms, rows, w, groups, y, width = arguments
+    form, x, w, groups, y, width = arguments
     blocks, stripe_blocks, first_block, scales, subscales, span_shift = w
     group_size, block_bytes, block_scales = sizes_of(form)
     # `prefetch_range` counts in 16-bit weights.
@@ -134,6 +147,8 @@ def _gemm_tile(sums: Sums, row: int, arguments: tuple[Format, Pointer, Pointer, 
     lead = 2 * distance // STRIPES  # How far ahead of a block to prefetch, in its own stripe.
     stripe_bytes = stripe_blocks * block_bytes
     place = locate_block(first_block, stripe_blocks) * block_bytes
+    x_group = _terms_size(x) + group_size
+    x_rows = row_starts(sums, x, groups * x_group, row, rows)
 
     for group in range(groups):
         block = blocks + place
@@ -142,13 +157,11 @@ def _gemm_tile(sums: Sums, row: int, arguments: tuple[Format, Pointer, Pointer, 
         if place >= STRIPES * stripe_bytes:
             place += block_bytes - STRIPES * stripe_bytes
             lead += pace - block_bytes  # A tile that prefetches only its share of the next panel moves more slowly.
-        index = row * groups + group
-        terms = x_terms + index * INPUT_TERMS
-        inputs = (x_quants + index * group_size, groups * group_size, terms, groups * INPUT_TERMS)
+        start = group * x_group
         own_scales = scales + (group >> span_shift) * block_scales
-        dots = dot_rows(form, sums, inputs, block, ahead, pace)
-        sums = add_scaled_rows(form, sums, dots, inputs, own_scales, subscales + group * block_scales)
-    store_tile((sums,), y + row * width, width)
+        dots = dot_rows(form, x_rows, start, block, ahead, pace)
+        sums = add_scaled_rows(form, sums, dots, x_rows, start, own_scales, subscales + group * block_scales)
+    store_tile((sums,), row_starts(sums, y, width, row, rows))
 
 
 _gemm_tiles = make_tile_loop(TILE_ROWS, _gemm_tile)

@@ -17,7 +17,7 @@ from typing import Any
 
 from vsgl.kernels.cpu.jit import Pointer, inlined
 from vsgl.kernels.cpu.simd import REGISTERS, splat
-from vsgl.kernels.cpu.simd_tile import Sums, Tile, multiply_add, prefetch_each, row_starts
+from vsgl.kernels.cpu.simd_tile import Rows, Sums, Tile, multiply_add, prefetch_each
 
 # The largest register tile, which BLIS calls MR by NR. With AVX2, six rows of sums leave just enough registers for the
 # weights and an input. AVX-512 has room for more, and a second panel uses it better than twice the rows would: each
@@ -31,16 +31,15 @@ Panels = tuple[Pointer, ...]  # A place in each panel of a tile.
 
 
 @inlined
-def microkernel(tile: Tile, depth: int, x: Pointer, stride: int, panels: Panels, ahead: Panels, pace: int) -> Tile:
-    """Add x times the panels to the tile. The rows of x are `stride` apart.
+def microkernel(tile: Tile, depth: int, x_rows: Rows, start: int, panels: Panels, ahead: Panels, pace: int) -> Tile:
+    """Add the rows of x, from their input `start` on, times the panels to the tile.
 
     Meanwhile prefetch weights that will be needed later, from `ahead` on, moving `pace` elements for each line.
     """
-    x_rows = row_starts(tile, x, stride)
     for pair in range(depth // 2):
         k = 2 * pair
         prefetch_each(ahead, k * pace)
-        tile = multiply_add(tile, x_rows, panels, k)
+        tile = multiply_add(tile, x_rows, start, panels, k)
     return tile
 
 
@@ -50,11 +49,13 @@ def for_each_panel(first: Any, second: Any) -> Any:
     return (first, second)[:TILE_PANELS]
 
 
-def make_tile_loop(max_rows: int, compute_tile: Callable[[Sums, int, Any], None]) -> Callable[[int, Any], None]:
+def make_tile_loop(max_rows: int, compute_tile: Callable[[Sums, int, int, Any], None]) -> Callable[[int, Any], None]:
     """Make a compiled function of (rows, arguments) that covers any number of rows with register tiles.
 
-    It calls `compute_tile(zeros, first row, arguments)` for each tile, where `zeros` has a vector for each of the
-    tile's rows. A tile's height must be known at compile time, so each height has a branch of its own.
+    It calls `compute_tile(zeros, first row, rows, arguments)` for each tile, where `zeros` has a vector for each of the
+    tile's rows. A tile's height must be known at compile time, so each height has a branch of its own. A short tile
+    takes nearly as long as a tall one, since its few sums wait for their own last results. So the last tile may be
+    taller than the rows that are left, and then repeats the last of them.
     """
 
     @inlined
@@ -64,21 +65,18 @@ def make_tile_loop(max_rows: int, compute_tile: Callable[[Sums, int, Any], None]
         row = 0
         while row < rows:
             remaining = rows - row
-            # A very short tile reuses each weight too little. So the last tiles share their rows: 5 go as 3 + 2.
-            if remaining == max_rows or remaining > max_rows + 2:
-                compute_tile(tallest, row, arguments)
+            fits_two_fours = max_rows < remaining <= 8  # Where the tallest tile has 6 rows, 8 go better as 4 + 4.
+            if max_rows > 4 and remaining > 4 and not fits_two_fours:
+                compute_tile(tallest, row, rows, arguments)
                 row += max_rows
-            elif remaining >= 4 and remaining != 5:
-                compute_tile(tallest[:4], row, arguments)
+            elif remaining > 2:
+                compute_tile(tallest[:4], row, rows, arguments)
                 row += 4
-            elif remaining >= 3:
-                compute_tile(tallest[:3], row, arguments)
-                row += 3
             elif remaining == 2:
-                compute_tile(tallest[:2], row, arguments)
+                compute_tile(tallest[:2], row, rows, arguments)
                 row += 2
             else:
-                compute_tile(one, row, arguments)
+                compute_tile(one, row, rows, arguments)
                 row += 1
 
     return tile_loop
@@ -91,7 +89,7 @@ def prefetch_range(panel_count: int, panel_size: int, row: int, rows: int, tile_
     A tile that covers all the rows streams through its panels once, and prefetches a fixed distance ahead of itself.
     When several tiles read the same panels, each prefetches its share of the next ones, so that none waits for memory.
     """
-    if tile_rows == rows:
+    if tile_rows >= rows:
         return PREFETCH_DISTANCE // panel_count, panel_size
     share = panel_size // rows + 1
-    return panel_count * panel_size + share * row, share * tile_rows
+    return panel_count * panel_size + share * row, share * min(tile_rows, rows - row)

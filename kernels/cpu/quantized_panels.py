@@ -89,18 +89,17 @@ class QuantizedPanels:
             recording.add(_gather_columns, rows, arguments, BY_ROW)
             x = gathered
 
-        x_quants = recording.empty(rows, layout.depth, dtype=self.input_type)
-        x_terms = recording.empty(rows, layout.groups, INPUT_TERMS, dtype=np.int32)
+        row_bytes = layout.groups * 4 * INPUT_TERMS + layout.depth * self.input_type.itemsize
+        x_quants = recording.empty(rows, row_bytes // self.input_type.itemsize, dtype=self.input_type)
         input_bits = 8 * self.input_type.itemsize
         rounding = (layout.groups, form.group_size, zero_point(form, input_bits), sums_in_int16(form, input_bits))
-        recording.add(quantize_inputs, rows, (x, x.shape[1], *rounding, x_quants, x_terms), BY_ROW)
+        recording.add(quantize_inputs, rows, (x, x.shape[1], *rounding, x_quants), BY_ROW)
 
-        row_bytes = layout.depth * self.input_type.itemsize
         tasks, *sizes = cut_gemm(rows, row_bytes, self.count, self.panel_count, TILE_ROWS, 1, recording.threads)
         span_shift = layout.span.bit_length() - 1
         weights = (self.blocks.view(np.uint8), _for_numba(self.scales), self.subscales, layout.groups, span_shift)
         results = (y, counts, self.count, self.panel_count)
-        recording.add(gemm, tasks, (Constant(form), x_quants, x_terms, *weights, *results, *sizes))
+        recording.add(gemm, tasks, (Constant(form), x_quants, *weights, *results, *sizes))
 
 
 def _for_numba(scales: Array) -> Array:

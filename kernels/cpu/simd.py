@@ -49,6 +49,13 @@ Vector = Any  # This name is for annotations. A vector exists only in compiled c
 Emit = Callable[..., Any]  # (builder, *arguments) -> result, where the arguments and the result are LLVM values.
 
 
+class BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM's type for a bf16, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 class VectorType(types.Type):  # type: ignore[misc]
     """numba's type for a vector."""
 
@@ -138,6 +145,21 @@ def emit_prefetch(builder: Any, data: Any, index: Any) -> None:
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
+def emit_pin(builder: Any, x: Any) -> Any:
+    """Pass a vector through empty assembly code, a register at a time, which fixes when it is computed.
+
+    Otherwise LLVM reorders an unrolled loop of dot products, and runs out of registers.
+    """
+    registers = 1 if target.has("avx512f") else 2 if target.has("avx2") else 4
+    constraint = "=w,0" if not target.IS_X86 else "=v,0" if registers == 1 else "=x,0"
+    words = builder.bitcast(x, I32_VECTOR)
+    size = LANES // registers
+    parts = [emit_slice(builder, words, range(first, first + size)) for first in range(0, LANES, size)]
+    kind = ir.FunctionType(parts[0].type, [parts[0].type])
+    pinned = [builder.asm(kind, "", constraint, [part], side_effect=True) for part in parts]
+    return builder.bitcast(emit_join(builder, pinned), x.type)
+
+
 def emit_first_lanes_mask(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", i32_constants(*range(LANES)), emit_splat(builder, builder.trunc(count, I32)))
 
@@ -158,6 +180,9 @@ def emit_narrow(builder: Any, x: Any, dtype: Any) -> Any:
         x = emit_minimum(builder, x, filled(x.type, FP16_MAX))
         x = emit_maximum(builder, x, filled(x.type, -FP16_MAX))
         return builder.fptrunc(x, shaped(F16))
+    if dtype == BF16 and x.type == F32_VECTOR and target.has("avx512bf16"):
+        narrowed = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", shaped(BFloatType()), x)
+        return builder.bitcast(narrowed, shaped(I16))
     if dtype == BF16:
         # A bf16 is the top half of an fp32. Adding just under half of its last place, and one more if that place is
         # odd, rounds ties to even. A NaN that arithmetic has made has no low bits to carry, and stays a NaN.

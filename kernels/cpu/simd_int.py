@@ -33,6 +33,7 @@ from vsgl.kernels.cpu.simd import (
     emit_fma,
     emit_join,
     emit_load,
+    emit_pin,
     emit_prefetch,
     emit_slice,
     emit_splat,
@@ -42,13 +43,12 @@ from vsgl.kernels.cpu.simd import (
     pointer,
     vector,
 )
-from vsgl.kernels.cpu.simd_tile import row_pointers
 from vsgl.kernels.quantized_weight import Format
 
 STEP_INPUTS = 4
 SCALES_AHEAD = 256  # How many scales to prefetch ahead.
-# Each group of a row's inputs has three words: its scale and its sum as fp32, and the value that its dot products
-# start from.
+# In a row of inputs, each group starts with three terms of 32 bits: its scale and its sum as fp32, and the value that
+# its dot products start from. Its inputs follow. So one register for each row reaches all that a tile needs.
 SCALE, SUM, START, INPUT_TERMS = range(4)
 
 # Each of these is as large as a cache line, and as `I32_VECTOR`.
@@ -192,25 +192,19 @@ def _add_products(builder: Any, total: Any, weights: Any, words: Any) -> Any:
     return emit_fma(builder, weights, inputs, total)
 
 
-def _pin(builder: Any, x: Any) -> Any:
-    """Pass a vector through empty assembly code, a register at a time, which fixes when it is computed.
-
-    Integer sums may be reordered. So LLVM would compute every product before adding any, and run out of registers.
-    """
-    registers = 1 if target.has("avx512f") else 2 if target.has("avx2") else 4
-    constraint = "=w,0" if not target.IS_X86 else "=v,0" if registers == 1 else "=x,0"
-    words = builder.bitcast(x, I32_VECTOR)
-    size = LANES // registers
-    parts = [emit_slice(builder, words, range(first, first + size)) for first in range(0, LANES, size)]
-    kind = ir.FunctionType(parts[0].type, [parts[0].type])
-    pinned = [builder.asm(kind, "", constraint, [part], side_effect=True) for part in parts]
-    return builder.bitcast(emit_join(builder, pinned), x.type)
+def _groups_at(builder: Any, x_rows: Any, start: Any) -> list[Any]:
+    """The address of each row's group, as that of its first word."""
+    return [pointer(builder, row, start, I32) for row in cgutils.unpack_tuple(builder, x_rows)]
 
 
-def _input_terms(builder: Any, terms: Any, stride: Any, rows: int, which: int, kind: Any) -> list[Any]:
-    """One of the three words of each row's group, in every lane."""
-    addresses = row_pointers(builder, builder.gep(terms, [I64(which)]), stride, rows, kind)
-    return [emit_splat(builder, builder.load(address)) for address in addresses]
+def _splat_word(builder: Any, group: Any, word: int, kind: Any) -> Any:
+    return emit_splat(builder, builder.load(pointer(builder, group, I64(word), kind)))
+
+
+@intrinsic
+def as_words(_: Any, group: Any) -> Any:
+    """A pointer to the same place, through which a group's terms can be written."""
+    return lowering(types.CPointer(types.int32)(group), lambda builder, data: pointer(builder, data, I64(0), I32))
 
 
 @intrinsic
@@ -238,30 +232,27 @@ def sizes_of(_: Any, constant: Any) -> Any:
 
 
 @intrinsic
-def dot_rows(_: Any, constant: Any, template: Any, inputs: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
+def dot_rows(_: Any, constant: Any, x_rows: Any, start: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
     """For each row, the dot products of one group of its inputs with a block's 16 columns, as a float vector.
 
-    `inputs` is (the first row's inputs, the distance to the next row's, its terms, the distance to the next row's).
-    The tuple `template` gives the number of rows. Meanwhile this prefetches `ahead_length` bytes from `ahead` on.
+    The group is at index `start` of each row. Meanwhile this prefetches `ahead_length` bytes from `ahead` on.
     """
     form: Format = constant.value
-    input_bits = inputs[0].dtype.bitwidth
+    input_bits = x_rows.dtype.dtype.bitwidth
 
-    def emit(builder: Any, _form: Any, _template: Any, inputs: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
+    def emit(builder: Any, _form: Any, rows: Any, start: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
         total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
-        x, stride, terms, terms_stride = cgutils.unpack_tuple(builder, inputs)
-        starts = _input_terms(builder, terms, terms_stride, template.count, START, I32)
-        dots = [builder.bitcast(start, total_type) for start in starts]
-        rows = row_pointers(builder, x, stride, template.count, I32)
+        groups = _groups_at(builder, rows, start)
+        dots = [builder.bitcast(_splat_word(builder, group, START, I32), total_type) for group in groups]
         pace = builder.udiv(ahead_length, I64(block_lines(form)))
-        word = 0  # This counts the 32-bit words of a row's inputs.
+        word = INPUT_TERMS
         for step in range(form.group_size // STEP_INPUTS):
             if step < block_lines(form):
                 emit_prefetch(builder, ahead, builder.mul(I64(step), pace))
             for weights in _operands(builder, form, input_bits, _unpack(builder, form, block, step)):
-                for row, address in enumerate(rows):
-                    words = emit_splat(builder, builder.load(builder.gep(address, [I64(word)]), align=1))
-                    dots[row] = _pin(builder, _add_products(builder, dots[row], weights, words))
+                for row, group in enumerate(groups):
+                    words = _splat_word(builder, group, word, I32)
+                    dots[row] = emit_pin(builder, _add_products(builder, dots[row], weights, words))
                 word += 1
         if total_type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
             dots = [_multiply_add_pairs(builder, pairs, filled(I16_VECTOR, 1)) for pairs in dots]
@@ -269,18 +260,22 @@ def dot_rows(_: Any, constant: Any, template: Any, inputs: Any, block: Any, ahea
             dots = [builder.sitofp(dot, F32_VECTOR) for dot in dots]
         return cgutils.pack_array(builder, dots)
 
-    return lowering(template(constant, template, inputs, block, ahead, types.intp), emit)
+    return lowering(types.UniTuple(vector, x_rows.count)(constant, x_rows, types.intp, block, ahead, types.intp), emit)
 
 
 @intrinsic
-def add_scaled_rows(_: Any, constant: Any, sums: Any, dots: Any, inputs: Any, scales: Any, subscales: Any) -> Any:
+def add_scaled_rows(
+    _: Any, constant: Any, sums: Any, dots: Any, x_rows: Any, start: Any, scales: Any, subscales: Any
+) -> Any:
     """Dequantise a group's dot products and add them on: sum + dot * x_scale * w_scale + x_sum * w_offset.
 
     `scales` points at the 16 columns' scales, which their offsets follow. So does `subscales`.
     """
     form: Format = constant.value
 
-    def emit(builder: Any, _form: Any, old_sums: Any, dots: Any, inputs: Any, floats: Any, signed_bytes: Any) -> Any:
+    def emit(
+        builder: Any, _form: Any, old_sums: Any, dots: Any, rows: Any, start: Any, floats: Any, signed_bytes: Any
+    ) -> Any:
         def load_term(term: int) -> Any:
             value = emit_load(builder, floats, I64(term * LANES), scales.dtype)
             if not form.has_subscales:
@@ -288,20 +283,20 @@ def add_scaled_rows(_: Any, constant: Any, sums: Any, dots: Any, inputs: Any, sc
             address = pointer(builder, signed_bytes, I64(term * LANES), ir.VectorType(I8, LANES))
             return builder.fmul(value, builder.sitofp(builder.load(address, align=1), F32_VECTOR))
 
-        _, _, terms, stride = cgutils.unpack_tuple(builder, inputs)
+        groups = _groups_at(builder, rows, start)
         emit_prefetch(builder, floats, I64(SCALES_AHEAD))
         if form.has_subscales:
             emit_prefetch(builder, signed_bytes, I64(SCALES_AHEAD))
         w_scales = load_term(0)
         totals = cgutils.unpack_tuple(builder, old_sums)
-        for row, x_scale in enumerate(_input_terms(builder, terms, stride, sums.count, SCALE, F32)):
-            scaled = builder.fmul(builder.extract_value(dots, row), x_scale)
+        for row, group in enumerate(groups):
+            scaled = builder.fmul(builder.extract_value(dots, row), _splat_word(builder, group, SCALE, F32))
             totals[row] = emit_fma(builder, scaled, w_scales, totals[row])
         if form.has_offsets:
             # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
             w_offsets = emit_fma(builder, w_scales, filled(F32_VECTOR, _middle(form)), load_term(1))
-            for row, x_sum in enumerate(_input_terms(builder, terms, stride, sums.count, SUM, F32)):
-                totals[row] = emit_fma(builder, x_sum, w_offsets, totals[row])
+            for row, group in enumerate(groups):
+                totals[row] = emit_fma(builder, _splat_word(builder, group, SUM, F32), w_offsets, totals[row])
         return cgutils.pack_array(builder, totals)
 
-    return lowering(sums(constant, sums, dots, inputs, scales, subscales), emit)
+    return lowering(sums(constant, sums, dots, x_rows, types.intp, scales, subscales), emit)

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vsgl.kernels.cpu import target
+from vsgl.kernels.cpu.jit import Pointer
 from vsgl.kernels.cpu.simd import (
     BF16,
     F32,
@@ -27,6 +28,7 @@ from vsgl.kernels.cpu.simd import (
     emit_call,
     emit_fma,
     emit_load,
+    emit_pin,
     emit_prefetch,
     emit_splat,
     filled,
@@ -36,11 +38,7 @@ from vsgl.kernels.cpu.simd import (
 
 Sums = tuple[Vector, ...]  # A vector for each row.
 Tile = tuple[Sums, ...]  # The sums for each panel.
-
-
-def row_pointers(builder: Any, data: Any, stride: Any, rows: int, pointee: Any) -> list[Any]:
-    """The address of data[row * stride] for each row."""
-    return [pointer(builder, data, builder.mul(stride, I64(row)), pointee) for row in range(rows)]
+Rows = tuple[Pointer, ...]  # Where each of a tile's rows starts, in its inputs or its outputs.
 
 
 def _opaque(builder: Any, value: Any) -> Any:
@@ -74,22 +72,26 @@ def emit_bf16_dot(builder: Any, sums: Any, x: Any, w: Any) -> Any:
 
 
 @intrinsic
-def row_starts(_: Any, tile: Any, x: Any, stride: Any) -> Any:
-    """The address of x[row * stride] for each of a tile's rows.
+def row_starts(_: Any, sums: Any, x: Any, stride: Any, first: Any, rows: Any) -> Any:
+    """The address of x[row * stride] for a tile's rows, from `first` on. The last of `rows` stands in for any beyond.
 
     Each gets a register. If LLVM knew how they are related, it would derive one from another inside the loop.
     """
 
-    def emit(builder: Any, _: Any, data: Any, stride: Any) -> Any:
-        starts = [builder.gep(data, [builder.mul(stride, I64(row))]) for row in range(tile.dtype.count)]
-        return cgutils.pack_array(builder, [_opaque(builder, start) for start in starts])
+    def emit(builder: Any, _: Any, data: Any, stride: Any, first: Any, rows: Any) -> Any:
+        last = builder.sub(rows, I64(1))
+        starts = []
+        for index in range(sums.count):
+            row = emit_call(builder, "llvm.smin.i64", I64, builder.add(first, I64(index)), last)
+            starts.append(_opaque(builder, builder.gep(data, [builder.mul(stride, row)])))
+        return cgutils.pack_array(builder, starts)
 
-    return lowering(types.UniTuple(x, tile.dtype.count)(tile, x, types.intp), emit)
+    return lowering(types.UniTuple(x, sums.count)(sums, x, types.intp, types.intp, types.intp), emit)
 
 
 @intrinsic
-def multiply_add(_: Any, tile: Any, x_rows: Any, panels: Any, k: Any) -> Any:
-    """Add inputs k and k + 1 of each row, times their lines of each panel, to the tile.
+def multiply_add(_: Any, tile: Any, x_rows: Any, start: Any, panels: Any, k: Any) -> Any:
+    """Add lines k and k + 1 of each panel, times each row's inputs for them, to the tile. Line 0's input is `start`.
 
     If the inputs are bf16, the weights must be too, and one instruction takes both inputs. Otherwise each takes a fused
     multiply-add.
@@ -107,32 +109,35 @@ def multiply_add(_: Any, tile: Any, x_rows: Any, panels: Any, k: Any) -> Any:
             lines = [_load_line(builder, start, index, half, panels.dtype.dtype) for start in starts]
             yield [pointer(builder, row, builder.add(k, I64(half)), F32) for row in rows], lines
 
-    def emit(builder: Any, old: Any, x_rows: Any, starts: Any, k: Any) -> Any:
+    def emit(builder: Any, old: Any, x_rows: Any, start: Any, starts: Any, k: Any) -> Any:
         unpack = partial(cgutils.unpack_tuple, builder)
         sums = [unpack(rows) for rows in unpack(old)]
-        for addresses, lines in steps(builder, unpack(x_rows), unpack(starts), k):
+        x_starts = [builder.gep(row, [start]) for row in unpack(x_rows)]
+        for addresses, lines in steps(builder, x_starts, unpack(starts), k):
             for row, address in enumerate(addresses):
                 inputs = emit_splat(builder, builder.load(address, align=2))
                 for rows, line in zip(sums, lines, strict=True):
                     if x.dtype == BF16:
-                        rows[row] = emit_bf16_dot(builder, rows[row], inputs, line)
+                        total = emit_bf16_dot(builder, rows[row], inputs, line)
                     else:
-                        rows[row] = emit_fma(builder, inputs, line, rows[row])
+                        total = emit_fma(builder, inputs, line, rows[row])
+                    rows[row] = emit_pin(builder, total)
         return cgutils.pack_array(builder, [cgutils.pack_array(builder, rows) for rows in sums])
 
-    return lowering(tile(tile, x_rows, panels, types.intp), emit)
+    return lowering(tile(tile, x_rows, types.intp, panels, types.intp), emit)
 
 
 @intrinsic
-def store_tile(_: Any, tile: Any, y: Any, stride: Any) -> Any:
-    """Store each row's sums at y[row * stride], with the panels side by side."""
+def store_tile(_: Any, tile: Any, y_rows: Any) -> Any:
+    """Store each row's sums, with the panels side by side."""
 
-    def emit(builder: Any, sums: Any, data: Any, stride: Any) -> None:
-        for row, address in enumerate(row_pointers(builder, data, stride, tile.dtype.count, F32_VECTOR)):
+    def emit(builder: Any, sums: Any, starts: Any) -> None:
+        for row, start in enumerate(cgutils.unpack_tuple(builder, starts)):
             for panel in range(tile.count):
-                builder.store(builder.extract_value(sums, [panel, row]), builder.gep(address, [I64(panel)]), align=4)
+                address = pointer(builder, start, I64(panel * LANES), F32_VECTOR)
+                builder.store(builder.extract_value(sums, [panel, row]), address, align=4)
 
-    return lowering(types.void(tile, y, types.intp), emit)
+    return lowering(types.void(tile, y_rows), emit)
 
 
 @intrinsic

@@ -39,7 +39,7 @@ def test_arithmetic_goes_lane_by_lane():
             simd.first_lanes(x, 5, y),
             simd.as_exponent(simd.splat(2.0**23 + 127 + 3)),
         )
-        simd_tile.store_tile((results,), out, 16)
+        simd_tile.store_tile((results,), simd_tile.row_starts(results, simd.start_of(out), 16, 0, len(results)))
         return simd.lane(x, 7), simd.reduce_max(x), simd.reduce_sum(x)
 
     out = np.empty((6, 16), np.float32)
@@ -78,9 +78,10 @@ def test_a_tile_adds_each_rows_two_inputs_times_their_weights(monkeypatch, x_typ
     def run(x, w, out):
         ones = (simd.splat(1.0), simd.splat(1.0))
         panels = (simd.start_of(w),)
-        x_rows = simd_tile.row_starts((ones,), simd.start_of(x), 2)
+        x_rows = simd_tile.row_starts(ones, simd.start_of(x), 2, 0, 2)
+        y_rows = simd_tile.row_starts(ones, simd.start_of(out), 16, 0, 2)
         simd_tile.prefetch_each(panels, 0)
-        simd_tile.store_tile(simd_tile.multiply_add((ones,), x_rows, panels, 0), out, 16)
+        simd_tile.store_tile(simd_tile.multiply_add((ones,), x_rows, 0, panels, 0), y_rows)
 
     monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
     x, w = torch.from_numpy(X[:4]).view(2, 2).to(x_type), torch.from_numpy(np.stack([Y, Z])).to(w_type)
@@ -119,11 +120,16 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     @numba.njit
     def run(task, thread, form, floats, x, terms, block, scales, subscales, out):
         size, _, _ = simd_int.sizes_of(form)
-        for i in range(0, 2 * size, 16):
-            simd_int.store_inputs(x, i, simd.load(floats, i))
-        ones, inputs = (simd.splat(1.0), simd.splat(1.0)), (x, size, terms, 3)
-        dots = simd_int.dot_rows(form, ones, inputs, block, block, 0)
-        simd_tile.store_tile((simd_int.add_scaled_rows(form, ones, dots, inputs, scales, subscales),), out, 16)
+        ones, terms_size = (simd.splat(1.0), simd.splat(1.0)), 12 // simd.itemsize(x)
+        x_rows = simd_tile.row_starts(ones, x, terms_size + size, 0, 2)
+        for row in range(2):
+            for i in range(3):
+                simd_int.as_words(x_rows[row])[i] = terms[3 * row + i]
+            for i in range(0, size, 16):
+                simd_int.store_inputs(x_rows[row], terms_size + i, simd.load(floats, row * size + i))
+        dots = simd_int.dot_rows(form, x_rows, 0, block, block, 0)
+        sums = simd_int.add_scaled_rows(form, ones, dots, x_rows, 0, scales, subscales)
+        simd_tile.store_tile((sums,), (out, out + 16))
 
     monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
     x, codes = RANDOM.integers(-127, 128, (2, form.group_size)), RANDOM.integers(0, 2**form.bits, (form.group_size, 16))
@@ -133,7 +139,7 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     starts = starts.astype(np.int16).view(np.int32) if simd_int.sums_in_int16(form, input_bits) else starts.sum(1)
     terms = np.column_stack([np.float32([[1, x[0].sum()], [-1, -x[1].sum()]]).view(np.int32), starts]).astype(np.int32)
     scales = np.float16([2, 3]).repeat(16).view(np.int16)
-    arrays = [np.float32(x), np.empty(x.shape, input_type), terms, block_of(form, codes), scales]
+    arrays = [np.float32(x), np.empty((2, form.group_size + 12), input_type), terms, block_of(form, codes), scales]
     arrays += [np.int8([5, -7]).repeat(16), out := np.empty((2, 16), np.float32)]
     arguments = np.zeros(system.MAX_ARGUMENTS, np.int64)
     arguments[1:8] = [array.ctypes.data for array in arrays]
