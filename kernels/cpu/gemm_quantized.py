@@ -30,7 +30,8 @@ from vsgl.kernels.cpu.simd_tile import Sums, row_starts, store_tile
 from vsgl.kernels.quantized_weight import Format
 
 TILE_ROWS = 4 if REGISTERS <= 8 else 8  # With AVX2 the tile is shorter, since unpacking weights takes registers too.
-STRIPES = 4
+# Memory serves a Zen 3 core four streams faster than one. A Zen 5 core, which has AVX-512, does best with one.
+STRIPES = 4 if REGISTERS <= 8 else 1
 SPARE_BLOCKS = 19  # Any small odd number would do.
 # Without a dot product of bytes, a lane keeps two int16 sums. Of each four inputs, the first two go to the first sum.
 FIRST_PAIRS = np.tile(np.array([1, 1, 0, 0], np.float32), LANES // 4)

@@ -194,6 +194,15 @@ def test_a_table_is_a_shuffle_and_int16_products_are_vector_code(monkeypatch, cp
     assert re.search(instructions, code, re.DOTALL)
 
 
+def test_rounding_to_bf16_uses_the_instruction_for_it(monkeypatch):
+    def emit(builder, _, x, _y):
+        return simd.emit_narrow(builder, x, simd.BF16)
+
+    features = ["+avx512f", "+avx512bf16"]
+    monkeypatch.setattr(target, "FEATURES", features)
+    assert "vcvtneps2bf16" in assembly("x86_64-linux-gnu", features, emit, ir.VectorType(simd.I16, 16), simd.F32_VECTOR)
+
+
 def test_products_of_bf16_use_the_instruction_for_them(monkeypatch):
     features = ["+avx512f", "+avx512bf16"]
     monkeypatch.setattr(target, "FEATURES", features)
