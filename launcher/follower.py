@@ -9,7 +9,7 @@ from dataclasses import replace
 from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.identity import identify
 from vsgl.launcher.leader import LOST_SECONDS
-from vsgl.launcher.pinning import pin_checkpoint
+from vsgl.launcher.pinning import pin_checkpoints
 from vsgl.launcher.preflight import check_parallelism, find_checkpoint
 from vsgl.launcher.watchdog import POLL_SECONDS, Watchdog
 from vsgl.protocol.errors import EngineError
@@ -30,7 +30,7 @@ def follow(config: EngineConfig) -> None:
     follower = Follower(ChildArgs(config, str(checkpoint.folder), endpoint="", run_folder=run_folder))
     try:
         with ExitStack() as resources:
-            follower.args = pin_checkpoint(follower.args, resources)
+            follower.args = pin_checkpoints(follower.args, resources)
             follower.run()
     finally:
         terminate(follower.workers)

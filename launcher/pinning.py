@@ -17,22 +17,29 @@ from vsgl.runtime.checkpoint import PIN, Checkpoint, HeldFile, Pin
 from vsgl.runtime.child import ChildArgs
 
 
-def pin_checkpoint(args: ChildArgs, resources: ExitStack) -> ChildArgs:
-    """Returns the arguments with which a child reads the pinned model. They are good until `resources` is closed."""
-    checkpoint = Checkpoint(args.checkpoint)
+def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
+    """Returns the arguments with which a child reads the pinned models. They are good until `resources` is closed."""
+    descriptors: list[int] = []
 
     def hold(path: Path) -> int:
         descriptor = os.open(path, os.O_RDONLY)
         resources.callback(os.close, descriptor)
         return descriptor
 
-    try:
-        copy = Path(tempfile.mkdtemp(prefix="model-", dir=args.run_folder))
-        fcntl.flock(hold(copy), fcntl.LOCK_SH)  # systemd clears old files out of /tmp, but not out of a locked folder.
-        checkpoint.write_small_files(copy)
-        weights = {shard: HeldFile.of(hold(checkpoint.origin_of(shard))) for shard in checkpoint.shards}
-        pin = Pin(origin=checkpoint.origin, is_gguf=checkpoint.is_gguf, weights=weights)
-        (copy / PIN).write_text(pin.model_dump_json())
-    except OSError as error:
-        raise ModelLoadError(f"cannot load {checkpoint.origin}: {error}") from None
-    return replace(args, checkpoint=str(copy), descriptors=tuple(file.descriptor for file in weights.values()))
+    def pin(folder: str) -> str:
+        checkpoint = Checkpoint(folder)
+        try:
+            copy = Path(tempfile.mkdtemp(prefix="model-", dir=args.run_folder))
+            fcntl.flock(hold(copy), fcntl.LOCK_SH)  # systemd clears old files out of /tmp, but spares a locked folder.
+            checkpoint.write_small_files(copy)
+            weights = {shard: HeldFile.of(hold(checkpoint.origin_of(shard))) for shard in checkpoint.shards}
+            record = Pin(origin=checkpoint.origin, is_gguf=checkpoint.is_gguf, weights=weights)
+            (copy / PIN).write_text(record.model_dump_json())
+        except OSError as error:
+            raise ModelLoadError(f"cannot load {checkpoint.origin}: {error}") from None
+        descriptors.extend(file.descriptor for file in weights.values())
+        return str(copy)
+
+    checkpoint = pin(args.checkpoint)
+    draft_checkpoint = args.draft_checkpoint and pin(args.draft_checkpoint)
+    return replace(args, checkpoint=checkpoint, draft_checkpoint=draft_checkpoint, descriptors=tuple(descriptors))

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from functools import partial
 
-from vsgl.protocol.errors import InvalidRequestError
+from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
 from vsgl.runtime.checkpoint import Checkpoint
@@ -48,6 +48,28 @@ def find_checkpoint(config: EngineConfig) -> Checkpoint:
     for warning in checkpoint.warnings:
         log.warning("%s", warning)
     return checkpoint
+
+
+def check_speculation(config: EngineConfig) -> None:
+    if config.draft_quantization and not config.draft_model:
+        raise InvalidRequestError("--draft-quantization needs --draft-model; the served model's flag is --quantization")
+    if config.expert_capacity_factor and (config.speculative_tokens or config.uses_draft_model):
+        raise InvalidRequestError(
+            "with --expert-capacity-factor, drafts would take the experts' capacity and change the output; "
+            "leave out either it, or --speculative-tokens and --draft-model"
+        )
+
+
+def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoint:
+    """The ids that both tokenizers have must mean the same. Either may have a few more, such as special tokens."""
+    draft = find_checkpoint(config.for_draft_model)
+    for token, text in served.vocabulary.items():
+        if draft.vocabulary.get(token, text) != text:
+            raise ModelLoadError(
+                f"--draft-model {config.draft_model} has a different tokenizer from {config.model}: its token {token} "
+                f"is {draft.vocabulary[token]!r}, not {text!r}; choose a draft model of the same family"
+            )
+    return draft
 
 
 def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from vsgl.client.client import Client
 from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen
-from vsgl.launcher.preflight import check_parallelism, find_checkpoint
+from vsgl.launcher.preflight import check_parallelism, check_speculation, find_checkpoint, find_draft_checkpoint
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo
@@ -76,6 +76,7 @@ class Server:
         config = self.config
         start_logging(config.log_level)
         check_parallelism(config)
+        check_speculation(config)
         if config.node_rank:
             raise InvalidRequestError("only node 0 takes requests; start the other nodes with vsgl-launch")
         listener = None if config.port is None else self._claim_port(config.port)
@@ -94,7 +95,10 @@ class Server:
         if listener:  # This comes before the download, so that callers are told that the engine is loading.
             self._serve_http(listener)
         checkpoint = find_checkpoint(config)
-        self.supervisor = Supervisor(ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder))
+        args = ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder)
+        if config.uses_draft_model:
+            args = replace(args, draft_checkpoint=str(find_draft_checkpoint(config, checkpoint).folder))
+        self.supervisor = Supervisor(args)
         _log_model(config, self.supervisor.wait_until_ready())
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)
@@ -125,7 +129,12 @@ def _log_model(config: EngineConfig, model: ModelInfo) -> None:
         ("--ep", config.ep > 1 and not model.experts, "this model has no experts"),
         ("--enable-apd", config.enable_apd and not model.diffusion, "this is not a diffusion model"),
         ("--diffusion-cache", config.diffusion_cache != "none" and not recomputes_kv, "this model's KV is always kept"),
+        ("--speculative-tokens", config.speculative_tokens and model.diffusion, "this is a diffusion model"),
+        ("--draft-model", config.draft_model and not config.uses_draft_model, "--speculative-tokens is 0"),
     ]:
         if has_no_effect:
             log.info("%s, so %s changes nothing", reason, flag)
+    if model.max_drafts:
+        source = f"prompt lookup and {config.draft_model}" if config.draft_model else "prompt lookup"
+        log.info("speculative decoding with up to %d drafts a step, from %s", model.max_drafts, source)
     log.info("KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}")

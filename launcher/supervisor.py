@@ -16,7 +16,7 @@ from typing import Any
 
 from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.leader import Leader
-from vsgl.launcher.pinning import pin_checkpoint
+from vsgl.launcher.pinning import pin_checkpoints
 from vsgl.launcher.watchdog import POLL_SECONDS, Fault, Watchdog, poll_memory
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.protocol.messages import ModelInfo
@@ -40,7 +40,7 @@ STABLE_SECONDS = 60.0
 class Supervisor:
     def __init__(self, args: ChildArgs) -> None:
         with ExitStack() as resources:
-            self.args = pin_checkpoint(args, resources)
+            self.args = pin_checkpoints(args, resources)
             self._checkpoint = Checkpoint(self.args.checkpoint)
             self._leader = Leader(args) if args.config.nnodes > 1 else None
             self._resources = resources.pop_all()

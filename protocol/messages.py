@@ -17,7 +17,9 @@ from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.status import RowKind, Snapshot
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
-PLACEHOLDER = -1  # In a step that is planned ahead, this stands for the token that the step before it is choosing.
+# In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a
+# draft that the draft model has yet to make.
+PLACEHOLDER = -1
 
 # From the tokenizer process to the scheduler
 
@@ -117,7 +119,11 @@ ToScheduler = Submit | Abort | Flush | SnapshotRequest
 
 @dataclass  # It is not frozen, since that would triple the cost of making one.
 class Row:
-    """Some new tokens of one request: a chunk of its prompt, the one token to decode, or a denoising pass."""
+    """Some new tokens of one request.
+
+    By its kind, they are a chunk of its prompt, the one token to decode, that token and some drafts to verify, or a
+    denoising pass.
+    """
 
     id: int
     kind: RowKind
@@ -134,10 +140,17 @@ class Step:
     joined: list[Submit] = field(default_factory=list)  # The requests that start or resume in this step.
     left: list[int] = field(default_factory=list)  # The requests that workers forget before the step.
     release: list[int] = field(default_factory=list)  # The free pages whose memory goes back to the system first.
+    # The draft model runs these first. From one that samples, it goes on to fill in that request's verify row.
+    draft_rows: list[Row] = field(default_factory=list)
 
     @property
     def is_planned_ahead(self) -> bool:
         return bool(self.rows) and self.rows[0].tokens == [PLACEHOLDER]
+
+    @property
+    def draft_passes(self) -> int:
+        """How many passes of the draft model make the step's drafts."""
+        return max((row.tokens.count(PLACEHOLDER) for row in self.rows if row.kind == "verify"), default=0)
 
     def rows_in(self, result: "StepResult") -> list[Row]:
         """The rows that ran. Workers may leave some out of a step that was planned ahead."""
@@ -185,6 +198,7 @@ class StepResult:
     experts: ExpertCounts = ExpertCounts()
     out_of_memory: bool = False  # If so, there is no progress, and the step's requests must join again.
     seconds: float = field(default=0.0, compare=False)  # How long the worker took.
+    draft_seconds: float = field(default=0.0, compare=False)  # How much of that went to the draft model.
 
 
 @dataclass(frozen=True)
@@ -210,6 +224,7 @@ class ModelInfo:
     experts: int = 0
     diffusion: DiffusionInfo | None = None
     attention_doubles_at: float = 2048  # At this position, attention costs a token as much as all its GEMMs do.
+    max_drafts: int = 0  # The most that one row may have.
 
 
 FromWorker = ModelInfo | StepResult
@@ -243,6 +258,8 @@ class TokenBatch:
     progress: list[Progress] = field(default_factory=list)
     preemptions: int = 0
     flushes: int = 0
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
     experts: ExpertCounts = ExpertCounts()
     sampled: bool = False  # Whether the step chose any token.
     snapshot: Snapshot | None = None

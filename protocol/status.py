@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 Role = Literal["tokenizer", "scheduler", "worker"]
-RowKind = Literal["prefill", "decode", "denoise"]
+RowKind = Literal["prefill", "decode", "verify", "denoise"]
 SNAPSHOT_STEPS = 60  # How many of the latest steps a snapshot holds.
 
 
@@ -68,6 +68,8 @@ class EngineStats:
     expert_tokens_dropped: int
     uptime_seconds: float
     start_time: float
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

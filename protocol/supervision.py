@@ -117,6 +117,8 @@ class Totals:
     preemptions: int = 0
     expert_load: list[int] = field(default_factory=list)
     expert_tokens_dropped: int = 0
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,16 @@ class Checkpoint:
             return {token["content"]: token["id"] for token in self._read_json(TOKENIZER)["added_tokens"]}
 
     @cached_property
+    def vocabulary(self) -> dict[int, str]:
+        """Each token's text, by its id."""
+        with self._blaming(TOKENIZER):
+            tokenizer = self._read_json(TOKENIZER)
+            listed = tokenizer["model"]["vocab"]  # BPE has a map from text to id, and Unigram a list of (text, score).
+            ids = listed if isinstance(listed, dict) else {text: token for token, (text, _) in enumerate(listed)}
+            added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+            return {token: text for text, token in ids.items()} | added
+
+    @cached_property
     def tokenizer_eos_id(self) -> int | None:
         """The added token that the tokenizer's own config names as its EOS."""
         named = self._read_json(TOKENIZER_CONFIG, optional=True).get("eos_token", "")

@@ -12,6 +12,7 @@ from vsgl.protocol.validation import SHARED_KEY_VARIABLE, Validated, split_addre
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 30000
+DEFAULT_DRAFTS = 7
 API_KEY_VARIABLE = "VSGL_API_KEY"
 MIN_KEY_LENGTH = 16  # Someone who records a handshake can try keys against it offline, so a key must be long.
 
@@ -124,6 +125,22 @@ class EngineConfig(Validated):
     )
     disable_radix_cache: bool = Field(default=False, description="never reuse KV between requests")
 
+    speculative_tokens: int | None = Field(
+        default=None,
+        ge=0,
+        le=63,
+        description=f"the most drafts for a request in one step; 0 turns speculative decoding off (default: "
+        f"{DEFAULT_DRAFTS} on the cpu backend or with --draft-model, otherwise 0)",
+    )
+    draft_model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="a smaller model with the same tokenizer that makes drafts, named in any way that --model can be",
+    )
+    draft_quantization: Literal["int8", "int4"] | None = Field(
+        default=None, description="int8 or int4: --quantization for the draft model"
+    )
+
     enable_apd: bool = Field(
         default=False, description="diffusion: by default, commit every token whose confidence reaches 0.9"
     )
@@ -183,6 +200,17 @@ class EngineConfig(Validated):
     def capacity(self) -> int:
         """How many choices may be open at once, running or waiting."""
         return self.max_concurrent + self.max_queue_size
+
+    @property
+    def uses_draft_model(self) -> bool:
+        return self.draft_model is not None and self.speculative_tokens != 0
+
+    @property
+    def for_draft_model(self) -> "EngineConfig":
+        """The settings with which the draft model is found and loaded. One rank holds all of it."""
+        own = {"model": self.draft_model, "quantization": self.draft_quantization}
+        alone = {"tp": 1, "ep": 1, "nnodes": 1, "context_length": None, "expert_capacity_factor": None}
+        return self.model_copy(update=own | alone)
 
     @property
     def caching(self) -> bool:

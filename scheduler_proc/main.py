@@ -15,7 +15,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     tokenizer = Outbox[ToTokenizer](args.address("tokenizer"))
     workers = Workers(args, supervisor)
     model = workers.wait_until_loaded()
-    scheduler = Scheduler(args.config, model.pages, model.attention_doubles_at)
+    scheduler = Scheduler(args.config, model.pages, model.attention_doubles_at, model.max_drafts)
     snapshots = SnapshotRecorder(scheduler.table.tree.root)
     supervisor.send(Loaded(model))
 

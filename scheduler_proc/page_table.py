@@ -41,6 +41,8 @@ class PageTable:
         self.pool = PagePool(pages)
         self.tree = RadixTree()
         self.caching = config.caching
+        # The draft model's KV has the same page numbers, but may lag. It fills this many leading slots of each page.
+        self.drafted = bytearray(pages)
         self.max_cached = pages if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
 
     @property
@@ -81,7 +83,9 @@ class PageTable:
         if needed > self.available:
             return False
         self._evict(needed - self.pool.free)
-        request.pages += [self.pool.take() for _ in range(needed)]
+        for _ in range(needed):
+            request.pages.append(self.pool.take())
+            self.drafted[request.pages[-1]] = 0
         return True
 
     def share(self, request: Request) -> None:
@@ -101,6 +105,20 @@ class PageTable:
         self.tree.unlock(request.prefix)
         self._evict(self.tree.size - self.max_cached)
         request.drop_kv()
+
+    def drafted_tokens(self, request: Request) -> int:
+        """How many of a request's leading tokens have the draft model's KV, whichever request computed it."""
+        count = 0
+        for page in request.pages:
+            count += self.drafted[page]
+            if self.drafted[page] < PAGE_SIZE:
+                break
+        return count
+
+    def mark_drafted(self, pages: list[int], start: int, end: int) -> None:
+        """Note that the draft model's KV in a block table now reaches from `start` on to `end`."""
+        for index in range(start // PAGE_SIZE, math.ceil(end / PAGE_SIZE)):
+            self.drafted[pages[index]] = max(self.drafted[pages[index]], min(PAGE_SIZE, end - index * PAGE_SIZE))
 
     def flush(self) -> list[int]:
         """Empty the cache. Returns the free pages that have ever been written to."""

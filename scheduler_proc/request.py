@@ -147,10 +147,9 @@ class GenerateRequest(Request):
         return Row(self.id, kind, self.computed, tokens, self.pages_up_to(end), sample)
 
     def advance(self, row: Row, progress: Progress) -> Progress:
-        self.computed += len(row.tokens)
-        if progress.deferred:  # The last token will run again, to give its logits once more.
-            self.computed -= 1
         self.tokens.extend(progress.tokens)
+        # After a row that samples, only the last token is pending. That is a new one, unless the row was deferred.
+        self.computed = len(self.tokens) - 1 if row.sample else self.computed + len(row.tokens)
         self.prompt_logprobs_done += len(progress.prompt_logprobs)
         if progress.tokens and progress.tokens[-1] in self.submit.sampling.stop_ids:
             return replace(progress, finish_reason="stop")

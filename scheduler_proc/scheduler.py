@@ -4,7 +4,8 @@ Every decoding request has a row in every step, and takes one token of the step'
 chunks, and share the rest. Waiting requests join as soon as there are pages and budget for them.
 
 While all requests only decode, `plan_ahead` makes the next step before this one has ended. The workers then go from
-one step straight to the next. The field calls this overlap, or asynchronous, scheduling.
+one step straight to the next. The field calls this overlap, or asynchronous, scheduling. Such a step may
+instead be given drafts, if it has arithmetic to spare: see `speculation.py`.
 """
 
 import itertools
@@ -34,6 +35,7 @@ from vsgl.scheduler_proc.denoise import DenoiseRequest
 from vsgl.scheduler_proc.page_table import PageTable
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN, make_policy
 from vsgl.scheduler_proc.request import GenerateRequest, Request
+from vsgl.scheduler_proc.speculation import Speculator, accepted_drafts
 from vsgl.scheduler_proc.token_budget import PrefillBudget, TokenBudget
 
 REQUEST_TYPES: dict[type, type[Request]] = {Generation: GenerateRequest, Denoising: DenoiseRequest}
@@ -50,11 +52,14 @@ class Scheduler:
     so `commit` can get rows whose requests have gone.
     """
 
-    def __init__(self, config: EngineConfig, pages: int, attention_doubles_at: float = math.inf) -> None:
+    def __init__(
+        self, config: EngineConfig, pages: int, attention_doubles_at: float = math.inf, max_drafts: int = 0
+    ) -> None:
         self.max_concurrent = config.max_concurrent
         self.policy = make_policy(config)
         self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000, attention_doubles_at)
         self.table = PageTable(config, pages)
+        self.speculator = Speculator(max_drafts, config.uses_draft_model, self.table, self.budget)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
         self.running: list[Request] = []
@@ -84,6 +89,7 @@ class Scheduler:
             self._admit_waiting()
         step = self.next_step
         step.rows.extend(self._make_rows())
+        self.speculator.add_drafts(step, self.running)
         self.next_step = Step()
         return step if step.rows or step.left or step.release else None
 
@@ -103,7 +109,8 @@ class Scheduler:
             if not (goes_on and self.table.grow(request, ahead=1)):
                 return None
             rows.append(Row(row.id, "decode", position, [PLACEHOLDER], request.pages_up_to(position + 1), sample=True))
-        return Step(rows) if rows else None
+        # Drafts follow from the token that is not known yet. If they look likely to pay, the next step waits for it.
+        return Step(rows) if rows and not self.speculator.choose(self.running) else None
 
     def commit(self, step: Step, result: StepResult) -> None:
         if result.out_of_memory:
@@ -111,6 +118,7 @@ class Scheduler:
             return
         rows = step.rows_in(result)
         self.budget.record(rows, result.seconds)
+        self.speculator.record(step, rows, result)
         self.last_seconds = result.seconds
         self.pending_output.experts = result.experts
         for row, progress in zip(rows, result.progress, strict=True):
@@ -118,6 +126,9 @@ class Scheduler:
             if request is None:  # It was aborted while the step ran.
                 continue
             self.pending_output.sampled |= row.sample and not progress.deferred
+            if row.kind == "verify":
+                self.pending_output.draft_tokens += len(row.tokens) - 1
+                self.pending_output.draft_tokens_accepted += accepted_drafts(progress)
             if not progress.error:
                 progress = request.advance(row, progress)
                 self.table.share(request)

@@ -36,6 +36,8 @@ class Metrics:
         totals.preemptions += batch.preemptions
         totals.expert_load = [sum(pair) for pair in zip_longest(totals.expert_load, batch.experts.load, fillvalue=0)]
         totals.expert_tokens_dropped += batch.experts.dropped
+        totals.draft_tokens += batch.draft_tokens
+        totals.draft_tokens_accepted += batch.draft_tokens_accepted
 
     def on_admitted(self, choice: Choice, admission: Admission) -> None:
         """Call this once for a request, when the first of its choices first runs."""
@@ -88,6 +90,8 @@ class Metrics:
             _counter("prompt_tokens", "Tokens in", stats.prompt_tokens),
             _counter("cached_tokens", "Tokens in that came from the radix cache", stats.cached_tokens),
             _counter("generated_tokens", "Tokens out", stats.tokens_generated),
+            _counter("draft_tokens", "Drafts that speculative decoding verified", stats.draft_tokens),
+            _counter("draft_tokens_accepted", "Drafts that became tokens out", stats.draft_tokens_accepted),
             _counter("requests_processed", "Requests that completed", stats.requests_processed),
             _counter("requests_aborted", "Requests that their clients ended", stats.requests_aborted),
             _counter("requests_failed", "Requests that were refused, failed or timed out", stats.requests_failed),

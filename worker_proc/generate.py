@@ -1,10 +1,14 @@
 """An autoregressive request on a worker: the logprobs of its prompt, and each next token.
 
 The logits go through the bias, the penalties, `min_tokens` and the grammar here, and then to `sampler`.
+
+A verify row has logits after its last real token and after each draft. Each gives a token just as a decode row would,
+for as long as those tokens equal the drafts.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vsgl.kernels.batch import Indices, indices
+from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import Generation, Progress, Row, Submit
-from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.grammar import DRAFT_MASK_SECONDS, MASK_SECONDS, Grammars
 from vsgl.worker_proc.sampler import LOGIT_LIMIT, SUPPRESSION_BIAS, Floats, sample_token, token_logprobs
 
 
@@ -45,7 +50,7 @@ class GenerateTask:
             first = max(row.start, self.submit.prompt_logprobs_done)
             positions += range(first, min(end, len(self.submit.prompt) - 1))
         if row.sample:
-            positions.append(end - 1)
+            positions += range(row.start, end) if row.kind == "verify" else [end - 1]
         return positions
 
     def sample(self, row: Row, logits: Iterator[tuple[int, Floats]]) -> Progress:
@@ -55,29 +60,58 @@ class GenerateTask:
             if position + 1 < len(prompt):
                 entry = token_logprobs(values, prompt[position + 1], self.spec.prompt_logprobs or 0)
                 progress.prompt_logprobs.append(entry)
-            elif self.matcher and self.matcher.is_late():
+            elif self.matcher and self.matcher.is_late(MASK_SECONDS):
                 return replace(progress, deferred=True)
-            elif self.spec.logprobs is None:
-                progress.tokens.append(self.next_token(values))
             else:
-                token = self.next_token(values.copy())  # Logprobs are those of the logits before any adjustment.
-                progress.tokens.append(token)
-                progress.logprobs.append(token_logprobs(values, token, self.spec.logprobs))
+                self._add_token(progress, values)
+                if row.kind == "verify":
+                    self._verify(progress, row.tokens[1:], logits)
+                break
         return progress
+
+    def _add_token(self, progress: Progress, logits: Floats) -> None:
+        if self.spec.logprobs is None:
+            progress.tokens.append(self.next_token(logits))
+        else:
+            token = self.next_token(logits.copy())  # Logprobs are those of the logits before any adjustment.
+            progress.tokens.append(token)
+            progress.logprobs.append(token_logprobs(logits, token, self.spec.logprobs))
+
+    def _verify(self, progress: Progress, drafts: list[int], logits: Iterator[tuple[int, Floats]]) -> None:
+        """The logits after a draft are the request's own only if the token that was chosen there equals the draft."""
+        # The tokens before an error must reach the client. The next step meets the same error, and reports it.
+        with suppress(EngineError):
+            for draft in drafts:
+                is_accepted = progress.tokens[-1] == draft and draft not in self.sampling.stop_ids
+                if not is_accepted or (self.matcher and self.matcher.is_late(DRAFT_MASK_SECONDS)):
+                    return
+                _, values = next(logits)
+                self._add_token(progress, values)
 
     def next_token(self, logits: Floats) -> int:
         """Choose a token and append it to the output. This changes `logits` in place."""
-        for _, ids, penalty, bias in self.adjustments():
-            old = logits[ids].astype(np.float64)
-            penalized = np.where(old > 0, old / penalty, old * penalty)
-            logits[ids] = penalized.clip(-LOGIT_LIMIT, LOGIT_LIMIT) + bias
-        logits = logits[: self.sampling.tokenizer_size]
+        logits = self._adjusted(logits)
         if self.matcher:
             allowed = self.matcher.mask.result()
             logits = np.where(allowed[: len(logits)], logits, -np.inf)
         token, _ = sample_token(logits, self.sampling, len(self.output))
         self.append(token)
         return token
+
+    def guess_token(self, logits: Floats, ahead: int) -> int:
+        """Draw from a draft model's logits, with the random number that will choose the token `ahead` of the next.
+
+        Where the two models nearly agree, the same number then gives the same token.
+        """
+        token, _ = sample_token(self._adjusted(logits), self.sampling, len(self.output) + ahead)
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        for _, ids, penalty, bias in self.adjustments():
+            old = logits[ids].astype(np.float64)
+            penalized = np.where(old > 0, old / penalty, old * penalty)
+            logits[ids] = penalized.clip(-LOGIT_LIMIT, LOGIT_LIMIT) + bias
+        return logits[: self.sampling.tokenizer_size]
 
     def append(self, token: int) -> None:
         self.output.append(token)

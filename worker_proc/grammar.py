@@ -18,6 +18,7 @@ from vsgl.runtime.checkpoint import TOKENIZER, Checkpoint
 from vsgl.runtime.host import large_stack_executor
 
 MASK_SECONDS = 0.05  # A step waits for a mask until this long after it was asked for.
+DRAFT_MASK_SECONDS = 0.005  # The waits for the masks after drafts do add up, so they are shorter.
 GRAMMARS_KEPT = 8
 
 Mask = NDArray[np.bool_]  # For each token id, whether it may come next.
@@ -73,11 +74,11 @@ class GrammarMatcher:
     def advance(self, tokens: list[int]) -> None:
         """Follow these tokens, and start to compute the mask that comes after them."""
         self.mask = self.thread.submit(self._compute_mask, tokens)
-        self.deadline = time.monotonic() + MASK_SECONDS
+        self.asked_at = time.monotonic()
 
-    def is_late(self) -> bool:
-        """Wait for the mask until its deadline. That has been running since `advance`, so waits do not add up."""
-        return not wait([self.mask], max(0, self.deadline - time.monotonic())).done
+    def is_late(self, seconds: float) -> bool:
+        """Wait for the mask until so long after `advance`. The waits of a step's rows then do not add up."""
+        return not wait([self.mask], max(0, self.asked_at + seconds - time.monotonic())).done
 
     def _compute_mask(self, tokens: list[int]) -> Mask:
         matcher = self.matcher = self.matcher or self.compiled.result().deep_copy()

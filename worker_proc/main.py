@@ -12,8 +12,9 @@ from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
+from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.grammar import Grammars
-from vsgl.worker_proc.startup import load_model, make_runner, time_step
+from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner, time_step
 
 
 def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
@@ -21,9 +22,14 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     group = join_group(args, device)
     checkpoint = Checkpoint(args.checkpoint)
     grammars = Grammars(checkpoint) if args.rank == 0 else None
-    model, info = load_model(args.config, checkpoint, device, group, args.pages)
+    draft_checkpoint = Checkpoint(args.draft_checkpoint) if args.draft_checkpoint and args.rank == 0 else None
+    draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
+    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model)
     token_seconds = time_step(model, 1)
     runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
+    if draft_checkpoint and draft_model:
+        vocab_size = draft_checkpoint.config.vocab_size
+        runner.drafter = Drafter(draft_model, draft_model.new_cache(info.pages), vocab_size, info.vocab_size)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info
     steps, send = connect(args)
@@ -52,7 +58,7 @@ def connect(args: ChildArgs) -> tuple[Receiver[Step], Callable[[FromWorker], Non
 def max_step_seconds(step: Step, token_seconds: float, attention_doubles_at: float) -> float:
     """The time that the watchdog allows a step. It counts each token as if it ran alone, which is ample."""
     seconds = 0.0
-    for row in step.rows:
+    for row in step.rows + step.draft_rows:
         end = row.start + len(row.tokens)
         seconds += token_seconds * len(row.tokens) * (1 + end / attention_doubles_at)
     return seconds

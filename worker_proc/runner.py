@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
 from vsgl.worker_proc.denoise import DenoiseTask
+from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.sampler import Floats
@@ -52,6 +53,7 @@ class ModelRunner:
     sample: Callable[[Decoder, Tensor, list[Row], dict[int, Task]], dict[int, Progress]]
     group: ProcessGroup
     grammars: Grammars | None = None  # Only the rank that samples has them.
+    drafter: Drafter | None = None  # The same goes for the draft model.
     tasks: dict[int, Task] = field(default_factory=dict)
     next_tokens: dict[int, int] = field(default_factory=dict)  # What the last step chose for the requests that go on.
 
@@ -63,11 +65,16 @@ class ModelRunner:
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
         self.cache.release(step.release)
+        if self.drafter:
+            self.drafter.cache.release(step.release)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
         if not rows:
             return StepResult([])
         try:
+            drafting = time.perf_counter()
+            rows = self._fill_drafts(step) if step.draft_rows else rows
+            draft_seconds = time.perf_counter() - drafting
             hidden = self.forward(rows)
             progress = self.sample(self.model, hidden, rows, self.tasks)
         except (MemoryError, RuntimeError) as error:
@@ -83,15 +90,27 @@ class ModelRunner:
             if one.tokens and one.tokens[-1] not in self.tasks[one.id].sampling.stop_ids:
                 self.next_tokens[one.id] = one.tokens[-1]
         experts = self.model.expert_counters.take()
-        return StepResult([progress[row.id] for row in rows], experts, seconds=time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return StepResult([progress[row.id] for row in rows], experts, seconds=seconds, draft_seconds=draft_seconds)
 
     def _fill_placeholders(self, rows: list[Row]) -> list[Row]:
         """Give each row the token that the last step chose. A row whose request stopped, or got none, is left out."""
-        tokens = [self.next_tokens.get(row.id, PLACEHOLDER) for row in rows]
-        if self.group.size > 1:  # Only rank 0 samples. The others add zeros, so the sum is a broadcast.
-            own = torch.tensor([tokens], dtype=torch.float32, device=self.model.kernels.device) * (self.group.rank == 0)
-            tokens = self.group.all_reduce(own)[0].int().tolist()
+        tokens = self._broadcast([self.next_tokens.get(row.id, PLACEHOLDER) for row in rows])
         return [replace(row, tokens=[token]) for row, token in zip(rows, tokens, strict=True) if token != PLACEHOLDER]
+
+    def _fill_drafts(self, step: Step) -> list[Row]:
+        """Run the draft model, and put its drafts in place of the placeholders."""
+        drafts = self.drafter.propose(step, self.tasks) if self.drafter else {}
+        own = [token for row in step.rows for token in [row.tokens[0], *drafts.get(row.id, row.tokens[1:])]]
+        tokens = iter(self._broadcast(own))
+        return [replace(row, tokens=list(islice(tokens, len(row.tokens)))) for row in step.rows]
+
+    def _broadcast(self, tokens: list[int]) -> list[int]:
+        """Rank 0's tokens, since only it samples. The other ranks add zeros to an all-reduce."""
+        if self.group.size == 1:
+            return tokens
+        own = torch.tensor([tokens], dtype=torch.float32, device=self.model.kernels.device) * (self.group.rank == 0)
+        return list(self.group.all_reduce(own)[0].int().tolist())
 
 
 def sample_on_host(

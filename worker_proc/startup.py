@@ -19,8 +19,9 @@ from vsgl.qwen3.loader import Loader
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
 from vsgl.qwen3.weights import Weights
+from vsgl.runtime import log
 from vsgl.runtime.checkpoint import Checkpoint
-from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
 from vsgl.runtime.footprint import attention_doubles_at
 from vsgl.runtime.host import free_memory, usable_cpu_cores
 from vsgl.worker_proc.compile_log import log_compiling
@@ -43,15 +44,15 @@ def load_model(
     device: torch.device = CPU,
     group: ProcessGroup = SINGLE_RANK,
     pages: int | None = None,
+    draft_model: Decoder | None = None,
 ) -> tuple[Decoder, ModelInfo]:
-    """After a restart, `pages` is the size that the KV pool had before."""
+    """After a restart, `pages` is the size that the KV pool had before. A draft model needs room for as many."""
     shape = checkpoint.config
     diffusion = diffusion_info(checkpoint)
     context_length = config.context_length or shape.context_length
     if context_length > shape.context_length:
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {shape.context_length:,}")
-    cpu_cores = min(config.threads or usable_cpu_cores(), torch.multiprocessing.cpu_count())
-    threads = max(1, cpu_cores // len(config.local_ranks))
+    threads = count_threads(config)
     is_quantized = bool(config.quantization) or checkpoint.is_quantized
     kernels = make_kernels(config, device, default_dtype(config, device, shape.dtype, group), threads, is_quantized)
     keeps_16_bits = config.dtype in ("auto", "bfloat16") and not config.quantization
@@ -64,17 +65,45 @@ def load_model(
         time_step(model, 2)
         time_step(model, 1)
         compile_sampler()
+    backend = choose_backend(config, device)
     return model, ModelInfo(
         device=device.type,
-        backend=choose_backend(config, device),
+        backend=backend,
         threads=threads,
         vocab_size=shape.vocab_size,
         context_length=context_length,
-        pages=pages or count_pages(config, model, group, context_length),
+        pages=pages or count_pages(config, model, group, context_length, draft_model),
         experts=shape.num_experts,
         diffusion=diffusion,
         attention_doubles_at=attention_doubles_at(shape),
+        max_drafts=0 if diffusion else count_drafts(config, backend),
     )
+
+
+def load_draft_model(
+    config: EngineConfig, checkpoint: Checkpoint, served: Checkpoint, device: torch.device = CPU
+) -> Decoder:
+    for name, one in [(config.model, served), (config.draft_model, checkpoint)]:
+        if diffusion_info(one):
+            raise ModelLoadError(f"{name} is a diffusion model, so it cannot take or make drafts; drop --draft-model")
+    log.info("loading the draft model, %s", config.draft_model)
+    own_config = config.for_draft_model.model_copy(update={"threads": count_threads(config)})
+    model, _ = load_model(own_config, checkpoint, device, pages=1)
+    return model
+
+
+def count_threads(config: EngineConfig) -> int:
+    cpu_cores = min(config.threads or usable_cpu_cores(), torch.multiprocessing.cpu_count())
+    return max(1, cpu_cores // len(config.local_ranks))
+
+
+def count_drafts(config: EngineConfig, backend: str) -> int:
+    """Unless it is asked for, speculation is on only where the model is batch-invariant, so that it changes no bit."""
+    if config.speculative_tokens is not None:
+        return config.speculative_tokens
+    sums_in_order = config.ranks <= 2 or (config.collectives != "gloo" and config.nnodes == 1)
+    is_batch_invariant = backend == "cpu" and sums_in_order and not config.expert_capacity_factor
+    return DEFAULT_DRAFTS if is_batch_invariant or config.draft_model else 0
 
 
 @torch.inference_mode()
@@ -106,7 +135,9 @@ def time_step(model: Decoder, tokens: int) -> float:
     return time.perf_counter() - started
 
 
-def count_pages(config: EngineConfig, model: Decoder, group: ProcessGroup, context_length: int) -> int:
+def count_pages(
+    config: EngineConfig, model: Decoder, group: ProcessGroup, context_length: int, draft_model: Decoder | None = None
+) -> int:
     device = model.kernels.device
     kv_heads = model.heads.kv
     if device.type == "cpu":  # Unless on a GPU.
@@ -114,7 +145,7 @@ def count_pages(config: EngineConfig, model: Decoder, group: ProcessGroup, conte
         heads_by_node = torch.zeros(config.nnodes)
         heads_by_node[config.node_rank] = kv_heads
         kv_heads = int(group.all_reduce(heads_by_node)[config.node_rank])
-    token_bytes = len(model.layers) * 2 * kv_heads * model.heads.dim * model.kernels.kv_dtype.itemsize
+    token_bytes = _kv_bytes(model, kv_heads) + (_kv_bytes(draft_model, draft_model.heads.kv) if draft_model else 0)
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
     room = free // token_bytes
@@ -127,3 +158,8 @@ def count_pages(config: EngineConfig, model: Decoder, group: ProcessGroup, conte
     if config.kv_cache_tokens:
         return tokens // PAGE_SIZE
     return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
+
+
+def _kv_bytes(model: Decoder, kv_heads: int) -> int:
+    """The memory that one token's K and V take."""
+    return len(model.layers) * 2 * kv_heads * model.heads.dim * model.kernels.kv_dtype.itemsize

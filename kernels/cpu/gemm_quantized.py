@@ -59,7 +59,7 @@ def locate_block(number: int, stripe_blocks: int) -> int:
 @inlined
 def _terms_size(x_quants: Pointer) -> int:
     """How many elements of the inputs' type a group's terms take."""
-    return 4 * INPUT_TERMS // itemsize(x_quants)
+    return 4 * INPUT_TERMS // int(itemsize(x_quants))
 
 
 @operation

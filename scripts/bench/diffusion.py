@@ -30,7 +30,7 @@ if __name__ == "__main__":
     parser.add_argument("qwen3")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with Engine(args.sdar) as sdar, Engine(args.qwen3) as qwen3:
+    with Engine(args.sdar) as sdar, Engine(args.qwen3, speculative_tokens=0) as qwen3:
         rounds = [[seconds_a_token(*case) for case in ((qwen3, 1), (sdar, 1), (sdar, 8))] for _ in range(args.rounds)]
     figures = {
         "pass_ms": median(1000 * one for _, one, _ in rounds),

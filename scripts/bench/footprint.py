@@ -11,7 +11,7 @@ from urllib.request import urlopen
 
 import load
 import psutil
-from servers import LAUNCH, running
+from servers import LAUNCH_PLAIN, running
 
 IDLE_SECONDS = 20
 
@@ -27,7 +27,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 if __name__ == "__main__":
     start = time.perf_counter()
-    with running([LAUNCH, "--model", *sys.argv[1:]]) as (port, pid):
+    with running([*LAUNCH_PLAIN, "--model", *sys.argv[1:]]) as (port, pid):
         ready = time.perf_counter() - start
         processes = [psutil.Process(pid), *psutil.Process(pid).children()]
         load.measure(port, "single", seed=0)

@@ -15,11 +15,11 @@ from statistics import median
 
 import load
 import psutil
-from servers import LAUNCH, running
+from servers import LAUNCH_PLAIN, running
 
 
 def run(checkpoint: str, flags: str, workload: str, seed: int) -> dict[str, float]:
-    with running([LAUNCH, "--model", checkpoint, *shlex.split(flags)]) as (port, pid):
+    with running([*LAUNCH_PLAIN, "--model", checkpoint, *shlex.split(flags)]) as (port, pid):
         workers = [child for child in psutil.Process(pid).children() if "vsgl.worker_proc.main" in child.cmdline()]
         resident = max(worker.memory_info().rss for worker in workers)
         load.warm_up(port)

@@ -48,7 +48,7 @@ def gap(checkpoint: str, quantization: str | None) -> None:
         log = Path(folder, "log")
         Path(folder, "sitecustomize.py").write_text(PROBE.format(log=str(log)))
         os.environ["PYTHONPATH"] = folder
-        with Engine(checkpoint, quantization=quantization, log_level="warning") as engine:
+        with Engine(checkpoint, quantization=quantization, speculative_tokens=0, log_level="warning") as engine:
             for requests, name in ((requests, name) for requests in (1, 16) for name in SAMPLERS):
                 log.write_text("")
                 params = SamplingParams(max_tokens=64, ignore_eos=True, **SAMPLERS[name])

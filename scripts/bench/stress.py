@@ -18,7 +18,7 @@ from statistics import median
 import costly
 import load
 import psutil
-from servers import LAUNCH, running
+from servers import LAUNCH_PLAIN, running
 
 from vsgl import Client, SamplingParams
 
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     cases = {case.__name__: case for case in (neighbour, stall, growth)}
     if len(sys.argv) < 3 or sys.argv[1] not in [*cases, "costly"]:
         sys.exit(__doc__)
-    command = [LAUNCH, "--model", *sys.argv[2:]]
+    command = [*LAUNCH_PLAIN, "--model", *sys.argv[2:]]
     if sys.argv[1] == "costly":
         costly.measure_all(command)
     else:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 import uvloop
-from servers import LAUNCH, running
+from servers import LAUNCH_PLAIN, running
 
 from vsgl import Client, SamplingParams
 
@@ -62,5 +62,5 @@ if __name__ == "__main__":
     parser.add_argument("checkpoint")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with running([LAUNCH, "--model", args.checkpoint]) as (port, _):
+    with running([*LAUNCH_PLAIN, "--model", args.checkpoint]) as (port, _):
         uvloop.run(compare(port, args.rounds))

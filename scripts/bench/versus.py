@@ -17,7 +17,7 @@ from pathlib import Path
 
 import floors
 import load
-from servers import LAUNCH, running
+from servers import LAUNCH_PLAIN, running
 
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.footprint import QUANTIZED_BYTES, count_parameters
@@ -66,7 +66,7 @@ def compare(checkpoint: Path, peer: Path, weights: str, workload: str, openvino:
     seed = time.time_ns()
     threads = len(os.sched_getaffinity(0))
     file = gguf_file(checkpoint, peer, GGUF_TYPES.get(weights, weights))
-    ours = [LAUNCH, "--model", str(checkpoint if weights in GGUF_TYPES else file)]
+    ours = [*LAUNCH_PLAIN, "--model", str(checkpoint if weights in GGUF_TYPES else file)]
     if weights in ("8", "4"):
         ours += ["--quantization", f"int{weights}"]
     llama = [peer / "llama-server", "-m", file, "-t", threads, "-np", SLOTS[workload], "-c", 8192]

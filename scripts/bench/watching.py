@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
-from servers import LAUNCH, running
+from servers import LAUNCH_PLAIN, running
 
 from vsgl import Client, RequestOutput, SamplingParams
 
@@ -84,5 +84,5 @@ if __name__ == "__main__":
     parser.add_argument("checkpoint")
     parser.add_argument("--rounds", type=int, default=150)
     args = parser.parse_args()
-    with running([LAUNCH, "--model", args.checkpoint]) as server:
+    with running([*LAUNCH_PLAIN, "--model", args.checkpoint]) as server:
         print(json.dumps({name: round(share, 4) for name, share in compare(*server, args.rounds).items()}))

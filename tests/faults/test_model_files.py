@@ -15,7 +15,7 @@ from support.logits import assert_same_logits, our_logits
 from support.servers import ENDLESS, wait_until
 from support.stand_ins import make_args
 from vsgl import Engine, EngineState, EngineUnavailableError, ModelLoadError, SamplingParams
-from vsgl.launcher.pinning import pin_checkpoint
+from vsgl.launcher.pinning import pin_checkpoints
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
@@ -38,7 +38,7 @@ def greedy(tokens):
 @pytest.fixture
 def pin(tmp_path):
     with ExitStack() as held:
-        yield lambda folder: pin_checkpoint(make_args(tmp_path / "run", folder), held).checkpoint
+        yield lambda folder: pin_checkpoints(make_args(tmp_path / "run", folder), held).checkpoint
 
 
 def test_an_answer_keeps_its_model_when_the_files_are_replaced_and_moved(client, tiny_long, tmp_path):

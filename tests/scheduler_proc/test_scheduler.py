@@ -24,11 +24,14 @@ def cached(simulation):
             "max_concurrent": st.integers(1, 8),
             "max_cache_tokens": st.sampled_from([None, None, 0, 40]),
             "disable_radix_cache": st.sampled_from([False, False, False, True]),
+            "draft_model": st.sampled_from([None, "small", "small"]),
         }
     ),
 )
 def test_invariants_hold_under_random_arrivals_aborts_and_pool_sizes(random, pages, family, config):
-    simulation, pool = Simulation(pages, random.choice([20, 2000]), **config), pages * PAGE_SIZE
+    max_drafts = random.choice([0, 3, 20]) if family == "qwen" else 0
+    simulation, pool = Simulation(pages, random.choice([20, 2000]), max_drafts, **config), pages * PAGE_SIZE
+    simulation.right_drafts = random.choice([0.3, 0.9, 1])
     simulation.is_late = lambda: random.random() < 0.1
     for _ in range(60):
         action = random.random()

@@ -6,6 +6,7 @@ Reading a wrong, stale or unwritten slot shows at once, and the invariants are c
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from random import Random
 
 from vsgl.protocol.messages import (
     PAGE_SIZE,
@@ -37,6 +38,10 @@ def digests(tokens):
     return result
 
 
+def choose(_tokens, digest):
+    return digest % VOCABULARY
+
+
 def denoising(prompt, full_attention, block_length, prefix_cache=False):
     origin = len(prompt) if full_attention else 0
     return Denoising(MASK, full_attention, origin, block_length, block_length, 2, prefix_cache)
@@ -65,15 +70,19 @@ def answer_alone(submit):
     output = []
     while len(output) < submit.sampling.max_tokens and not set(output[-1:]) & set(submit.sampling.stop_ids):
         tokens = submit.prompt + output
-        output.append(canvas[len(tokens)] if canvas else digests(tokens)[-1] % VOCABULARY)
+        output.append(canvas[len(tokens)] if canvas else choose(tokens, digests(tokens)[-1]))
     return output
 
 
 class Simulation:
-    def __init__(self, pages, attention_doubles_at=math.inf, **settings):
+    def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, **settings):
         self.memory = math.inf  # A step with more tokens than this runs out of it.
-        self.scheduler = Scheduler(EngineConfig(**{"step_target_ms": 0} | settings), pages, attention_doubles_at)
-        self.kv = {}  # (page, offset) -> digest
+        config = EngineConfig(**{"step_target_ms": 0} | settings)
+        self.scheduler = Scheduler(config, pages, attention_doubles_at, max_drafts)
+        self.kv, self.draft_kv = {}, {}  # (page, offset) -> digest
+        self.right_drafts, self.random = 1.0, Random(0)  # The share of the draft model's drafts that are right.
+        self.draft_seconds = lambda step: 0.0005 * step.draft_passes
+        self.drafted, self.accepted = 0, 0
         self.known = {}  # The worker's state: id -> (submit, tokens)
         self.submits, self.aborted, self.finished = {}, set(), {}
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
@@ -112,7 +121,9 @@ class Simulation:
             self.ahead = scheduler.plan_ahead(step)
             self._check_pages()
             result = self._run(step)
-            scheduler.commit(step, replace(result, seconds=seconds(step) if callable(seconds) else seconds))
+            draft_seconds = self.draft_seconds(step)
+            seconds = draft_seconds + (seconds(step) if callable(seconds) else seconds)
+            scheduler.commit(step, replace(result, seconds=seconds, draft_seconds=draft_seconds))
         self.steps += 1
         self._check_pages()
         self._record(scheduler.take_output())
@@ -126,6 +137,7 @@ class Simulation:
         assert self.scheduler.idle
         # Invariants 2 and 4: nothing is left behind.
         assert not self.known and not self.scheduler.waiting and not self.scheduler.running
+        assert not self.scheduler.speculator.proposers and not self.scheduler.speculator.chosen
         assert (
             self.scheduler.table.pool.free + len(self.scheduler.table.tree.unlocked) == self.scheduler.table.pool.total
         )
@@ -162,18 +174,22 @@ class Simulation:
             is_canvas = isinstance(submit.task, Denoising)
             self.known[submit.id] = (submit, canvas_of(submit) if is_canvas else submit.prompt + submit.output)
         self.kv = {slot: digest for slot, digest in self.kv.items() if slot[0] not in step.release}
+        self.draft_kv = {slot: digest for slot, digest in self.draft_kv.items() if slot[0] not in step.release}
         rows, chosen, self.next_tokens = step.rows, self.next_tokens, {}
         if step.is_planned_ahead:
             assert all(row.tokens == [PLACEHOLDER] for row in rows)
             rows = [replace(row, tokens=[chosen[row.id]]) for row in rows if row.id in chosen]
         if sum(len(row.tokens) for row in rows) > self.memory:
             return StepResult([], out_of_memory=True)
+        drafts = {row.id: self._draft(row, next(one for one in rows if one.id == row.id)) for row in step.draft_rows}
+        rows = [replace(row, tokens=row.tokens[:1] + drafts[row.id]) if drafts.get(row.id) else row for row in rows]
         shared, users = {node.page for node in self._nodes()}, Counter(p for row in rows for p in row.pages)
         results = []
         for row in rows:
             (submit, tokens), end = self.known[row.id], row.start + len(row.tokens)
-            assert row.tokens == tokens[row.start : end]
-            hashes = digests(tokens[:end])
+            real = row.tokens[:1] if row.kind == "verify" else row.tokens
+            assert real == tokens[row.start : end] and PLACEHOLDER not in row.tokens
+            hashes = digests(tokens[: row.start] + row.tokens)
             # With full attention, `prefix_cache` accepts stale KV. So only a slot's own prefix has to be right.
             reach = 1 if getattr(submit.task, "full_attention", False) else row.block_length
             for position in range(end):
@@ -186,24 +202,47 @@ class Simulation:
             if isinstance(submit.task, Denoising):
                 results.append(Progress(row.id, block=denoise(submit.task, tokens) if row.sample else None))
             else:
-                results.append(self._generate(row, submit, tokens, digest))
+                results.append(self._generate(row, submit, tokens, hashes))
         return StepResult(results)
 
-    def _generate(self, row, submit, tokens, digest):
-        assert row.kind == ("decode" if row.sample and len(row.tokens) == 1 else "prefill")
+    def _draft(self, row, verify):
+        """The draft model must find its own right KV before the row, and may put only right KV into shared pages."""
+        _, tokens = self.known[row.id]
+        end = row.start + len(row.tokens)
+        assert row.tokens == tokens[row.start : end] and row.sample == (verify.kind == "verify")
+        guessed = tokens[:end]
+        for _ in range(verify.tokens.count(PLACEHOLDER)):
+            is_wrong = self.random.random() >= self.right_drafts
+            guessed.append((choose(guessed, digests(guessed)[-1]) + is_wrong) % VOCABULARY)
+        for position, digest in enumerate(digests(guessed[:-1] if row.sample else guessed)):
+            slot = (verify.pages[position // PAGE_SIZE], position % PAGE_SIZE)
+            if position >= row.start:
+                self.draft_kv[slot] = digest
+            assert self.draft_kv[slot] == digest
+        return guessed[end:]
+
+    def _generate(self, row, submit, tokens, hashes):
+        drafts = row.tokens[len(tokens) - row.start :]
+        assert row.kind == ("verify" if drafts else "decode" if row.sample and len(row.tokens) == 1 else "prefill")
         end = row.start + len(row.tokens)
         scored = range(max(row.start, submit.prompt_logprobs_done), min(end, len(submit.prompt) - 1))
         scores = [TokenLogprobs(position, []) for position in scored if submit.task.prompt_logprobs is not None]
         deferred = row.sample and self.is_late()
-        chosen = [digest % VOCABULARY] if row.sample and not deferred else []
-        tokens += chosen
-        if chosen and chosen[0] not in submit.sampling.stop_ids:
-            self.next_tokens[row.id] = chosen[0]
+        chosen = []
+        for draft in [*drafts, None] if row.sample and not deferred else []:
+            chosen.append(choose(tokens, hashes[len(tokens) - 1]))
+            tokens.append(chosen[-1])
+            if chosen[-1] != draft or draft in submit.sampling.stop_ids or self.is_late():
+                break
+        if chosen and chosen[-1] not in submit.sampling.stop_ids:
+            self.next_tokens[row.id] = chosen[-1]
         return Progress(row.id, chosen, prompt_logprobs=scores, deferred=deferred)
 
     def _record(self, batch):
         self.admissions += batch.admissions
         self.preemptions += batch.preemptions
+        self.drafted += batch.draft_tokens
+        self.accepted += batch.draft_tokens_accepted
         for progress in batch.progress:
             assert progress.id not in self.finished and progress.id not in self.aborted
             self.outputs[progress.id] += progress.tokens

@@ -21,12 +21,12 @@ ROWS_PER_DRAW = 64  # Each row takes some 10 MB while it is drawn.
 
 
 def sample_on_device(model: Decoder, hidden: Tensor, rows: list[Row], tasks: dict[int, Task]) -> dict[int, Progress]:
-    """Rows that need their whole logits, for logprobs, a grammar or a denoising pass, are left to the host."""
+    """Rows that need their whole logits, for logprobs, a grammar, drafts or a denoising pass, are left to the host."""
     plain: dict[int, GenerateTask] = {}
     positions = {}
     for row in rows:
         task = tasks[row.id]
-        if row.sample and isinstance(task, GenerateTask) and _needs_only_a_token(task):
+        if row.sample and row.kind != "verify" and isinstance(task, GenerateTask) and _needs_only_a_token(task):
             plain[row.id] = task
             positions[row.id] = task.logit_positions(row)
     progress = {request_id: Progress(request_id) for request_id in plain}

@@ -1,0 +1,133 @@
+"""Speculative decoding: adding drafts to a step's decode rows, as many as make the step's tokens a second highest.
+
+A verify row has a request's last token and then its drafts, which are guesses at the next ones. The worker chooses a
+token at each position exactly as it would in a decode row, and goes on to the next position only if that token equals
+the draft. So drafts change how many tokens a step gives, and never which.
+
+The KV of a rejected draft lies beyond `Request.computed`. So it is never shared, and a later row overwrites it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from operator import mul
+
+from vsgl.protocol.messages import Progress, Row, Step, StepResult
+from vsgl.scheduler_proc.page_table import PageTable
+from vsgl.scheduler_proc.proposers import MAX_CHANCE, DraftModel, PromptLookup, Proposal, Proposer
+from vsgl.scheduler_proc.request import Request
+from vsgl.scheduler_proc.step_cost import StepCost
+from vsgl.scheduler_proc.token_budget import TokenBudget
+
+# The draft model runs only for requests that want its drafts, so it first has to catch up on their tokens. It takes
+# about this many in a step, so that a long prompt stalls no stream. Each request gets a few, however many there are.
+CATCH_UP_TOKENS = 64
+MIN_CATCH_UP_TOKENS = 4
+
+
+class Speculator:
+    def __init__(self, max_drafts: int, has_draft_model: bool, table: PageTable, budget: TokenBudget) -> None:
+        self.max_drafts = max_drafts
+        self.proposer_types: list[Callable[[Sequence[int]], Proposer]] = [PromptLookup]
+        if has_draft_model:
+            self.proposer_types.append(DraftModel)
+        self.table = table
+        self.budget = budget
+        self.cost = StepCost()
+        self.proposers: dict[int, list[Proposer]] = {}  # By request id.
+        self.chosen: dict[Request, Proposal] = {}  # The drafts for the step that was planned last.
+
+    def choose(self, running: list[Request]) -> dict[Request, Proposal]:
+        """The drafts that are worth their time, if the next step decodes these requests."""
+        requests = len(running)
+        # A step with a prefill has no arithmetic to spare, and nor has one of many requests.
+        if not (self.max_drafts and running) or any(request.prefilling for request in running):
+            return {}
+        if self.budget.memory_limit or (requests + MAX_CHANCE) / self.cost.of(requests, 1) <= self._plain(requests):
+            return {}
+        proposals = {request: self._best_proposal(request, requests) for request in running}
+        _, counts = self._best_counts(list(proposals.values()), requests)
+        return {
+            request: replace(proposal, drafts=proposal.drafts[: counts[index]])
+            for index, (request, proposal) in enumerate(proposals.items())
+            if counts[index]
+        }
+
+    def add_drafts(self, step: Step, running: list[Request]) -> None:
+        """Turn some of a step's decode rows into verify rows, and add the draft model's rows for them."""
+        for request_id in step.left:
+            self.proposers.pop(request_id, None)
+        self.chosen = self.choose(running)
+        sharing = sum(proposal.needs_draft_model for proposal in self.chosen.values())
+        for row, request in zip(step.rows, running, strict=False):  # If any has drafts, every request has a row.
+            proposal = self.chosen.get(request)
+            if not (proposal and self.table.grow(request, ahead=len(proposal.drafts))):
+                continue
+            if proposal.needs_draft_model:
+                step.draft_rows.append(self._draft_row(request, max(MIN_CATCH_UP_TOKENS, CATCH_UP_TOKENS // sharing)))
+                if not step.draft_rows[-1].sample:
+                    continue
+            row.kind = "verify"
+            row.tokens += proposal.drafts
+            row.pages = request.pages_up_to(row.start + len(row.tokens))
+
+    def record(self, step: Step, rows: list[Row], result: StepResult) -> None:
+        """Learn from a step's result. Call this before the requests take it in, while they have the same pages."""
+        if self.max_drafts:
+            self.cost.record(step, rows, result)
+        for row in step.draft_rows:
+            self.table.mark_drafted(row.pages, row.start, row.start + len(row.tokens))
+        proposals = {request.id: proposal for request, proposal in self.chosen.items()}
+        for row, progress in zip(rows, result.progress, strict=True):
+            if row.kind == "verify" and progress.tokens:
+                proposal = proposals[row.id]
+                accepted = accepted_drafts(progress)
+                proposal.proposer.record([index < accepted for index in range(min(accepted + 1, len(proposal.drafts)))])
+                if proposal.needs_draft_model:  # The draft model has run each draft but the last.
+                    self.table.mark_drafted(row.pages, row.start, row.start + min(accepted + 1, len(proposal.drafts)))
+
+    def _best_proposal(self, request: Request, requests: int) -> Proposal:
+        """Lookup costs nothing to propose, so a good match wins over the draft model."""
+        if request.id not in self.proposers:
+            self.proposers[request.id] = [make(request.tokens) for make in self.proposer_types]
+        # The step gives one token more than the drafts, and a quarantined request keeps its rows small.
+        limit = 0 if request.submit.max_chunk else min(self.max_drafts, request.max_length - len(request.tokens) - 1)
+        proposals = [proposer.propose(max(0, limit)) for proposer in self.proposers[request.id]]
+        return max(proposals, key=lambda proposal: self._best_counts([proposal], requests)[0])
+
+    def _best_counts(self, proposals: list[Proposal], requests: int) -> tuple[float, Counter[int]]:
+        """The most tokens for their cost that a step can expect, and how many drafts of each proposal give that."""
+        # A draft gives one more token if it and all those before it are accepted. The likeliest are added first.
+        gains = [(gain, index) for index, one in enumerate(proposals) for gain in accumulate(one.chances, mul)]
+        gains = sorted(gains, reverse=True)[: max(0, self.budget.ceiling - requests)]
+        counts: Counter[int] = Counter()
+        expected = float(requests)
+        passes = 0
+        best_speed = self._plain(requests)
+        best_drafts = 0
+        for drafts, (gain, index) in enumerate(gains, 1):
+            expected += gain
+            counts[index] += 1
+            if proposals[index].needs_draft_model:  # One pass makes a draft for each request that needs one.
+                passes = max(passes, counts[index])
+            if (speed := expected / self.cost.of(requests, drafts, passes)) > best_speed:
+                best_speed = speed
+                best_drafts = drafts
+        return best_speed, Counter(index for _, index in gains[:best_drafts])
+
+    def _plain(self, requests: int) -> float:
+        """The tokens that a step with no drafts gives, for its cost."""
+        return requests / self.cost.of(requests)
+
+    def _draft_row(self, request: Request, most: int) -> Row:
+        """The next tokens that the draft model lacks. It drafts only once it has reached the request's last one."""
+        start = min(self.table.drafted_tokens(request), len(request.tokens) - 1)
+        end = min(start + most, len(request.tokens))
+        tokens = request.tokens[start:end].tolist()
+        return Row(request.id, "prefill", start, tokens, request.pages_up_to(end), sample=end == len(request.tokens))
+
+
+def accepted_drafts(progress: Progress) -> int:
+    """A verify row gives one token of its own after the drafts that were accepted."""
+    return max(0, len(progress.tokens) - 1)

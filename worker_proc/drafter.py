@@ -1,0 +1,61 @@
+"""The draft model: a small model that guesses a request's next tokens, for the served model to verify.
+
+It runs on rank 0 alone. Its KV pool has as many pages as the served model's, and a page number stands for the same
+tokens in both. So the scheduler's block tables and its radix cache serve the two alike.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from vsgl.kernels.batch import Batch
+from vsgl.kernels.interface import KVCache
+from vsgl.protocol.messages import PAGE_SIZE, Row, Step
+from vsgl.qwen3.model import Decoder
+from vsgl.worker_proc.generate import GenerateTask
+from vsgl.worker_proc.sampler import LOGIT_LIMIT, Floats
+
+
+@dataclass(frozen=True)
+class Drafter:
+    model: Decoder
+    cache: KVCache
+    vocab_size: int  # Two models with one tokenizer may still pad their vocabularies to different sizes.
+    served_vocab_size: int
+
+    def propose(self, step: Step, tasks: Mapping[int, object]) -> dict[int, list[int]]:
+        """Run a step's `draft_rows`, and go on from those that sample until their verify rows have enough drafts."""
+        verify_rows = {row.id: row for row in step.rows}
+        drafts: dict[int, list[int]] = {row.id: [] for row in step.draft_rows if row.sample}
+        rows = step.draft_rows
+        while rows:
+            next_rows = []
+            for row, logits in self._run(rows):
+                task = tasks[row.id]
+                assert isinstance(task, GenerateTask)
+                own = drafts[row.id]
+                own.append(task.guess_token(logits, ahead=len(own)))
+                verify = verify_rows[row.id]
+                if 1 + len(own) < len(verify.tokens):
+                    position = verify.start + len(own)
+                    pages = verify.pages[: math.ceil((position + 1) / PAGE_SIZE)]
+                    next_rows.append(Row(row.id, "decode", position, own[-1:], pages, sample=True))
+            rows = next_rows
+        return drafts
+
+    def _run(self, rows: list[Row]) -> list[tuple[Row, Floats]]:
+        """One forward pass. Returns the rows that sample, each with the logits after its last token."""
+        batch = Batch.of(rows)
+        hidden = self.model.forward(replace(batch, tokens=batch.tokens.clip(max=self.vocab_size - 1)), self.cache)
+        ends = accumulate(len(row.tokens) for row in rows)
+        sampling = {end - 1: row for row, end in zip(rows, ends, strict=True) if row.sample}
+        if not sampling:
+            return []
+        own = self.model.logits(hidden[list(sampling)])[:, : self.served_vocab_size].float().cpu().numpy()
+        logits = np.full((len(own), self.served_vocab_size), -LOGIT_LIMIT, np.float32)
+        # A draft model that overflows may make bad drafts, but must fail no request.
+        np.copyto(logits[:, : own.shape[1]], own, where=np.isfinite(own))
+        return list(zip(sampling.values(), logits, strict=True))
