@@ -100,7 +100,8 @@ class Weights:
 
     def _read_quantized(self, name: str, shape: list[int], *part: Any) -> QuantizedWeight | None:
         """This is None if the matrix is stored as floats."""
-        outputs, inputs = [*part, *map(range, shape[len(part) :])]
+        whole: list[Any] = [range(size) for size in shape[len(part) :]]
+        outputs, inputs = [*part, *whole]
         if (packing := self.checkpoint.config.packing) and self._is_packed(name):
             module = PackedModule(self, name.removesuffix(".weight"))
             # Some tools save a bias of zeros for a layer that has none.

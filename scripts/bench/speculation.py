@@ -4,8 +4,8 @@
     speculation.py MODEL DRAFTER [--peer PEER MODEL.gguf DRAFTER.gguf] [--workloads chat,sampled,edit,load]
 
 Drafts gain nothing on random ids, so MODEL must be a real chat model. A DRAFTER of floats runs at int8. PEER is
-make_peer.sh's folder. Prints one JSON line for each server and workload. `gain` is against the same engine with no
-speculation, and `same_answers` says whether the text equals that one's.
+make_peer.sh's folder, and llama.cpp runs with the drafter. The servers are all up at once, so each needs its memory.
+Prints one JSON line for each server and workload. `gain` and `same_answers` compare it with vsgl without speculation.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import shlex
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pydoc_data.topics import topics
 from typing import NamedTuple
 from urllib.request import Request, urlopen
@@ -38,23 +39,21 @@ READERS = ["a child", "a student", "an engineer", "a busy manager"]
 
 
 class Workload(NamedTuple):
-    prompts: list[str]
+    turns: list[list[str]]  # The prompts of one turn are sent at once.
     temperature: float = 0
-    is_concurrent: bool = False
 
 
 class Answer(NamedTuple):
     text: str
     tokens: int
     first_token_at: float
-    ended_at: float
 
 
 WORKLOADS = {
-    "chat": Workload(QUESTIONS),
-    "sampled": Workload(QUESTIONS, temperature=0.7),
-    "edit": Workload(EDITS),
-    "load": Workload([f"{one} Write for {reader}." for one in QUESTIONS for reader in READERS], is_concurrent=True),
+    "chat": Workload([[one] for one in QUESTIONS]),
+    "sampled": Workload([[one] for one in QUESTIONS], temperature=0.7),
+    "edit": Workload([[one] for one in EDITS]),
+    "load": Workload([[f"{one} Write for {reader}." for one in QUESTIONS for reader in READERS]] * 3),
 }
 
 
@@ -79,33 +78,34 @@ def ask(port: int, prompt: str, temperature: float, max_tokens: int = MAX_TOKENS
                 if piece := choice["delta"].get("content"):
                     text += piece
                     first_token_at = first_token_at or time.perf_counter()
-    return Answer(text, tokens, first_token_at, time.perf_counter())
+    return Answer(text, tokens, first_token_at)
 
 
-def measure(port: int, workload: Workload) -> tuple[float, list[str]]:
-    """The tokens a second, and the texts. For one stream, the time runs from each answer's first token."""
+def measure(port: int, prompts: list[str], temperature: float) -> tuple[int, float, list[str]]:
+    """Send the prompts at once. Returns the tokens, the seconds and the texts. One stream is timed after its prefill."""
     started = time.perf_counter()
-    with ThreadPoolExecutor(len(workload.prompts) if workload.is_concurrent else 1) as pool:
-        answers = list(pool.map(lambda prompt: ask(port, prompt, workload.temperature), workload.prompts))
-    if workload.is_concurrent:
-        speed = sum(one.tokens for one in answers) / (time.perf_counter() - started)
-    else:
-        speed = sum(one.tokens - 1 for one in answers) / sum(one.ended_at - one.first_token_at for one in answers)
-    return speed, [one.text for one in answers]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(lambda prompt: ask(port, prompt, temperature), prompts))
+    seconds = time.perf_counter() - (answers[0].first_token_at if len(answers) == 1 else started)
+    return sum(one.tokens - 1 for one in answers), seconds, [one.text for one in answers]
 
 
-def compare(servers: dict[str, list[str]], workloads: list[str]) -> None:
-    """The first of the servers has no speculation."""
-    plain: dict[str, tuple[float, list[str]]] = {}
-    for name, command in servers.items():
-        with running(command) as (port, _):
-            ask(port, "Say hello, and then count to ten.", temperature=0, max_tokens=24)
-            for workload in workloads:
-                speed, texts = measure(port, WORKLOADS[workload])
-                plain_speed, plain_texts = plain.setdefault(workload, (speed, texts))
-                figures = {"tokens_per_s": round(speed, 1), "gain": round(speed / plain_speed, 2)}
-                result = {"name": name, "workload": workload, **figures, "same_answers": texts == plain_texts}
-                print(json.dumps(result), flush=True)
+def compare(ports: dict[str, int], name: str, workload: Workload) -> None:
+    """The servers take turns, so that a change in the machine's speed reaches them all."""
+    tokens = dict.fromkeys(ports, 0)
+    seconds = dict.fromkeys(ports, 0.0)
+    texts: dict[str, list[str]] = {server: [] for server in ports}
+    for prompts in workload.turns:
+        for server, port in ports.items():
+            count, taken, answers = measure(port, prompts, workload.temperature)
+            tokens[server] += count
+            seconds[server] += taken
+            texts[server] += answers
+    for server in ports:
+        speed = tokens[server] / seconds[server]
+        figures = {"tokens_per_s": round(speed, 1), "gain": round(speed * seconds["off"] / tokens["off"], 2)}
+        result = {"name": server, "workload": name, **figures, "same_answers": texts[server] == texts["off"]}
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
@@ -115,13 +115,21 @@ if __name__ == "__main__":
     parser.add_argument("--peer", nargs=3, metavar=("PEER", "MODEL.gguf", "DRAFTER.gguf"))
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     args = parser.parse_args()
-    names = args.workloads.split(",")
-    ours = [LAUNCH, "--model", args.model]
-    drafted = [*ours, "--draft-model", args.drafter, "--draft-quantization", "int8"]
-    compare({"off": [*ours, "--speculative-tokens", "0"], "lookup": ours, "drafter": drafted}, names)
+    ours = [LAUNCH, "--model", args.model, "--kv-cache-tokens", "4096"]
+    commands = {
+        "off": [*ours, "--speculative-tokens", "0"],
+        "lookup": ours,
+        "drafter": [*ours, "--draft-model", args.drafter, "--draft-quantization", "int8"],
+    }
     if args.peer:
         peer, model, drafter = args.peer
-        llama = [f"{peer}/llama-server", "-m", model, "-t", str(len(os.sched_getaffinity(0))), "-np", "1", "-c", "4096"]
-        drafted = [*llama, "-md", drafter, "--spec-type", "draft-simple", "--spec-draft-n-max", "4"]
-        one_stream = [name for name in names if not WORKLOADS[name].is_concurrent]
-        compare({"llama.cpp": llama, "llama.cpp, drafter": drafted}, one_stream)
+        llama = [f"{peer}/llama-server", "-m", model, "-t", str(len(os.sched_getaffinity(0))), "-np", "1", "-c", "1024"]
+        commands["llama.cpp"] = [*llama, "-md", drafter, "--spec-type", "draft-simple", "--spec-draft-n-max", "4"]
+    with ExitStack() as servers:
+        all_ports = {server: servers.enter_context(running(command))[0] for server, command in commands.items()}
+        for own_port in all_ports.values():
+            ask(own_port, "Say hello, and then count to ten.", temperature=0, max_tokens=24)
+        for workload_name in args.workloads.split(","):
+            # llama.cpp is set up for one stream.
+            takers = [server for server in all_ports if server != "llama.cpp" or workload_name != "load"]
+            compare({server: all_ports[server] for server in takers}, workload_name, WORKLOADS[workload_name])
