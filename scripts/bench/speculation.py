@@ -82,7 +82,7 @@ def ask(port: int, prompt: str, temperature: float, max_tokens: int = MAX_TOKENS
 
 
 def measure(port: int, prompts: list[str], temperature: float) -> tuple[int, float, list[str]]:
-    """Send the prompts at once. Returns the tokens, the seconds and the texts. One stream is timed after its prefill."""
+    """Send the prompts at once. Returns the tokens, seconds and texts. One stream is timed after its prefill."""
     started = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
         answers = list(pool.map(lambda prompt: ask(port, prompt, temperature), prompts))
