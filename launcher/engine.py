@@ -17,6 +17,7 @@ class Engine(Client):
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        settings = {name: os.fspath(one) if isinstance(one, os.PathLike) else one for name, one in settings.items()}
         self._server = Server(EngineConfig(model=os.fspath(model), **settings))
         self._server.start()
         weakref.finalize(self, self._server.stop, 0)

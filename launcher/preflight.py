@@ -62,7 +62,11 @@ def check_speculation(config: EngineConfig) -> None:
 
 def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoint:
     """The ids that both tokenizers have must mean the same. Either may have a few more, such as special tokens."""
-    draft = find_checkpoint(config.for_draft_model)
+    try:
+        draft = find_checkpoint(config.for_draft_model)
+    except ModelLoadError as error:  # Its advice names the served model's flags.
+        advice = str(error).replace("--quantization", "--draft-quantization").replace("--model", "--draft-model")
+        raise ModelLoadError(f"--draft-model: {advice}") from None
     for token, text in served.vocabulary.items():
         if draft.vocabulary.get(token, text) != text:
             raise ModelLoadError(

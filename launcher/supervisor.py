@@ -41,7 +41,8 @@ class Supervisor:
     def __init__(self, args: ChildArgs) -> None:
         with ExitStack() as resources:
             self.args = pin_checkpoints(args, resources)
-            self._checkpoint = Checkpoint(self.args.checkpoint)
+            folders = [self.args.checkpoint, self.args.draft_checkpoint]
+            self._checkpoints = [Checkpoint(folder) for folder in folders if folder]
             self._leader = Leader(args) if args.config.nnodes > 1 else None
             self._resources = resources.pop_all()
         self.status = SupervisorStatus(EngineState.LOADING, time.time())
@@ -154,7 +155,8 @@ class Supervisor:
         self.args = replace(self.args, engine_core_id=secrets.token_hex(8))
         self.args.engine_core_folder.mkdir()
         self.tokenizer = self.tokenizer or ChildProcess("tokenizer", self.args)
-        self._checkpoint.check_unchanged()  # A worker checks this too, but only once it has loaded everything.
+        for checkpoint in self._checkpoints:  # A worker checks this too, but only once it has loaded everything.
+            checkpoint.check_unchanged()
         self.engine_core.append(ChildProcess("scheduler", self.args))
         for rank in self.args.config.local_ranks:
             self.engine_core.append(ChildProcess("worker", replace(self.args, rank=rank)))

@@ -114,10 +114,10 @@ class Scheduler:
 
     def commit(self, step: Step, result: StepResult) -> None:
         if result.out_of_memory:
-            self._retry_smaller(sum(len(row.tokens) for row in step.rows))
+            self._retry_smaller(sum(len(row.tokens) for row in step.rows + step.draft_rows))
             return
         rows = step.rows_in(result)
-        self.budget.record(rows, result.seconds)
+        self.budget.record(rows, result.seconds - result.draft_seconds)
         self.speculator.record(step, rows, result)
         self.last_seconds = result.seconds
         self.pending_output.experts = result.experts

@@ -21,7 +21,8 @@ from vsgl.scheduler_proc.step_cost import StepCost
 from vsgl.scheduler_proc.token_budget import TokenBudget
 
 # The draft model runs only for requests that want its drafts, so it first has to catch up on their tokens. It takes
-# about this many in a step, so that a long prompt stalls no stream. Each request gets a few, however many there are.
+# about this many in a step, so that a long prompt stalls no stream. They go to the oldest request first, since later
+# ones may share its prefix. Each of the others gets a few, however many there are.
 CATCH_UP_TOKENS = 64
 MIN_CATCH_UP_TOKENS = 4
 
@@ -59,14 +60,16 @@ class Speculator:
         for request_id in step.left:
             self.proposers.pop(request_id, None)
         self.chosen = self.choose(running)
-        sharing = sum(proposal.needs_draft_model for proposal in self.chosen.values())
+        catch_up = CATCH_UP_TOKENS
         for row, request in zip(step.rows, running, strict=False):  # If any has drafts, every request has a row.
             proposal = self.chosen.get(request)
             if not (proposal and self.table.grow(request, ahead=len(proposal.drafts))):
                 continue
             if proposal.needs_draft_model:
-                step.draft_rows.append(self._draft_row(request, max(MIN_CATCH_UP_TOKENS, CATCH_UP_TOKENS // sharing)))
-                if not step.draft_rows[-1].sample:
+                draft_row = self._draft_row(request, max(MIN_CATCH_UP_TOKENS, catch_up))
+                step.draft_rows.append(draft_row)
+                catch_up -= len(draft_row.tokens)
+                if not draft_row.sample:
                     continue
             row.kind = "verify"
             row.tokens += proposal.drafts
@@ -94,7 +97,13 @@ class Speculator:
         # The step gives one token more than the drafts, and a quarantined request keeps its rows small.
         limit = 0 if request.submit.max_chunk else min(self.max_drafts, request.max_length - len(request.tokens) - 1)
         proposals = [proposer.propose(max(0, limit)) for proposer in self.proposers[request.id]]
-        return max(proposals, key=lambda proposal: self._best_counts([proposal], requests)[0])
+        usable = [one for one in proposals if not one.needs_draft_model or self._can_catch_up(request)]
+        return max(usable, key=lambda proposal: self._best_counts([proposal], requests)[0])
+
+    def _can_catch_up(self, request: Request) -> bool:
+        """Whether the draft model would reach the request's last token with half of the output still to come."""
+        steps = (len(request.tokens) - self.table.drafted_tokens(request)) // CATCH_UP_TOKENS
+        return 2 * steps <= request.max_length - len(request.tokens)
 
     def _best_counts(self, proposals: list[Proposal], requests: int) -> tuple[float, Counter[int]]:
         """The most tokens for their cost that a step can expect, and how many drafts of each proposal give that."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from vsgl.protocol.messages import Row, Step, StepResult
 
-RIDGE_POINTS = np.geomspace(0.5, 64, 43)  # The estimate is whichever of these has predicted recent steps best.
+RIDGE_POINTS = np.geomspace(0.5, 64, 43)  # The estimate moves toward the one that best predicted recent steps.
 # Without evidence, the ridge point is 6. Evidence fades, so an engine that has stopped drafting tries again later.
 PRIOR_ERRORS = 0.02 * np.abs(np.log(RIDGE_POINTS / 6))
 PRIOR_DRAFT_SHARE = 0.1
@@ -33,14 +33,16 @@ class Timing:
 class StepCost:
     def __init__(self) -> None:
         self.errors = np.zeros_like(RIDGE_POINTS)
-        self.ridge_point = float(RIDGE_POINTS[PRIOR_ERRORS.argmin()])
+        self.estimate = int(PRIOR_ERRORS.argmin())  # An index into `RIDGE_POINTS`.
         self.draft_share = PRIOR_DRAFT_SHARE  # A pass of the draft model costs this share of a plain step.
         self.last: Timing | None = None
+        self.sizes_seen: set[int] = set()
 
     def of(self, requests: int, drafts: int = 0, draft_passes: int = 0) -> float:
         """The cost of a step that decodes so many requests, and verifies so many drafts in all."""
-        plain = math.hypot(self.ridge_point, requests)
-        return math.hypot(self.ridge_point, requests + drafts) + draft_passes * self.draft_share * plain
+        ridge_point = RIDGE_POINTS[self.estimate]
+        plain = math.hypot(ridge_point, requests)
+        return math.hypot(ridge_point, requests + drafts) + draft_passes * self.draft_share * plain
 
     def record(self, step: Step, rows: list[Row], result: StepResult) -> None:
         """`rows` are those of the step that ran."""
@@ -48,14 +50,19 @@ class StepCost:
         seconds = result.seconds - result.draft_seconds
         if not rows or any(row.kind == "prefill" for row in rows):
             return
-        self.last = now = Timing(len(rows), sum(len(row.tokens) for row in rows), seconds)
+        now = Timing(len(rows), sum(len(row.tokens) for row in rows), seconds)
+        if now.tokens not in self.sizes_seen:  # The first step of each size is slow, since its plan is recorded.
+            self.sizes_seen.add(now.tokens)
+            return
+        self.last = now
 
         # Only neighbouring steps are compared. They have the same contexts, and the same load on the machine.
         self.errors *= FADE
         if last and last.requests == now.requests and last.tokens != now.tokens:
             predicted = np.hypot(RIDGE_POINTS, now.tokens) / np.hypot(RIDGE_POINTS, last.tokens)
             self.errors += np.abs(np.log(predicted * last.seconds / now.seconds))
-        self.ridge_point = float(RIDGE_POINTS[(self.errors + PRIOR_ERRORS).argmin()])
+        # The estimate moves by one point at a time, so one step that is slow by chance cannot stop the drafting.
+        self.estimate += int(np.sign((self.errors + PRIOR_ERRORS).argmin() - self.estimate))
 
         # A step in which the draft model has more than two tokens to catch up on says little about one pass.
         if step.draft_rows and all(row.sample and len(row.tokens) <= 2 for row in step.draft_rows):

@@ -47,14 +47,16 @@ class Metrics:
 
     def on_generated(self, choice: Choice, count: int) -> None:
         """Call this before the request takes the tokens in, so that a first token can be told from later ones."""
+        if not count:
+            return
         self.totals.tokens_generated += count
         now = time.time()
-        if count and choice.request.metrics.first_token_time is None:
+        if choice.request.metrics.first_token_time is None:
             self.ttft.observe(now - choice.request.metrics.arrival_time)
-        for _ in range(count):
-            if choice.last_token_time:
-                self.inter_token_latency.observe(now - choice.last_token_time)
-            choice.last_token_time = now
+        if choice.last_token_time:
+            for _ in range(count):  # Tokens that one step gives together share the wait for it.
+                self.inter_token_latency.observe((now - choice.last_token_time) / count)
+        choice.last_token_time = now
 
     def on_completed(self, request: OpenRequest) -> None:
         seconds = time.time() - request.metrics.arrival_time
@@ -91,7 +93,7 @@ class Metrics:
             _counter("cached_tokens", "Tokens in that came from the radix cache", stats.cached_tokens),
             _counter("generated_tokens", "Tokens out", stats.tokens_generated),
             _counter("draft_tokens", "Drafts that speculative decoding verified", stats.draft_tokens),
-            _counter("draft_tokens_accepted", "Drafts that became tokens out", stats.draft_tokens_accepted),
+            _counter("draft_tokens_accepted", "Drafts that were accepted", stats.draft_tokens_accepted),
             _counter("requests_processed", "Requests that completed", stats.requests_processed),
             _counter("requests_aborted", "Requests that their clients ended", stats.requests_aborted),
             _counter("requests_failed", "Requests that were refused, failed or timed out", stats.requests_failed),

@@ -18,7 +18,7 @@ from vsgl.runtime.checkpoint import TOKENIZER, Checkpoint
 from vsgl.runtime.host import large_stack_executor
 
 MASK_SECONDS = 0.05  # A step waits for a mask until this long after it was asked for.
-DRAFT_MASK_SECONDS = 0.005  # The waits for the masks after drafts do add up, so they are shorter.
+DRAFT_MASK_SECONDS = 0.005  # A verify row may wait for a mask after each draft, so those waits are shorter.
 GRAMMARS_KEPT = 8
 
 Mask = NDArray[np.bool_]  # For each token id, whether it may come next.

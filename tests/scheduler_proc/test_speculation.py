@@ -114,6 +114,38 @@ def test_the_draft_model_catches_up_in_chunks_and_its_kv_is_cached_too():
     simulation.finish()
 
 
+def test_the_draft_model_does_not_start_on_a_prompt_that_it_cannot_catch_up_on():
+    simulation = Simulation(100, max_drafts=7, draft_model="small")
+    simulation.submit(text(0, 1000), max_tokens=20)
+    assert not any(step.draft_rows for step in iter(simulation.step, None))
+
+
+def test_the_draft_model_catches_up_on_a_shared_prefix_about_once():
+    simulation = Simulation(1000, max_drafts=7, draft_model="small")
+    for name in (1, 2):
+        simulation.submit(text(0, 640) + text(name, 3), max_tokens=200)
+    steps = [simulation.step(machine(20)[0]) for _ in range(30)]
+    assert sum(len(row.tokens) for step in steps for row in step.draft_rows if row.start < 640) < 1.1 * 640
+    assert {row.id for step in steps for row in step.rows if row.kind == "verify"} == {0, 1}
+
+
+def test_a_draft_model_that_runs_out_of_memory_fails_no_request():
+    simulation = Simulation(100, max_drafts=7, draft_model="small", chunked_prefill_size=32)
+    simulation.memory = 40
+    simulation.submit(text(0, 100), max_tokens=30)
+    simulation.finish()
+    assert simulation.preemptions == 1 and len(simulation.outputs[0]) == 30
+
+
+@pytest.mark.parametrize("slow_step", range(1, 8))
+def test_one_slow_step_does_not_stop_the_drafting(slow_step):
+    simulation = with_draft_model(right=0.7)
+    seconds, draft_seconds = machine(8)
+    drafts_per_step(simulation, slow_step, seconds, draft_seconds)
+    drafts_per_step(simulation, 1, 0.2, draft_seconds)
+    assert mean(drafts_per_step(simulation, 40, seconds, draft_seconds)) > 2
+
+
 def test_a_long_match_goes_before_the_draft_model(monkeypatch):
     monkeypatch.setattr("support.simulation.choose", lambda tokens, _digest: (tokens[-1] + 1) % VOCABULARY)
     simulation = Simulation(100, max_drafts=7, draft_model="small")

@@ -179,7 +179,7 @@ class Simulation:
         if step.is_planned_ahead:
             assert all(row.tokens == [PLACEHOLDER] for row in rows)
             rows = [replace(row, tokens=[chosen[row.id]]) for row in rows if row.id in chosen]
-        if sum(len(row.tokens) for row in rows) > self.memory:
+        if max(sum(len(row.tokens) for row in part) for part in (rows, step.draft_rows)) > self.memory:
             return StepResult([], out_of_memory=True)
         drafts = {row.id: self._draft(row, next(one for one in rows if one.id == row.id)) for row in step.draft_rows}
         rows = [replace(row, tokens=row.tokens[:1] + drafts[row.id]) if drafts.get(row.id) else row for row in rows]

@@ -77,7 +77,7 @@ def test_a_draft_model_changes_no_bit_on_two_ranks_with_preemption_and_a_kill(ti
 
 def test_a_gguf_file_can_be_the_draft_model(tiny_long, tmp_path, client):
     draft = write_gguf(tiny_long, tmp_path / "draft.gguf", types={"": "F16"})
-    with Engine(tiny_long, draft_model=str(draft), speculative_tokens=2) as engine:
+    with Engine(tiny_long, draft_model=draft, speculative_tokens=2) as engine:
         deltas = list(engine.stream(PROMPT, REQUESTS[1]))
         assert essence(join(deltas)) == essence(client.generate(PROMPT, REQUESTS[1]))
         assert max(len(output.token_ids) for delta in deltas for output in delta.outputs) == 3
@@ -91,6 +91,12 @@ def test_a_draft_model_with_another_tokenizer_is_refused_by_name(tiny, tmp_path)
     tokenizer.write_text(tokenizer.read_text().replace("<|im_start|>", "<|begin|>"))
     with pytest.raises(ModelLoadError, match=r"stranger has a different tokenizer .* token 1 is '<\|begin\|>'"):
         Engine(tiny, draft_model=str(draft))
+
+
+def test_a_draft_model_that_is_missing_is_refused_by_its_own_flag(tiny, tmp_path):
+    with pytest.raises(ModelLoadError, match=r"^--draft-model: cannot load .*absent") as refusal:
+        Engine(tiny, draft_model=tmp_path / "absent")
+    assert "--model" not in str(refusal.value)
 
 
 def test_a_diffusion_model_refuses_a_draft_model(tiny, tmp_path):
