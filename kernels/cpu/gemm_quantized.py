@@ -12,7 +12,7 @@ import numpy as np
 
 from vsgl.kernels.cpu.gemm_tasks import locate_task
 from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.microkernel import make_tile_loop, prefetch_range
+from vsgl.kernels.cpu.microkernel import TILE_PANELS, for_each_panel, make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.quantize import TINY, largest_magnitude, rounded
 from vsgl.kernels.cpu.simd import LANES, REGISTERS, itemsize, load, load_first, reduce_sum, splat
 from vsgl.kernels.cpu.simd_int import (
@@ -29,15 +29,16 @@ from vsgl.kernels.cpu.simd_int import (
 from vsgl.kernels.cpu.simd_tile import Sums, row_starts, store_tile
 from vsgl.kernels.quantized_weight import Format
 
-TILE_ROWS = 4 if REGISTERS <= 8 else 8  # With AVX2 the tile is shorter, since unpacking weights takes registers too.
+# The tile is shorter than that for floats, since it needs registers for a group's dot products beside its sums.
+TILE_ROWS = 4 if REGISTERS <= 8 else 6
 # Memory serves a Zen 3 core four streams faster than one. A Zen 5 core, which has AVX-512, does best with one.
 STRIPES = 4 if REGISTERS <= 8 else 1
 SPARE_BLOCKS = 19  # Any small odd number would do.
 # Without a dot product of bytes, a lane keeps two int16 sums. Of each four inputs, the first two go to the first sum.
 FIRST_PAIRS = np.tile(np.array([1, 1, 0, 0], np.float32), LANES // 4)
 
-# A panel's weights: (the first stripe, the blocks in a stripe, the number of the panel's first block, its scales, its
-# subscales, the base-2 logarithm of the groups in a superblock).
+# The weights of a tile's panels: (the first stripe, the blocks in a stripe, the number of their first block, their
+# scales, their subscales, the base-2 logarithm of the groups in a superblock).
 Panel = tuple[Pointer, int, int, Pointer, Pointer, int]
 
 
@@ -124,11 +125,11 @@ def gemm(
     matrix, first_row, rows, first_panel, end = locate_task(task, counts, matrices, block_rows, panels, task_panels)
     group_size, _, block_scales = sizes_of(form)
     x = x_quants + first_row * groups * (_terms_size(x_quants) + group_size)
-    stripe_blocks = count_stripe_blocks(matrices * panels * groups)
+    stripe_blocks = count_stripe_blocks(matrices * panels // TILE_PANELS * groups)
     superblocks = (groups + (1 << span_shift) - 1) >> span_shift
     width = panels * LANES
-    for panel in range(first_panel, end):
-        number = matrix * panels + panel
+    for panel in range(first_panel, end, TILE_PANELS):
+        number = (matrix * panels + panel) // TILE_PANELS
         own_scales = scales + number * superblocks * block_scales
         own_subscales = subscales + number * groups * block_scales
         w = (blocks, stripe_blocks, number * groups, own_scales, own_subscales, span_shift)
@@ -138,7 +139,7 @@ def gemm(
 
 @inlined
 def _gemm_tile(sums: Sums, row: int, rows: int, arguments: tuple[Format, Pointer, Panel, int, Pointer, int]) -> None:
-    """The quantised micro-kernel: compute and store a register tile of one panel. `sums` starts as zeros."""
+    """The quantised micro-kernel: compute and store a register tile. `sums` has zeros for each row."""
     form, x, w, groups, y, width = arguments
     blocks, stripe_blocks, first_block, scales, subscales, span_shift = w
     group_size, block_bytes, block_scales = sizes_of(form)
@@ -150,6 +151,7 @@ def _gemm_tile(sums: Sums, row: int, rows: int, arguments: tuple[Format, Pointer
     place = locate_block(first_block, stripe_blocks) * block_bytes
     x_group = _terms_size(x) + group_size
     x_rows = row_starts(sums, x, groups * x_group, row, rows)
+    tile = for_each_panel(sums, sums)
 
     for group in range(groups):
         block = blocks + place
@@ -161,8 +163,8 @@ def _gemm_tile(sums: Sums, row: int, rows: int, arguments: tuple[Format, Pointer
         start = group * x_group
         own_scales = scales + (group >> span_shift) * block_scales
         dots = dot_rows(form, x_rows, start, block, ahead, pace)
-        sums = add_scaled_rows(form, sums, dots, x_rows, start, own_scales, subscales + group * block_scales)
-    store_tile((sums,), row_starts(sums, y, width, row, rows))
+        tile = add_scaled_rows(form, tile, dots, x_rows, start, own_scales, subscales + group * block_scales)
+    store_tile(tile, row_starts(sums, y, width, row, rows))
 
 
 _gemm_tiles = make_tile_loop(TILE_ROWS, _gemm_tile)

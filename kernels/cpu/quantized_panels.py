@@ -8,6 +8,8 @@ so a column's codes lie in that column's lane. A step here is one turn of `simd_
     5 and 6 bits: the low four bits lie in the same way. One more line has the high bits, from the first step's up.
 
 The scales and the subscales have arrays of their own, in which the 16 columns also lie side by side.
+
+Where a register tile has two panels, they are stored as one of 32 columns, and each line is then two cache lines.
 """
 
 import math
@@ -21,8 +23,9 @@ from vsgl.kernels.cpu.gemm_quantized import STRIPES, TILE_ROWS, count_stripe_blo
 from vsgl.kernels.cpu.gemm_tasks import cut_gemm
 from vsgl.kernels.cpu.jit import Array, Constant, Pointer, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.microkernel import TILE_PANELS
 from vsgl.kernels.cpu.simd import LANES, start_of
-from vsgl.kernels.cpu.simd_int import INPUT_TERMS, STEP_INPUTS, block_lines, sums_in_int16, zero_point
+from vsgl.kernels.cpu.simd_int import COLUMNS, INPUT_TERMS, STEP_INPUTS, block_lines, sums_in_int16, zero_point
 from vsgl.kernels.cpu.step_plan import BY_ROW, Value
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
 
@@ -41,13 +44,14 @@ class QuantizedPanels:
         self.count = count
         self.input_type = input_type
         self.threads = threads
-        self.panel_count = math.ceil(self.outputs / LANES)
+        self.padded_outputs = math.ceil(self.outputs / COLUMNS) * COLUMNS
+        self.panel_count = self.padded_outputs // LANES
         form = layout.format
-        panels = count * self.panel_count
+        panels = count * self.padded_outputs // COLUMNS
         stripe_blocks = count_stripe_blocks(panels * layout.groups)
-        self.blocks = memory.zeros((STRIPES * stripe_blocks, block_lines(form), LANES), np.uint32)
-        self.scales = memory.zeros((panels, layout.superblocks, form.terms, LANES), layout.scale_type)
-        self.subscales = memory.zeros((panels, layout.groups, form.terms * form.has_subscales, LANES), np.int8)
+        self.blocks = memory.zeros((STRIPES * stripe_blocks, block_lines(form), COLUMNS), np.uint32)
+        self.scales = memory.zeros((panels, layout.superblocks, form.terms, COLUMNS), layout.scale_type)
+        self.subscales = memory.zeros((panels, layout.groups, form.terms * form.has_subscales, COLUMNS), np.int8)
         self.columns = None if first.columns is None else np.zeros((count, layout.depth), np.int32)
 
     def takes(self, weight: Part) -> bool:
@@ -58,7 +62,7 @@ class QuantizedPanels:
     def pack(self, matrix: int, weight: QuantizedWeight) -> None:
         def pack_chunk(rows: slice) -> None:
             quants = weight.read(rows)
-            outputs = matrix * self.panel_count * LANES + np.arange(rows.start, rows.stop)
+            outputs = matrix * self.padded_outputs + np.arange(rows.start, rows.stop)
             steps = np.ascontiguousarray(quants.codes).view(np.int64)
             _pack_codes(steps, outputs, self.layout.groups, self.layout.format.bits, self.blocks)
             _pack_terms(_for_numba(np.ascontiguousarray(quants.scales)), outputs, _for_numba(self.scales))
@@ -66,14 +70,14 @@ class QuantizedPanels:
 
         if self.columns is not None and weight.columns is not None:
             self.columns[matrix] = weight.columns
-        list(self.threads.map(pack_chunk, weight.chunks(LANES)))  # `list` waits for all the chunks.
+        list(self.threads.map(pack_chunk, weight.chunks(COLUMNS)))  # `list` waits for all the chunks.
 
     def unpack(self, ids: Indices) -> Tensor:
         """Dequantise the first matrix's rows `ids`."""
         layout = self.layout
         steps = np.empty((len(ids), layout.depth // STEP_INPUTS), np.uint32)
         _unpack_codes(self.blocks, np.ascontiguousarray(ids), layout.groups, layout.format.bits, steps)
-        panels, columns = np.divmod(ids, LANES)
+        panels, columns = np.divmod(ids, COLUMNS)
         quants = Quants(steps.view(np.uint8), self.scales[panels, :, :, columns], self.subscales[panels, :, :, columns])
         order = None if self.columns is None else self.columns[0]
         return in_input_order(layout.dequantize(quants), order, self.inputs)
@@ -95,7 +99,8 @@ class QuantizedPanels:
         rounding = (layout.groups, form.group_size, zero_point(form, input_bits), sums_in_int16(form, input_bits))
         recording.add(quantize_inputs, rows, (x, x.shape[1], *rounding, x_quants), BY_ROW)
 
-        tasks, *sizes = cut_gemm(rows, row_bytes, self.count, self.panel_count, TILE_ROWS, 1, recording.threads)
+        tile = (TILE_ROWS, TILE_PANELS)
+        tasks, *sizes = cut_gemm(rows, row_bytes, self.count, self.panel_count, *tile, recording.threads)
         span_shift = layout.span.bit_length() - 1
         weights = (self.blocks.view(np.uint8), _for_numba(self.scales), self.subscales, layout.groups, span_shift)
         results = (y, counts, self.count, self.panel_count)
@@ -111,23 +116,23 @@ def _pack_terms(terms: Array, outputs: Array, panels: Array) -> None:
     """Copy each output's scales or subscales into its column of its panel."""
     count = terms.shape[1] * terms.shape[2]
     for row in range(len(outputs)):
-        panel, column = divmod(outputs[row], LANES)
+        panel, column = divmod(outputs[row], COLUMNS)
         source = start_of(terms) + row * count
-        target = start_of(panels) + (panel * count * LANES + column)
+        target = start_of(panels) + (panel * count * COLUMNS + column)
         for index in range(count):
-            target[index * LANES] = source[index]
+            target[index * COLUMNS] = source[index]
 
 
 @kernel
 def _pack_codes(steps: Array, outputs: Array, groups: int, bits: int, blocks: Array) -> None:
     """Each element of `steps` is two steps of one output: eight codes, with a byte for each."""
     pairs = steps.shape[1] // max(1, groups)
-    block_words = blocks.shape[1] * LANES
+    block_words = blocks.shape[1] * COLUMNS
     extra = bits - 4
     high_mask = LOW_BITS * ((1 << extra) - 1)
     source = start_of(steps)
     for output in outputs:
-        panel, column = divmod(output, LANES)
+        panel, column = divmod(output, COLUMNS)
         for group in range(groups):
             block = locate_block(panel * groups + group, len(blocks) // STRIPES)
             words = start_of(blocks) + (block * block_words + column)
@@ -136,14 +141,14 @@ def _pack_codes(steps: Array, outputs: Array, groups: int, bits: int, blocks: Ar
                 first = source[pair]  # A store keeps only the low 32 bits.
                 second = first >> 32
                 if bits == 8:
-                    words[2 * pair * LANES] = first
-                    words[(2 * pair + 1) * LANES] = second
+                    words[2 * pair * COLUMNS] = first
+                    words[(2 * pair + 1) * COLUMNS] = second
                 else:
-                    words[pair * LANES] = first & LOW_NIBBLES | (second & LOW_NIBBLES) << 4
+                    words[pair * COLUMNS] = first & LOW_NIBBLES | (second & LOW_NIBBLES) << 4
                 if 4 < bits < 8:
                     high_bits |= (first >> 4 & high_mask | (second >> 4 & high_mask) << extra) << 2 * extra * pair
             if 4 < bits < 8:
-                words[pairs * LANES] = high_bits
+                words[pairs * COLUMNS] = high_bits
             source = source + pairs
 
 
@@ -152,7 +157,7 @@ def _unpack_codes(blocks: Array, outputs: Array, groups: int, bits: int, steps: 
     group_steps = steps.shape[1] // max(1, groups)
     high_mask = LOW_BITS * ((1 << (bits - 4)) - 1)
     for row in range(len(outputs)):
-        panel, column = divmod(outputs[row], LANES)
+        panel, column = divmod(outputs[row], COLUMNS)
         for group in range(groups):
             lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
             for step in range(group_steps):

@@ -11,6 +11,7 @@ Each intrinsic takes the weights' `Format` as a constant, and emits only the ins
 `quantized_panels.py` has the layout of the codes.
 """
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -20,6 +21,7 @@ from numba.extending import intrinsic
 
 from vsgl.kernels.cpu import target
 from vsgl.kernels.cpu.memory import CACHE_LINE
+from vsgl.kernels.cpu.microkernel import TILE_PANELS
 from vsgl.kernels.cpu.simd import (
     F32,
     F32_VECTOR,
@@ -46,7 +48,8 @@ from vsgl.kernels.cpu.simd import (
 from vsgl.kernels.quantized_weight import Format
 
 STEP_INPUTS = 4
-SCALES_AHEAD = 256  # How many scales to prefetch ahead.
+COLUMNS = TILE_PANELS * LANES  # The panels of a tile lie side by side in memory, so that it reads them as one stream.
+SCALES_AHEAD = 16 * COLUMNS  # How many scales to prefetch ahead.
 # In a row of inputs, each group starts with three terms of 32 bits: its scale and its sum as fp32, and the value that
 # its dot products start from. Its inputs follow. So one register for each row reaches all that a tile needs.
 SCALE, SUM, START, INPUT_TERMS = range(4)
@@ -57,7 +60,7 @@ I16_VECTOR = ir.VectorType(I16, 2 * LANES)
 
 
 def block_lines(form: Format) -> int:
-    """The cache lines that hold one group's codes for 16 columns."""
+    """The cache lines that hold one group's codes for one panel."""
     return form.group_size * LANES * form.bits // 8 // CACHE_LINE
 
 
@@ -127,12 +130,14 @@ def _look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
     return _by_registers(builder, name, registers, I8_VECTOR, entries, codes)
 
 
-def _unpack(builder: Any, form: Format, block: Any, step: int) -> Any:
-    """The unsigned bytes of one step."""
+def _unpack(builder: Any, form: Format, block: Any, panel: int, step: int) -> Any:
+    """The unsigned bytes of one step of one panel."""
 
     def bits_of(line: int, shift: int, mask: int) -> Any:
         # x86 cannot shift single bytes. The mask removes the bits that a 16-bit shift moves in from the next byte.
-        words = builder.load(pointer(builder, block, I64(line * CACHE_LINE), I16_VECTOR), align=2)
+        words = builder.load(
+            pointer(builder, block, I64((line * TILE_PANELS + panel) * CACHE_LINE), I16_VECTOR), align=2
+        )
         shifted = (builder.lshr if shift > 0 else builder.shl)(words, filled(I16_VECTOR, abs(shift)))
         return builder.and_(shifted, filled(I16_VECTOR, mask * 0x0101))
 
@@ -226,77 +231,89 @@ def store_inputs(_: Any, array: Any, index: Any, value: Any) -> Any:
 def sizes_of(_: Any, constant: Any) -> Any:
     """A format's (inputs in a group, bytes of a block, scales or subscales of a block), known at compile time."""
     form: Format = constant.value
-    sizes = [form.group_size, block_lines(form) * CACHE_LINE, form.terms * LANES]
+    sizes = [form.group_size, TILE_PANELS * block_lines(form) * CACHE_LINE, form.terms * COLUMNS]
     signature = types.UniTuple(types.intp, 3)(constant)
     return lowering(signature, lambda builder, _: cgutils.pack_array(builder, [I64(size) for size in sizes]))
 
 
 @intrinsic
 def dot_rows(_: Any, constant: Any, x_rows: Any, start: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
-    """For each row, the dot products of one group of its inputs with a block's 16 columns, as a float vector.
+    """A tile of floats that has the dot products of one group of each row's inputs with a block's columns.
 
     The group is at index `start` of each row. Meanwhile this prefetches `ahead_length` bytes from `ahead` on.
     """
     form: Format = constant.value
     input_bits = x_rows.dtype.dtype.bitwidth
+    panels = range(TILE_PANELS)
 
     def emit(builder: Any, _form: Any, rows: Any, start: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
         total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
         groups = _groups_at(builder, rows, start)
-        dots = [builder.bitcast(_splat_word(builder, group, START, I32), total_type) for group in groups]
-        pace = builder.udiv(ahead_length, I64(block_lines(form)))
+        firsts = [builder.bitcast(_splat_word(builder, group, START, I32), total_type) for group in groups]
+        tile = [list(firsts) for _ in panels]
+        pace = builder.udiv(ahead_length, I64(TILE_PANELS * block_lines(form)))
         word = INPUT_TERMS
         for step in range(form.group_size // STEP_INPUTS):
-            if step < block_lines(form):
-                emit_prefetch(builder, ahead, builder.mul(I64(step), pace))
-            for weights in _operands(builder, form, input_bits, _unpack(builder, form, block, step)):
+            for panel in panels if step < block_lines(form) else []:
+                emit_prefetch(builder, ahead, builder.mul(I64(step * TILE_PANELS + panel), pace))
+            codes = [_unpack(builder, form, block, panel, step) for panel in panels]
+            for lines in zip(*(_operands(builder, form, input_bits, own) for own in codes), strict=True):
                 for row, group in enumerate(groups):
                     words = _splat_word(builder, group, word, I32)
-                    dots[row] = emit_pin(builder, _add_products(builder, dots[row], weights, words))
+                    for dots, weights in zip(tile, lines, strict=True):
+                        dots[row] = emit_pin(builder, _add_products(builder, dots[row], weights, words))
                 word += 1
-        if total_type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
-            dots = [_multiply_add_pairs(builder, pairs, filled(I16_VECTOR, 1)) for pairs in dots]
-        if total_type != F32_VECTOR:
-            dots = [builder.sitofp(dot, F32_VECTOR) for dot in dots]
-        return cgutils.pack_array(builder, dots)
+        as_floats = [cgutils.pack_array(builder, [_as_floats(builder, dot) for dot in dots]) for dots in tile]
+        return cgutils.pack_array(builder, as_floats)
 
-    return lowering(types.UniTuple(vector, x_rows.count)(constant, x_rows, types.intp, block, ahead, types.intp), emit)
+    result = types.UniTuple(types.UniTuple(vector, x_rows.count), TILE_PANELS)
+    return lowering(result(constant, x_rows, types.intp, block, ahead, types.intp), emit)
+
+
+def _as_floats(builder: Any, dot: Any) -> Any:
+    if dot.type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
+        dot = _multiply_add_pairs(builder, dot, filled(I16_VECTOR, 1))
+    return dot if dot.type == F32_VECTOR else builder.sitofp(dot, F32_VECTOR)
 
 
 @intrinsic
 def add_scaled_rows(
     _: Any, constant: Any, sums: Any, dots: Any, x_rows: Any, start: Any, scales: Any, subscales: Any
 ) -> Any:
-    """Dequantise a group's dot products and add them on: sum + dot * x_scale * w_scale + x_sum * w_offset.
+    """Dequantise a group's dot products and add them to a tile: sum + dot * x_scale * w_scale + x_sum * w_offset.
 
-    `scales` points at the 16 columns' scales, which their offsets follow. So does `subscales`.
+    `scales` points at the columns' scales, which their offsets follow. So does `subscales`.
     """
     form: Format = constant.value
+
+    def load_terms(builder: Any, floats: Any, signed_bytes: Any, panel: int) -> list[Any]:
+        places = [I64(term * COLUMNS + panel * LANES) for term in range(form.terms)]
+        emit_prefetch(builder, floats, I64(SCALES_AHEAD + panel * form.terms * LANES))
+        terms = [emit_load(builder, floats, place, scales.dtype) for place in places]
+        if form.has_subscales:
+            for term, place in enumerate(places):
+                address = pointer(builder, signed_bytes, place, ir.VectorType(I8, LANES))
+                terms[term] = builder.fmul(terms[term], builder.sitofp(builder.load(address, align=1), F32_VECTOR))
+        if form.has_offsets:
+            # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
+            terms[1] = emit_fma(builder, terms[0], filled(F32_VECTOR, _middle(form)), terms[1])
+        return terms
 
     def emit(
         builder: Any, _form: Any, old_sums: Any, dots: Any, rows: Any, start: Any, floats: Any, signed_bytes: Any
     ) -> Any:
-        def load_term(term: int) -> Any:
-            value = emit_load(builder, floats, I64(term * LANES), scales.dtype)
-            if not form.has_subscales:
-                return value
-            address = pointer(builder, signed_bytes, I64(term * LANES), ir.VectorType(I8, LANES))
-            return builder.fmul(value, builder.sitofp(builder.load(address, align=1), F32_VECTOR))
-
-        groups = _groups_at(builder, rows, start)
-        emit_prefetch(builder, floats, I64(SCALES_AHEAD))
+        unpack = partial(cgutils.unpack_tuple, builder)
         if form.has_subscales:
             emit_prefetch(builder, signed_bytes, I64(SCALES_AHEAD))
-        w_scales = load_term(0)
-        totals = cgutils.unpack_tuple(builder, old_sums)
-        for row, group in enumerate(groups):
-            scaled = builder.fmul(builder.extract_value(dots, row), _splat_word(builder, group, SCALE, F32))
-            totals[row] = emit_fma(builder, scaled, w_scales, totals[row])
-        if form.has_offsets:
-            # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
-            w_offsets = emit_fma(builder, w_scales, filled(F32_VECTOR, _middle(form)), load_term(1))
-            for row, group in enumerate(groups):
-                totals[row] = emit_fma(builder, _splat_word(builder, group, SUM, F32), w_offsets, totals[row])
-        return cgutils.pack_array(builder, totals)
+        weights = [load_terms(builder, floats, signed_bytes, panel) for panel in range(TILE_PANELS)]
+        tile = [unpack(totals) for totals in unpack(old_sums)]
+        for row, group in enumerate(_groups_at(builder, rows, start)):
+            x_scale, x_sum = (_splat_word(builder, group, word, F32) for word in (SCALE, SUM))
+            for panel, (totals, terms) in enumerate(zip(tile, weights, strict=True)):
+                scaled = builder.fmul(builder.extract_value(dots, [panel, row]), x_scale)
+                totals[row] = emit_fma(builder, scaled, terms[0], totals[row])
+                if form.has_offsets:
+                    totals[row] = emit_fma(builder, x_sum, terms[1], totals[row])
+        return cgutils.pack_array(builder, [cgutils.pack_array(builder, totals) for totals in tile])
 
     return lowering(sums(constant, sums, dots, x_rows, types.intp, scales, subscales), emit)
