@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from vsgl.protocol.messages import PAGE_SIZE, Row
 
 Indices = NDArray[np.int64]
+NO_SLOT = -1
 
 
 def indices(values: Iterable[int]) -> Indices:
@@ -32,6 +33,7 @@ class Batch:
     bounds: Indices
     pages: Indices
     page_bounds: Indices
+    rows: Sequence[Row]
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Batch":
@@ -53,7 +55,17 @@ class Batch:
             bounds=indices(accumulate((len(row.tokens) for row in rows), initial=0)),
             pages=indices(chain.from_iterable(row.pages for row in rows)),
             page_bounds=indices(accumulate((len(row.pages) for row in rows), initial=0)),
+            rows=rows,
         )
+
+    def state_slots(self) -> tuple[Indices, Indices]:
+        """For each row, the slot of the recurrent state that it starts from. For each token, the one that it writes.
+
+        A request starts from zeros, and most tokens' states are not kept. Both have `NO_SLOT`.
+        """
+        sources = indices(row.states[row.start] if row.start else NO_SLOT for row in self.rows)
+        ends = ((row, row.start + 1 + index) for row in self.rows for index in range(len(row.tokens)))
+        return sources, indices(row.states.get(end, NO_SLOT) for row, end in ends)
 
     def spans(self, most: int) -> Indices:
         """Cut each row into spans of up to `most` tokens, which attention handles together.

@@ -1,4 +1,4 @@
-"""Host memory for a KV pool.
+"""Host memory for a KV pool. A pool of recurrent states uses it too, with each slot as one page.
 
 The pool is an anonymous memory map. The operating system supplies its memory only as it is first written, so a large
 pool costs nothing until it is used, and `release` can give the memory of unused KV pages back.

@@ -2,7 +2,7 @@
 
 The model calls `Kernels` and knows no backend. There are three: `reference.py` is plain PyTorch, `cpu/` is numba, and
 `triton/` is for CUDA. A backend stores weights and the KV cache in whatever layout suits its kernels, so the model
-holds them only as the opaque `Matrix`, `Matrices` and `KVCache`.
+holds them only as the opaque `Matrix`, `Matrices`, `KVCache` and `StatePool`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +18,9 @@ from vsgl.kernels.quantized_weight import Weight
 # Activations: a tensor, or inside `Kernels.run` whatever the backend puts in its place. The model may only hand these
 # to kernels, add them, and ask for their length. A kernel returns the kind that it was given.
 Values = Any
+
+CONV_HISTORY = 3  # Gated DeltaNet's convolution reads a token and this many before it.
+L2_EPS = 1e-6  # It adds this to the squared length of a query or a key, before it divides by that length.
 
 
 def through_torch(function: Callable[[Tensor], Tensor]) -> Callable[[Values], Values]:
@@ -35,6 +38,35 @@ class Heads:
     query: int
     kv: int
     dim: int
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """The heads of a Gated DeltaNet layer.
+
+    A token's fused QKV holds `key` query heads, then `key` key heads, then `value` value heads. Those are its channels.
+    """
+
+    key_of: tuple[int, ...]  # For each value head, the query and key head that it uses.
+    key_dim: int
+    value_dim: int
+
+    @property
+    def key(self) -> int:
+        return max(self.key_of) + 1
+
+    @property
+    def value(self) -> int:
+        return len(self.key_of)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key * self.key_dim + self.value * self.value_dim
+
+    @property
+    def state_floats(self) -> int:
+        """The size of one layer's state: the convolution's history, and a matrix for each value head."""
+        return CONV_HISTORY * self.channels + self.value * self.key_dim * self.value_dim
 
 
 class Matrix(Protocol):
@@ -93,6 +125,33 @@ class KVCache(Protocol):
         """Give these pages' memory back to the system, where the device allows it. They can be written again later."""
 
 
+class Recurrence(Protocol):
+    """The two kernels of Gated DeltaNet that carry a state from each of a row's tokens to the next."""
+
+    def convolve(self, layer: int, qkv: Values, weights: Values) -> Values:
+        """Convolve each channel over time with `weights` [taps, channels], and apply SiLU.
+
+        Each key is then scaled to a length of 1, and each query to 1 / sqrt(key dim).
+        """
+
+    def delta_rule(self, layer: int, qkv: Values, ba: Values, decay: Values) -> Values:
+        """Update each value head's matrix S, and read it with the query: [tokens, value heads * value dim].
+
+        `ba` is [tokens, 2 * value heads]. beta is sigmoid(b), and alpha is exp(decay[0] * softplus(a + decay[1])).
+        For each token in turn, S = alpha S, then S = S + beta k (v - k S), and the output is q S.
+        """
+
+
+class StatePool(Protocol):
+    """Slots that each hold the recurrent state of all layers, in fp32. The scheduler decides who uses which slot."""
+
+    def plan(self, batch: Batch) -> Recurrence:
+        """Prepare, once a step, the indices that every recurrent layer needs."""
+
+    def release(self, slots: Sequence[int]) -> None:
+        """This is `KVCache.release`, for slots."""
+
+
 class Kernels(Protocol):
     """What a backend implements."""
 
@@ -126,14 +185,26 @@ class Kernels(Protocol):
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> KVCache:
         """Make a pool whose memory is not touched until its pages are written."""
 
+    def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StatePool:
+        """Make a pool whose memory is not touched until its slots are written."""
+
+    def add_bias(self, x: Values, bias: Values) -> Values:
+        """Add an fp32 vector to each token."""
+
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         """RMSNorm over the last axis. The weight is fp32."""
 
     def norm_and_rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
         """RMSNorm each query and key head with `norms` [2, dim], if given, then apply RoPE. It may overwrite `qkv`.
 
-        `rotation` is [tokens, dim] in fp32: the cosines, then the sines.
+        `rotation` is [tokens, rotary dim] in fp32: the cosines, then the sines. The rest of a head is not turned.
         """
 
     def swiglu(self, x: Values) -> Values:
         """silu(gate) * up, where x holds the gate and then up: [tokens, 2 * width] -> [tokens, width]."""
+
+    def sigmoid_gate(self, x: Values, gate: Values) -> Values:
+        """x * sigmoid(gate), where the gate has the shape of x, or one column."""
+
+    def gated_norm(self, x: Values, gate: Values, weight: Values, eps: float) -> Values:
+        """RMSNorm each head of x, which is as wide as the weight, then multiply by silu(gate)."""

@@ -13,8 +13,9 @@ from torch.nn import functional
 
 from vsgl.kernels.batch import Batch, Indices
 from vsgl.kernels.host_pool import HostPool
-from vsgl.kernels.interface import Attend, Heads
+from vsgl.kernels.interface import Attend, DeltaHeads, Heads
 from vsgl.kernels.quantized_weight import Weight, widen
+from vsgl.kernels.reference_recurrence import TorchStatePool
 from vsgl.protocol.messages import PAGE_SIZE
 
 # Attention takes a long row in spans of at least this many tokens, since one call would need memory in proportion to
@@ -133,6 +134,12 @@ class TorchKernels:
         pool = host.tensor if host else torch.empty(shape, dtype=self.kv_dtype, device=self.device)
         return TorchKVCache(pool.flatten(1, 2), heads, host)
 
+    def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> TorchStatePool:
+        return TorchStatePool(layers, slots, heads, self.device)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        return (x + bias).to(x.dtype)
+
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
@@ -142,11 +149,20 @@ class TorchKernels:
         if norms is not None:
             q = self.norm(q, norms[0], eps)
             k = self.norm(k, norms[1], eps)
-        cos, sin = rotation[:, None].chunk(2, dim=-1)  # Each is [tokens, 1, dim / 2].
-        low, high = torch.cat([q, k], dim=1).chunk(2, dim=-1)  # RoPE pairs element i with element i + dim / 2.
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        cos, sin = rotation[:, None].chunk(2, dim=-1)  # Each is [tokens, 1, half].
+        half = cos.shape[-1]
+        # RoPE pairs element i with element i + half.
+        low, high, rest = torch.cat([q, k], dim=1).tensor_split([half, 2 * half], dim=-1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
         return torch.cat([rotated.to(v.dtype), v], dim=1).flatten(1)
 
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.tensor_split(2, dim=-1)
         return functional.silu(gate) * up
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        normed = self.norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
+        return (normed * functional.silu(gate.float())).to(gate.dtype)

@@ -77,9 +77,11 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
 
 
 def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:
-    heads = shape.num_attention_heads
+    heads, kind = shape.num_attention_heads, "query"
+    if shape.hybrid and shape.hybrid.linear_num_value_heads < heads:
+        heads, kind = shape.hybrid.linear_num_value_heads, "recurrent"
     if config.ranks > heads:
-        raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} query heads; use 1 to {heads}")
+        raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} {kind} heads; use 1 to {heads}")
 
 
 def _check_before_download(config: EngineConfig, model: ModelConfig | GgufSize) -> None:

@@ -57,6 +57,7 @@ class Generation:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    turn_ends: tuple[int, ...] = ()  # For a hybrid model, where the prompt's first turn and its last one end.
     kind: Literal["generate"] = "generate"
 
 
@@ -132,6 +133,9 @@ class Row:
     pages: list[int]  # The request's block table: position p has its KV in pages[p // PAGE_SIZE].
     sample: bool  # Whether the worker chooses tokens after this row. It does not in the middle of a prompt.
     block_length: int = 1  # A token attends to the end of its block of this many positions, so 1 is causal.
+    # For a hybrid model, the slot of the recurrent state at some positions. The row starts from the one at `start`,
+    # or at position 0 from zeros, and writes the others. A slot that is there twice is updated in place.
+    states: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,13 @@ class Step:
     release: list[int] = field(default_factory=list)  # The free pages whose memory goes back to the system first.
     # The draft model runs these first. From one that samples, it goes on to fill in that request's verify row.
     draft_rows: list[Row] = field(default_factory=list)
+    # These are `release` for the state slots of the served model and of the draft model.
+    release_states: list[int] = field(default_factory=list)
+    release_draft_states: list[int] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows or self.left or self.release or self.release_states or self.release_draft_states)
 
     @property
     def is_planned_ahead(self) -> bool:
@@ -225,6 +236,8 @@ class ModelInfo:
     diffusion: DiffusionInfo | None = None
     attention_doubles_at: float = 2048  # At this position, attention costs a token as much as all its GEMMs do.
     max_drafts: int = 0  # The most that one row may have.
+    state_slots: int = 0  # Only a model with recurrent layers has any.
+    draft_state_slots: int = 0
 
 
 FromWorker = ModelInfo | StepResult

@@ -6,11 +6,24 @@ from typing import Literal
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import DiffusionInfo
 from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.runtime.model_config import ModelConfig
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What one layer computes. Attention keeps K and V for each token, and Gated DeltaNet one state for a request."""
+
+    mixer: Literal["attention", "delta_net"]
+    index: int  # Its place in the KV cache or in the state pool, which is its number among the layers with that mixer.
+    mlp: Literal["dense", "experts", "experts_and_shared"]
 
 
 @dataclass(frozen=True)
 class Family:
     qk_norm: bool
+    qkv_bias: bool = False
+    gated_attention: bool = False  # If so, `q_proj` has a gate for attention's output after each head's query.
+    zero_centered_norms: bool = False  # If so, a norm multiplies by one plus its weight.
     # This maps parts of Qwen3's tensor names to this family's. They are replaced in this order.
     tensor_names: dict[str, str] = field(default_factory=dict)
     # The rest is for diffusion models.
@@ -33,10 +46,14 @@ LLADA_TENSORS = {
     "mlp.down_proj": "ff_out",
     "mlp.": "",
 }
+HYBRID = Family(qk_norm=True, gated_attention=True, zero_centered_norms=True)
 FAMILIES = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), HYBRID),
     "qwen3": Family(qk_norm=True),
     "qwen3_moe": Family(qk_norm=True),
+    "qwen2": Family(qk_norm=False, qkv_bias=True),
     "llama": Family(qk_norm=False),
+    "mistral": Family(qk_norm=False),
     "sdar": Family(qk_norm=True, attention="block", block_length=4, mask_token="<|MASK|>"),
     "llada": Family(
         qk_norm=False,
@@ -47,6 +64,15 @@ FAMILIES = {
         stop_tokens=("<|eot_id|>",),
     ),
 }
+
+
+def layer_spec(shape: ModelConfig, number: int) -> LayerSpec:
+    is_recurrent = shape.is_recurrent(number)
+    return LayerSpec(
+        mixer="delta_net" if is_recurrent else "attention",
+        index=sum(shape.is_recurrent(earlier) == is_recurrent for earlier in range(number)),
+        mlp="dense" if not shape.is_sparse(number) else "experts_and_shared" if shape.hybrid else "experts",
+    )
 
 
 def diffusion_info(checkpoint: Checkpoint) -> DiffusionInfo | None:

@@ -1,6 +1,6 @@
 """Building one rank's decoder from a checkpoint: which shard of which tensor goes where."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from vsgl.kernels.interface import Heads, Kernels, Matrix, through_torch
 from vsgl.kernels.quantized_weight import Part, Weight, join
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.qwen3.delta_net_weights import DeltaNetWeights
 from vsgl.qwen3.device_moe import DeviceExpertCounters, DeviceMoe
-from vsgl.qwen3.families import FAMILIES
-from vsgl.qwen3.model import MLP, Attention, Decoder, DecoderLayer, Module, RMSNorm
+from vsgl.qwen3.families import FAMILIES, layer_spec
+from vsgl.qwen3.model import MLP, Attention, Decoder, DecoderLayer, GatedDeltaNet, Module, RMSNorm, WithSharedExpert
 from vsgl.qwen3.moe import DISPATCHES, ExpertCounters, Experts, Router
 from vsgl.qwen3.rope import RotaryEmbedding
 from vsgl.qwen3.sharding import ProcessGroup, RowParallel, VocabParallel, partition, partition_heads
@@ -30,6 +31,7 @@ class Loader:
         self, shape: ModelConfig, weights: Weights, kernels: Kernels, group: ProcessGroup, config: EngineConfig
     ) -> None:
         self.shape = shape
+        self.family = FAMILIES[shape.model_type]
         self.weights = weights
         self.kernels = kernels
         self.group = group
@@ -57,8 +59,8 @@ class Loader:
             numbers = with_progress(shape.num_hidden_layers, doing, "layers", bar=progress)
         embedding, lm_head = self.embedding_and_head()
         layers = [self.layer(number) for number in numbers]
-        divisors = self.vector("rope_freqs", shape.head_dim // 2) if "rope_freqs.weight" in self.weights else 1
-        rope = RotaryEmbedding(shape.rope, shape.head_dim, divisors)
+        divisors = self.vector("rope_freqs", shape.rotary_dim // 2) if "rope_freqs.weight" in self.weights else 1
+        rope = RotaryEmbedding(shape.rope, shape.rotary_dim, divisors)
         norm = self.norm("model.norm")
         self.check_leftovers()
         # This comes after the last read, so that it also notices a file that was written while it loaded.
@@ -109,11 +111,17 @@ class Loader:
 
     def layer(self, number: int) -> DecoderLayer:
         name = f"model.layers.{number}"
+        spec = layer_spec(self.shape, number)
+        mlps: dict[str, Callable[[str], Module]] = {
+            "dense": self.mlp,
+            "experts": self.moe,
+            "experts_and_shared": self.moe_and_shared,
+        }
         layer = DecoderLayer(
             self.norm(f"{name}.input_layernorm"),
-            self.attention(f"{name}.self_attn", number),
+            self.attention(name, spec.index) if spec.mixer == "attention" else self.delta_net(name, spec.index),
             self.norm(f"{name}.post_attention_layernorm"),
-            self.moe(f"{name}.mlp") if self.shape.is_sparse(number) else self.mlp(f"{name}.mlp"),
+            mlps[spec.mlp](f"{name}.mlp"),
         )
         if unread := self.weights.unread(f"{name}."):
             raise ModelLoadError(
@@ -122,29 +130,65 @@ class Loader:
             )
         return layer
 
-    def attention(self, name: str, number: int) -> Attention:
+    def attention(self, layer: str, index: int) -> Attention:
+        name = f"{layer}.self_attn"
         shape = self.shape
         dim = shape.head_dim
         q_width = shape.num_attention_heads * dim
         kv_width = shape.num_key_value_heads * dim
         q_shard = range(self.query_heads.start * dim, self.query_heads.stop * dim)
         kv_shard = range(self.kv_heads.start * dim, self.kv_heads.stop * dim)
-        q = self.output_shard(f"{name}.q_proj", q_width, q_shard)
-        k = self.output_shard(f"{name}.k_proj", kv_width, kv_shard)
-        v = self.output_shard(f"{name}.v_proj", kv_width, kv_shard)
-        qkv_proj = self.kernels.matrix(join(q, k, v))
+        shards = {"q_proj": (q_width, q_shard), "k_proj": (kv_width, kv_shard), "v_proj": (kv_width, kv_shard)}
+        gate_proj = qkv_bias = qk_norms = None
+        if self.family.gated_attention:
+            halves = [range(start, start + dim) for start in range(2 * q_shard.start, 2 * q_shard.stop, dim)]
+            parts = [self.output_shard(f"{name}.q_proj", 2 * q_width, half) for half in halves]
+            queries = parts[::2]
+            gate_proj = self.kernels.matrix(join(*parts[1::2]))
+        else:
+            queries = [self.output_shard(f"{name}.q_proj", q_width, q_shard)]
+        k, v = (self.output_shard(f"{name}.{one}", kv_width, kv_shard) for one in ("k_proj", "v_proj"))
+        qkv_proj = self.kernels.matrix(join(*queries, k, v))
         o_proj = self.row_parallel(self.input_shard(f"{name}.o_proj", q_width, q_shard))
-        qk_norms = None
-        if FAMILIES[shape.model_type].qk_norm:
-            norms = [self.vector(f"{name}.q_norm", dim), self.vector(f"{name}.k_norm", dim)]
+        if self.family.qkv_bias:
+            biases = [self.weights.read(f"{name}.{one}.bias", [size], own) for one, (size, own) in shards.items()]
+            qkv_bias = self.kernels.native(torch.cat(biases).float())
+        if self.family.qk_norm:
+            norms = [self.norm_weight(f"{name}.q_norm", dim), self.norm_weight(f"{name}.k_norm", dim)]
             qk_norms = self.kernels.native(torch.stack(norms))
-        return Attention(self.kernels, number, self.heads, qkv_proj, qk_norms, shape.rms_norm_eps, o_proj)
+        eps = shape.rms_norm_eps
+        return Attention(self.kernels, index, self.heads, qkv_proj, qkv_bias, qk_norms, eps, gate_proj, o_proj)
+
+    def delta_net(self, layer: str, index: int) -> GatedDeltaNet:
+        name = f"{layer}.linear_attn"
+        assert self.shape.hybrid
+        kernels = self.kernels
+        own = DeltaNetWeights(self.shape.hybrid, self.weights, self.group)
+        qkv, z = own.qkv_and_z(name)
+        return GatedDeltaNet(
+            kernels,
+            index,
+            own.heads,
+            qkv_proj=kernels.matrix(qkv),
+            conv=kernels.native(own.conv(name)),
+            ba_proj=kernels.matrix(own.ba(name), exact=True),
+            decay=kernels.native(own.decay(name)),
+            z_proj=kernels.matrix(z),
+            norm=kernels.native(self.vector(f"{name}.norm", own.heads.value_dim)),  # This norm is not zero-centred.
+            eps=self.shape.rms_norm_eps,
+            out_proj=self.row_parallel(own.out(name)),
+        )
 
     def mlp(self, name: str) -> MLP:
         width = self.shape.intermediate_size
         shard = partition(width, self.group.rank, self.group.size)
         down_proj = self.row_parallel(self.input_shard(f"{name}.down_proj", width, shard))
         return MLP(self.kernels, self.kernels.matrix(self.gate_up(name, width, shard)), down_proj)
+
+    def moe_and_shared(self, name: str) -> WithSharedExpert:
+        gate = self.weights.read(f"{name}.shared_expert_gate.weight", [1, self.shape.hidden_size])
+        shared_expert = self.mlp(f"{name}.shared_expert")
+        return WithSharedExpert(self.kernels, self.moe(name), shared_expert, self.kernels.matrix(gate, exact=True))
 
     def moe(self, name: str) -> Module:
         shape = self.shape
@@ -218,8 +262,12 @@ class Loader:
         return self.weights.matrix(f"{name}.weight", [hidden, width], range(hidden), shard)
 
     def norm(self, name: str) -> RMSNorm:
-        weight = self.kernels.native(self.vector(name, self.shape.hidden_size))
+        weight = self.kernels.native(self.norm_weight(name, self.shape.hidden_size))
         return RMSNorm(self.kernels, weight, self.shape.rms_norm_eps)
+
+    def norm_weight(self, name: str, size: int) -> Tensor:
+        """A GGUF file has the one of a zero-centred norm added already."""
+        return self.vector(name, size) + int(self.family.zero_centered_norms and not self.weights.checkpoint.is_gguf)
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.read(f"{name}.weight", [size]).to(torch.float32, copy=True)

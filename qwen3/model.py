@@ -1,5 +1,8 @@
 """The Qwen3 decoder. Without its QK-norm it is Llama, and with a mixture of experts for the MLP it is Qwen3-MoE.
 
+Qwen3.5 is a hybrid: three of every four layers have Gated DeltaNet in place of attention. Either is a layer's mixer,
+the one part in which a token meets the others.
+
 A step's rows are packed into one flat list of tokens, so there is no batch axis and no padding. The model calls the
 `Kernels` interface and knows no backend. Nor does it know about ranks: the loader hands it layers that are split.
 """
@@ -12,12 +15,21 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Attend, Heads, Kernels, KVCache, Matrix, Values
+from vsgl.kernels.interface import Attend, DeltaHeads, Heads, Kernels, KVCache, Matrix, Recurrence, StatePool, Values
 from vsgl.qwen3.device_moe import DeviceExpertCounters
 from vsgl.qwen3.moe import ExpertCounters
 from vsgl.qwen3.rope import RotaryEmbedding
 
 Module = Callable[[Values], Values]
+
+
+@dataclass(frozen=True)
+class Context:
+    """How a step's tokens reach the earlier tokens of their requests."""
+
+    rotation: Values  # The cosines and sines by which RoPE turns them.
+    attend: Attend
+    recurrence: Recurrence | None
 
 
 @dataclass(frozen=True)
@@ -33,19 +45,48 @@ class RMSNorm:
 @dataclass(frozen=True)
 class Attention:
     kernels: Kernels
-    layer: int
+    layer: int  # Its number among the layers that have attention.
     heads: Heads
     qkv_proj: Matrix
+    qkv_bias: Values | None
     qk_norms: Values | None  # [2, head dim]
     eps: float
+    gate_proj: Matrix | None
     o_proj: Module
 
-    def __call__(self, x: Values, rotation: Values, attend: Attend) -> Values:
+    def __call__(self, x: Values, context: Context) -> Values:
         qkv = self.qkv_proj(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
-        qkv = self.kernels.norm_and_rope(qkv, self.heads, rotation, self.qk_norms, self.eps)  # V stays as it is.
+        if self.qkv_bias is not None:
+            qkv = self.kernels.add_bias(qkv, self.qkv_bias)
+        qkv = self.kernels.norm_and_rope(qkv, self.heads, context.rotation, self.qk_norms, self.eps)  # All but V.
         # Paged attention stores K and V in their slots, then attends over each request's pages.
-        x = attend(self.layer, qkv)  # [tokens, query heads * head dim]
-        return self.o_proj(x)
+        y = context.attend(self.layer, qkv)  # [tokens, query heads * head dim]
+        if self.gate_proj:
+            y = self.kernels.sigmoid_gate(y, self.gate_proj(x))
+        return self.o_proj(y)
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    """Linear attention. A head keeps one matrix from keys to values, which fades, and which each token corrects."""
+
+    kernels: Kernels
+    layer: int  # Its number among the recurrent layers.
+    heads: DeltaHeads
+    qkv_proj: Matrix
+    conv: Values  # [taps, channels]
+    ba_proj: Matrix  # For each value head, b sets how much a token writes, and a how much of the state fades.
+    decay: Values  # [2, value heads]
+    z_proj: Matrix
+    norm: Values  # [value dim]
+    eps: float
+    out_proj: Module
+
+    def __call__(self, x: Values, context: Context) -> Values:
+        assert context.recurrence
+        qkv = context.recurrence.convolve(self.layer, self.qkv_proj(x), self.conv)  # [tokens, channels]
+        y = context.recurrence.delta_rule(self.layer, qkv, self.ba_proj(x), self.decay)
+        return self.out_proj(self.kernels.gated_norm(y, self.z_proj(x), self.norm, self.eps))
 
 
 @dataclass(frozen=True)
@@ -59,14 +100,27 @@ class MLP:
 
 
 @dataclass(frozen=True)
+class WithSharedExpert:
+    """A mixture of experts, and beside it one MLP that every token goes through."""
+
+    kernels: Kernels
+    experts: Module
+    shared_expert: MLP
+    gate: Matrix  # It has one output.
+
+    def __call__(self, x: Values) -> Values:
+        return self.experts(x) + self.kernels.sigmoid_gate(self.shared_expert(x), self.gate(x))
+
+
+@dataclass(frozen=True)
 class DecoderLayer:
-    attention_norm: RMSNorm
-    attention: Attention
+    mixer_norm: RMSNorm
+    mixer: Attention | GatedDeltaNet
     mlp_norm: RMSNorm
     mlp: Module
 
-    def __call__(self, x: Values, rotation: Values, attend: Attend) -> Values:  # x: [tokens, hidden]
-        x = x + self.attention(self.attention_norm(x), rotation, attend)
+    def __call__(self, x: Values, context: Context) -> Values:  # x: [tokens, hidden]
+        x = x + self.mixer(self.mixer_norm(x), context)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -83,19 +137,20 @@ class Decoder:
 
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
-    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
+    def forward(self, batch: Batch, cache: KVCache, states: StatePool | None = None) -> Tensor:
         """The final hidden state of every token: [tokens, hidden]."""
         x, rotation = self.embed(batch)
-        return self.kernels.run(self.run_layers, x, rotation, cache.plan(batch))
+        return self.kernels.run(self.run_layers, x, rotation, cache.plan(batch), states and states.plan(batch))
 
     def embed(self, batch: Batch) -> tuple[Values, Values]:
         """The tokens' embeddings, and the cosines and sines by which RoPE turns them."""
         native = self.kernels.native
         return native(self.embedding.rows(batch.tokens)), native(self.rope(batch.positions))
 
-    def run_layers(self, x: Values, rotation: Values, attend: Attend) -> Values:
+    def run_layers(self, x: Values, rotation: Values, attend: Attend, recurrence: Recurrence | None = None) -> Values:
+        context = Context(rotation, attend, recurrence)
         for layer in self.layers:
-            x = layer(x, rotation, attend)
+            x = layer(x, context)
         return self.norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -107,5 +162,13 @@ class Decoder:
         logits: Tensor = self.lm_head(x)
         return logits
 
+    @property
+    def recurrent_mixers(self) -> list[GatedDeltaNet]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
+
     def new_cache(self, pages: int) -> KVCache:
-        return self.kernels.kv_cache(len(self.layers), pages, self.heads)
+        return self.kernels.kv_cache(len(self.layers) - len(self.recurrent_mixers), pages, self.heads)
+
+    def new_states(self, slots: int) -> StatePool | None:
+        mixers = self.recurrent_mixers
+        return self.kernels.state_pool(len(mixers), slots, mixers[0].heads) if mixers else None

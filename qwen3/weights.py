@@ -26,7 +26,9 @@ FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F
 DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 PACKED_NAMES = ("qweight", "weight_scale")  # A layer that has one of these tensors is quantised.
 # With int4, these matrices get a fifth bit, since the model suffers most from their errors. So does a tied embedding.
-SENSITIVE = ("v_proj.weight", "down_proj.weight", "down_proj", "lm_head.weight")
+SENSITIVE = ("v_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj", "lm_head.weight")
+# Beside a vision tower, the decoder's names start with this. Some tools that save fine-tuned models repeat it.
+MULTIMODAL_PREFIX = re.compile(r"model\.(language_model\.)+(?=layers\.)")
 DEQUANTIZE_ROWS = 64  # FP8 is widened this many rows at a time, so that their fp32 copy stays in the CPU's cache.
 # These tensors have no part in the logits of a text model, so they need not be read.
 HARMLESS = re.compile(
@@ -34,7 +36,8 @@ HARMLESS = re.compile(
     (^|\.)rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$  # Stored RoPE tables.
     | \.(input|output|activation|k|v|kv)_(scale|zero_point)$  # For activations and KV, which vsgl rounds its own way.
     | \.weight_shape$  # compressed-tensors repeats what the config says.
-    | ^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector)\.  # A vision tower.
+    # A vision tower:
+    | ^(model\.(language_model\.)*)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector)\.
     | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction.
     """,
     re.VERBOSE,
@@ -48,7 +51,9 @@ class Weights:
         self.quantization = quantization
         self.checkpoint = checkpoint
         self.locations = checkpoint.tensors
-        self.renames = FAMILIES[checkpoint.config.model_type].tensor_names
+        self.family = FAMILIES[checkpoint.config.model_type]
+        prefix = next(filter(None, map(MULTIMODAL_PREFIX.match, self.locations)), None)
+        self.renames = {"model.": prefix[0]} if prefix else self.family.tensor_names
         self.fp8_block = checkpoint.config.weight_block_size
         self.fp8_as = fp8_as
         self._unread = {name for name in self.locations if not HARMLESS.search(name)}
@@ -105,7 +110,8 @@ class Weights:
         if (packing := self.checkpoint.config.packing) and self._is_packed(name):
             module = PackedModule(self, name.removesuffix(".weight"))
             # Some tools save a bias of zeros for a layer that has none.
-            if module.shape("bias") and module.map("bias", shape[:1], tuple(FLOATS)).any():
+            has_place = self.family.qkv_bias and module.name.endswith(("q_proj", "k_proj", "v_proj"))
+            if not has_place and module.shape("bias") and module.map("bias", shape[:1], tuple(FLOATS)).any():
                 raise ModelLoadError(f"{module.name} has a bias, for which vsgl's decoder has no place")
             return read_packed(module, packing, shape, outputs, inputs)
         if not self.checkpoint.is_gguf or (stored := self._locate(name, shape)).dtype in FLOATS:

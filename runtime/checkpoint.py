@@ -135,8 +135,11 @@ class Checkpoint:
 
     @cached_property
     def eos_ids(self) -> set[int]:
-        eos = self._generation_config.get("eos_token_id", self.raw_config.get("eos_token_id"))
-        listed = eos if isinstance(eos, list) else [eos]
+        configs = [self.raw_config, self.raw_config.get("text_config") or {}]
+        if "eos_token_id" in self._generation_config:
+            configs = [self._generation_config]
+        given = [config.get("eos_token_id") for config in configs]
+        listed = [token for eos in given for token in (eos if isinstance(eos, list) else [eos])]
         return {token for token in listed if isinstance(token, int)}
 
     @cached_property

@@ -111,6 +111,9 @@ class EngineConfig(Validated):
     max_cache_tokens: int | None = Field(
         default=None, ge=0, description="the most KV that the radix tree keeps for later (default: the whole pool)"
     )
+    state_snapshots: int = Field(
+        default=64, ge=0, description="hybrid models: the most recurrent states that the radix tree keeps for later"
+    )
     chunked_prefill_size: int = Field(
         default=8192, ge=1, description="a step's token budget; decode tokens can take a step past a small one"
     )

@@ -23,7 +23,15 @@ def count_layer_weights(shape: ModelConfig, experts: int) -> int:
     attention = 2 * (shape.num_attention_heads + shape.num_key_value_heads) * shape.head_dim
     mlp = 3 * shape.intermediate_size
     moe = 3 * experts * shape.moe_intermediate_size + shape.num_experts  # The router has one row for each expert.
-    rows = sum(attention + (moe if shape.is_sparse(layer) else mlp) for layer in range(shape.num_hidden_layers))
+    delta_net = 0
+    if hybrid := shape.hybrid:
+        attention += shape.num_attention_heads * shape.head_dim  # The gate.
+        moe += mlp  # The shared expert.
+        delta_net = 2 * hybrid.linear_num_key_heads * hybrid.linear_key_head_dim
+        delta_net += hybrid.linear_num_value_heads * (3 * hybrid.linear_value_head_dim + 2)
+    rows = 0
+    for layer in range(shape.num_hidden_layers):
+        rows += (delta_net if shape.is_recurrent(layer) else attention) + (moe if shape.is_sparse(layer) else mlp)
     return rows * shape.hidden_size
 
 
@@ -34,7 +42,8 @@ def count_parameters(shape: ModelConfig) -> int:
 
 def attention_doubles_at(shape: ModelConfig) -> float:
     """The position at which attention costs a token as many multiplications as all its GEMMs do."""
-    per_position = 2 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+    layers = sum(not shape.is_recurrent(layer) for layer in range(shape.num_hidden_layers))
+    per_position = 2 * layers * shape.num_attention_heads * shape.head_dim
     return count_layer_weights(shape, shape.num_experts_per_tok) / per_position
 
 

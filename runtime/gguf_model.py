@@ -11,7 +11,14 @@ from typing import Any
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.gguf_file import GgufHeader, GgufTensor
 
-MODEL_TYPES = {"qwen3": "qwen3", "qwen3moe": "qwen3_moe", "llama": "llama"}
+MODEL_TYPES = {
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "qwen35": "qwen3_5",
+    "qwen35moe": "qwen3_5_moe",
+    "qwen2": "qwen2",
+    "llama": "llama",
+}
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # `qwen3/gguf_blocks.py` reads these without loss. Any other type is rounded to int8.
 LOSSLESS_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
@@ -20,18 +27,27 @@ LOSSLESS_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"
 REQUIRED_KEYS = {
     "block_count": "num_hidden_layers",
     "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
     "context_length": "max_position_embeddings",
     "attention.head_count": "num_attention_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
+HYBRID_KEYS = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
 OPTIONAL_KEYS = {
+    "feed_forward_length": "intermediate_size",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "rope.freq_base": "rope_theta",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "full_attention_interval": "full_attention_interval",
+    "nextn_predict_layers": "num_nextn_predict_layers",
 }
 ROPE_SCALING_KEYS = {
     "rope.scaling.type": "rope_type",
@@ -67,6 +83,22 @@ LAYER_NAMES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
+    # The rest are those of the hybrid models.
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
 # These tensors hold a layer's experts one after another. Each is given with the weights that it has for one expert.
 EXPERT_STACKS = {
@@ -102,26 +134,38 @@ def model_config(header: GgufHeader) -> JsonObject:
 
     config = {name: metadata[f"{architecture}.{key}"] for key, name in REQUIRED_KEYS.items()} | translate(OPTIONAL_KEYS)
     config.setdefault("head_dim", config["hidden_size"] // max(1, config["num_attention_heads"]))
-    for key in ("rope.dimension_count", "attention.value_length"):
+    config["num_hidden_layers"] -= config.get("num_nextn_predict_layers", 0)  # GGUF counts the MTP head as a block.
+    if is_hybrid := architecture.startswith("qwen35"):
+        config |= _hybrid_config(metadata, architecture, config)
+    for key in ["attention.value_length"] if is_hybrid else ["attention.value_length", "rope.dimension_count"]:
         if has(key) and metadata[f"{architecture}.{key}"] != config["head_dim"]:
             raise ValueError(f"{architecture}.{key} differs from the width of a head, which is not supported")
-    if config.get("num_experts") and architecture != "qwen3moe":
+    if config.get("num_experts") and not architecture.endswith("moe"):
         raise ValueError(f"a {architecture} model with experts is not supported")
-    if architecture == "qwen3moe":  # The memory for all of a layer's experts is reserved before the first is read.
+    if architecture.endswith("moe"):  # The memory for all of a layer's experts is reserved before the first is read.
         implied = [config.get("num_experts"), config["hidden_size"], config.get("moe_intermediate_size")]
         if (shape := header.tensors["blk.0.ffn_down_exps.weight"].shape) != implied:
             raise ValueError(f"blk.0.ffn_down_exps.weight has shape {shape}, but the header implies {implied}")
     scaling = translate(ROPE_SCALING_KEYS)
     if scaling.setdefault("rope_type", "linear") != "none" and scaling.get("factor"):
         config["rope_scaling"] = scaling
+    first_matrix = header.tensors.get("blk.0.ssm_out.weight") or header.tensors["blk.0.attn_q.weight"]
     return config | {
         "model_type": MODEL_TYPES[architecture],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "norm_topk_prob": True,
         # A quantised file does not say what type its model had. Nearly all were trained in bf16.
-        "dtype": FLOAT_TYPES.get(header.tensors["blk.0.attn_q.weight"].dtype, "bfloat16"),
+        "dtype": FLOAT_TYPES.get(first_matrix.dtype, "bfloat16"),
     }
+
+
+def _hybrid_config(metadata: dict[str, Any], architecture: str, config: JsonObject) -> JsonObject:
+    own = {name: metadata[f"{architecture}.{key}"] for key, name in HYBRID_KEYS.items()}
+    own["linear_value_head_dim"] = metadata[f"{architecture}.ssm.inner_size"] // max(1, own["linear_num_value_heads"])
+    own["partial_rotary_factor"] = metadata[f"{architecture}.rope.dimension_count"] / max(1, config["head_dim"])
+    recurrent = metadata.get(f"{architecture}.attention.recurrent_layers", [])[: config["num_hidden_layers"]]
+    return own | {"layer_types": ["linear_attention" if one else "full_attention" for one in recurrent]}
 
 
 def generation_config(metadata: dict[str, Any]) -> JsonObject:
@@ -161,7 +205,17 @@ def named_tensors(header: GgufHeader) -> Iterator[tuple[str, GgufTensor]]:
             yield from _split_experts(f"model.layers.{in_layer[1]}.mlp.experts", EXPERT_STACKS[in_layer[2]], tensor)
         else:
             stem, dot, suffix = in_layer[2].partition(".")
-            yield f"model.layers.{in_layer[1]}.{LAYER_NAMES.get(stem, stem)}{dot}{suffix}", tensor
+            own = "linear_attn.dt_bias" if stem == "ssm_dt" else f"{LAYER_NAMES.get(stem, stem)}{dot}{suffix}"
+            yield f"model.layers.{in_layer[1]}.{own}", _with_single_axes(stem, tensor)
+
+
+def _with_single_axes(stem: str, tensor: GgufTensor) -> GgufTensor:
+    """Two tensors have an axis of length one, which GGUF leaves out."""
+    if stem == "ssm_conv1d":
+        return replace(tensor, shape=[*tensor.shape[:-1], 1, *tensor.shape[-1:]])
+    if stem == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
+        return replace(tensor, shape=[1, *tensor.shape])
+    return tensor
 
 
 def _split_experts(prefix: str, weights: list[str], stack: GgufTensor) -> Iterator[tuple[str, GgufTensor]]:

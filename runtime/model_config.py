@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.hybrid_config import HybridConfig, parse_hybrid
 from vsgl.runtime.quantization_config import Packing, parse_quantization
 from vsgl.runtime.rope_config import RopeConfig, parse_rope, without_nulls
 
@@ -21,6 +22,8 @@ class ConfigFormat:
     fixed: dict[str, Any]  # These are switches that the decoder lacks, each with the value that it must have.
     head_dim: int | None = None  # The default, if that is not hidden_size / num_attention_heads.
     keys: dict[str, str] = field(default_factory=dict)  # Maps Qwen3's name for a key to this type's name.
+    is_hybrid: bool = False
+    window: int | None = None  # The sliding window of a config that does not name one.
 
 
 QWEN3_FIXED = {
@@ -56,10 +59,14 @@ LLADA_KEYS = {
     "max_position_embeddings": "max_sequence_length",
     "tie_word_embeddings": "weight_tying",
 }
+HYBRID = ConfigFormat(CAUSAL_FIXED, head_dim=256, is_hybrid=True)
 CONFIG_FORMATS = {
     "qwen3": ConfigFormat(CAUSAL_FIXED, head_dim=128),
     "qwen3_moe": ConfigFormat(CAUSAL_FIXED),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), HYBRID),
+    "qwen2": ConfigFormat({key: value for key, value in CAUSAL_FIXED.items() if key != "attention_bias"}),
     "llama": ConfigFormat(CAUSAL_FIXED),
+    "mistral": ConfigFormat(CAUSAL_FIXED, window=4096),
     "sdar": ConfigFormat(QWEN3_FIXED, head_dim=128),
     "llada": ConfigFormat(LLADA_FIXED, keys=LLADA_KEYS),
 }
@@ -108,6 +115,7 @@ class ModelConfig(BaseModel):
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] = []
+    hybrid: HybridConfig | None = None
 
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None  # The FP8 weights that share a scale.
     packing: Packing | None = None
@@ -123,6 +131,15 @@ class ModelConfig(BaseModel):
             return False
         return (layer + 1) % self.decoder_sparse_step == 0
 
+    def is_recurrent(self, layer: int) -> bool:
+        """Whether this layer has Gated DeltaNet in place of attention."""
+        return self.hybrid is not None and self.hybrid.is_recurrent(layer)
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's elements RoPE turns."""
+        return int(self.head_dim * self.hybrid.partial_rotary_factor) if self.hybrid else self.head_dim
+
     @property
     def context_length(self) -> int:
         if self.rope.rope_type != "yarn":
@@ -134,10 +151,12 @@ class ModelConfig(BaseModel):
 
 def parse_config(raw: JsonObject) -> ModelConfig:
     """Raises ValueError for what the decoder cannot run, and KeyError for a key that is missing."""
-    raw = without_nulls(raw)
     config_format = CONFIG_FORMATS.get(raw["model_type"])
     if config_format is None:
         raise ValueError(f"model_type {raw['model_type']!r} is not supported; vsgl runs {', '.join(CONFIG_FORMATS)}")
+    if config_format.window and (window := raw.get("sliding_window", config_format.window)):
+        raise ValueError(f"a sliding_window of {window!r} tokens is not supported; it must be null")
+    hybrid, raw = parse_hybrid(without_nulls(raw)) if config_format.is_hybrid else (None, without_nulls(raw))
     storage = {"weight_block_size": None, "packing": None} | parse_quantization(raw)
     for key, value in config_format.fixed.items():
         if raw.get(key, value) != value:
@@ -151,13 +170,17 @@ def parse_config(raw: JsonObject) -> ModelConfig:
     heads = raw["num_attention_heads"]
     defaults = {"num_key_value_heads": heads, "head_dim": config_format.head_dim or raw["hidden_size"] // max(1, heads)}
     rope, warnings = parse_rope(raw)
-    derived = {"rope": rope, "warnings": warnings + _foreign_key_warnings(raw)}
+    derived = {"rope": rope, "hybrid": hybrid, "warnings": warnings + _foreign_key_warnings(raw)}
     config = ModelConfig.model_validate(defaults | raw | storage | derived)
 
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")
     if config.num_experts_per_tok > config.num_experts > 0:
         raise ValueError(f"num_experts_per_tok is more than the {config.num_experts} experts")
+    if config.rotary_dim % 2 or not config.rotary_dim:
+        raise ValueError(f"partial_rotary_factor gives RoPE {config.rotary_dim} of a head's elements, and not pairs")
+    if hybrid:
+        hybrid.check_layers(config.num_hidden_layers)
     return config
 
 

@@ -15,7 +15,8 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     tokenizer = Outbox[ToTokenizer](args.address("tokenizer"))
     workers = Workers(args, supervisor)
     model = workers.wait_until_loaded()
-    scheduler = Scheduler(args.config, model.pages, model.attention_doubles_at, model.max_drafts)
+    slots = (model.state_slots, model.draft_state_slots)
+    scheduler = Scheduler(args.config, model.pages, model.attention_doubles_at, model.max_drafts, *slots)
     snapshots = SnapshotRecorder(scheduler.table.tree.root)
     supervisor.send(Loaded(model))
 
@@ -66,7 +67,13 @@ class Workers:
             callers = self.hub.drain(HEARTBEAT_SECONDS)
             self.remote |= {peer: info for peer, info in callers if self.args.is_in_engine_core(peer)}
         # A page has the same number on every rank, so the smallest pool decides how many there are.
-        return replace(loaded[0], pages=min(info.pages for info in [*loaded, *self.remote.values()]))
+        loaded += self.remote.values()
+        return replace(
+            loaded[0],
+            pages=min(info.pages for info in loaded),
+            state_slots=min(info.state_slots for info in loaded),
+            draft_state_slots=max(info.draft_state_slots for info in loaded),  # Only rank 0 has the draft model.
+        )
 
     def start(self, step: Step | None) -> Step | None:
         """Send a step, if there is one, to every worker. Returns that step."""

@@ -1,49 +1,32 @@
 """Paged KV: which pages each request has. A request's list of pages is its block table.
 
 Every page is free, or owned by one running request, or in the radix tree. The scheduler handles only page numbers.
-The KV itself is in the workers.
+The KV itself is in the workers. A hybrid model also has recurrent state, whose slots come and go with the pages.
 """
 
 import math
 from collections.abc import Iterable
 
-from vsgl.protocol.messages import PAGE_SIZE
+from vsgl.protocol.messages import PAGE_SIZE, Step
 from vsgl.runtime.config import EngineConfig
+from vsgl.scheduler_proc.pool import Pool
 from vsgl.scheduler_proc.radix_cache import RadixTree
 from vsgl.scheduler_proc.request import Request
-
-
-class PagePool:
-    """The free pages. Used ones are handed out before fresh ones, so that workers touch less memory."""
-
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self.returned: list[int] = []
-        self.fresh = 0  # The pages from this number on have never been used.
-
-    @property
-    def free(self) -> int:
-        return len(self.returned) + self.total - self.fresh
-
-    def take(self) -> int:
-        if self.returned:
-            return self.returned.pop()
-        assert self.fresh < self.total, "no page is free"
-        self.fresh += 1
-        return self.fresh - 1
-
-    def release(self, pages: Iterable[int]) -> None:
-        self.returned.extend(pages)
+from vsgl.scheduler_proc.state_table import StateTable
 
 
 class PageTable:
-    def __init__(self, config: EngineConfig, pages: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, config: EngineConfig, pages: int, state_slots: int, draft_state_slots: int) -> None:
+        self.pool = Pool(pages)
         self.tree = RadixTree()
         self.caching = config.caching
         # The draft model's KV has the same page numbers, but may lag. It fills this many leading slots of each page.
         self.drafted = bytearray(pages)
         self.max_cached = pages if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
+        snapshots = config.state_snapshots if self.caching else 0
+        self.states = StateTable(state_slots, snapshots) if state_slots else None
+        self.draft_states = StateTable(draft_state_slots, snapshots) if draft_state_slots else None
+        self.state_tables = [states for states in (self.states, self.draft_states) if states]
 
     @property
     def available(self) -> int:
@@ -53,9 +36,11 @@ class PageTable:
     def match_all(self, waiting: Iterable[Request]) -> None:
         """Update each waiting request's cached prefix. Hundreds may wait, so skip any whose last node is unchanged."""
         for request in waiting:
-            if request.matched_at < request.prefix.changed_at:
-                request.prefix = self.tree.match(request.page_key, request.reusable_tokens, request.prefix)
+            if request.matched_at < request.matched.changed_at:
+                request.matched = self.tree.match(request.page_key, request.reusable_tokens, request.matched)
                 request.matched_at = self.tree.clock
+            matched = request.matched
+            request.prefix = self.states.last_snapshot(matched, matched.length) if self.states else matched
 
     def attach(self, request: Request, spare: int) -> bool:
         """Give a request its cached prefix and pages for its other tokens, if that leaves `spare` pages."""
@@ -67,7 +52,7 @@ class PageTable:
         # A prefix page that another request has locked costs nothing. An unlocked one counts as available now,
         # so locking it costs a page.
         needed = math.ceil(len(request.tokens) / PAGE_SIZE) - sum(node.locks > 0 for node in path)
-        if needed + spare > self.available:
+        if needed + spare > self.available or (self.states and not self.states.attach(request, request.prefix)):
             return False
         self.tree.lock(request.prefix)
         request.pages = [node.page for node in reversed(path)]
@@ -102,6 +87,8 @@ class PageTable:
     def detach(self, request: Request) -> None:
         """Free the pages that a request owns, and leave its prefix to the cache."""
         self.pool.release(request.pages[request.prefix.length // PAGE_SIZE :])
+        for states in self.state_tables:
+            states.detach(request)
         self.tree.unlock(request.prefix)
         self._evict(self.tree.size - self.max_cached)
         request.drop_kv()
@@ -120,11 +107,15 @@ class PageTable:
         for index in range(start // PAGE_SIZE, math.ceil(end / PAGE_SIZE)):
             self.drafted[pages[index]] = max(self.drafted[pages[index]], min(PAGE_SIZE, end - index * PAGE_SIZE))
 
-    def flush(self) -> list[int]:
-        """Empty the cache. Returns the free pages that have ever been written to."""
+    def flush(self, step: Step) -> None:
+        """Empty the cache, and let this step give back the memory of all that is free and has ever been written to."""
         self._evict(self.tree.size)
-        return self.pool.returned
+        step.release[:] = self.pool.returned
+        step.release_states[:] = self.states.pool.returned if self.states else []
+        step.release_draft_states[:] = self.draft_states.pool.returned if self.draft_states else []
 
     def _evict(self, count: int) -> None:
-        if count > 0:
-            self.pool.release(self.tree.evict(count))
+        for node in self.tree.evict(count):
+            self.pool.release([node.page])
+            for states in self.state_tables:
+                states.forget(node)

@@ -68,9 +68,9 @@ class RadixTree:
         self._lock_one(last.children[key])
         return last.children[key]
 
-    def evict(self, count: int) -> list[int]:
+    def evict(self, count: int) -> list[Node]:
         """Remove up to `count` of the pages that have gone unused longest, and return them."""
-        pages = []
+        nodes = []
         for _ in range(min(count, len(self.unlocked))):
             node, _unused = self.unlocked.popitem(last=False)
             assert node.parent is not None and not node.children
@@ -78,8 +78,8 @@ class RadixTree:
             node.evicted = True
             self.size -= 1
             self._touch(node)
-            pages.append(node.page)
-        return pages
+            nodes.append(node)
+        return nodes
 
     def _lock_one(self, node: Node) -> None:
         node.locks += 1

@@ -30,7 +30,8 @@ class Request(ABC):
         self.max_tokens = submit.sampling.max_tokens
         self.max_length = self.prompt_tokens + self.max_tokens
         self.prefix = root  # The last node of its cached prefix. The prefix is locked only while the request runs.
-        self.matched_at = -1  # When that prefix was last looked up, by the tree's clock.
+        self.matched = root  # How far its KV is cached. With recurrent state, the prefix may have to end earlier.
+        self.matched_at = -1  # When that was last looked up, by the tree's clock.
         self.pages: list[int] = []  # Its block table: the prefix's pages, then those that it owns.
         self.computed = 0
 
@@ -59,6 +60,7 @@ class Request(ABC):
         """Forget the request's pages, after it has been preempted or has finished."""
         self.pages = []
         self.computed = 0
+        self.matched = self.prefix
         self.matched_at = -1
 
     @property

@@ -53,12 +53,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, config: EngineConfig, pages: int, attention_doubles_at: float = math.inf, max_drafts: int = 0
+        self,
+        config: EngineConfig,
+        pages: int,
+        attention_doubles_at: float = math.inf,
+        max_drafts: int = 0,
+        state_slots: int = 0,
+        draft_state_slots: int = 0,
     ) -> None:
         self.max_concurrent = config.max_concurrent
         self.policy = make_policy(config)
         self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000, attention_doubles_at)
-        self.table = PageTable(config, pages)
+        self.table = PageTable(config, pages, state_slots, draft_state_slots)
         self.speculator = Speculator(max_drafts, config.uses_draft_model, self.table, self.budget)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
@@ -81,7 +87,7 @@ class Scheduler:
             case Abort():
                 self._abort(message.id)
             case _:  # The message is a Flush.
-                self.next_step.release[:] = self.table.flush()
+                self.table.flush(self.next_step)
                 self.pending_output.flushes += 1
 
     def plan(self) -> Step | None:
@@ -90,15 +96,18 @@ class Scheduler:
         step = self.next_step
         step.rows.extend(self._make_rows())
         self.speculator.add_drafts(step, self.running)
+        if states := self.table.states:
+            for row in step.rows:
+                states.assign(self.requests[row.id], row, drafts=len(row.tokens) - 1 if row.kind == "verify" else 0)
         self.next_step = Step()
-        return step if step.rows or step.left or step.release else None
+        return None if step.is_empty else step
 
     def plan_ahead(self, step: Step) -> Step | None:
         """The step after this uncommitted one, if it will have the same requests and each will decode one token more.
 
         Those tokens are not known yet, so the workers fill them in. They leave out a request that has stopped.
         """
-        has_changed = self.next_step.left or self.next_step.release or len(step.rows) != len(self.running)
+        has_changed = not self.next_step.is_empty or len(step.rows) != len(self.running)
         may_admit = self.waiting and len(self.running) < self.max_concurrent
         if has_changed or may_admit or self.last_seconds > MAX_OVERLAP_SECONDS:
             return None
@@ -106,9 +115,11 @@ class Scheduler:
         for row, request in zip(step.rows, self.running, strict=True):
             position = len(request.tokens)
             goes_on = row.kind == "decode" and row.start + 1 == position and position + 1 < request.max_length
-            if not (goes_on and self.table.grow(request, ahead=1)):
+            states = self.table.states.in_place_after(request, row) if self.table.states else {}
+            if not goes_on or states is None or not self.table.grow(request, ahead=1):
                 return None
-            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], request.pages_up_to(position + 1), sample=True))
+            pages = request.pages_up_to(position + 1)
+            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], pages, sample=True, states=states))
         # Drafts follow from the token that is not known yet. If they look likely to pay, the next step waits for it.
         return Step(rows) if rows and not self.speculator.choose(self.running) else None
 
@@ -132,11 +143,14 @@ class Scheduler:
             if not progress.error:
                 progress = request.advance(row, progress)
                 self.table.share(request)
+                if self.table.states:
+                    self.table.states.commit(request, row)
             ended = progress.finish_reason or progress.error
             if ended:
                 self._finish(request)
             if ended or progress.tokens or progress.prompt_logprobs:
                 self.pending_output.progress.append(progress)
+        self.speculator.commit_draft_states(step, self.requests)
 
     def take_output(self) -> TokenBatch:
         output = self.pending_output

@@ -4,11 +4,12 @@ A verify row has a request's last token and then its drafts, which are guesses a
 token at each position exactly as it would in a decode row, and goes on to the next position only if that token equals
 the draft. So drafts change how many tokens a step gives, and never which.
 
-The KV of a rejected draft lies beyond `Request.computed`. So it is never shared, and a later row overwrites it.
+The KV of a rejected draft lies beyond `Request.computed`. So it is never shared, and a later row overwrites it. A
+recurrent state is stored after each draft, and the request goes on from the one after the last that was accepted.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from operator import mul
@@ -65,8 +66,12 @@ class Speculator:
             proposal = self.chosen.get(request)
             if not (proposal and self.table.grow(request, ahead=len(proposal.drafts))):
                 continue
+            if self.table.states and not self.table.states.reserve(request, extra=len(proposal.drafts)):
+                continue
             if proposal.needs_draft_model:
                 draft_row = self._draft_row(request, max(MIN_CATCH_UP_TOKENS, catch_up))
+                if not self._assign_draft_states(request, draft_row, len(proposal.drafts)):
+                    continue
                 step.draft_rows.append(draft_row)
                 catch_up -= len(draft_row.tokens)
                 if not draft_row.sample:
@@ -90,19 +95,26 @@ class Speculator:
                 if proposal.needs_draft_model:  # The draft model has run each draft but the last.
                     self.table.mark_drafted(row.pages, row.start, row.start + min(accepted + 1, len(proposal.drafts)))
 
+    def commit_draft_states(self, step: Step, requests: Mapping[int, Request]) -> None:
+        """Call this once the requests have taken in the step's result."""
+        for row in step.draft_rows:
+            if self.table.draft_states and row.id in requests:
+                self.table.draft_states.commit(requests[row.id], row)
+
     def _best_proposal(self, request: Request, requests: int) -> Proposal:
         """Lookup costs nothing to propose, so a good match wins over the draft model."""
         if request.id not in self.proposers:
             self.proposers[request.id] = [make(request.tokens) for make in self.proposer_types]
         # The step gives one token more than the drafts, and a quarantined request keeps its rows small.
         limit = 0 if request.submit.max_chunk else min(self.max_drafts, request.max_length - len(request.tokens) - 1)
+        limit = min([limit, *(states.pool.free for states in self.table.state_tables)])  # Each draft takes a slot.
         proposals = [proposer.propose(max(0, limit)) for proposer in self.proposers[request.id]]
         usable = [one for one in proposals if not one.needs_draft_model or self._can_catch_up(request)]
         return max(usable, key=lambda proposal: self._best_counts([proposal], requests)[0])
 
     def _can_catch_up(self, request: Request) -> bool:
         """Whether the draft model would reach the request's last token with half of the output still to come."""
-        steps = (len(request.tokens) - self.table.drafted_tokens(request)) // CATCH_UP_TOKENS
+        steps = (len(request.tokens) - self._draft_start(request)) // CATCH_UP_TOKENS
         return 2 * steps <= request.max_length - len(request.tokens)
 
     def _best_counts(self, proposals: list[Proposal], requests: int) -> tuple[float, Counter[int]]:
@@ -129,9 +141,25 @@ class Speculator:
         """The tokens that a step with no drafts gives, for its cost."""
         return requests / self.cost.of(requests)
 
+    def _draft_start(self, request: Request) -> int:
+        """The position from which the draft model can go on."""
+        start = min(self.table.drafted_tokens(request), len(request.tokens) - 1)
+        return self.table.draft_states.latest_position(request, start) if self.table.draft_states else start
+
+    def _assign_draft_states(self, request: Request, row: Row, drafts: int) -> bool:
+        """Give a hybrid draft model its state slots, if there are enough. It runs each of its drafts but the last."""
+        states = self.table.draft_states
+        if not states:
+            return True
+        extra = drafts - 1 if row.sample else 0
+        if not (states.move_to(request, row.start) and states.reserve(request, extra)):
+            return False
+        states.assign(request, row, extra)
+        return True
+
     def _draft_row(self, request: Request, most: int) -> Row:
         """The next tokens that the draft model lacks. It drafts only once it has reached the request's last one."""
-        start = min(self.table.drafted_tokens(request), len(request.tokens) - 1)
+        start = self._draft_start(request)
         end = min(start + most, len(request.tokens))
         tokens = request.tokens[start:end].tolist()
         return Row(request.id, "prefill", start, tokens, request.pages_up_to(end), sample=end == len(request.tokens))

@@ -17,7 +17,7 @@ if not torch.cuda.is_available():  # Before anything imports Triton.
 
 pytest.register_assert_rewrite("support")
 
-from support.checkpoints import MOE, make_agent_tokenizer, make_tokenizer, write_checkpoint  # noqa: E402
+from support.checkpoints import HYBRID, HYBRID_MOE, MOE, make_agent_tokenizer, make_tokenizer, write_checkpoint  # noqa: E402
 from support.servers import KEY, Launched, assert_settles  # noqa: E402
 from vsgl import Engine  # noqa: E402
 
@@ -72,6 +72,16 @@ def tiny_moe(tmp_path_factory):
 def tiny_long(tmp_path_factory):
     """The same, with a context that no test waits to the end of."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny-long"), max_position_embeddings=200_000)
+
+
+@pytest.fixture(scope="session")
+def tiny_hybrid(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-hybrid"), **HYBRID, max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def tiny_hybrid_moe(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-hybrid-moe"), **HYBRID_MOE)
 
 
 @pytest.fixture(scope="session")

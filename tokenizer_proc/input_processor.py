@@ -76,7 +76,9 @@ class InputProcessor:
             max_tokens = fit_canvas(task, params, sampling, len(ids), room)
             return TokenizedRequest(text, packed, replace(sampling, max_tokens=max_tokens), task)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
-        return TokenizedRequest(text, packed, sampling, Generation(params.logprobs, params.prompt_logprobs, grammar))
+        turn_ends = _outer_turn_ends(ids, eos_ids) if model.state_slots or model.draft_state_slots else ()
+        generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends)
+        return TokenizedRequest(text, packed, sampling, generation)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         limit = max(MAX_TOKENIZED, model.context_length + COUNTED_PAST_CONTEXT)
@@ -121,6 +123,14 @@ class InputProcessor:
             fields |= source.model_dump(include=COPIED_FIELDS, exclude_none=True)
         fields["max_tokens"] = min(fields["max_tokens"], room)
         return Sampling(tokenizer_size=self.tokenizer.size, stop_ids=stop_ids, **fields)
+
+
+def _outer_turn_ends(ids: list[int], eos_ids: list[int]) -> tuple[int, ...]:
+    """Another chat may share the first turn, which is the system's. This chat's next prompt shares all but the opening
+    of the answer, which a template may write differently once the answer's thought is dropped.
+    """
+    ends = [position for position, token in enumerate(ids, 1) if token in eos_ids]
+    return tuple(ends[:1] + ends[-1:])
 
 
 def _check_params(params: SamplingParams, model: ModelInfo) -> None:

@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import KVCache
+from vsgl.kernels.interface import KVCache, StatePool
 from vsgl.protocol.messages import PAGE_SIZE, Row, Step
 from vsgl.qwen3.model import Decoder
 from vsgl.worker_proc.generate import GenerateTask
@@ -25,6 +25,12 @@ class Drafter:
     cache: KVCache
     vocab_size: int  # Two models with one tokenizer may still pad their vocabularies to different sizes.
     served_vocab_size: int
+    states: StatePool | None = None  # A hybrid draft model has slots of its own.
+
+    def release(self, step: Step) -> None:
+        self.cache.release(step.release)
+        if self.states:
+            self.states.release(step.release_draft_states)
 
     def propose(self, step: Step, tasks: Mapping[int, object]) -> dict[int, list[int]]:
         """Run a step's `draft_rows`, and go on from those that sample until their verify rows have enough drafts."""
@@ -42,14 +48,15 @@ class Drafter:
                 if 1 + len(own) < len(verify.tokens):
                     position = verify.start + len(own)
                     pages = verify.pages[: math.ceil((position + 1) / PAGE_SIZE)]
-                    next_rows.append(Row(row.id, "decode", position, own[-1:], pages, sample=True))
+                    next_rows.append(replace(row, kind="decode", start=position, tokens=own[-1:], pages=pages))
             rows = next_rows
         return drafts
 
     def _run(self, rows: list[Row]) -> list[tuple[Row, Floats]]:
         """One forward pass. Returns the rows that sample, each with the logits after its last token."""
         batch = Batch.of(rows)
-        hidden = self.model.forward(replace(batch, tokens=batch.tokens.clip(max=self.vocab_size - 1)), self.cache)
+        batch = replace(batch, tokens=batch.tokens.clip(max=self.vocab_size - 1))
+        hidden = self.model.forward(batch, self.cache, self.states)
         ends = accumulate(len(row.tokens) for row in rows)
         sampling = {end - 1: row for row, end in zip(rows, ends, strict=True) if row.sample}
         if not sampling:

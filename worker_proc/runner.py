@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.kernels.interface import KVCache
+from vsgl.kernels.interface import KVCache, StatePool
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
 from vsgl.protocol.messages import PLACEHOLDER, Denoising, Generation, Progress, Row, Sampling, Step, StepResult, Submit
 from vsgl.qwen3.model import Decoder
@@ -52,6 +52,7 @@ class ModelRunner:
     forward: Callable[[list[Row]], Tensor]  # It gives the hidden states of all the rows' tokens: [tokens, hidden].
     sample: Callable[[Decoder, Tensor, list[Row], dict[int, Task]], dict[int, Progress]]
     group: ProcessGroup
+    states: StatePool | None = None  # Only a hybrid model has them.
     grammars: Grammars | None = None  # Only the rank that samples has them.
     drafter: Drafter | None = None  # The same goes for the draft model.
     tasks: dict[int, Task] = field(default_factory=dict)
@@ -65,8 +66,10 @@ class ModelRunner:
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
         self.cache.release(step.release)
+        if self.states:
+            self.states.release(step.release_states)
         if self.drafter:
-            self.drafter.cache.release(step.release)
+            self.drafter.release(step)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
         if not rows:

@@ -1,6 +1,5 @@
-"""Starting a worker: loading and warming up the model, sizing its KV pool, and making the model runner."""
+"""Starting a worker: loading and warming up the model, and making the model runner."""
 
-import math
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import PAGE_SIZE, ModelInfo, Row
+from vsgl.protocol.messages import ModelInfo, Row
 from vsgl.qwen3.families import diffusion_info
 from vsgl.qwen3.loader import Loader
 from vsgl.qwen3.model import Decoder
@@ -23,19 +22,17 @@ from vsgl.runtime import log
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
 from vsgl.runtime.footprint import attention_doubles_at
-from vsgl.runtime.host import free_memory, usable_cpu_cores
+from vsgl.runtime.host import usable_cpu_cores
 from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device
 from vsgl.worker_proc.devices import choose_backend, default_dtype, make_kernels
+from vsgl.worker_proc.pool_sizes import count_pages, count_state_slots
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
 
 CPU = torch.device("cpu")
 SINGLE_RANK = SingleRank()
-# The KV pool takes this share of the memory that is free once the weights are loaded. A GPU's share can be larger,
-# since the rest of its memory is needed only for a step's activations and the graphs.
-POOL_SHARE = {"cpu": 0.5, "mps": 0.5, "cuda": 0.8}
 
 
 def load_model(
@@ -66,17 +63,21 @@ def load_model(
         time_step(model, 1)
         compile_sampler()
     backend = choose_backend(config, device)
+    max_drafts = 0 if diffusion else count_drafts(config, backend)
+    state_slots = count_state_slots(config, model, draft_model, max_drafts)
     return model, ModelInfo(
         device=device.type,
         backend=backend,
         threads=threads,
         vocab_size=shape.vocab_size,
         context_length=context_length,
-        pages=pages or count_pages(config, model, group, context_length, draft_model),
+        pages=pages or count_pages(config, model, group, context_length, draft_model, state_slots),
         experts=shape.num_experts,
         diffusion=diffusion,
         attention_doubles_at=attention_doubles_at(shape),
-        max_drafts=0 if diffusion else count_drafts(config, backend),
+        max_drafts=max_drafts,
+        state_slots=state_slots if model.recurrent_mixers else 0,
+        draft_state_slots=state_slots if draft_model and draft_model.recurrent_mixers else 0,
     )
 
 
@@ -118,48 +119,19 @@ def make_runner(
         graphs = DecodeGraphs(model, padded, info.pages, config.max_concurrent, info.context_length)
         return ModelRunner(model, padded, graphs.forward, sample, group)
     cache = model.new_cache(info.pages)
+    states = model.new_states(info.state_slots)
 
     def forward(rows: list[Row]) -> Tensor:
-        return model.forward(Batch.of(rows), cache)
+        return model.forward(Batch.of(rows), cache, states)
 
-    return ModelRunner(model, cache, forward, sample, group)
+    return ModelRunner(model, cache, forward, sample, group, states)
 
 
 def time_step(model: Decoder, tokens: int) -> float:
     """Run a step of so many tokens on a scratch cache, and return its seconds."""
     started = time.perf_counter()
     row = Row(0, "prefill", 0, [0] * tokens, [0], sample=True)
-    hidden = model.forward(Batch.of([row]), model.new_cache(1))
+    hidden = model.forward(Batch.of([row]), model.new_cache(1), model.new_states(1))
     model.logits(hidden).cpu()
     model.expert_counters.take()
     return time.perf_counter() - started
-
-
-def count_pages(
-    config: EngineConfig, model: Decoder, group: ProcessGroup, context_length: int, draft_model: Decoder | None = None
-) -> int:
-    device = model.kernels.device
-    kv_heads = model.heads.kv
-    if device.type == "cpu":  # Unless on a GPU.
-        # A host's CPU ranks share its memory, so add up their KV heads.
-        heads_by_node = torch.zeros(config.nnodes)
-        heads_by_node[config.node_rank] = kv_heads
-        kv_heads = int(group.all_reduce(heads_by_node)[config.node_rank])
-    token_bytes = _kv_bytes(model, kv_heads) + (_kv_bytes(draft_model, draft_model.heads.kv) if draft_model else 0)
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
-    room = free // token_bytes
-    tokens = config.kv_cache_tokens or max(PAGE_SIZE, int(room * POOL_SHARE[device.type]))
-    if tokens > room:
-        raise ModelLoadError(
-            f"a KV cache of {tokens:,} tokens needs {tokens * token_bytes / 1e9:,.1f} GB, "
-            f"but {free / 1e9:,.1f} GB is free; lower --kv-cache-tokens or use a smaller model"
-        )
-    if config.kv_cache_tokens:
-        return tokens // PAGE_SIZE
-    return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
-
-
-def _kv_bytes(model: Decoder, kv_heads: int) -> int:
-    """The memory that one token's K and V take."""
-    return len(model.layers) * 2 * kv_heads * model.heads.dim * model.kernels.kv_dtype.itemsize

@@ -24,10 +24,11 @@ from vsgl.kernels.cpu.kv_cache import PagedCache
 from vsgl.kernels.cpu.linear import PackedMatrices, PackedMatrix
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.quantized_panels import QuantizedPanels
+from vsgl.kernels.cpu.recurrence import StripedStatePool
 from vsgl.kernels.cpu.routing import SortedRoutes
 from vsgl.kernels.cpu.simd_int import fills_bytes
 from vsgl.kernels.cpu.step_plan import Planner
-from vsgl.kernels.interface import Heads, Values
+from vsgl.kernels.interface import DeltaHeads, Heads, Values
 from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
 from vsgl.protocol.errors import ModelLoadError
 
@@ -89,6 +90,12 @@ class CpuKernels:
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
         return PagedCache(layers, pages, heads, self.kv_dtype, self.planner)
 
+    def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StripedStatePool:
+        return StripedStatePool(layers, slots, heads, self.planner)
+
+    def add_bias(self, x: Values, bias: Values) -> Values:
+        return self.run(pointwise.add_bias, x, bias)
+
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         return self.run(pointwise.norm, x, weight, eps)
 
@@ -97,3 +104,9 @@ class CpuKernels:
 
     def swiglu(self, x: Values) -> Values:
         return self.run(pointwise.swiglu, x)
+
+    def sigmoid_gate(self, x: Values, gate: Values) -> Values:
+        return self.run(pointwise.sigmoid_gate, x, gate)
+
+    def gated_norm(self, x: Values, gate: Values, weight: Values, eps: float) -> Values:
+        return self.run(pointwise.gated_norm, x, gate, weight, eps)

@@ -1,4 +1,4 @@
-"""The small kernels between the matrix products: RMSNorm, RoPE and SwiGLU.
+"""The small kernels between the matrix products: RMSNorm, RoPE, SwiGLU, biases and gates.
 
 Each has a Python function that checks its arguments and records it, and an operation that takes one token at a time.
 The vector `exp` here also serves attention, routing and sampling.
@@ -47,9 +47,10 @@ def norm(x: Value, weight: Value | Array, eps: float) -> Value:
 def norm_and_rope(qkv: Value, heads: Heads, rotation: Value, norms: Value | Array | None, eps: float) -> Value:
     tokens = len(qkv)
     checked(qkv, tokens, (heads.query + 2 * heads.kv) * heads.dim)
-    checked(rotation, tokens, heads.dim)
+    rotary_dim = min(heads.dim, rotation.shape[1])
+    checked(rotation, tokens, rotary_dim)
     weights = np.empty(0, np.float32) if norms is None else checked(norms, 2, heads.dim)
-    sizes = (tokens, heads.query // heads.kv, heads.kv, heads.dim)
+    sizes = (tokens, heads.query // heads.kv, heads.kv, heads.dim, rotary_dim)
     arguments = (qkv, rotation, int(norms is not None), weights, np.array([eps]), *sizes)
     qkv.recording.add(_norm_and_rope, heads.kv * tokens, arguments, BY_KV_HEAD)
     return qkv
@@ -60,6 +61,32 @@ def swiglu(x: Value) -> Value:
     width = x.shape[1] // 2
     y = x.recording.empty(rows, width)
     x.recording.add(_swiglu, rows, (checked(x, rows, 2 * width), y, width), BY_ROW)
+    return y
+
+
+def add_bias(x: Value, bias: Value | Array) -> Value:
+    tokens, width = x.shape
+    y = x.recording.empty(tokens, width)
+    x.recording.add(_add_bias, tokens, (checked(x, tokens, width), checked(bias, width), y, width), BY_ROW)
+    return y
+
+
+def sigmoid_gate(x: Value, gate: Value) -> Value:
+    tokens, width = x.shape
+    gate_width = 1 if gate.shape[1] == 1 else width
+    y = x.recording.empty(tokens, width)
+    arguments = (checked(x, tokens, width), checked(gate, tokens, gate_width), y, width, gate_width)
+    x.recording.add(_sigmoid_gate, tokens, arguments, BY_ROW)
+    return y
+
+
+def gated_norm(x: Value, gate: Value, weight: Value | Array, eps: float) -> Value:
+    tokens = len(x)
+    dim = len(weight)
+    width = x.shape[1] // dim * dim
+    y = x.recording.empty(tokens, width)
+    inputs = (checked(x, tokens, width), checked(gate, tokens, width), checked(weight, dim), np.array([eps]))
+    x.recording.add(_gated_norm, tokens, (*inputs, y, width, dim), BY_ROW)
     return y
 
 
@@ -79,6 +106,11 @@ def exp(x: Vector) -> Vector:
     for term in range(1, len(TAYLOR)):
         series = fma(series, r, splat(TAYLOR[term]))
     return series * as_exponent(biased)
+
+
+@inlined
+def silu(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp(splat(0.0) - x))
 
 
 @inlined
@@ -112,10 +144,11 @@ def _norm_and_rope(
     group: int,
     kv_heads: int,
     dim: int,
+    rotary_dim: int,
 ) -> None:
     """Normalise and rotate one key head and its group of query heads, in place."""
     kv_head, token = divmod(task, tokens)
-    half = dim // 2
+    half = rotary_dim // 2
     for member in range(group + 1):
         is_key = member == group
         head = kv_heads * group + kv_head if is_key else kv_head * group + member
@@ -124,8 +157,8 @@ def _norm_and_rope(
             _rms_norm(x, norms + is_key * dim, eps[0], x, dim)
         for i in range(0, half, LANES):
             left = half - i
-            cos = load_first(rotation, token * dim + i, left)
-            sin = load_first(rotation, token * dim + half + i, left)
+            cos = load_first(rotation, token * rotary_dim + i, left)
+            sin = load_first(rotation, token * rotary_dim + half + i, left)
             low = load_first(x, i, left)
             high = load_first(x, half + i, left)
             store_first(x, i, low * cos - high * sin, left)
@@ -138,4 +171,30 @@ def _swiglu(row: int, _thread: int, x: Pointer, y: Pointer, width: int) -> None:
         left = width - i
         gate = load_first(x, 2 * row * width + i, left)
         up = load_first(x, (2 * row + 1) * width + i, left)
-        store_first(y, row * width + i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up, left)
+        store_first(y, row * width + i, silu(gate) * up, left)
+
+
+@operation
+def _add_bias(token: int, _thread: int, x: Pointer, bias: Pointer, y: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        left = width - i
+        store_first(y, token * width + i, load_first(x, token * width + i, left) + load_first(bias, i, left), left)
+
+
+@operation
+def _sigmoid_gate(token: int, _thread: int, x: Pointer, gates: Pointer, y: Pointer, width: int, columns: int) -> None:
+    end = (token + 1) * width
+    for i in range(token * width, end, LANES):
+        gate = splat(gates[token]) if columns == 1 else load_first(gates, i, end - i)
+        store_first(y, i, load_first(x, i, end - i) / (splat(1.0) + exp(splat(0.0) - gate)), end - i)
+
+
+@operation
+def _gated_norm(
+    token: int, _thread: int, x: Pointer, gate: Pointer, weight: Pointer, eps: Pointer, y: Pointer, width: int, dim: int
+) -> None:
+    end = (token + 1) * width
+    for head in range(token * width, end, dim):
+        _rms_norm(x + head, weight, eps[0], y + head, dim)
+    for i in range(token * width, end, LANES):
+        store_first(y, i, load_first(y, i, end - i) * silu(load_first(gate, i, end - i)), end - i)

@@ -2,9 +2,13 @@
 
 No kernel makes the host wait for the GPU, so a decode step can be captured in a CUDA graph. For tests on a CPU, the
 kernels run in Triton's interpreter. `TRITON_INTERPRET=1` must then be set before this package is imported.
+
+What only Qwen2 and the hybrid models need is left to the `torch` backend.
 """
 
 from collections.abc import Iterable
+
+from torch import Tensor
 
 from vsgl.kernels.interface import Heads
 from vsgl.kernels.quantized_weight import Weight
@@ -17,7 +21,6 @@ from vsgl.kernels.triton.experts import GroupedMatrices, TensorRoutes
 class TritonKernels:
     route = TensorRoutes
     norm = staticmethod(pointwise.norm)
-    norm_and_rope = staticmethod(pointwise.norm_and_rope)
     swiglu = staticmethod(pointwise.swiglu)
 
     def __init__(self, plain: TorchKernels) -> None:
@@ -28,6 +31,14 @@ class TritonKernels:
         self.run = plain.run
         self.native = plain.native
         self.matrix = plain.matrix
+        self.state_pool = plain.state_pool
+        self.add_bias = plain.add_bias
+        self.sigmoid_gate = plain.sigmoid_gate
+        self.gated_norm = plain.gated_norm
+
+    def norm_and_rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+        kernel = pointwise.norm_and_rope if rotation.shape[1] == heads.dim else self.plain.norm_and_rope
+        return kernel(qkv, heads, rotation, norms, eps)
 
     def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> GroupedMatrices:
         return GroupedMatrices(self.plain.matrices(weights, shape).weights)

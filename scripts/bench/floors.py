@@ -1,7 +1,8 @@
 """The least time that a workload of load.py can take on this machine, from the two ceilings that limits.c measures.
 
 Prompts cost their arithmetic. A decode step costs its arithmetic or the reading of its weights and KV, whichever takes
-longer. Arithmetic is counted at the floating-point rate, which integer dot products can exceed.
+longer. Arithmetic is counted at the floating-point rate, which integer dot products can exceed. Recurrent state is left
+out.
 """
 
 import json
@@ -10,6 +11,9 @@ import tempfile
 from pathlib import Path
 
 import load
+
+from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.runtime.footprint import count_layer_weights
 
 
 def measure_limits() -> dict[str, float]:
@@ -21,16 +25,13 @@ def measure_limits() -> dict[str, float]:
 
 
 def seconds(checkpoint: Path, weight_bytes: float, workload: load.Workload, limits: dict[str, float]) -> float:
-    config = json.loads((checkpoint / "config.json").read_text())
-    hidden = config["hidden_size"]
-    layers = config["num_hidden_layers"]
-    query_width = config["num_attention_heads"] * config["head_dim"]
-    kv_width = config["num_key_value_heads"] * config["head_dim"]
-    mlp_width = config["intermediate_size"]
-    if "moe_intermediate_size" in config:  # The count is of one token's experts, so it is too low for a batch.
-        mlp_width = config["moe_intermediate_size"] * config["num_experts_per_tok"]
-    layer_weights = layers * hidden * (2 * query_width + 2 * kv_width + 3 * mlp_width)
-    weights = layer_weights + hidden * config["vocab_size"]
+    shape = Checkpoint(checkpoint).config
+    layers = sum(not shape.is_recurrent(layer) for layer in range(shape.num_hidden_layers))  # Those with attention.
+    query_width = shape.num_attention_heads * shape.head_dim
+    kv_width = shape.num_key_value_heads * shape.head_dim
+    # The count is of one token's experts, so it is too low for a batch.
+    layer_weights = count_layer_weights(shape, shape.num_experts_per_tok)
+    weights = layer_weights + shape.hidden_size * shape.vocab_size
     flops = 1e9 * max(limits["fp32_gflops"], limits.get("bf16_gflops", 0))
     bandwidth = 1e9 * limits["read_gb_per_s"]
 

@@ -86,9 +86,7 @@ def report(model: Any, threads: int) -> None:
     model.kernels.planner.plans.clear()
     model.kernels.planner.operations = 0
     row_pages = CONTEXT // PAGE_SIZE
-    cache = model.kernels.kv_cache(
-        max(layer.attention.layer for layer in model.layers) + 1, 16 * row_pages, model.heads
-    )
+    cache = model.kernels.kv_cache(max(layer.mixer.layer for layer in model.layers) + 1, 16 * row_pages, model.heads)
     cache.pool.tensor.fill_(0.1)  # Pages that were never written would all be one page of zeros.
     for name, (count, tokens) in STEPS.items():
         ids = np.random.default_rng(0).integers(1000, 40_000, (count, tokens)).tolist()

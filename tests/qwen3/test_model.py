@@ -42,6 +42,8 @@ VARIANTS = {
     "moe": MOE,
     "moe, fused experts": MOE | {"save": {"save_original_format": False}},
     "moe, every other layer": MOE | {"mlp_only_layers": [], "decoder_sparse_step": 2, "norm_topk_prob": False},
+    "qwen2": {"model_type": "qwen2"},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
     "llama 3": {"model_type": "llama", "rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
 }
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import MOE, edit_json, edit_tensors, write_checkpoint
+from support.checkpoints import HYBRID_MOE, MOE, edit_json, edit_tensors, write_checkpoint
 from support.logits import assert_same_logits, our_logits
 from support.packed_checkpoints import CONFIGS, GPTQ, compressed_tensors, random_layer, write_packed
 from vsgl import ModelLoadError
@@ -35,6 +35,12 @@ def test_any_slice_has_exactly_the_checkpoints_values(source, tmp_path, name):
 @pytest.mark.parametrize("name", ["awq", "gptq, desc_act", "compressed-tensors", "gptq v2, 8 bits, whole rows"])
 def test_logits_match_transformers_on_the_same_weights(source, tmp_path, name):
     assert_same_logits(*write_packed(source, tmp_path, CONFIGS[name]))
+
+
+@pytest.mark.parametrize("family", [{"model_type": "qwen2"}, HYBRID_MOE], ids=["qwen2, with its biases", "qwen3.5"])
+def test_other_families_load_too(tmp_path, family):
+    source = write_checkpoint(tmp_path / "source", **family | {"hidden_size": 128, "intermediate_size": 256})
+    assert_same_logits(*write_packed(source, tmp_path, GPTQ | {"group_size": 32}))
 
 
 def test_a_layer_may_have_more_bits_and_other_groups_than_the_config_says(source, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from vsgl import ModelLoadError
 from vsgl.kernels.cpu.quantize import quantize
@@ -50,6 +50,30 @@ MOE = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 40,
     "norm_topk_prob": True,
+}
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,  # With only as many as the key heads, a wrong order of heads would not show.
+    "linear_key_head_dim": 48,
+    "linear_value_head_dim": 32,
+    "initializer_range": 0.08,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+HYBRID_MOE = HYBRID | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
 }
 
 
@@ -96,10 +120,35 @@ def write_checkpoint(folder, dtype=torch.bfloat16, save=None, **changes):
         for name, weight in model.named_parameters():
             if "norm" in name:  # They start at one, which would hide a loader that drops them.
                 weight.uniform_(0.7, 1.3)
+            elif name.endswith("bias"):
+                weight.uniform_(-1, 1)
+            elif name.endswith("A_log"):  # Fresh heads forget within a token, which would hide a lost state.
+                weight.uniform_(-7, -3)
     model.generation_config.eos_token_id = [IM_END, END_OF_TEXT]
     model.save_pretrained(folder, **save or {})
     make_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def publish_hybrid(source, folder):
+    """A text-only hybrid in the published layout: beside a vision tower and an MTP head, with its config nested."""
+    folder = copy_checkpoint(source, folder)
+    text = json.loads((folder / "config.json").read_text())
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
+    config = AutoConfig.for_model(
+        text["model_type"].removesuffix("_text"),
+        text_config=text | {"mtp_num_hidden_layers": 1, "eos_token_id": END_OF_TEXT},
+        vision_config=vision,
+        tie_word_embeddings=text["tie_word_embeddings"],
+    )
+    whole = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    decoder = AutoModelForCausalLM.from_pretrained(source)
+    whole.model.language_model, whole.lm_head = decoder.model, decoder.lm_head
+    tensors = {name: tensor.clone() for name, tensor in whole.state_dict().items()}
+    save_file(tensors | {"mtp.fc.weight": torch.zeros(96, 192)}, folder / "model.safetensors", {"format": "pt"})
+    config.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()  # As published, only the tokenizer's files name the end of a turn.
+    return folder
 
 
 def copy_checkpoint(source, folder):
@@ -110,9 +159,11 @@ def rounded_checkpoint(source, folder, bits):
     """An fp32 copy that holds what quantising leaves: every matrix but the router is rounded."""
 
     def rounded(name, weight):
-        if weight.dim() == 1 or name.endswith("gate.weight"):
+        if weight.dim() == 1 or name.endswith(("gate.weight", "conv1d.weight", "proj_a.weight", "proj_b.weight")):
             return weight.float()
-        own_bits = max(bits, 5) if any(part in name for part in ("v_proj", "down_proj", "lm_head")) else bits
+        own_bits = (
+            max(bits, 5) if any(part in name for part in (".v_proj", "down_proj", "out_proj", "lm_head")) else bits
+        )
         return widen(quantize(tuple(weight.shape), weight.__getitem__, own_bits))
 
     path = copy_checkpoint(source, folder) / "model.safetensors"

@@ -44,7 +44,7 @@ def random_blocks(name, shape, seed=0, size=0.08):
 def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
     """Convert a checkpoint. A matrix whose type in `types` is not a float gets random blocks."""
     config = json.loads((folder / "config.json").read_text())
-    architecture = config["model_type"].replace("_", "")
+    architecture = _architecture(config)
     writer = gguf.GGUFWriter(path, architecture, **split)
     _add_config(writer, config)
     _add_tokenizer(writer, json.loads((folder / "tokenizer.json").read_text()))
@@ -56,7 +56,7 @@ def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
         if weight is None:
             continue
         kind = types.get(name.split(".")[-2].removesuffix("_exps"), types[""])
-        if weight.ndim == 1 or "gate_inp" in name:
+        if weight.ndim == 1 or "gate_inp" in name or "conv1d" in name:
             writer.add_tensor(name, weight)
         elif kind in ("F32", "F16", "BF16"):
             writer.add_tensor(name, gguf.quantize(weight, Type[kind]), raw_dtype=Type[kind])
@@ -69,15 +69,21 @@ def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
     return writer.format_shard_names(path)[0]
 
 
+def _architecture(config):
+    return config["model_type"].removesuffix("_text").replace("_", "")
+
+
 def _add_config(writer, config):
+    is_hybrid = "linear_num_key_heads" in config
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    if not (is_hybrid and "num_experts" in config):
+        writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(config["head_dim"])
-    writer.add_rope_dimension_count(config["head_dim"])
+    writer.add_rope_dimension_count(config["head_dim"] // (4 if is_hybrid else 1))
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
@@ -85,6 +91,14 @@ def _add_config(writer, config):
         writer.add_expert_count(MOE["num_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    if is_hybrid:
+        writer.add_expert_shared_feed_forward_length(config.get("shared_expert_intermediate_size", 1))
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(config["linear_key_head_dim"])
+        writer.add_ssm_group_count(config["linear_num_key_heads"])
+        writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
+        writer.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
+        writer.add_full_attention_interval(2)
 
 
 def _add_tokenizer(writer, saved):
@@ -102,7 +116,7 @@ def _add_tokenizer(writer, saved):
 
 def _converted(folder, config):
     """The tensors under GGUF's names, with the experts stacked and Llama's Q and K interleaved."""
-    architecture = gguf.MODEL_ARCH[config["model_type"].replace("_", "").upper()]
+    architecture = gguf.MODEL_ARCH[_architecture(config).upper()]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     saved = {name: weight.float().numpy() for name, weight in load_file(folder / "model.safetensors").items()}
     tensors = {}
@@ -115,8 +129,24 @@ def _converted(folder, config):
         if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             halves = weight.reshape(-1, 2, config["head_dim"] // 2, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        tensors[names.get_name(name, try_suffixes=[".weight"])] = weight
+        if "linear_num_key_heads" in config:
+            name, weight = _converted_hybrid(name, weight, config)
+        tensors[names.get_name(name, try_suffixes=[".weight", ".bias"])] = weight
     return tensors
+
+
+def _converted_hybrid(name, weight, config):
+    """GGUF has one value head of each key head in turn, and stores some vectors as the arithmetic uses them."""
+    keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    if name.endswith("linear_attn.norm.weight"):
+        return name, weight
+    if "linear_attn" not in name:
+        return name, weight + 1 if "norm" in name else weight.squeeze()
+    axis = int("out_proj" in name)
+    first = 2 * keys * config["linear_key_head_dim"] if "qkv" in name or "conv1d" in name else 0
+    tiled = np.arange(first, weight.shape[axis]).reshape(keys, values // keys, -1).swapaxes(0, 1)
+    weight = weight.take([*range(first), *tiled.ravel()], axis).squeeze()
+    return name.replace("dt_bias", "dt_proj.bias"), -np.exp(weight) if name.endswith("A_log") else weight
 
 
 def as_transformers_reads_it(path):

@@ -19,8 +19,9 @@ def our_logits(folder, tokens, backend="cpu", dtype="float32", quantization=None
     )
     cache, pages = model.new_cache(34), [5, 1, 7, 0, 3, 2, *range(8, 34)]
     cuts = [0, 21, *range(len(tokens) - 3, len(tokens) + 1)]
-    rows = [Row(0, "prefill", start, tokens[start:end], pages, True) for start, end in itertools.pairwise(cuts)]
-    return torch.cat([model.logits(model.forward(Batch.of([row]), cache)) for row in rows]).float()
+    states, slots = model.new_states(3), dict(zip(cuts, [0, 2, 2, 0, 1, 1], strict=True))
+    rows = [Row(0, "prefill", a, tokens[a:b], pages, True, states=slots) for a, b in itertools.pairwise(cuts)]
+    return torch.cat([model.logits(model.forward(Batch.of([row]), cache, states)) for row in rows]).float()
 
 
 def assert_same_logits(folder, reference=None):

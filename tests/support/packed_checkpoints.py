@@ -74,7 +74,7 @@ def write_packed(source, folder, config):
     packed, wide = (load_file(source / "model.safetensors") for _ in range(2))
     for name in [name for name in wide if name.endswith("_proj.weight")]:
         tensors, wide[name] = random_layer(config, *packed.pop(name).shape, random)
-        packed |= {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
+        packed = {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()} | packed
     for name, tensors in {"packed": packed, "wide": wide}.items():
         save_file(tensors, copy_checkpoint(source, folder / name) / "model.safetensors", {"format": "pt"})
     edit_json(folder / "packed/config.json", quantization_config=config)

@@ -1,6 +1,7 @@
 """A scheduler with a pretend worker, whose KV is a hash of all the tokens that a slot's token attends to.
 
-Reading a wrong, stale or unwritten slot shows at once, and the invariants are checked after every step.
+So is its recurrent state, if it has one. Reading a wrong, stale or unwritten slot shows at once, and the
+invariants are checked after every step.
 """
 
 import math
@@ -75,10 +76,11 @@ def answer_alone(submit):
 
 
 class Simulation:
-    def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, **settings):
+    def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, state_slots=0, draft_slots=0, **settings):
         self.memory = math.inf  # A step with more tokens than this runs out of it.
         config = EngineConfig(**{"step_target_ms": 0} | settings)
-        self.scheduler = Scheduler(config, pages, attention_doubles_at, max_drafts)
+        self.scheduler = Scheduler(config, pages, attention_doubles_at, max_drafts, state_slots, draft_slots)
+        self.states, self.draft_states = {}, {}  # slot -> digest
         self.kv, self.draft_kv = {}, {}  # (page, offset) -> digest
         self.right_drafts, self.random = 1.0, Random(0)  # The share of the draft model's drafts that are right.
         self.draft_seconds = lambda step: 0.0005 * step.draft_passes
@@ -141,6 +143,7 @@ class Simulation:
         assert (
             self.scheduler.table.pool.free + len(self.scheduler.table.tree.unlocked) == self.scheduler.table.pool.total
         )
+        assert not any(table.states or table.provisional for table in self.scheduler.table.state_tables)
         # Invariant 1: whatever was not aborted has ended, with no gap or repeat.
         assert self.finished.keys() == self.submits.keys() - self.aborted
         for request_id, submit in self.submits.items():
@@ -175,6 +178,10 @@ class Simulation:
             self.known[submit.id] = (submit, canvas_of(submit) if is_canvas else submit.prompt + submit.output)
         self.kv = {slot: digest for slot, digest in self.kv.items() if slot[0] not in step.release}
         self.draft_kv = {slot: digest for slot, digest in self.draft_kv.items() if slot[0] not in step.release}
+        self.states = {slot: digest for slot, digest in self.states.items() if slot not in step.release_states}
+        self.draft_states = {
+            slot: one for slot, one in self.draft_states.items() if slot not in step.release_draft_states
+        }
         rows, chosen, self.next_tokens = step.rows, self.next_tokens, {}
         if step.is_planned_ahead:
             assert all(row.tokens == [PLACEHOLDER] for row in rows)
@@ -190,6 +197,7 @@ class Simulation:
             real = row.tokens[:1] if row.kind == "verify" else row.tokens
             assert real == tokens[row.start : end] and PLACEHOLDER not in row.tokens
             hashes = digests(tokens[: row.start] + row.tokens)
+            self._carry_state(self.scheduler.table.states, self.states, row, hashes)
             # With full attention, `prefix_cache` accepts stale KV. So only a slot's own prefix has to be right.
             reach = 1 if getattr(submit.task, "full_attention", False) else row.block_length
             for position in range(end):
@@ -214,12 +222,28 @@ class Simulation:
         for _ in range(verify.tokens.count(PLACEHOLDER)):
             is_wrong = self.random.random() >= self.right_drafts
             guessed.append((choose(guessed, digests(guessed)[-1]) + is_wrong) % VOCABULARY)
-        for position, digest in enumerate(digests(guessed[:-1] if row.sample else guessed)):
+        hashes = digests(guessed[:-1] if row.sample else guessed)
+        self._carry_state(self.scheduler.table.draft_states, self.draft_states, row, hashes)
+        for position, digest in enumerate(hashes):
             slot = (verify.pages[position // PAGE_SIZE], position % PAGE_SIZE)
             if position >= row.start:
                 self.draft_kv[slot] = digest
             assert self.draft_kv[slot] == digest
         return guessed[end:]
+
+    @staticmethod
+    def _carry_state(table, states, row, hashes):
+        """A row must find the state of exactly the tokens before it, and may write only to its request's own slots."""
+        if not table:
+            assert not row.states
+            return
+        assert not row.start or states[row.states[row.start]] == hashes[row.start - 1]
+        written = {position: slot for position, slot in row.states.items() if position != row.start}
+        assert len(hashes) in written and len(set(written.values())) == len(written)
+        for position, slot in written.items():
+            # The request of a step that was planned ahead may have gone.
+            assert position > row.start and (row.id not in table.states or slot in table.states[row.id].slots)
+            states[slot] = hashes[position - 1]
 
     def _generate(self, row, submit, tokens, hashes):
         drafts = row.tokens[len(tokens) - row.start :]
@@ -227,7 +251,8 @@ class Simulation:
         end = row.start + len(row.tokens)
         scored = range(max(row.start, submit.prompt_logprobs_done), min(end, len(submit.prompt) - 1))
         scores = [TokenLogprobs(position, []) for position in scored if submit.task.prompt_logprobs is not None]
-        deferred = row.sample and self.is_late()
+        can_be_late = submit.task.grammar or not self.scheduler.table.state_tables
+        deferred = row.sample and bool(can_be_late) and self.is_late()
         chosen = []
         for draft in [*drafts, None] if row.sample and not deferred else []:
             chosen.append(choose(tokens, hashes[len(tokens) - 1]))
@@ -263,3 +288,10 @@ class Simulation:
         assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
         assert tree.size == len(nodes) and (tree.size <= scheduler.table.max_cached or not tree.unlocked)
         assert len(scheduler.running) <= scheduler.max_concurrent
+        for table in scheduler.table.state_tables:  # The same goes for state slots.
+            free = [*table.pool.returned, *range(table.pool.fresh, table.pool.total)]
+            owned = [slot for state in table.states.values() for slot in state.slots]
+            assert sorted([*free, *owned, *table.snapshots.values()]) == list(range(table.pool.total))
+            assert table.provisional.keys() <= table.snapshots.keys() <= set(nodes)
+            assert len(table.snapshots) - len(table.provisional) <= table.max_snapshots + scheduler.max_concurrent
+            assert table.states.keys() <= {request.id for request in scheduler.running}

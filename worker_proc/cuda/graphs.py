@@ -28,9 +28,12 @@ class CapturableCache(KVCache, Protocol):
 
 
 def can_capture(model: Decoder, info: ModelInfo, config: EngineConfig) -> bool:
-    """A graph cannot hold expert routes that pass through the host, and a diffusion model has no decode steps."""
+    """A graph cannot hold expert routes that pass through the host, nor the `torch` backend's recurrent kernels.
+
+    A diffusion model has no decode steps.
+    """
     routes_on_host = info.experts and not isinstance(model.expert_counters, DeviceExpertCounters)
-    return info.backend == "triton" and not (config.no_compile or routes_on_host or info.diffusion)
+    return info.backend == "triton" and not (config.no_compile or routes_on_host or info.state_slots or info.diffusion)
 
 
 def bucket_sizes(max_rows: int) -> list[int]:

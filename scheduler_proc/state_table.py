@@ -1,0 +1,185 @@
+"""Recurrent state: which slots each request has, and the state snapshots that hang on the radix tree.
+
+A recurrent layer's state sums up all the tokens so far, and cannot be rewound. So a cached prefix is of use only as far
+as its last snapshot, however much KV matches beyond that. A snapshot takes as much memory as the KV of 2,000 tokens or
+so, and they are therefore kept only at the ends of some pages, where a later request is likely to branch off.
+
+Every slot is free, or owned by one running request, or a snapshot. A row starts from one slot and writes to slots that
+its request owns, so nothing is ever copied. To take a snapshot, the request hands one of those over to the tree.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from vsgl.protocol.messages import PAGE_SIZE, Generation, Row
+from vsgl.scheduler_proc.pool import Pool
+from vsgl.scheduler_proc.radix_cache import Node
+from vsgl.scheduler_proc.request import Request
+
+SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept after each so many tokens.
+SNAPSHOT_SHARE = 2 / 3  # Lasting snapshots fill at most this much of a small pool, which leaves slots for drafts.
+
+
+@dataclass
+class RequestState:
+    """A running request's recurrent state."""
+
+    branch_points: set[int]  # The positions at which its snapshots are worth keeping.
+    may_defer: bool  # A row whose grammar is late runs its last token again, and needs the state before that token.
+    position: int = 0  # The number of tokens that the state sums up.
+    source: int | None = None  # The slot that has the state: one of its own, or a snapshot. At position 0, none.
+    slots: list[int] = field(default_factory=list)  # The slots that it owns.
+
+    @property
+    def least_slots(self) -> int:
+        return 1 + self.may_defer
+
+
+class StateTable:
+    def __init__(self, slots: int, max_snapshots: int) -> None:
+        self.pool = Pool(slots)
+        self.max_snapshots = min(max_snapshots, int(slots * SNAPSHOT_SHARE))
+        self.states: dict[int, RequestState] = {}  # By request id.
+        self.snapshots: OrderedDict[Node, int] = OrderedDict()  # The least recently used comes first.
+        # Nobody knows where an output will end, so each request also has a snapshot at its last whole page. The next
+        # one replaces it, unless another request has started from it. Until its request ends, such a snapshot takes
+        # only a free slot, and does not count toward `max_snapshots`. This maps each to its request's id.
+        self.provisional: dict[Node, int] = {}
+
+    def last_snapshot(self, node: Node, limit: int) -> Node:
+        """The deepest node on the path to this one that has a snapshot and at most `limit` tokens, or else the root."""
+        while node.parent and not (node.length <= limit and node in self.snapshots):
+            node = node.parent
+        return node
+
+    def attach(self, request: Request, node: Node) -> bool:
+        """Let a request go on from the root or from a node's snapshot, if there are slots for it."""
+        task = request.submit.task
+        assert isinstance(task, Generation)
+        # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
+        # beyond the snapshot, two requests have branched already.
+        points = {*task.turn_ends, request.prompt_tokens - 1, request.matched.length}
+        state = RequestState({point - point % PAGE_SIZE for point in points}, may_defer=task.grammar is not None)
+        state.position = node.length
+        state.source = self.snapshots.get(node)
+        earlier = self.states.get(request.id)  # A draft model may have to go back to a snapshot.
+        state.slots = earlier.slots if earlier else []
+        self.states[request.id] = state
+        if not self.reserve(request, may_evict=True):
+            self.detach(request)
+            return False
+        for one in reversed(list(node.path())):  # A chat that goes on also keeps its system prompt's snapshot fresh.
+            if one in self.snapshots and (one is node or one.length in state.branch_points):
+                self._keep(one)
+        return True
+
+    def latest_position(self, request: Request, limit: int) -> int:
+        """The last position up to `limit` for which there is a state. That of a draft model may lag far behind."""
+        state = self.states.get(request.id)
+        own = state.position if state and state.position <= limit else 0
+        return max(own, self.last_snapshot(request.prefix, limit).length)
+
+    def move_to(self, request: Request, position: int) -> bool:
+        """Let a request go on from a position that `latest_position` gave, if there are slots for it."""
+        state = self.states.get(request.id)
+        is_there = state is not None and state.position == position
+        return is_there or self.attach(request, self.last_snapshot(request.prefix, position))
+
+    def detach(self, request: Request) -> None:
+        """Free the slots that a request owns. Its last snapshot stays, for whatever follows its output."""
+        if state := self.states.pop(request.id, None):
+            self.pool.release(state.slots)
+            for node in [node for node, owner in self.provisional.items() if owner == request.id]:
+                self._keep(node)
+
+    def reserve(self, request: Request, extra: int = 0, may_evict: bool = False) -> bool:
+        """Give a request the slots that it needs and `extra` more, if there are enough."""
+        state = self.states[request.id]
+        missing = state.least_slots + extra - len(state.slots)
+        if (lacking := missing - self.pool.free) > 0:
+            victims = self._evictable()[:lacking] if may_evict else []
+            if len(victims) < lacking:
+                return False
+            for node in victims:
+                self.forget(node)
+        state.slots += [self.pool.take() for _ in range(missing)]
+        return True
+
+    def assign(self, request: Request, row: Row, drafts: int = 0) -> None:
+        """Tell a row which slots to read and write. Those for its drafts must have been reserved.
+
+        The state is stored at each position from which the request might go on, so a rejected draft needs no undoing.
+        """
+        state = self.states[request.id]
+        last = len(request.tokens) if row.sample else row.start + len(row.tokens)
+        outcomes = range(last - (state.may_defer and row.sample), last + drafts + 1)
+        snapshots = self._lasting_positions(state, row.start, outcomes.start)
+        while snapshots and not self.reserve(request, drafts + len(snapshots), may_evict=True):
+            snapshots.pop()
+        last_page = outcomes.start - outcomes.start % PAGE_SIZE
+        if self.max_snapshots and row.start < last_page < outcomes.start and last_page not in snapshots:
+            snapshots.append(last_page)
+            self.reserve(request, drafts + len(snapshots))  # If no slot is free, `zip` below leaves this one out.
+        writable = [slot for slot in state.slots if slot != state.source or row.start not in outcomes]
+        positions = [position for position in (*outcomes, *snapshots) if position > row.start]
+        row.states = dict(zip(positions, writable, strict=False))
+        if state.source is not None:
+            row.states[row.start] = state.source
+
+    def in_place_after(self, request: Request, row: Row) -> dict[int, int] | None:
+        """The slots for a decode row that is planned while this one runs, unless they depend on this one's result."""
+        end = row.start + len(row.tokens)
+        if self.states[request.id].may_defer or end % PAGE_SIZE == 0:
+            return None
+        return dict.fromkeys((end, end + 1), row.states[end])
+
+    def commit(self, request: Request, row: Row) -> None:
+        """Move a request's state on, once it has taken in its row's result and shared its pages."""
+        state = self.states[request.id]
+        state.position = min(request.computed, max(row.states))
+        state.source = row.states.get(state.position)
+        for position in sorted(row.states):
+            if self.max_snapshots and position % PAGE_SIZE == 0 and row.start < position <= state.position:
+                node = next(node for node in request.prefix.path() if node.length == position)
+                self._take_snapshot(request, node, row.states[position])
+        state.slots.sort(key=lambda slot: slot != state.source)  # The next row then updates that slot in place.
+        self.pool.release(state.slots[state.least_slots :])
+        del state.slots[state.least_slots :]
+
+    def forget(self, node: Node) -> None:
+        """Drop a node's snapshot, if it has one."""
+        if node in self.snapshots:
+            self.pool.release([self.snapshots.pop(node)])
+            self.provisional.pop(node, None)
+
+    def _lasting_positions(self, state: RequestState, start: int, end: int) -> list[int]:
+        """The positions between these two at which a snapshot is worth keeping. The branch points come first."""
+        intervals = range(start - start % SNAPSHOT_INTERVAL, end, SNAPSHOT_INTERVAL)
+        wanted = dict.fromkeys([*sorted(state.branch_points), *intervals])
+        return [position for position in wanted if start < position < end][: self.max_snapshots]
+
+    def _take_snapshot(self, request: Request, node: Node, slot: int) -> None:
+        state = self.states[request.id]
+        is_lasting = node.length in state.branch_points or node.length % SNAPSHOT_INTERVAL == 0
+        for earlier in [earlier for earlier, owner in self.provisional.items() if owner == request.id]:
+            self.forget(earlier)
+        if node not in self.snapshots and self.reserve(request, extra=1, may_evict=is_lasting):
+            state.slots.remove(slot)
+            self.snapshots[node] = slot
+            self.provisional[node] = request.id
+        if is_lasting and node in self.snapshots:
+            self._keep(node)
+
+    def _keep(self, node: Node) -> None:
+        """Make a snapshot a lasting one, and the last to be evicted. Another goes if there are then too many."""
+        self.snapshots.move_to_end(node)
+        self.provisional.pop(node, None)
+        lasting = [one for one in self._evictable() if one not in self.provisional]
+        for victim in lasting[: max(0, len(self.snapshots) - len(self.provisional) - self.max_snapshots)]:
+            self.forget(victim)
+
+    def _evictable(self) -> list[Node]:
+        """The snapshots that no request will start from: the provisional ones, and then the least recently used."""
+        sources = {state.source for state in self.states.values()}
+        unread = [node for node, slot in self.snapshots.items() if slot not in sources]
+        return sorted(unread, key=lambda node: node not in self.provisional)

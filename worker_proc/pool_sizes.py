@@ -1,0 +1,78 @@
+"""How many KV pages and state slots a worker has, given the memory that its weights have left."""
+
+import math
+
+import torch
+
+from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.messages import PAGE_SIZE
+from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.sharding import ProcessGroup
+from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.host import free_memory
+
+# The pools take this share of the memory that is free once the weights are loaded. A GPU's share can be larger,
+# since the rest of its memory is needed only for a step's activations and the graphs.
+POOL_SHARE = {"cpu": 0.5, "mps": 0.5, "cuda": 0.8}
+STATE_SHARE = 0.5  # Recurrent state gets at most this part of that.
+MIN_STATE_SLOTS = 3  # A request may need two of its own, and the snapshot that it starts from.
+
+
+def count_state_slots(config: EngineConfig, model: Decoder, draft_model: Decoder | None, max_drafts: int) -> int:
+    """The size of the state pool of each of the two models that is a hybrid."""
+    if not (slot_bytes := _slot_bytes(config, model, draft_model)):
+        return 0
+    device = model.kernels.device
+    room = int(_free_bytes(device) * POOL_SHARE[device.type] * STATE_SHARE) // slot_bytes
+    wanted = 2 * config.max_concurrent + config.state_snapshots + max_drafts
+    return max(MIN_STATE_SLOTS, min(room, wanted))
+
+
+def count_pages(
+    config: EngineConfig,
+    model: Decoder,
+    group: ProcessGroup,
+    context_length: int,
+    draft_model: Decoder | None = None,
+    state_slots: int = 0,
+) -> int:
+    device = model.kernels.device
+    kv_heads = model.heads.kv
+    if device.type == "cpu":  # Unless on a GPU.
+        # A host's CPU ranks share its memory, so add up their KV heads.
+        heads_by_node = torch.zeros(config.nnodes)
+        heads_by_node[config.node_rank] = kv_heads
+        kv_heads = int(group.all_reduce(heads_by_node)[config.node_rank])
+    token_bytes = _kv_bytes(model, kv_heads) + (_kv_bytes(draft_model, draft_model.heads.kv) if draft_model else 0)
+    state_bytes = state_slots * _slot_bytes(config, model, draft_model)
+    free = _free_bytes(device)
+    share = int(free * POOL_SHARE[device.type]) - state_bytes
+    free -= state_bytes
+    tokens = config.kv_cache_tokens or max(PAGE_SIZE, share // token_bytes)
+    if tokens * token_bytes > free:
+        beside = " beside the recurrent states" if state_bytes else ""
+        raise ModelLoadError(
+            f"a KV cache of {tokens:,} tokens needs {tokens * token_bytes / 1e9:,.1f} GB, "
+            f"but {free / 1e9:,.1f} GB is free{beside}; lower --kv-cache-tokens or use a smaller model"
+        )
+    if config.kv_cache_tokens:
+        return tokens // PAGE_SIZE
+    return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
+
+
+def _kv_bytes(model: Decoder, kv_heads: int) -> int:
+    """The memory that one token's K and V take."""
+    layers = len(model.layers) - len(model.recurrent_mixers)
+    return layers * 2 * kv_heads * model.heads.dim * model.kernels.kv_dtype.itemsize
+
+
+def _slot_bytes(config: EngineConfig, model: Decoder, draft_model: Decoder | None) -> int:
+    """The memory that one slot of both models takes. A host's CPU ranks share its memory, so theirs are added up."""
+    ranks = len(config.local_ranks) if model.kernels.device.type == "cpu" else 1
+    mixers = model.recurrent_mixers * ranks + (draft_model.recurrent_mixers if draft_model else [])
+    return sum(mixer.heads.state_floats for mixer in mixers) * torch.float32.itemsize
+
+
+def _free_bytes(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
