@@ -95,12 +95,9 @@ class PageTable:
 
     def drafted_tokens(self, request: Request) -> int:
         """How many of a request's leading tokens have the draft model's KV, whichever request computed it."""
-        count = 0
-        for page in request.pages:
-            count += self.drafted[page]
-            if self.drafted[page] < PAGE_SIZE:
-                break
-        return count
+        pages = request.pages
+        whole = next((index for index, page in enumerate(pages) if self.drafted[page] < PAGE_SIZE), len(pages) - 1)
+        return whole * PAGE_SIZE + self.drafted[pages[whole]]
 
     def mark_drafted(self, pages: list[int], start: int, end: int) -> None:
         """Note that the draft model's KV in a block table now reaches from `start` on to `end`."""

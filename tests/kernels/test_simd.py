@@ -15,6 +15,8 @@ from llvmlite import binding, ir
 
 from vsgl.kernels.cpu import simd, simd_int, simd_tile, system, target
 from vsgl.kernels.cpu.jit import Constant, address_of
+from vsgl.kernels.cpu.microkernel import for_each_panel
+from vsgl.kernels.cpu.simd_int import COLUMNS
 from vsgl.kernels.quantized_weight import Format
 from vsgl.qwen3.gguf_blocks import IQ4_LEVELS
 
@@ -94,8 +96,8 @@ TABLE = Format(4, table=IQ4_LEVELS)
 
 
 def block_of(form, codes):
-    """Codes of [inputs, 16 columns] in the layout that `quantized_panels.py` describes."""
-    steps = codes.reshape(-1, 4, 16).transpose(0, 2, 1)
+    """Codes of [inputs, columns] in the layout that `quantized_panels.py` describes."""
+    steps = codes.reshape(-1, 4, COLUMNS).transpose(0, 2, 1)
     lines = list(steps if form.bits == 8 else steps[::2] & 15 | (steps[1::2] & 15) << 4)
     if form.bits in (5, 6):
         lines.append(sum(step >> 4 << number * (form.bits - 4) for number, step in enumerate(steps)))
@@ -128,19 +130,20 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
             for i in range(0, size, 16):
                 simd_int.store_inputs(x_rows[row], terms_size + i, simd.load(floats, row * size + i))
         dots = simd_int.dot_rows(form, x_rows, 0, block, block, 0)
-        sums = simd_int.add_scaled_rows(form, ones, dots, x_rows, 0, scales, subscales)
-        simd_tile.store_tile((sums,), (out, out + 16))
+        tile = simd_int.add_scaled_rows(form, for_each_panel(ones, ones), dots, x_rows, 0, scales, subscales)
+        simd_tile.store_tile(tile, (out, out + COLUMNS))
 
     monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
-    x, codes = RANDOM.integers(-127, 128, (2, form.group_size)), RANDOM.integers(0, 2**form.bits, (form.group_size, 16))
+    x = RANDOM.integers(-127, 128, (2, form.group_size))
+    codes = RANDOM.integers(0, 2**form.bits, (form.group_size, COLUMNS))
     x[1], codes[:, 0], codes[:, 1] = -127, 0, 2**form.bits - 1  # These come nearest to overflowing.
     input_bits = 8 * np.dtype(input_type).itemsize
     starts = -simd_int.zero_point(form, input_bits) * x.reshape(2, -1, 2, 2).sum((1, 3))
     starts = starts.astype(np.int16).view(np.int32) if simd_int.sums_in_int16(form, input_bits) else starts.sum(1)
     terms = np.column_stack([np.float32([[1, x[0].sum()], [-1, -x[1].sum()]]).view(np.int32), starts]).astype(np.int32)
-    scales = np.float16([2, 3]).repeat(16).view(np.int16)
+    scales = np.float16([2, 3]).repeat(COLUMNS).view(np.int16)
     arrays = [np.float32(x), np.empty((2, form.group_size + 12), input_type), terms, block_of(form, codes), scales]
-    arrays += [np.int8([5, -7]).repeat(16), out := np.empty((2, 16), np.float32)]
+    arrays += [np.int8([5, -7]).repeat(COLUMNS), out := np.empty((2, COLUMNS), np.float32)]
     arguments = np.zeros(system.MAX_ARGUMENTS, np.int64)
     arguments[1:8] = [array.ctypes.data for array in arrays]
     call(address_of(run, (Constant(form), *(array.dtype for array in arrays))), arguments)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from gguf import GGUFReader
+from gguf import GGUFReader, dequantize
 from safetensors.torch import load_file
 
 from support.checkpoints import (
@@ -109,6 +109,13 @@ def test_block_fp8_gives_the_logits_of_its_widened_weights(tiny_hybrid_moe, tmp_
 
 def test_a_gguf_file_has_the_logits_of_its_checkpoint(either, tmp_path):
     assert_same_logits(write_gguf(either, tmp_path / "model.gguf", FLOATS), either)
+
+
+def test_a_quantised_gguf_file_has_the_logits_of_its_dequantised_tensors(tiny_hybrid_moe, tmp_path):
+    narrow = write_gguf(tiny_hybrid_moe, tmp_path / "narrow.gguf", {"attn_qkv": "Q4_0", "": "Q8_0"})
+    tensors = {tensor.name: dequantize(tensor.data, tensor.tensor_type) for tensor in GGUFReader(narrow).tensors}
+    wide = write_gguf(tiny_hybrid_moe, tmp_path / "wide.gguf", FLOATS, tensors=tensors)
+    torch.testing.assert_close(our_logits(narrow, TOKENS), our_logits(wide, TOKENS, "torch"), atol=TOLERANCE, rtol=0)
 
 
 def test_a_newer_gguf_file_has_merged_tensors_a_list_of_its_layers_and_an_mtp_block(tiny_hybrid, tmp_path):

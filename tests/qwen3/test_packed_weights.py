@@ -32,7 +32,10 @@ def test_any_slice_has_exactly_the_checkpoints_values(source, tmp_path, name):
     assert not weights.unread(O_PROJ)
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq, desc_act", "compressed-tensors", "gptq v2, 8 bits, whole rows"])
+@pytest.mark.parametrize(
+    "name",
+    ["awq", "gptq, desc_act", "gptq, desc_act, groups of 16", "compressed-tensors", "gptq v2, 8 bits, whole rows"],
+)
 def test_logits_match_transformers_on_the_same_weights(source, tmp_path, name):
     assert_same_logits(*write_packed(source, tmp_path, CONFIGS[name]))
 

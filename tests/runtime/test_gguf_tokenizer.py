@@ -10,7 +10,15 @@ from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from support.checkpoints import QWEN_TOKENIZER, SMOLLM, make_tokenizer, real_model
 from vsgl.runtime.gguf_file import read_header
-from vsgl.runtime.gguf_tokenizer import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, build_tokenizer
+from vsgl.runtime.gguf_tokenizer import (
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    build_tokenizer,
+    tokenizer_config,
+)
 
 # This is the folder of `scripts/bench/make_peer.sh`, which has llama.cpp's sources.
 CASES = Path(os.environ.get("VSGL_PEER", "/tmp/peer"), "llama.cpp/models")
@@ -92,6 +100,17 @@ def test_sentencepiece_merges_follow_the_scores(add_space_prefix):
     original.add_bos_token = True
     assert_same_tokens(ours, original.backend_tokenizer, ["abc abc ab", "cab \u00e9\n"])
     assert ours.encode("abc abc").tokens[-1] == "\u2581abc" and ours.encode("a").ids[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"), [("hi", "{{ bos_token }}hi"), ("<s>hi", "<s>hi"), ("{{bos_token}}hi", "{{bos_token}}hi")]
+)
+def test_a_chat_starts_with_one_bos_if_the_file_asks_for_it(template, expected):
+    fields = {"model": "llama", "tokens": ["a", "<s>"], "bos_token_id": 1, "add_bos_token": True}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    assert "chat_template" not in tokenizer_config(metadata)
+    config = tokenizer_config(metadata | {"tokenizer.chat_template": template})
+    assert config["chat_template"] == [{"name": "default", "template": expected}]
 
 
 def test_a_token_that_is_there_twice_shifts_no_other():
