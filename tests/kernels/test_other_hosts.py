@@ -24,7 +24,7 @@ from vsgl.kernels.cpu.jit import ConstantType
 from vsgl.kernels.quantized_weight import Format
 
 to = numba.types.CPointer
-weights = (to(int32), to(uint8), to(int16), to(int8), int64, int64)
+weights = (to(uint8), to(int16), to(int8), int64, int64)
 cases = {
     "float": (gemm._gemm, (to(float32), int64, to(uint16), int64)),
     "bf16": (gemm._gemm, (to(uint16), int64, to(uint16), int64)),
