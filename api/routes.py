@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from vsgl.api.bodies import Body, BodyReader, error_response, json_response
+from vsgl.api.embeddings import embedding_routes
 from vsgl.api.generation import answer
 from vsgl.api.openai_chat import ChatBody, ChatEncoder
 from vsgl.api.openai_completions import CompletionEncoder
@@ -72,6 +73,8 @@ def create_app(client: Client, get_health: Callable[[], HealthStatus], config: E
         encoder = await bodies.read(request, lambda fields: CompletionEncoder(fields, config.capacity))
         await encoder.check_prompt_logprobs(client)
         return await answer(request, client, config.model, encoder)
+
+    app.include_router(embedding_routes(client, bodies, config))
 
     @app.get("/")
     async def page() -> Response:

@@ -16,7 +16,7 @@ from vsgl.protocol.errors import EngineUnavailableError, Failure, InvalidRequest
 from vsgl.protocol.outputs import RequestOutput, join
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
-from vsgl.protocol.validation import abbreviate
+from vsgl.protocol.validation import JsonObject, abbreviate
 from vsgl.runtime.config import DEFAULT_PORT, find_shared_key
 from vsgl.runtime.host import port_endpoint
 
@@ -106,18 +106,57 @@ class Client:
 
     def chat(
         self,
-        messages: Sequence[dict[str, Any]],
+        messages: Sequence[JsonObject],
         params: SamplingParams | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
         *,
         stream: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: JsonObject | None = None,
+        tools: Sequence[JsonObject] | None = None,
+        tool_choice: str | JsonObject | None = None,
     ) -> Any:
         """Answer a conversation through the model's chat template: a `RequestOutput`, or with `stream` its deltas."""
-        chat = Chat(cast(list[dict[str, Any]], messages), chat_template_kwargs or {})
         run = self.stream if stream else self.generate
-        return run(chat, params, request_id, timeout)
+        return run(_chat(messages, chat_template_kwargs, tools, tool_choice), params, request_id, timeout)
+
+    def chat_async(
+        self,
+        messages: Sequence[JsonObject],
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`chat` for asyncio: a coroutine, or with `stream` an async iterator."""
+        run = self.generate_stream if stream else self.generate_async
+        return run(_chat(messages, **options), params, request_id, timeout)
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Sequence[JsonObject]],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        timeout: float | None = None,
+        *,
+        progress: bool = True,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """`generate_batch` for conversations. The other keywords are those of `chat`."""
+        chats = [_chat(messages, **options) for messages in conversations]
+        return self.generate_batch(chats, params, timeout, progress=progress, return_exceptions=return_exceptions)
+
+    def tokenize(
+        self, prompt: str | Sequence[JsonObject], *, add_special_tokens: bool = True, **options: Any
+    ) -> list[int]:
+        """The token ids of a text, or of the prompt that `chat` makes of these messages and keywords."""
+        call = calls.Tokenize(prompt if isinstance(prompt, str) else _chat(prompt, **options), add_special_tokens)
+        return cast(calls.Tokenized, self._ask(call)).token_ids
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        return cast(calls.Tokenized, self._ask(calls.Tokenize(list(token_ids)))).text
 
     def abort(self, request_id: str) -> None:
         """End one of this client's requests, with the finish reason "abort", unless it has ended already."""
@@ -182,6 +221,10 @@ def _request(
     if request_id is None:
         request_id = uuid.uuid4().hex
     return calls.Generate(request_id, wire_prompt, params or SamplingParams(), timeout)
+
+
+def _chat(messages: Any, chat_template_kwargs: Any = None, tools: Any = None, tool_choice: Any = None) -> Chat:
+    return Chat(messages, chat_template_kwargs or {}, tools or [], tool_choice or "auto")
 
 
 def _async_replies() -> tuple[asyncio.Queue[calls.Reply], Listener]:

@@ -3,6 +3,10 @@
 import builtins
 from dataclasses import dataclass
 
+# The message of every refusal of an overlong prompt holds this. LangChain, litellm and coding agents look for one
+# or the other of its phrases, and then shorten the conversation.
+PROMPT_TOO_LONG = "context_length_exceeded: prompt is too long"
+
 
 class EngineError(Exception):
     """The base of every error that vsgl raises."""

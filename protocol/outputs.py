@@ -4,10 +4,11 @@ A chat's output also comes as typed events. The tokenizer process parses the mod
 HTTP API only has to encode them.
 """
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator
 
@@ -36,6 +37,7 @@ class CallStart:
 
     index: int
     name: str
+    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
     kind: Literal["call_start"] = "call_start"
 
 
@@ -53,6 +55,7 @@ class Finish:
     """A choice's last event. The reason is `tool_calls` if the model stopped after a whole call."""
 
     reason: FinishReason | Literal["tool_calls"]
+    stop_string: str | None = None  # The one that ended the choice, if one did.
     kind: Literal["finish"] = "finish"
 
 
@@ -80,8 +83,32 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
-    # In a chat, this is `text` after parsing. It is for vsgl's own HTTP layer, and may change.
+    # In a chat, this is `text` after parsing. The three properties are its public form, and the events may change.
     events: list[ChatEvent] = field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def content(self) -> str:
+        """A chat's answer, without the thought and the tool calls."""
+        return "".join(event.text for event in self.events if isinstance(event, Text))
+
+    @property
+    def reasoning(self) -> str:
+        """A chat's thought."""
+        return "".join(event.text for event in self.events if isinstance(event, Thought))
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """A chat's calls in OpenAI's shape. In a stream, a call's later pieces have only its index and arguments."""
+        calls: dict[int, dict[str, Any]] = {}
+        for event in self.events:
+            match event:
+                case CallStart(index, name, call_id):
+                    function = {"name": name, "arguments": ""}
+                    calls[index] = {"index": index, "id": call_id, "type": "function", "function": function}
+                case CallArguments(index, text):
+                    call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                    call["function"]["arguments"] += text
+        return list(calls.values())
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class SamplingParams(Validated):
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
+    grammar: str | None = None  # In Lark or in GBNF.
     # The last three are for diffusion models.
     block_length: int | None = Field(default=None, ge=1, le=MAX_BLOCK_LENGTH)
     steps_per_block: int | None = Field(default=None, ge=1, lt=2**31)

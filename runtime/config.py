@@ -37,6 +37,12 @@ class EngineConfig(Validated):
         min_length=1,
         description="a folder, a GGUF file, or a Hugging Face name, which may end in a GGUF type such as :Q4_K_M",
     )
+    served_model_name: str | None = Field(
+        default=None, min_length=1, description="the model's name in HTTP answers (default: --model)"
+    )
+    chat_template: str | None = Field(
+        default=None, min_length=1, description="a Jinja file to use in place of the model's chat template"
+    )
     tp: int | None = Field(default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)")
     ep: int = Field(
         default=1, ge=1, le=1024, description="groups of workers that the experts are split between; divides --tp"
@@ -85,6 +91,9 @@ class EngineConfig(Validated):
         repr=False,
         validate_default=True,
         description=f"the bearer token that every HTTP route but /health requires (default: ${API_KEY_VARIABLE})",
+    )
+    allowed_origins: tuple[str, ...] = Field(
+        default=(), description="the origins of other web pages that may call HTTP, such as https://app.example, or *"
     )
     shared_key: str | None = Field(
         default=None,
@@ -182,6 +191,10 @@ class EngineConfig(Validated):
     @classmethod
     def _find_shared_key(cls, given: str | None) -> str | None:
         return find_shared_key(given)
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def rendezvous(self) -> tuple[str, int]:

@@ -58,7 +58,7 @@ class StopStrings:
         self.stops = stops
         self.held = ""
         self.starts = [0] * len(stops)  # For each stop string, where in `held` a match could still begin.
-        self.found = False
+        self.found: str | None = None
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
@@ -68,8 +68,8 @@ class StopStrings:
         matches = [(start + len(stop), start) for stop, start in zip(self.stops, found_at, strict=True) if start >= 0]
         if matches:
             # The match that ends first wins, as it would if the text came a character at a time.
-            _, start = min(matches)
-            self.found = True
+            end, start = min(matches)
+            self.found = text[start:end]
             return text[:start]
         starts = [_partial_match_start(text, stop, start) for stop, start in zip(self.stops, self.starts, strict=True)]
         end = min(starts, default=len(text))

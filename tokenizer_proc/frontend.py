@@ -59,7 +59,7 @@ class Frontend:
         self.inputs = inputs
         self.scheduler = scheduler
         self.reply = reply
-        self.metrics = Metrics(totals)
+        self.metrics = Metrics(totals, serves_http=config.port is not None)
         self.replay_log = ReplayLog(scheduler.send)
         self.control = SchedulerControl(scheduler.send)
         self.status = SupervisorStatus(EngineState.LOADING, time.time())
@@ -210,7 +210,7 @@ class Frontend:
 
     def _abort(self, which: Callable[[OpenRequest], bool]) -> None:
         for request in list(filter(which, self.requests.values())):
-            self.metrics.totals.requests_aborted += 1
+            self.metrics.on_aborted(request)
             request.abort()
             self._close(request)
             self._send_delta(request)
@@ -246,7 +246,7 @@ class Frontend:
 
     def _fail(self, request: OpenRequest, error: EngineError) -> None:
         if not request.closed:
-            self.metrics.on_failed(error)
+            self.metrics.on_failed(request, error)
             self._close(request)
             self.reply(request.caller, Failure.of(error))
 

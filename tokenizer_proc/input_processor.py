@@ -7,18 +7,21 @@ from typing import Any
 from vsgl.protocol.calls import Chat, Generate, Tokenize, Tokenized
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.limits import MAX_PROMPT_LOGPROBS
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Grammar, ModelInfo, Sampling, TaskSpec
 from vsgl.protocol.params import SamplingParams
 from vsgl.runtime.checkpoint import SAMPLING_DEFAULTS, Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.diffusion import check_params_suit_model, denoising_task, fit_canvas
 from vsgl.tokenizer_proc.grammar import write_grammar
+from vsgl.tokenizer_proc.request_limits import (
+    check_ids,
+    check_params,
+    check_prompt_logprobs,
+    check_text_length,
+    room_after,
+)
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
-# Real text has about four characters a token. A prompt with far more than the context could hold is refused
-# without being tokenized.
-MAX_CHARACTERS_PER_TOKEN = 32
 COUNTED_PAST_CONTEXT = 2**16  # A prompt that is too long is counted only this far, for the error's sake.
 MAX_TOKENIZED = 2**19  # The most tokens that a `Tokenize` call handles, unless the context is longer still.
 # These fields pass from `SamplingParams` to `Sampling` under the same names.
@@ -54,14 +57,14 @@ class InputProcessor:
         params = call.params
         chat = call.prompt if isinstance(call.prompt, Chat) else None
         check_params_suit_model(params, bool(chat and chat.must_call), model.diffusion is not None)
-        _check_params(params, model)
+        check_params(params, model)
         if isinstance(call.prompt, list):
             text, ids = None, call.prompt
         else:
             text, ids = self._encode(call.prompt, model, model.context_length + COUNTED_PAST_CONTEXT)
-        room = _room_after(len(ids), params.max_tokens, model)
-        _check_ids("prompt", ids, model)
-        _check_prompt_logprobs(len(ids), params.prompt_logprobs)
+        room = room_after(len(ids), params.max_tokens, model)
+        check_ids("prompt", ids, model)
+        check_prompt_logprobs(len(ids), params.prompt_logprobs)
         if text is None:
             text = self.tokenizer.decode_long(ids)
         packed = PackedIds("i", ids)
@@ -88,7 +91,7 @@ class InputProcessor:
             return Tokenized(text, ids, longest_request)
         if len(call.prompt) > limit:
             raise InvalidRequestError(f"tokens has {len(call.prompt):,} ids, and the limit is {limit:,}")
-        _check_ids("tokens", call.prompt, model)
+        check_ids("tokens", call.prompt, model)
         return Tokenized(self.tokenizer.decode_long(call.prompt), call.prompt, longest_request)
 
     def _encode(
@@ -99,15 +102,7 @@ class InputProcessor:
             add_special_tokens = False  # A template writes its own.
         else:
             text = prompt
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * model.context_length:
-            raise InvalidRequestError(
-                f"prompt has {len(text):,} characters, far more than fit in the context of "
-                f"{model.context_length:,} tokens; shorten it"
-            )
-        if self.tokenizer.has_more_tokens(text, max_tokens):
-            raise InvalidRequestError(
-                f"prompt has over {max_tokens:,} tokens but the context holds {model.context_length:,}; shorten it"
-            )
+        check_text_length(text, max_tokens, self.tokenizer, model)
         return text, self.tokenizer.encode(text, add_special_tokens) if text else []
 
     def _eos_ids(self, model: ModelInfo) -> list[int]:
@@ -131,41 +126,3 @@ def _outer_turn_ends(ids: list[int], eos_ids: list[int]) -> tuple[int, ...]:
     """
     ends = [position for position, token in enumerate(ids, 1) if token in eos_ids]
     return tuple(ends[:1] + ends[-1:])
-
-
-def _check_params(params: SamplingParams, model: ModelInfo) -> None:
-    _check_ids("logit_bias", list(params.logit_bias), model)
-    _check_ids("stop_token_ids", params.stop_token_ids, model)
-    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
-        raise InvalidRequestError(f"min_tokens is {params.min_tokens:,}, but max_tokens is {params.max_tokens:,}")
-
-
-def _check_prompt_logprobs(prompt_tokens: int, top: int | None) -> None:
-    if top is not None and prompt_tokens * (top + 1) > MAX_PROMPT_LOGPROBS:
-        raise InvalidRequestError(
-            f"{prompt_tokens:,} prompt tokens with {top + 1} logprobs each are over the limit of "
-            f"{MAX_PROMPT_LOGPROBS:,}; ask for fewer alternatives"
-        )
-
-
-def _check_ids(field: str, ids: list[int], model: ModelInfo) -> None:
-    for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < model.vocab_size:
-            raise InvalidRequestError(f"{field} has token id {token}, but ids run from 0 to {model.vocab_size - 1}")
-
-
-def _room_after(prompt_tokens: int, max_tokens: int | None, model: ModelInfo) -> int:
-    """How many tokens can follow a prompt, both in the context and in the KV pool."""
-    if not prompt_tokens:
-        raise InvalidRequestError("prompt is empty")
-    pool_tokens = model.pages * PAGE_SIZE
-    needed = prompt_tokens if max_tokens == 0 else prompt_tokens + 1
-    for limit, name, remedy in [
-        (model.context_length, "the context", "shorten it"),
-        (pool_tokens, "the KV cache", "shorten it or raise --kv-cache-tokens"),
-    ]:
-        if needed > limit:
-            raise InvalidRequestError(
-                f"prompt has {prompt_tokens:,} tokens but {name} holds {limit:,}, output included; {remedy}"
-            )
-    return min(model.context_length, pool_tokens) - prompt_tokens

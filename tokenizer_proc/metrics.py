@@ -1,8 +1,9 @@
-"""Counting and timing what happens to requests, for `EngineStats` and for Prometheus.
+"""Counting and timing what happens to requests, for `EngineStats`, for Prometheus and for the log.
 
 This is done in the tokenizer process, because the requests of every client pass through it.
 """
 
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ from vsgl.protocol.errors import EngineError, TimeoutError
 from vsgl.protocol.messages import Admission, SchedulerLoad, TokenBatch
 from vsgl.protocol.status import EngineStats
 from vsgl.protocol.supervision import MemoryUse, SupervisorStatus, Totals
+from vsgl.runtime import log
 from vsgl.tokenizer_proc.request import Choice, OpenRequest
 
 MB = 2**20
@@ -22,8 +24,10 @@ BUCKET_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1,
 
 
 class Metrics:
-    def __init__(self, totals: Totals) -> None:
+    def __init__(self, totals: Totals, serves_http: bool) -> None:
         self.totals = totals
+        # An `Engine` with no port shares its program's terminal, where a line for each request would bury the output.
+        self.log_level = logging.INFO if serves_http else logging.DEBUG
         self._histograms = CollectorRegistry()
         self.queue_time = self._histogram("queue_time", "From a request's arrival to its first step")
         self.ttft = self._histogram("time_to_first_token", "From a request's arrival to its first token")
@@ -63,8 +67,15 @@ class Metrics:
         self.totals.requests_processed += 1
         self.totals.total_latency_ms += 1000 * seconds
         self.duration.observe(seconds)
+        reasons = sorted({str(choice.finish_reason) for choice in request.choices})
+        self._log(request, f"finished ({', '.join(reasons)})")
 
-    def on_failed(self, error: EngineError) -> None:
+    def on_aborted(self, request: OpenRequest) -> None:
+        self.totals.requests_aborted += 1
+        self._log(request, "aborted")
+
+    def on_failed(self, request: OpenRequest, error: EngineError) -> None:
+        self._log(request, f"failed ({error.status} {type(error).__name__})")  # Its message may quote the prompt.
         self.totals.requests_failed += 1
         self.totals.requests_timeout += isinstance(error, TimeoutError)
 
@@ -110,6 +121,19 @@ class Metrics:
             _gauge("gpu_memory_used_bytes", "Memory in use on the workers' GPUs", memory.gpu_used_mb * MB),
         ]
         return generate_latest(_Collector(readings)).decode()
+
+    def _log(self, request: OpenRequest, outcome: str) -> None:
+        times = request.metrics
+        figures = []
+        if request.prompt:
+            figures.append(f"{len(request.prompt.ids):,} prompt tokens ({request.cached_tokens:,} cached)")
+            figures.append(f"{sum(len(choice.tokens) for choice in request.choices):,} generated")
+        if times.queue_time is not None:
+            figures.append(f"queued {times.queue_time:.2f} s")
+        if times.first_token_time:
+            figures.append(f"first token at {times.first_token_time - times.arrival_time:.2f} s")
+        figures.append(f"{time.time() - times.arrival_time:.2f} s in all")
+        log.log(self.log_level, "request %s: %s", outcome, ", ".join(figures))
 
     def _histogram(self, name: str, description: str) -> Histogram:
         return Histogram(f"vsgl_{name}_seconds", description, registry=self._histograms, buckets=BUCKET_SECONDS)

@@ -139,6 +139,8 @@ class Choice:
         if self.params.logprobs is not None:
             logprobs = [self._logprob(*pair) for pair in zip(tokens, progress.logprobs, strict=False)]
         events = self.parser.push(text, self.finish_reason) if self.parser else []
+        if events and self.stops.found:
+            events[-1] = replace(cast(Finish, events[-1]), stop_string=self.stops.found)
         return CompletionOutput(self.sampling.choice, text, tokens, logprobs, self.finish_reason, events)
 
     def _detokenize(self, progress: Progress) -> str:

@@ -81,7 +81,7 @@ def test_a_stop_string_cuts_at_the_same_place_however_the_text_arrives(chunks, s
     matcher, released = StopStrings(stops), ""
     for chunk in chunks:
         released += "" if matcher.found else matcher.push(chunk)
-    assert matcher.found == bool(cuts)
+    assert matcher.found in stops if cuts else matcher.found is None
     assert released + matcher.held == (text[: cuts[0]] if cuts else text)
     assert not matcher.held or any(stop.startswith(matcher.held) for stop in stops)
 
