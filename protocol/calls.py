@@ -30,7 +30,10 @@ class Chat:
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        match self.tool_choice:
+            case "none" | "auto" | {"allowed_tools": {"mode": "auto"}}:
+                return False
+        return True
 
 
 def _prompt_kind(prompt: object) -> str:

@@ -10,6 +10,7 @@ from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat.messages import callable_functions
 from vsgl.tokenizer_proc.chat.reasoning import THOUGHT_RULE, thought_grammar
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import calls_grammar
+from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 # By default, llguidance itself tokenizes the text that must come next. That fails if the text spells an added token.
 OPTIONS = '%llguidance {"no_forcing": true}'
@@ -20,8 +21,9 @@ def is_constrained(call: Generate) -> bool:
     return must_call or call.params.regex is not None or call.params.json_schema is not None
 
 
-def write_grammar(params: SamplingParams, chat: Chat | None, prompt: str, tag_ids: dict[str, int]) -> str | None:
-    """The grammar in Lark, or None if the answer is free. `tag_ids` has the tags that are tokens of their own."""
+def write_grammar(params: SamplingParams, chat: Chat | None, prompt: str, tokenizer: Tokenizer) -> str | None:
+    """The grammar in Lark, or None if the answer is free."""
+    tag_ids = tokenizer.tag_ids
     if params.regex is not None and params.json_schema is not None:
         raise InvalidRequestError("give regex or a JSON schema, not both")
     if chat and chat.must_call:

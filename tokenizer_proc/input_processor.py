@@ -49,7 +49,7 @@ class InputProcessor:
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         self.config = config
-        self.tokenizer = Tokenizer(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint, config.chat_template)
         self.defaults = checkpoint.sampling_defaults
         self.eos_ids = {token for token in (*checkpoint.eos_ids, self.tokenizer.eos_id) if token is not None}
 
@@ -70,7 +70,7 @@ class InputProcessor:
         packed = PackedIds("i", ids)
 
         eos_ids = self._eos_ids(model)
-        lark = write_grammar(params, chat, text, self.tokenizer.tag_ids)
+        lark = write_grammar(params, chat, text, self.tokenizer)
         # Only EOS can follow a complete answer to a grammar, so it cannot be ignored there.
         stop_ids = params.stop_token_ids if params.ignore_eos and not lark else [*eos_ids, *params.stop_token_ids]
         sampling = self._sampling(params, stop_ids, room, model)

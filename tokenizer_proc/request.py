@@ -9,7 +9,6 @@ from vsgl.protocol.calls import Chat, Generate
 from vsgl.protocol.codec import PackedList
 from vsgl.protocol.messages import Generation, Progress, Submit, TokenLogprobs
 from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logprob, RequestMetrics, RequestOutput
-from vsgl.tokenizer_proc.chat.output_parser import OutputParser
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
 from vsgl.tokenizer_proc.input_processor import TokenizedRequest
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
@@ -99,9 +98,8 @@ class Choice:
         self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist())
         self.stops = StopStrings(params.stop)
         chat = request.call.prompt
-        self.parser = (
-            OutputParser(chat, prompt.text, params.json_schema is not None) if isinstance(chat, Chat) else None
-        )
+        has_schema = params.json_schema is not None
+        self.parser = tokenizer.template.parser(chat, prompt.text, has_schema) if isinstance(chat, Chat) else None
 
         self.tokens: list[int] = []
         self.prompt_logprobs = PackedList()

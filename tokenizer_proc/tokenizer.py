@@ -21,7 +21,7 @@ PIECE_CHARACTERS = 2**15
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, template_file: str | None = None) -> None:
         if not (checkpoint.folder / TOKENIZER).exists():
             raise ModelLoadError(f"{checkpoint.origin} has no {TOKENIZER}")
         try:

@@ -54,7 +54,7 @@ def test_a_forced_call_takes_the_tokens_that_the_real_template_writes(tmp_path):
     prompt, turn = qwen.template.render(chat), history('{"a": 12}')[1] | {"reasoning": "Hm."}
     whole = qwen.template.render(Chat([QUESTION, turn], {"add_generation_prompt": False}, TOOLS))
     tokens = qwen.encode(whole.removeprefix(prompt).rstrip())
-    grammar = Grammar(write_grammar(SamplingParams(), chat, prompt, qwen.tag_ids), (151643, 151645))
+    grammar = Grammar(write_grammar(SamplingParams(), chat, prompt, qwen), (151643, 151645))
     config = TINY | {"vocab_size": 151936, "eos_token_id": 151643}
     (copy_checkpoint(QWEN_TOKENIZER, tmp_path) / "config.json").write_text(json.dumps(config))
     matcher = Grammars(Checkpoint(tmp_path)).follow(grammar, [])

@@ -10,6 +10,7 @@ from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import parse_json
 from vsgl.protocol.validation import JsonObject
 from vsgl.tokenizer_proc.chat.messages import callable_functions, normalize_messages
+from vsgl.tokenizer_proc.chat.output_parser import OutputParser
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import write_tools_into_messages
 
 # We find out what a template can do by rendering these, and looking at the result.
@@ -39,6 +40,9 @@ class ChatTemplate:
             elif not self._takes_arguments_as_text:
                 messages = [_with_parsed_arguments(message) for message in messages]
         return self._apply(messages, {"tools": tools or None, **chat.template_kwargs})
+
+    def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> OutputParser:
+        return OutputParser(chat, prompt, has_json_schema)
 
     @cached_property
     def _shows_tools(self) -> bool:
