@@ -1,29 +1,23 @@
-"""JSON in and out: reading a request's body and the fields that routes share, and writing answers and errors."""
+"""JSON in and out: reading a request's body and the fields that routes share, and writing answers."""
 
 import asyncio
 import json
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import Request, Response
 from pydantic import ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from vsgl.protocol.errors import InvalidRequestError, QueueFullError
+from vsgl.protocol.errors import EngineError, InvalidRequestError, QueueFullError
 from vsgl.protocol.limits import LARGE_BYTES, MAX_MESSAGE_BYTES, parse_json
-from vsgl.protocol.params import Count, SamplingParams
-from vsgl.protocol.validation import JsonObject, Validated, abbreviate
+from vsgl.protocol.params import Count
+from vsgl.protocol.validation import JsonObject, Validated
+from vsgl.runtime import log
 
 BODY_SECONDS = 60
 MAX_HELD_BYTES = 8 * MAX_MESSAGE_BYTES  # Past this, only small bodies are read.
-ERROR_TYPES = {
-    401: "authentication_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "service_unavailable",
-    504: "timeout",
-}
 _encoder = json.JSONEncoder(default=vars, check_circular=False)
 
 Made = TypeVar("Made")
@@ -66,6 +60,9 @@ class BodyReader:
             return await asyncio.to_thread(lambda: make(_parse_object(body)))
         except TimeoutError:
             raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+        except EngineError as error:  # The engine logs every request that reaches it, and this one will not.
+            log.info("request failed (%d %s): its body was refused", error.status, type(error).__name__)
+            raise
         finally:
             self.held_bytes -= len(body)
 
@@ -88,14 +85,6 @@ def _parse_object(body: bytearray) -> JsonObject:
     return fields
 
 
-def sampling_params(fields: JsonObject, **defaults: Any) -> SamplingParams:
-    """Read the fields under our names and under OpenAI's. Where a request has both, OpenAI's name wins."""
-    ours = {name: fields.get(name) for name in SamplingParams.model_fields}
-    theirs = {"max_tokens": fields.get("max_completion_tokens"), "json_schema": _schema(fields.get("response_format"))}
-    given: JsonObject = {name: value for name, value in [*ours.items(), *theirs.items()] if value is not None}
-    return SamplingParams(**defaults | given)
-
-
 def json_response(body: object, status: int = 200) -> Response:
     return Response(_encoder.encode(body), status, media_type="application/json")
 
@@ -112,26 +101,3 @@ def json_pieces(body: object, is_large: bool) -> Iterator[str]:
 
 def sse_event(body: object) -> str:
     return f"data: {_encoder.encode(body)}\n\n"
-
-
-def error_body(message: str, status: int) -> JsonObject:
-    kind = ERROR_TYPES.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
-
-
-def error_response(message: str, status: int) -> Response:
-    return json_response(error_body(message, status), status)
-
-
-def _schema(response_format: object) -> JsonObject | None:
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise InvalidRequestError(
-        "response_format must have the type text, json_object, or json_schema with json_schema.schema, "
-        f"got {abbreviate(response_format)}"
-    )

@@ -10,7 +10,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from vsgl.api.bodies import error_response
+from vsgl.api.errors import error_response
 from vsgl.protocol.errors import QueueFullError
 
 HEADER_SECONDS = 10.0

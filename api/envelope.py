@@ -11,16 +11,17 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from vsgl.api.bodies import GenerationBody, json_pieces, sse_event
+from vsgl.api.errors import openai_error
+from vsgl.api.generation import Deltas
 from vsgl.client.client import Prompt
 from vsgl.protocol.codec import decode, encode
+from vsgl.protocol.errors import EngineError
 from vsgl.protocol.outputs import CompletionOutput, RequestOutput, join_choice
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject
 
 LARGE_VALUES = 10_000  # Text with more tokens and logprobs than this is written on another thread.
 VALUES_PER_BLOCK = 128  # A block is small, since all of a request's choices fill theirs in the same step.
-
-Deltas = list[tuple[int, RequestOutput]]  # Each delta comes with the index of its prompt.
 
 
 class Encoder(Protocol):
@@ -62,8 +63,13 @@ class HeldChoice:
 
 
 class Envelope:
+    opens_at_once = False
+
     def __init__(self, encoder: Encoder, model: str) -> None:
         self.encoder = encoder
+        self.body = encoder.body
+        self.params = encoder.params
+        self.prompts = encoder.prompts
         answer_id = f"{encoder.id_prefix}-{uuid.uuid4().hex}"
         self.header = {"id": answer_id, "object": encoder.object, "created": int(time.time()), "model": model}
         self.first_deltas: dict[int, RequestOutput] = {}  # By prompt.
@@ -75,10 +81,13 @@ class Envelope:
         self.held: defaultdict[tuple[int, int], HeldChoice] = defaultdict(HeldChoice)  # By prompt and choice.
 
     @property
+    def has_begun(self) -> bool:
+        return len(self.first_deltas) == len(self.prompts)
+
+    @property
     def is_large(self) -> bool:
-        """Whether what is to be written next would hold up the event loop."""
-        tokens = 10 * len(self.unsent) if self.encoder.body.stream else self.completion_tokens
-        return self.echoed_values + tokens * (1 + (self.encoder.params.logprobs or 0)) > LARGE_VALUES
+        tokens = 10 * len(self.unsent) if self.body.stream else self.completion_tokens
+        return self.echoed_values + tokens * (1 + (self.params.logprobs or 0)) > LARGE_VALUES
 
     def add(self, deltas: Deltas) -> None:
         for prompt, delta in deltas:
@@ -88,13 +97,12 @@ class Envelope:
             self.denoise_passes[prompt] = delta.metrics.denoise_passes
             for piece in delta.outputs:
                 self.completion_tokens += len(piece.token_ids)
-                if self.encoder.body.stream:
+                if self.body.stream:
                     self.unsent.append((prompt, piece))
                 else:
                     self.held[prompt, piece.index].add(piece)
 
     def whole(self) -> Iterator[str]:
-        """The JSON of the whole answer."""
         is_large = self.is_large
         yield "".join(json_pieces(self.header, False)).removesuffix("}") + ', "choices": ['
         for number, key in enumerate(sorted(self.held)):
@@ -104,7 +112,6 @@ class Envelope:
         yield '], "usage": ' + "".join(json_pieces(self._usage(), False)) + "}"
 
     def chunks(self) -> Iterator[str]:
-        """The server-sent events of what has been added since the last call."""
         is_large = self.is_large
         for prompt, piece in self.unsent:
             for choice in self._choices(prompt, piece):
@@ -113,11 +120,19 @@ class Envelope:
                 yield "\n\n"
         self.unsent = []
 
-    def usage_chunk(self) -> str:
-        return sse_event(self.header | {"choices": [], "usage": self._usage()})
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def ending(self, error: EngineError | None) -> str:
+        last = ""
+        if error:
+            last = sse_event(openai_error(str(error), error.status))
+        elif self.body.stream_options.include_usage:
+            last = sse_event(self.header | {"choices": [], "usage": self._usage()})
+        return f"{last}data: [DONE]\n\n"
 
     def _choices(self, prompt: int, piece: CompletionOutput) -> list[JsonObject]:
-        return self.encoder.choices(prompt * self.encoder.params.n + piece.index, self.first_deltas[prompt], piece)
+        return self.encoder.choices(prompt * self.params.n + piece.index, self.first_deltas[prompt], piece)
 
     def _usage(self) -> JsonObject:
         firsts = self.first_deltas.values()

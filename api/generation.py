@@ -1,58 +1,97 @@
 """Running an HTTP request's prompts on the engine, and answering with one JSON object or with server-sent events."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import islice
+from typing import Protocol
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from vsgl.api.bodies import error_body, sse_event
-from vsgl.api.envelope import Deltas, Encoder, Envelope
-from vsgl.client.client import Client
+from vsgl.api.bodies import GenerationBody
+from vsgl.client.client import Client, Prompt
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput
+from vsgl.protocol.params import SamplingParams
 
+STATUS_SECONDS = 30.0  # A stream waits at most this long for its first token, so that a failure can be an HTTP status.
+KEEP_ALIVE_SECONDS = 3.0  # Agents and proxies give up on a silent stream, and a long prefill can take minutes.
 # With a tiny model, a socket write costs more than a token. So each stream pauses between writes, for longer when more
 # requests are open. A real model's steps take longer than the pause, so it adds no delay.
 PAUSE_PER_REQUEST = 0.0005
 MAX_PAUSE = 0.04
 PIECES_PER_WRITE = 12
 
+Deltas = list[tuple[int, RequestOutput]]  # Each delta comes with the index of its prompt.
+
 _open_requests: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly, so they are kept here.
 
 
-async def answer(request: Request, client: Client, model: str, encoder: Encoder) -> Response:
-    envelope = Envelope(encoder, model)
-    timeout = encoder.body.timeout
-    streams = [client.generate_stream(prompt, encoder.params, timeout=timeout) for prompt in encoder.prompts]
+class Answer(Protocol):
+    """One API's answer to one request, as it is being made."""
+
+    body: GenerationBody
+    params: SamplingParams
+    opens_at_once: bool  # Whether its stream opens when the engine has accepted the request, or with the first token.
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        """Each prompt becomes one request to the engine."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether every prompt has had a delta."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether what is to be written next would hold up the event loop."""
+
+    def add(self, deltas: Deltas) -> None: ...
+
+    def whole(self) -> Iterator[str]:
+        """The JSON of the whole answer."""
+
+    def chunks(self) -> Iterator[str]:
+        """The server-sent events of what has been added since the last call."""
+
+    def keep_alive(self) -> str: ...
+
+    def ending(self, error: EngineError | None) -> str: ...
+
+
+async def respond(request: Request, client: Client, answer: Answer) -> Response:
+    timeout = answer.body.timeout
+    streams = [client.generate_stream(prompt, answer.params, timeout=timeout) for prompt in answer.prompts]
     merged = _merge(request, streams)
+    opens_at = time.monotonic() + STATUS_SECONDS
     async for deltas in merged:
-        envelope.add(deltas)
-        # A stream starts once every prompt has a token. Until then, a refusal can still be an HTTP status.
-        if encoder.body.stream and len(envelope.first_deltas) == len(streams):
-            return StreamingResponse(_events(envelope, merged), media_type="text/event-stream")
-    if envelope.is_large:
-        return StreamingResponse(_on_thread(envelope.whole()), media_type="application/json")
-    return Response("".join(envelope.whole()), media_type="application/json")
+        answer.add(deltas)
+        overdue = not answer.opens_at_once and time.monotonic() >= opens_at
+        if answer.body.stream and (answer.has_begun or overdue):
+            return StreamingResponse(_events(answer, merged), media_type="text/event-stream")
+    if answer.is_large:
+        return StreamingResponse(_on_thread(answer.whole()), media_type="application/json")
+    return Response("".join(answer.whole()), media_type="application/json")
 
 
-async def _events(envelope: Envelope, later: AsyncIterator[Deltas]) -> AsyncIterator[str]:
+async def _events(answer: Answer, later: AsyncIterator[Deltas]) -> AsyncIterator[str]:
+    keep_alive_at = 0.0
     try:
         while True:
-            if envelope.is_large:
-                async for text in _on_thread(envelope.chunks()):
+            if answer.is_large:
+                async for text in _on_thread(answer.chunks()):
                     yield text
-            else:
-                yield "".join(envelope.chunks())
-            if not (deltas := await anext(later, None)):
+            text = "".join(answer.chunks())
+            if text or time.monotonic() >= keep_alive_at:
+                yield text or answer.keep_alive()
+                keep_alive_at = time.monotonic() + KEEP_ALIVE_SECONDS
+            if (deltas := await anext(later, None)) is None:
                 break
-            envelope.add(deltas)
-        if envelope.encoder.body.stream_options.include_usage:
-            yield envelope.usage_chunk()
+            answer.add(deltas)
+        yield answer.ending(None)
     except EngineError as error:
-        yield sse_event(error_body(str(error), error.status))
-    yield "data: [DONE]\n\n"
+        yield answer.ending(error)
 
 
 async def _on_thread(pieces: Iterator[str]) -> AsyncIterator[str]:
@@ -62,7 +101,7 @@ async def _on_thread(pieces: Iterator[str]) -> AsyncIterator[str]:
 
 
 async def _merge(request: Request, streams: Sequence[AsyncIterator[RequestOutput]]) -> AsyncGenerator[Deltas, None]:
-    """Yield the deltas of all the streams as they come. An error in one, or a disconnect, aborts them all."""
+    """Yield the deltas of all the streams as they come, or none after a silence. An error or a disconnect ends all."""
     arrived: asyncio.Queue[tuple[int, RequestOutput] | EngineError] = asyncio.Queue()
 
     async def read(index: int) -> None:
@@ -86,7 +125,12 @@ async def _merge(request: Request, streams: Sequence[AsyncIterator[RequestOutput
     task.add_done_callback(_open_requests.discard)
     unfinished = len(streams)
     while True:
-        items = [await arrived.get()]
+        try:
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                items = [await arrived.get()]
+        except TimeoutError:
+            yield []
+            continue
         items += [arrived.get_nowait() for _ in range(arrived.qsize())]
         if deltas := [item for item in items if not isinstance(item, EngineError)]:
             unfinished -= sum(delta.finished for _, delta in deltas)

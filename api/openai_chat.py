@@ -1,15 +1,15 @@
 """The encoder of `/v1/chat/completions`. It writes a chat's typed events as OpenAI's messages and deltas."""
 
-import uuid
 from typing import Any
 
 from pydantic import Field
 
-from vsgl.api.bodies import GenerationBody, sampling_params
+from vsgl.api.bodies import GenerationBody
+from vsgl.api.fields import sampling_params, thinking_kwargs
 from vsgl.api.logprobs import chat_logprobs
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.outputs import CallArguments, CallStart, CompletionOutput, RequestOutput, Text, Thought
+from vsgl.protocol.outputs import CompletionOutput, Finish, RequestOutput
 from vsgl.protocol.params import MAX_LOGPROBS, NO_LIMIT
 from vsgl.protocol.validation import JsonObject, JsonObjects
 
@@ -26,6 +26,8 @@ class ChatBody(GenerationBody):
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
     functions: Any = None
 
     def chat(self) -> Chat:
@@ -34,6 +36,7 @@ class ChatBody(GenerationBody):
         template_kwargs = {
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,
+            **thinking_kwargs(self.enable_thinking, self.reasoning_effort),
             **self.chat_template_kwargs,
         }
         return Chat(self.messages, template_kwargs, self.tools, self.tool_choice, self.parallel_tool_calls)
@@ -54,12 +57,12 @@ class ChatEncoder:
         return 0
 
     def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[JsonObject]:
-        message, finish_reason = self._message(piece)
+        message = self._message(piece)
         choice = {
             "index": index,
             "token_ids": piece.token_ids,
             "logprobs": None if piece.logprobs is None else chat_logprobs(piece.logprobs),
-            "finish_reason": finish_reason,
+            "finish_reason": next((event.reason for event in piece.events if isinstance(event, Finish)), None),
         }
         if not self.body.stream:
             return [choice | {"message": EMPTY_MESSAGE | message}]
@@ -70,32 +73,16 @@ class ChatEncoder:
         role = {"index": index, "delta": EMPTY_MESSAGE, "logprobs": None, "finish_reason": None}
         return [role, choice | {"delta": message}]
 
-    def _message(self, piece: CompletionOutput) -> tuple[JsonObject, str | None]:
-        """Add up a piece's events to a message, or in a stream to a delta. Also gives the finish reason."""
-        thought = content = ""
-        calls: dict[int, JsonObject] = {}
-        finish_reason = None
-        for event in piece.events:
-            match event:
-                case Thought(text):
-                    thought += text
-                case Text(text):
-                    content += text
-                case CallStart(number, name):
-                    function = {"name": name, "arguments": ""}
-                    calls[number] = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-                case CallArguments(number, text):
-                    call = calls.setdefault(number, {"function": {"arguments": ""}})
-                    call["function"]["arguments"] += text
-                case _:  # The event is a Finish.
-                    finish_reason = event.reason
-
+    def _message(self, piece: CompletionOutput) -> JsonObject:
+        """A whole choice's message, or in a stream a delta."""
         whole = not self.body.stream
+        calls = piece.tool_calls
         message: JsonObject = {}
-        if thought or whole:  # Some clients know the thought by one name, and some by the other.
-            message["reasoning_content"] = message["reasoning"] = thought or None
-        if content or (calls and whole):
-            message["content"] = content or None
+        if piece.reasoning or whole:  # Some clients know the thought by one name, and some by the other.
+            message["reasoning_content"] = message["reasoning"] = piece.reasoning or None
+        if piece.content or (calls and whole):
+            message["content"] = piece.content or None
         if calls:
-            message["tool_calls"] = [call if whole else {"index": number, **call} for number, call in calls.items()]
-        return message, finish_reason
+            whole_calls = ({key: call[key] for key in ("id", "type", "function")} for call in calls)
+            message["tool_calls"] = list(whole_calls) if whole else calls
+        return message

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from vsgl.api.bodies import GenerationBody, sampling_params
+from vsgl.api.bodies import GenerationBody
+from vsgl.api.fields import sampling_params
 from vsgl.api.logprobs import CompletionLogprobs
 from vsgl.client.client import Client
 from vsgl.protocol.calls import Tokenize

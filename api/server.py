@@ -1,8 +1,6 @@
-"""The HTTP server: uvicorn on a thread of its own, with the API key checked in front of every route."""
+"""The HTTP server: uvicorn on a thread of its own, with the guards in front of every route."""
 
 import asyncio
-import hmac
-import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -10,13 +8,11 @@ from contextlib import contextmanager
 from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from vsgl.api.bodies import error_response
 from vsgl.api.connections import Connections
-from vsgl.api.page import page_response
-
-OPEN_PATHS = ("/health",)  # The key guards the whole app, so a new route is closed unless it is listed here.
+from vsgl.api.guards import check_origin, require_key
+from vsgl.runtime.config import EngineConfig
 
 
 class QuietServer(uvicorn.Server):
@@ -28,9 +24,11 @@ class QuietServer(uvicorn.Server):
 
 
 @contextmanager
-def serving(listener: socket.socket, app: ASGIApp, api_key: str | None) -> Iterator[None]:
+def serving(listener: socket.socket, app: ASGIApp, config: EngineConfig) -> Iterator[None]:
+    if config.api_key:
+        app = require_key(app, config.api_key)
     options = uvicorn.Config(
-        _require_key(app, api_key) if api_key else app,
+        check_origin(app, config.allowed_origins, listener.getsockname()[0]),
         loop="uvloop",
         http=cast(type[asyncio.Protocol], Connections().accept),
         ws="none",
@@ -48,20 +46,3 @@ def serving(listener: socket.socket, app: ASGIApp, api_key: str | None) -> Itera
     finally:
         server.should_exit = True
         thread.join()
-
-
-def _require_key(app: ASGIApp, key: str) -> ASGIApp:
-    expected = os.fsencode(key.strip())
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if scope["path"] in OPEN_PATHS or (scheme.lower() == b"bearer" and hmac.compare_digest(given, expected)):
-            return await app(scope, receive, send)
-        if scope["path"] == "/":  # A browser shows the page despite the status. It holds no data, and asks for the key.
-            refusal = page_response(401)
-        else:
-            refusal = error_response("the API key is missing or wrong; send the header Authorization: Bearer KEY", 401)
-        refusal.headers["WWW-Authenticate"] = "Bearer"
-        await refusal(scope, receive, send)
-
-    return guarded

@@ -117,8 +117,8 @@ class Server:
         from vsgl.api.routes import create_app
         from vsgl.api.server import serving
 
-        app = create_app(self.client, self.health, self.config)
-        self._resources.enter_context(serving(listener, app, self.config.api_key))
+        app = create_app(self.client, self, self.config)
+        self._resources.enter_context(serving(listener, app, self.config))
 
 
 def _log_model(config: EngineConfig, model: ModelInfo) -> None:

@@ -117,7 +117,8 @@ def tiny_agent(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_agent(tiny_agent):
-    with Launched(tiny_agent, "--threads", 1, env=os.environ | {"VSGL_API_KEY": KEY}) as server:
+    flags = ["--threads", 1, "--served-model-name", "agent", "--allowed-origins", "https://app.example"]
+    with Launched(tiny_agent, *flags, env=os.environ | {"VSGL_API_KEY": KEY}) as server:
         server.headers = {"Authorization": f"Bearer {KEY}"}
         yield server.ready()
 

@@ -30,7 +30,11 @@ def reader():
 def connect(reader, monkeypatch):
     monkeypatch.setattr(routes, "BodyReader", lambda: reader)
     app = routes.create_app(Tokenizing(), None, EngineConfig())
-    with socket.create_server(("127.0.0.1", 0)) as listener, serving(listener, app, None), ExitStack() as held:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        serving(listener, app, EngineConfig()),
+        ExitStack() as held,
+    ):
 
         def connect(data=b""):
             connection = held.enter_context(socket.create_connection(listener.getsockname(), timeout=30))

@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import zmq
@@ -141,6 +142,9 @@ class Launched:
 
     def openai(self, key="none"):
         return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0)
+
+    def anthropic(self, key="none"):
+        return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", api_key=key, max_retries=0)
 
     def __enter__(self):
         return self

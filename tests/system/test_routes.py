@@ -19,6 +19,9 @@ ROUTES = [
     "/v1/models",
     "/v1/completions",
     "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
     "/tokenize",
     "/flush_cache",
 ]
@@ -107,3 +110,27 @@ def test_logprobs_of_a_long_prompt_take_little_memory(agent):
     _, body = agent.complete(prompt=random_tokens(4096, seed=0), echo=True, logprobs=1, max_tokens=1)
     assert len(body["choices"][0]["logprobs"]["token_logprobs"]) == 4097
     assert sum(kilobytes(pid, "VmHWM") for pid in pids) - before < 500_000
+
+
+def test_a_foreign_page_cannot_make_a_keyless_server_work(server, monkeypatch):
+    before = server.client.get_stats().requests_processed
+    monkeypatch.setattr(server, "headers", {"Origin": "https://other.example"})
+    status, body = server.complete(prompt="hello")
+    assert status == 403 and "--allowed-origins" in body["error"]["message"]
+    assert server.client.get_stats().requests_processed == before
+
+
+def test_a_listed_page_gets_its_preflight_without_the_key_and_can_read_a_refusal(agent, monkeypatch):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key, x-stainless-os"}
+    monkeypatch.setattr(agent, "headers", {"Origin": "https://app.example", **asked})
+    preflight = agent.send("OPTIONS", "/v1/messages").getresponse()
+    assert (preflight.status, preflight.getheader("Access-Control-Allow-Headers")) == (200, "x-api-key, x-stainless-os")
+    for key, status in [("wrong", 401), (KEY, 200)]:
+        monkeypatch.setattr(agent, "headers", {"Origin": "https://app.example", "x-api-key": key})
+        response = agent.send("GET", "/v1/models").getresponse()
+        assert (response.status, response.getheader("Access-Control-Allow-Origin")) == (status, "https://app.example")
+
+
+def test_the_served_name_stands_for_the_model(agent):
+    answers = [agent.get("/v1/models")[1]["data"][0]["id"], agent.get("/v1/models/agent")[1]["id"]]
+    assert [*answers, agent.complete(prompt="hello", max_tokens=1)[1]["model"]] == ["agent"] * 3
