@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 
 from vsgl.client.batching import run_batch
 from vsgl.client.connection import Connection, Listener
+from vsgl.client.pooling import run_embed, start_pooling
 from vsgl.protocol import calls
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import EngineUnavailableError, Failure, InvalidRequestError
@@ -148,6 +149,10 @@ class Client:
         chats = [_chat(messages, **options) for messages in conversations]
         return self.generate_batch(chats, params, timeout, progress=progress, return_exceptions=return_exceptions)
 
+    def embed(self, input: str | Iterable[Any], *, dimensions: int | None = None, timeout: float | None = None) -> Any:
+        """The embedding of a text or of token ids, as a list of floats. A list of either gives a list of embeddings."""
+        return run_embed(self._connection, input, dimensions, timeout)
+
     def tokenize(
         self, prompt: str | Sequence[JsonObject], *, add_special_tokens: bool = True, **options: Any
     ) -> list[int]:
@@ -177,6 +182,10 @@ class Client:
         replies, listener = _async_replies()
         self._connection.call(call, listener)
         return _unwrap(await replies.get())
+
+    def pool_async(self, call: calls.Embed | calls.Rerank) -> asyncio.Future[list[calls.Pooled]]:
+        """Make a call that has a reply for each input, as the HTTP layer does. Cancelling it aborts the request."""
+        return asyncio.wrap_future(start_pooling(self._connection, call))
 
     def close(self) -> None:
         """Disconnect. The engine aborts this client's open requests."""

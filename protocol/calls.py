@@ -16,6 +16,7 @@ from vsgl.protocol.status import EngineStats, HealthStatus, Snapshot
 from vsgl.protocol.validation import JsonObject, JsonObjects
 
 MAX_ID_LENGTH = 256
+MAX_INPUTS = 2048  # The most inputs or documents in one call. OpenAI has the same limit.
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,10 @@ def _prompt_kind(prompt: object) -> str:
 
 # A prompt is validated as one kind alone, and only up to its first fault. Otherwise a million bad ids would become
 # a million errors.
-WirePrompt = Annotated[
-    Annotated[list[StrictInt], Field(fail_fast=True), Tag("[ids]")]
-    | Annotated[str, Tag("[text]")]
-    | Annotated[Chat, Tag("[chat]")],
-    Discriminator(_prompt_kind),
-]
+WireIds = Annotated[list[StrictInt], Field(fail_fast=True), Tag("[ids]")]
+WireText = Annotated[str, Tag("[text]")]
+WirePrompt = Annotated[WireIds | WireText | Annotated[Chat, Tag("[chat]")], Discriminator(_prompt_kind)]
+WireInput = Annotated[WireIds | WireText, Discriminator(lambda one: "[ids]" if isinstance(one, list) else "[text]")]
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,35 @@ class Generate:
     prompt: WirePrompt
     params: SamplingParams = field(default_factory=SamplingParams)
     timeout: Annotated[float, Field(gt=0)] | None = None
+
+
+@dataclass(frozen=True)
+class Embed:
+    """The replies are a `Pooled` for each input, in any order, up to one that is finished or up to a `Failure`."""
+
+    input: Annotated[list[WireInput], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    timeout: Annotated[float, Field(gt=0)] | None = None
+    first_index: int = 0  # An error counts the inputs from this, for a client that has split a longer list.
+
+
+@dataclass(frozen=True)
+class Rerank:
+    """The replies are as for `Embed`, and each holds one document's score."""
+
+    query: Annotated[str, Field(min_length=1)]
+    documents: Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
+    instruction: str | None = None
+    timeout: Annotated[float, Field(gt=0)] | None = None
+
+
+@dataclass(frozen=True)
+class Pooled:
+    index: int  # Its input's place in the call.
+    values: bytes  # The embedding, or the one score, in little-endian fp32.
+    prompt_tokens: int
+    cached_tokens: int
+    finished: bool  # Whether it is the call's last.
 
 
 @dataclass(frozen=True)
@@ -77,7 +105,7 @@ class AbortRequest:
 
 @dataclass(frozen=True)
 class Cancel:
-    """Aborts the request that was made under the same call id. That request's last delta is the only reply."""
+    """Aborts the request that was made under the same call id. The only reply is that request's last."""
 
 
 @dataclass(frozen=True)
@@ -131,10 +159,11 @@ class Done:
     pass
 
 
-Call = Generate | Tokenize | AbortRequest | Cancel | FlushCache | GetHealth | GetStats | GetMetrics | Watch
-Reply = RequestOutput | Tokenized | HealthStatus | EngineStats | MetricsText | Watched | Done | Failure
+Work = Generate | Embed | Rerank  # These calls open a request.
+Call = Work | Tokenize | AbortRequest | Cancel | FlushCache | GetHealth | GetStats | GetMetrics | Watch
+Reply = RequestOutput | Pooled | Tokenized | HealthStatus | EngineStats | MetricsText | Watched | Done | Failure
 
 
 def is_final(reply: Reply) -> bool:
     """Whether this is the last reply that its call gets."""
-    return not isinstance(reply, RequestOutput) or reply.finished
+    return not isinstance(reply, RequestOutput | Pooled) or reply.finished

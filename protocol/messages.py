@@ -14,7 +14,7 @@ from pydantic import Discriminator, SkipValidation
 
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import FinishReason
-from vsgl.protocol.status import RowKind, Snapshot
+from vsgl.protocol.status import HeadKind, RowKind, Snapshot
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
 # In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a
@@ -79,8 +79,18 @@ class Denoising:
         return range(start, start + self.block_length)
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """The task of turning a whole prompt into an embedding, or with `labels` into a score."""
+
+    dimensions: int | None = None  # An embedding is cut to this many.
+    labels: tuple[int, ...] = ()  # Where the logits of "yes" and of "no" are.
+    shared_tokens: int = 0  # For a hybrid model, how many leading tokens all of the request's inputs have in common.
+    kind: Literal["pool"] = "pool"
+
+
 # Each kind of task has one class in the scheduler (`REQUEST_TYPES`) and one in the worker (`TASK_TYPES`).
-TaskSpec = Annotated[Generation | Denoising, Discriminator("kind")]
+TaskSpec = Annotated[Generation | Denoising | Pooling, Discriminator("kind")]
 
 
 @dataclass(frozen=True)
@@ -122,8 +132,8 @@ ToScheduler = Submit | Abort | Flush | SnapshotRequest
 class Row:
     """Some new tokens of one request.
 
-    By its kind, they are a chunk of its prompt, the one token to decode, that token and some drafts to verify, or a
-    denoising pass.
+    By its kind, they are a chunk of its prompt, the one token to decode, that token and some drafts to verify, a
+    denoising pass, or the last chunk of a prompt that is pooled.
     """
 
     id: int
@@ -191,6 +201,7 @@ class Progress:
     block: list[int] | None = None
     denoise_passes: int = 0  # How many the request has had so far.
     deferred: bool = False  # The request's grammar was not ready, so the row chose no token.
+    pooled: bytes = b""  # An embedding, or a score, in little-endian fp32.
 
 
 @dataclass(frozen=True)
@@ -238,6 +249,8 @@ class ModelInfo:
     max_drafts: int = 0  # The most that one row may have.
     state_slots: int = 0  # Only a model with recurrent layers has any.
     draft_state_slots: int = 0
+    hidden_size: int = 0
+    head: HeadKind = "vocabulary"
 
 
 FromWorker = ModelInfo | StepResult

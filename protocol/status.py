@@ -5,7 +5,9 @@ from enum import StrEnum
 from typing import Any, Literal
 
 Role = Literal["tokenizer", "scheduler", "worker"]
-RowKind = Literal["prefill", "decode", "verify", "denoise"]
+RowKind = Literal["prefill", "decode", "verify", "denoise", "pool"]
+# A model's head gives logits for the whole vocabulary, or only for a reranker's "yes" and "no". An embedder has none.
+HeadKind = Literal["vocabulary", "yes_no", "none"]
 SNAPSHOT_STEPS = 60  # How many of the latest steps a snapshot holds.
 
 

@@ -16,7 +16,7 @@ from vsgl.qwen3.model import MLP, Attention, Decoder, DecoderLayer, GatedDeltaNe
 from vsgl.qwen3.moe import DISPATCHES, ExpertCounters, Experts, Router
 from vsgl.qwen3.rope import RotaryEmbedding
 from vsgl.qwen3.sharding import ProcessGroup, RowParallel, VocabParallel, partition, partition_heads
-from vsgl.qwen3.weights import Weights
+from vsgl.qwen3.weights import YES_NO_HEAD, Weights
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.model_config import ModelConfig
@@ -83,6 +83,12 @@ class Loader:
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         """A tied pair may be saved under either name, or both. If the two differ, both are used, as in transformers."""
         names = ["model.embed_tokens", "lm_head"]
+        if self.weights.head == "yes_no":
+            labels = self.weights.read(YES_NO_HEAD, [2, self.shape.hidden_size])
+            return self.vocabulary(names[0]), self.kernels.matrix(labels, exact=True)
+        if self.weights.head == "none":  # The embedding only fills its place, since no request for logits is accepted.
+            embedding = self.vocabulary(names[0])
+            return embedding, embedding
         if self.shape.tie_word_embeddings:
             saved = [name for name in names if f"{name}.weight" in self.weights] or names[:1]
             if len(saved) == 1 or self.are_equal(*saved):

@@ -17,6 +17,7 @@ from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.quantize import quantize
 from vsgl.kernels.quantized_weight import SUPERBLOCK, Part, QuantizedWeight, widen
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.protocol.status import HeadKind
 from vsgl.qwen3.families import FAMILIES
 from vsgl.qwen3.gguf_blocks import read_blocks
 from vsgl.qwen3.packed_weights import read_packed
@@ -29,6 +30,7 @@ PACKED_NAMES = ("qweight", "weight_scale")  # A layer that has one of these tens
 SENSITIVE = ("v_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj", "lm_head.weight")
 # Beside a vision tower, the decoder's names start with this. Some tools that save fine-tuned models repeat it.
 MULTIMODAL_PREFIX = re.compile(r"model\.(language_model\.)+(?=layers\.)")
+YES_NO_HEAD = "cls.output.weight"  # A reranker's GGUF file keeps only these two rows of the head.
 DEQUANTIZE_ROWS = 64  # FP8 is widened this many rows at a time, so that their fp32 copy stays in the CPU's cache.
 # These tensors have no part in the logits of a text model, so they need not be read.
 HARMLESS = re.compile(
@@ -54,6 +56,10 @@ class Weights:
         self.family = FAMILIES[checkpoint.config.model_type]
         prefix = next(filter(None, map(MULTIMODAL_PREFIX.match, self.locations)), None)
         self.renames = {"model.": prefix[0]} if prefix else self.family.tensor_names
+        # An embedder such as Qwen3-Embedding is saved as the decoder alone, so its names do not start with "model.".
+        self.is_bare = "norm.weight" in self.locations
+        if self.is_bare:
+            self.renames = {"model.": ""}
         self.fp8_block = checkpoint.config.weight_block_size
         self.fp8_as = fp8_as
         self._unread = {name for name in self.locations if not HARMLESS.search(name)}
@@ -61,6 +67,14 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         name = self._stored_name(name)
         return name in self.locations or self._is_packed(name)
+
+    @property
+    def head(self) -> HeadKind:
+        """Only an embedder may have no head. Any other checkpoint that lacks one is damaged, and fails to load."""
+        if YES_NO_HEAD in self:
+            return "yes_no"
+        is_missing = "lm_head.weight" not in self and not self.checkpoint.config.tie_word_embeddings
+        return "none" if is_missing and (self.is_bare or self.checkpoint.is_gguf) else "vocabulary"
 
     def unread(self, *prefixes: str) -> list[str]:
         """The checkpoint's own names for the tensors that start with one of these, and that nothing has read."""

@@ -149,15 +149,25 @@ def model_config(header: GgufHeader) -> JsonObject:
     scaling = translate(ROPE_SCALING_KEYS)
     if scaling.setdefault("rope_type", "linear") != "none" and scaling.get("factor"):
         config["rope_scaling"] = scaling
+    if "cls.output.weight" in header.tensors:
+        labels = metadata.get(f"{architecture}.classifier.output_labels")
+        if labels != ["yes", "no"]:
+            raise ValueError(f"that is a classifier with the labels {labels!r:.80}; vsgl knows only yes and no")
     first_matrix = header.tensors.get("blk.0.ssm_out.weight") or header.tensors["blk.0.attn_q.weight"]
     return config | {
         "model_type": MODEL_TYPES[architecture],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in header.tensors,
+        # An embedder's file has no head either way, so nothing says that its head was tied.
+        "tie_word_embeddings": "output.weight" not in header.tensors and not pooling_type(metadata),
         "norm_topk_prob": True,
         # A quantised file does not say what type its model had. Nearly all were trained in bf16.
         "dtype": FLOAT_TYPES.get(first_matrix.dtype, "bfloat16"),
     }
+
+
+def pooling_type(metadata: dict[str, Any]) -> int:
+    """How an embedder or a reranker is pooled, by llama.cpp's numbers. For any other model this is 0."""
+    return int(metadata.get(f"{metadata.get('general.architecture')}.pooling_type", 0))
 
 
 def _hybrid_config(metadata: dict[str, Any], architecture: str, config: JsonObject) -> JsonObject:

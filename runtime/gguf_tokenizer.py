@@ -10,9 +10,12 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.gguf_model import pooling_type
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # The types of a token.
 ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, before the text is split.
+LAST_TOKEN_POOLING = 3
+END_OF_TEXT = "<|endoftext|>"
 MAX_PIECE = 512  # SentencePiece makes no longer token.
 SPACE = "\u2581"  # SentencePiece spells a space so.
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -76,10 +79,14 @@ def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
     added = [(token, kinds[index]) for token, index in vocabulary.items() if kinds[index] in ADDED_TYPES]
     tokenizer.add_tokens([AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added])
 
-    if _adds_bos(metadata):
-        bos = metadata["tokenizer.ggml.bos_token_id"]
-        special = [{"id": "bos", "ids": [bos], "tokens": [_token_at(tokens, bos)]}]
-        tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=special)
+    ends = {
+        "bos": metadata["tokenizer.ggml.bos_token_id"] if _adds_bos(metadata) else None,
+        "eos": _added_eos(metadata, vocabulary),
+    }
+    if ids := {name: token for name, token in ends.items() if token is not None}:
+        special = [{"id": name, "ids": [token], "tokens": [_token_at(tokens, token)]} for name, token in ids.items()]
+        single = " ".join(part for part in ("bos", "$A", "eos") if part in ("$A", *ids))
+        tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=special)
     return tokenizer
 
 
@@ -109,6 +116,14 @@ def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
 def _adds_bos(metadata: dict[str, Any]) -> bool:
     usually = metadata["tokenizer.ggml.model"] == "llama" or _find_rule(metadata.get("tokenizer.ggml.pre")).add_bos
     return bool(metadata.get("tokenizer.ggml.add_bos_token", usually))
+
+
+def _added_eos(metadata: dict[str, Any], vocabulary: dict[str, int]) -> int | None:
+    """The token that is put after a text, if one is. The first files of Qwen3-Embedding fail to ask for theirs."""
+    if metadata.get("tokenizer.ggml.add_eos_token"):
+        return int(metadata["tokenizer.ggml.eos_token_id"])
+    is_qwen3_embedder = metadata.get("general.architecture") == "qwen3" and pooling_type(metadata) == LAST_TOKEN_POOLING
+    return vocabulary.get(END_OF_TEXT) if is_qwen3_embedder else None
 
 
 def _token_at(tokens: list[str], index: int) -> str:

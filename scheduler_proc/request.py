@@ -1,7 +1,7 @@
 """What the scheduler knows about one request.
 
 A request is a list of tokens, of which the first `computed` have their KV in its pages. The rest are pending, and make
-its next rows. `Request` has what all tasks share, and `GenerateRequest` is the usual one. Diffusion's is in `denoise`.
+its next rows. `Request` has what tasks share. `GenerateRequest` is the usual one, beside `denoise` and `pooling`.
 """
 
 import math
@@ -69,27 +69,27 @@ class Request(ABC):
         """Whether its pending tokens may be split into chunks. After the prefill, its rows cannot be split."""
 
     @property
-    @abstractmethod
     def reserved_tokens(self) -> int:
         """How much of each step's budget it takes after the prefill."""
+        return 1
 
     @property
-    @abstractmethod
     def shareable_tokens(self) -> int:
         """How many leading tokens have KV that will not change, and so may go into the radix tree."""
+        return self.computed
 
     @property
     @abstractmethod
     def reusable_tokens(self) -> int:
         """How many leading tokens may come from the radix tree. Those whose logits are needed have to run."""
 
-    @abstractmethod
     def page_key(self, start: int) -> Key:
         """The radix tree's key for the page that begins at this position."""
+        return tuple(self.tokens[start : start + PAGE_SIZE])
 
-    @abstractmethod
     def chunk_size(self, budget: int) -> int:
         """How many tokens to run next, given a budget of tokens. It is never zero."""
+        return max(1, min(self.pending, budget, self.submit.max_chunk or budget))
 
     @abstractmethod
     def row(self, count: int) -> Row:
@@ -116,14 +116,6 @@ class GenerateRequest(Request):
         return self.pending != 1  # With one token pending, the request is decoding.
 
     @property
-    def reserved_tokens(self) -> int:
-        return 1
-
-    @property
-    def shareable_tokens(self) -> int:
-        return self.computed
-
-    @property
     def logprobs_per_token(self) -> int:
         if self.top_prompt_logprobs is None or self.prompt_logprobs_done == self.prompt_tokens - 1:
             return 0
@@ -134,12 +126,6 @@ class GenerateRequest(Request):
         if self.logprobs_per_token:
             return self.prompt_logprobs_done
         return len(self.tokens) - 1  # The last token has to run, since its logits choose the next one.
-
-    def page_key(self, start: int) -> Key:
-        return tuple(self.tokens[start : start + PAGE_SIZE])
-
-    def chunk_size(self, budget: int) -> int:
-        return max(1, min(self.pending, budget, self.submit.max_chunk or budget))
 
     def row(self, count: int) -> Row:
         end = self.computed + count

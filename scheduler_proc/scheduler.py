@@ -22,6 +22,7 @@ from vsgl.protocol.messages import (
     Denoising,
     Flush,
     Generation,
+    Pooling,
     Progress,
     Row,
     SchedulerLoad,
@@ -34,11 +35,16 @@ from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.denoise import DenoiseRequest
 from vsgl.scheduler_proc.page_table import PageTable
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN, make_policy
+from vsgl.scheduler_proc.pooling import PoolRequest
 from vsgl.scheduler_proc.request import GenerateRequest, Request
 from vsgl.scheduler_proc.speculation import Speculator, accepted_drafts
 from vsgl.scheduler_proc.token_budget import PrefillBudget, TokenBudget
 
-REQUEST_TYPES: dict[type, type[Request]] = {Generation: GenerateRequest, Denoising: DenoiseRequest}
+REQUEST_TYPES: dict[type, type[Request]] = {
+    Generation: GenerateRequest,
+    Denoising: DenoiseRequest,
+    Pooling: PoolRequest,
+}
 BY_ARRIVAL = attrgetter("arrival")
 NO_MEMORY = Failure.of(GenerationError("there is not enough memory to run even one token, or one denoising pass"))
 # A step that is planned ahead makes a new request wait one step more. After a step this long, that is not worth it.

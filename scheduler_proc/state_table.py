@@ -11,7 +11,7 @@ its request owns, so nothing is ever copied. To take a snapshot, the request han
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from vsgl.protocol.messages import PAGE_SIZE, Generation, Row
+from vsgl.protocol.messages import PAGE_SIZE, Generation, Pooling, Row
 from vsgl.scheduler_proc.pool import Pool
 from vsgl.scheduler_proc.radix_cache import Node
 from vsgl.scheduler_proc.request import Request
@@ -55,11 +55,13 @@ class StateTable:
     def attach(self, request: Request, node: Node) -> bool:
         """Let a request go on from the root or from a node's snapshot, if there are slots for it."""
         task = request.submit.task
-        assert isinstance(task, Generation)
+        assert isinstance(task, Generation | Pooling)
+        foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
+        may_defer = isinstance(task, Generation) and task.grammar is not None
         # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
         # beyond the snapshot, two requests have branched already.
-        points = {*task.turn_ends, request.prompt_tokens - 1, request.matched.length}
-        state = RequestState({point - point % PAGE_SIZE for point in points}, may_defer=task.grammar is not None)
+        points = {*foreseen, request.prompt_tokens - 1, request.matched.length}
+        state = RequestState({point - point % PAGE_SIZE for point in points}, may_defer)
         state.position = node.length
         state.source = self.snapshots.get(node)
         earlier = self.states.get(request.id)  # A draft model may have to go back to a snapshot.

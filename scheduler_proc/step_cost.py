@@ -48,7 +48,7 @@ class StepCost:
         """`rows` are those of the step that ran."""
         last, self.last = self.last, None
         seconds = result.seconds - result.draft_seconds
-        if not rows or any(row.kind == "prefill" for row in rows):
+        if not rows or any(row.kind in ("prefill", "pool") for row in rows):
             return
         now = Timing(len(rows), sum(len(row.tokens) for row in rows), seconds)
         if now.tokens not in self.sizes_seen:  # The first step of each size is slow, since its plan is recorded.

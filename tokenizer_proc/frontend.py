@@ -7,7 +7,6 @@ the supervisor's status. It runs on one event loop, and knows no sockets.
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from vsgl.protocol import calls
@@ -19,7 +18,7 @@ from vsgl.protocol.errors import (
     QueueFullError,
     TimeoutError,
 )
-from vsgl.protocol.messages import Admission, ModelInfo, Progress, SchedulerLoad, TokenBatch, ToScheduler
+from vsgl.protocol.messages import ModelInfo, Progress, SchedulerLoad, TokenBatch, ToScheduler
 from vsgl.protocol.status import EngineState, EngineStats, HealthStatus
 from vsgl.protocol.supervision import FrontendReport, SupervisorStatus, Totals
 from vsgl.runtime import log
@@ -29,8 +28,9 @@ from vsgl.tokenizer_proc.control import SchedulerControl
 from vsgl.tokenizer_proc.grammar import is_constrained
 from vsgl.tokenizer_proc.input_processor import InputProcessor, TokenizedRequest
 from vsgl.tokenizer_proc.metrics import Metrics
+from vsgl.tokenizer_proc.pooling_request import AnyChoice, AnyRequest, PoolingInput, PoolingRequest
 from vsgl.tokenizer_proc.recovery import CRASHES_TO_FAIL, ReplayLog
-from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
+from vsgl.tokenizer_proc.request import Caller, OpenRequest
 
 LARGE_CALL_BYTES = 8192  # A larger request is tokenized on another thread, so that it stalls no stream.
 THREADS = 4  # With several, one request that is slow to prepare does not hold up the next.
@@ -64,7 +64,7 @@ class Frontend:
         self.control = SchedulerControl(scheduler.send)
         self.status = SupervisorStatus(EngineState.LOADING, time.time())
         self.load = SchedulerLoad()
-        self.requests: dict[tuple[bytes, str], OpenRequest] = {}
+        self.requests: dict[tuple[bytes, str | bytes], AnyRequest] = {}
         self.open_choices = 0  # Each choice of each open request takes up one unit of `config.capacity`.
         self.activity = 0  # This grows whenever a request gets further, or is caught in a crash.
         self.executor = large_stack_executor(THREADS)
@@ -85,6 +85,9 @@ class Frontend:
             case calls.Generate():
                 await self._generate(OpenRequest(caller, call), size)
                 return None  # Its replies are sent as its tokens come.
+            case calls.Embed() | calls.Rerank():
+                await self._pool(PoolingRequest(caller, call, self.config))
+                return None
             case calls.Cancel():
                 self._abort(lambda request: request.caller == caller)
                 return None
@@ -127,6 +130,16 @@ class Frontend:
         except Exception as error:
             self._fail(request, _as_engine_error(error))
 
+    async def _pool(self, request: PoolingRequest) -> None:
+        """Open a request for embeddings or scores, tokenize all its inputs, and submit the first few."""
+        try:
+            model = self._ready_model()
+            self._open(request)
+            request.inputs = await self._in_thread(lambda: request.tokenize(self.inputs.tokenizer, model))
+            self.open_choices = request.refill(self.replay_log, self.open_choices)
+        except Exception as error:
+            self._fail(request, _as_engine_error(error))
+
     async def _in_thread(self, work: Callable[[], Result]) -> Result:
         if self.jobs >= self.config.capacity:
             raise QueueFullError(f"{self.jobs} prompts are waiting to be tokenized; try again")
@@ -145,34 +158,32 @@ class Frontend:
         # An unknown id is that of a choice that ended here while its step was running.
         for admission in batch.admissions:
             if choice := self.replay_log.submitted.get(admission.id):
-                self._admit(choice, admission)
+                self.replay_log.on_admitted(choice)
+                self.metrics.on_admitted(choice, admission)
         for progress in batch.progress:
             if choice := self.replay_log.submitted.get(progress.id):
                 self._advance(choice, progress)
         self.control.on_tokens(batch)
 
-    def _admit(self, choice: Choice, admission: Admission) -> None:
-        request = choice.request
-        self.replay_log.on_admitted(choice)
-        if request.metrics.scheduled_time is None:
-            request.metrics = replace(request.metrics, scheduled_time=admission.time)
-            request.cached_tokens = admission.cached_tokens
-            self.metrics.on_admitted(choice, admission)
-
-    def _advance(self, choice: Choice, progress: Progress) -> None:
+    def _advance(self, choice: AnyChoice, progress: Progress) -> None:
         request = choice.request
         self.activity += 1
         if progress.error:
             self._fail(request, progress.error.exception())
             return
-        piece = choice.advance(progress)
-        self.metrics.on_generated(choice, len(piece.token_ids))
-        request.add(piece)
-        if choice.finish_reason:
-            # The scheduler cannot see a stop string, so it has to be told when one ends a choice.
-            self.replay_log.remove(choice, abort=progress.finish_reason is None)
+        if isinstance(choice, PoolingInput):
+            self.replay_log.remove(choice, abort=False)
+            choice.request.advance(choice, progress)
+            self.open_choices = choice.request.refill(self.replay_log, self.open_choices)
         else:
-            self.replay_log.on_progress(choice)
+            piece = choice.advance(progress)
+            self.metrics.on_generated(choice, len(piece.token_ids))
+            choice.request.add(piece)
+            if choice.finish_reason:
+                # The scheduler cannot see a stop string, so it has to be told when one ends a choice.
+                self.replay_log.remove(choice, abort=progress.finish_reason is None)
+            else:
+                self.replay_log.on_progress(choice)
         self._send_delta(request)
         if request.finished:
             self.metrics.on_completed(request)
@@ -208,18 +219,18 @@ class Frontend:
     def abort_client(self, client: bytes) -> None:
         self._abort(lambda request: request.caller.client == client)
 
-    def _abort(self, which: Callable[[OpenRequest], bool]) -> None:
+    def _abort(self, which: Callable[[AnyRequest], bool]) -> None:
         for request in list(filter(which, self.requests.values())):
             self.metrics.on_aborted(request)
             request.abort()
             self._close(request)
             self._send_delta(request)
 
-    def _open(self, request: OpenRequest) -> None:
-        n = request.call.params.n
+    def _open(self, request: AnyRequest) -> None:
+        n = request.width
         capacity = self.config.capacity
         if request.key in self.requests:
-            raise InvalidRequestError(f"request id {request.call.request_id!a} is already in use")
+            raise InvalidRequestError(f"request id {request.key[1]!a} is already in use")
         if n > capacity:
             raise InvalidRequestError(f"n is {n}, but --max-concurrent and --max-queue-size allow {capacity} in all")
         if self.open_choices + n > capacity:
@@ -233,24 +244,24 @@ class Frontend:
             error = TimeoutError(f"the request did not finish within its timeout of {timeout:g} s")
             request.timer = asyncio.get_running_loop().call_later(timeout, self._fail, request, error)
 
-    def _close(self, request: OpenRequest) -> None:
+    def _close(self, request: AnyRequest) -> None:
         request.closed = True
         if self.requests.get(request.key) is not request:  # It was refused, so it never opened.
             return
         del self.requests[request.key]
-        self.open_choices -= request.call.params.n
+        self.open_choices -= request.width
         if request.timer:
             request.timer.cancel()
         for choice in request.choices:
             self.replay_log.remove(choice)
 
-    def _fail(self, request: OpenRequest, error: EngineError) -> None:
+    def _fail(self, request: AnyRequest, error: EngineError) -> None:
         if not request.closed:
             self.metrics.on_failed(request, error)
             self._close(request)
             self.reply(request.caller, Failure.of(error))
 
-    def _send_delta(self, request: OpenRequest) -> None:
+    def _send_delta(self, request: AnyRequest) -> None:
         if delta := request.take_delta():
             self.reply(request.caller, delta)
 
@@ -262,7 +273,7 @@ class Frontend:
         return self.status.model
 
     def _queue_size(self) -> int:
-        untokenized = sum(request.call.params.n for request in self.requests.values() if not request.choices)
+        untokenized = sum(request.width for request in self.requests.values() if not request.choices)
         return max(0, len(self.replay_log.entries) + untokenized - self.load.running)
 
     def _health(self) -> HealthStatus:

@@ -6,7 +6,7 @@ This is done in the tokenizer process, because the requests of every client pass
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
@@ -17,7 +17,8 @@ from vsgl.protocol.messages import Admission, SchedulerLoad, TokenBatch
 from vsgl.protocol.status import EngineStats
 from vsgl.protocol.supervision import MemoryUse, SupervisorStatus, Totals
 from vsgl.runtime import log
-from vsgl.tokenizer_proc.request import Choice, OpenRequest
+from vsgl.tokenizer_proc.pooling_request import AnyChoice, AnyRequest, PoolingInput, PoolingRequest
+from vsgl.tokenizer_proc.request import Choice
 
 MB = 2**20
 BUCKET_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
@@ -43,9 +44,18 @@ class Metrics:
         totals.draft_tokens += batch.draft_tokens
         totals.draft_tokens_accepted += batch.draft_tokens_accepted
 
-    def on_admitted(self, choice: Choice, admission: Admission) -> None:
-        """Call this once for a request, when the first of its choices first runs."""
-        self.queue_time.observe(admission.time - choice.request.metrics.arrival_time)
+    def on_admitted(self, choice: AnyChoice, admission: Admission) -> None:
+        """Note when a request first runs. Each prompt counts once, however many choices it has or times it resumes."""
+        request = choice.request
+        if is_first := request.metrics.scheduled_time is None:
+            request.metrics = replace(request.metrics, scheduled_time=admission.time)
+            self.queue_time.observe(admission.time - request.metrics.arrival_time)
+        if isinstance(choice, PoolingInput) and choice.cached_tokens is None:
+            choice.cached_tokens = admission.cached_tokens
+        elif isinstance(choice, Choice) and is_first:
+            choice.request.cached_tokens = admission.cached_tokens
+        else:
+            return
         self.totals.prompt_tokens += len(choice.prompt)
         self.totals.cached_tokens += admission.cached_tokens
 
@@ -62,19 +72,22 @@ class Metrics:
                 self.inter_token_latency.observe((now - choice.last_token_time) / count)
         choice.last_token_time = now
 
-    def on_completed(self, request: OpenRequest) -> None:
+    def on_completed(self, request: AnyRequest) -> None:
         seconds = time.time() - request.metrics.arrival_time
         self.totals.requests_processed += 1
         self.totals.total_latency_ms += 1000 * seconds
         self.duration.observe(seconds)
-        reasons = sorted({str(choice.finish_reason) for choice in request.choices})
+        if isinstance(request, PoolingRequest):
+            reasons = [type(request.call).__name__.lower()]
+        else:
+            reasons = sorted({str(choice.finish_reason) for choice in request.choices})
         self._log(request, f"finished ({', '.join(reasons)})")
 
-    def on_aborted(self, request: OpenRequest) -> None:
+    def on_aborted(self, request: AnyRequest) -> None:
         self.totals.requests_aborted += 1
         self._log(request, "aborted")
 
-    def on_failed(self, request: OpenRequest, error: EngineError) -> None:
+    def on_failed(self, request: AnyRequest, error: EngineError) -> None:
         self._log(request, f"failed ({error.status} {type(error).__name__})")  # Its message may quote the prompt.
         self.totals.requests_failed += 1
         self.totals.requests_timeout += isinstance(error, TimeoutError)
@@ -122,10 +135,15 @@ class Metrics:
         ]
         return generate_latest(_Collector(readings)).decode()
 
-    def _log(self, request: OpenRequest, outcome: str) -> None:
+    def _log(self, request: AnyRequest, outcome: str) -> None:
         times = request.metrics
         figures = []
-        if request.prompt:
+        if isinstance(request, PoolingRequest):
+            tokens = sum(len(one.prompt) for one in request.inputs)
+            cached = sum(one.cached_tokens or 0 for one in request.inputs)
+            if request.inputs:
+                figures.append(f"{len(request.inputs):,} inputs, {tokens:,} prompt tokens ({cached:,} cached)")
+        elif request.prompt:
             figures.append(f"{len(request.prompt.ids):,} prompt tokens ({request.cached_tokens:,} cached)")
             figures.append(f"{sum(len(choice.tokens) for choice in request.choices):,} generated")
         if times.queue_time is not None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from vsgl.protocol.messages import Abort, ToScheduler
-from vsgl.tokenizer_proc.request import Choice
+from vsgl.tokenizer_proc.pooling_request import AnyChoice
 
 CRASHES_TO_QUARANTINE = 2
 CRASHES_TO_FAIL = 4
@@ -33,18 +33,18 @@ class ReplayLog:
     def __init__(self, send: Callable[[ToScheduler], None]) -> None:
         self.send = send
         self.connected = False
-        self.entries: dict[Choice, Entry] = {}  # In order of arrival.
-        self.submitted: dict[int, Choice] = {}  # By submit id.
+        self.entries: dict[AnyChoice, Entry] = {}  # In order of arrival.
+        self.submitted: dict[int, AnyChoice] = {}  # By submit id.
         # No id is used twice, so a late message from a dead scheduler matches none.
         self.submit_ids = itertools.count()
-        self.quarantined: Choice | None = None
+        self.quarantined: AnyChoice | None = None
 
-    def add(self, choice: Choice) -> None:
+    def add(self, choice: AnyChoice) -> None:
         self.entries[choice] = Entry()
         if self.connected and not self.quarantined:
             self._submit(choice)
 
-    def remove(self, choice: Choice, abort: bool = True) -> None:
+    def remove(self, choice: AnyChoice, abort: bool = True) -> None:
         """Forget a choice. `abort` is false if the scheduler has ended it already."""
         if choice in self.entries:
             self._withdraw(choice, abort)
@@ -52,10 +52,10 @@ class ReplayLog:
             if choice is self.quarantined:
                 self._replay()
 
-    def on_admitted(self, choice: Choice) -> None:
+    def on_admitted(self, choice: AnyChoice) -> None:
         self.entries[choice].running = True
 
-    def on_progress(self, choice: Choice) -> None:
+    def on_progress(self, choice: AnyChoice) -> None:
         """A choice that gets further is not to blame, and leaves the quarantine."""
         self.entries[choice].crashes = 0
         if choice is self.quarantined:
@@ -66,7 +66,7 @@ class ReplayLog:
         self.connected = True
         self._replay()
 
-    def on_crash(self) -> list[Choice]:
+    def on_crash(self) -> list[AnyChoice]:
         """The engine core has died. Returns the choices to give up."""
         submitted = list(self.submitted.values())
         running = [choice for choice in submitted if self.entries[choice].running]
@@ -91,13 +91,13 @@ class ReplayLog:
             for choice in self.entries:
                 self._submit(choice)
 
-    def _submit(self, choice: Choice) -> None:
+    def _submit(self, choice: AnyChoice) -> None:
         entry = self.entries[choice]
         entry.submit_id = next(self.submit_ids)
         self.submitted[entry.submit_id] = choice
         self.send(choice.to_submit(entry.submit_id, entry.max_chunk))
 
-    def _withdraw(self, choice: Choice, abort: bool) -> None:
+    def _withdraw(self, choice: AnyChoice, abort: bool) -> None:
         entry = self.entries[choice]
         if entry.submit_id is None:
             return

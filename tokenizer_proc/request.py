@@ -25,19 +25,16 @@ class OpenRequest:
     def __init__(self, caller: Caller, call: Generate) -> None:
         self.caller = caller
         self.call = call
+        self.key = caller.client, call.request_id  # Request ids belong to a client, so two may use the same one.
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.timer: asyncio.TimerHandle | None = None  # It fails the request at its deadline, if it has one.
         self.closed = False
+        self.width = call.params.n  # How much of the engine's capacity it holds.
         self.prompt: TokenizedRequest | None = None  # This and the choices are set once the prompt is tokenized.
         self.choices: list[Choice] = []
         self.cached_tokens = 0
         self.unsent: list[CompletionOutput] = []
         self.sent_prompt = False
-
-    @property
-    def key(self) -> tuple[bytes, str]:
-        """Request ids belong to a client, so two clients may use the same one."""
-        return self.caller.client, self.call.request_id
 
     @property
     def finished(self) -> bool:

@@ -11,7 +11,14 @@ from vsgl.tokenizer_proc.tokenizer import Tokenizer
 MAX_CHARACTERS_PER_TOKEN = 32
 
 
+def check_has_head(model: ModelInfo, doing: str) -> None:
+    if model.head != "vocabulary":
+        route = "/v1/rerank" if model.head == "yes_no" else "/v1/embeddings"
+        raise InvalidRequestError(f"this model has no LM head, so it cannot {doing}; it is made for {route}")
+
+
 def check_params(params: SamplingParams, model: ModelInfo) -> None:
+    check_has_head(model, "generate")
     check_ids("logit_bias", list(params.logit_bias), model)
     check_ids("stop_token_ids", params.stop_token_ids, model)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -57,9 +64,10 @@ def room_after(prompt_tokens: int, max_tokens: int | None, model: ModelInfo) -> 
         (pool_tokens, "the KV cache", "shorten it or raise --kv-cache-tokens"),
     ]:
         if prompt_tokens + least_output > limit:
+            included = ", output included" if least_output else ""
             # The figures come again in the form that Anthropic's API gives them, which its clients parse.
             raise InvalidRequestError(
-                f"prompt has {prompt_tokens:,} tokens but {name} holds {limit:,}, output included; {remedy} "
+                f"prompt has {prompt_tokens:,} tokens but {name} holds {limit:,}{included}; {remedy} "
                 f"({PROMPT_TOO_LONG}: {prompt_tokens} tokens > {limit - least_output} maximum)"
             )
     return min(model.context_length, pool_tokens) - prompt_tokens

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.interface import KVCache, StatePool
+from vsgl.protocol import messages
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
-from vsgl.protocol.messages import PLACEHOLDER, Denoising, Generation, Progress, Row, Sampling, Step, StepResult, Submit
+from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
@@ -21,6 +22,7 @@ from vsgl.worker_proc.denoise import DenoiseTask
 from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.pooling import PoolTask, embed_rows
 from vsgl.worker_proc.sampler import Floats
 
 LOGITS_CHUNK = 64  # Logits are computed for this many positions at a time. A whole prompt's would take gigabytes.
@@ -40,7 +42,11 @@ class Task(Protocol):
         """Turn each of those positions and its logits into tokens and logprobs."""
 
 
-TASK_TYPES: dict[type, Callable[[Submit, Grammars | None], Task]] = {Generation: GenerateTask, Denoising: DenoiseTask}
+TASK_TYPES: dict[type, Callable[[Submit, Grammars | None], Task]] = {
+    messages.Generation: GenerateTask,
+    messages.Denoising: DenoiseTask,
+    messages.Pooling: PoolTask,
+}
 
 
 @dataclass
@@ -80,6 +86,7 @@ class ModelRunner:
             draft_seconds = time.perf_counter() - drafting
             hidden = self.forward(rows)
             progress = self.sample(self.model, hidden, rows, self.tasks)
+            progress |= embed_rows(hidden, rows, self.tasks)
         except (MemoryError, RuntimeError) as error:
             # If there are other ranks, they are waiting for this one in a collective, and only a restart frees them.
             if not (self.group.size == 1 and _is_out_of_memory(error)):

@@ -78,6 +78,8 @@ def load_model(
         max_drafts=max_drafts,
         state_slots=state_slots if model.recurrent_mixers else 0,
         draft_state_slots=state_slots if draft_model and draft_model.recurrent_mixers else 0,
+        hidden_size=shape.hidden_size,
+        head=weights.head,
     )
 
 
@@ -89,7 +91,9 @@ def load_draft_model(
             raise ModelLoadError(f"{name} is a diffusion model, so it cannot take or make drafts; drop --draft-model")
     log.info("loading the draft model, %s", config.draft_model)
     own_config = config.for_draft_model.model_copy(update={"threads": count_threads(config)})
-    model, _ = load_model(own_config, checkpoint, device, pages=1)
+    model, info = load_model(own_config, checkpoint, device, pages=1)
+    if info.head != "vocabulary":
+        raise ModelLoadError(f"{config.draft_model} has no LM head, so it cannot make drafts; drop --draft-model")
     return model
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from vsgl import ModelLoadError
@@ -89,6 +89,7 @@ AGENT_TEMPLATE = (
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{{ opening }}"
 )
 THINK, END_THINK, CALL, END_CALL = range(TOKENS, TOKENS + 4)
+YES, NO = TOKENS, TOKENS + 1  # In an embedder's tokenizer.
 
 
 def make_agent_tokenizer():
@@ -149,6 +150,24 @@ def publish_hybrid(source, folder):
     config.save_pretrained(folder)
     (folder / "generation_config.json").unlink()  # As published, only the tokenizer's files name the end of a turn.
     return folder
+
+
+def write_embedder(folder, **changes):
+    """In Qwen3-Embedding's layout: the decoder alone, and a tokenizer that appends a token other than its EOS.
+
+    Like Qwen3's, that tokenizer has a token each for "yes" and "no".
+    """
+    write_checkpoint(folder, **changes)
+    path = Path(folder) / "model.safetensors"
+    tensors = {name.removeprefix("model."): one.clone() for name, one in load_file(path).items() if "head" not in name}
+    save_file(tensors, path, {"format": "pt"})
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["yes", "no"])
+    appending = processors.TemplateProcessing(single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)])
+    tokenizer.backend_tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), appending])
+    tokenizer.save_pretrained(folder)
+    edit_json(Path(folder) / "tokenizer_config.json", add_bos_token=False, tokenizer_class="Qwen2Tokenizer")
+    return Path(folder)
 
 
 def copy_checkpoint(source, folder):

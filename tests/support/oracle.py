@@ -25,6 +25,16 @@ def reference_logits(folder, tokens):
     return reference_model(folder)(torch.tensor([tokens])).logits[0]
 
 
+@torch.inference_mode()
+def reference_embedding(folder, tokens, dimensions=None):
+    state = reference_model(folder).model(torch.tensor([tokens])).last_hidden_state[0, -1]
+    return torch.nn.functional.normalize(state[:dimensions], dim=0).tolist()
+
+
+def reference_score(folder, tokens, yes, no):
+    return reference_logits(folder, tokens)[-1, [no, yes]].softmax(0)[1].item()
+
+
 def random_tokens(count, seed):
     generator = random.Random(seed)
     return [generator.randrange(3, TOKENS) for _ in range(count)]

@@ -15,6 +15,7 @@ from vsgl.protocol.messages import (
     Abort,
     Denoising,
     Generation,
+    Pooling,
     Progress,
     Sampling,
     StepResult,
@@ -86,6 +87,7 @@ class Simulation:
         self.draft_seconds = lambda step: 0.0005 * step.draft_passes
         self.drafted, self.accepted = 0, 0
         self.known = {}  # The worker's state: id -> (submit, tokens)
+        self.pooled = {}
         self.submits, self.aborted, self.finished = {}, set(), {}
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
         self.admissions, self.preemptions = [], 0
@@ -149,6 +151,8 @@ class Simulation:
         for request_id, submit in self.submits.items():
             output, expected = self.outputs[request_id], answer_alone(submit)
             assert output == (expected if request_id in self.finished else expected[: len(output)])
+            if request_id in self.finished and isinstance(submit.task, Pooling):
+                assert self.pooled[request_id] == b"%d" % digests(submit.prompt)[-1]
             if request_id in self.finished and getattr(submit.task, "prompt_logprobs", None) is not None:
                 assert self.scored[request_id] == list(range(len(submit.prompt) - 1))
 
@@ -209,6 +213,9 @@ class Simulation:
                 assert self.kv[slot] == digest
             if isinstance(submit.task, Denoising):
                 results.append(Progress(row.id, block=denoise(submit.task, tokens) if row.sample else None))
+            elif isinstance(submit.task, Pooling):
+                assert not row.sample and row.kind == ("pool" if end == len(tokens) else "prefill")
+                results.append(Progress(row.id, pooled=b"%d" % hashes[-1] if row.kind == "pool" else b""))
             else:
                 results.append(self._generate(row, submit, tokens, hashes))
         return StepResult(results)
@@ -276,6 +283,7 @@ class Simulation:
             self.scored[progress.id] += [score.logprob for score in progress.prompt_logprobs]
             if progress.finish_reason:
                 self.finished[progress.id] = progress.finish_reason
+                self.pooled[progress.id] = progress.pooled
 
     def _check_pages(self):
         """Invariant 2: free, owned and cached pages partition the pool, and the locks count the readers."""

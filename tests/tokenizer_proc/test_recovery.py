@@ -6,7 +6,7 @@ from vsgl.protocol.messages import Abort, Generation, Sampling
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.tokenizer_proc.input_processor import TokenizedRequest
 from vsgl.tokenizer_proc.recovery import QUARANTINE_CHUNK, ReplayLog
-from vsgl.tokenizer_proc.request import Choice, OpenRequest
+from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 
@@ -19,7 +19,7 @@ class EngineCore:
     """It stands for the scheduler. A choice is known by its prompt's one token."""
 
     def __init__(self, count, tokenizer):
-        request = OpenRequest(None, Generate("", ""))
+        request = OpenRequest(Caller(b"", b""), Generate("", ""))
         prompts = [TokenizedRequest("", PackedIds("i", [name]), Sampling(9, 9), Generation()) for name in range(count)]
         self.has = {}
         self.log = ReplayLog(self.receive)
