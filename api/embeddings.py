@@ -21,6 +21,7 @@ from vsgl.runtime.config import EngineConfig
 
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 CHARACTERS_PER_WRITE = 2**15
+WRITE_PAUSE = 0.001  # A token takes several turns of the event loop to reach its stream, so one turn is too little.
 
 
 class EmbeddingBody(Body):
@@ -113,7 +114,7 @@ def _answer(header: JsonObject, key: str, items: Iterable[JsonObject]) -> Respon
             if len(text) >= CHARACTERS_PER_WRITE:
                 yield text
                 text = ""
-                await asyncio.sleep(0)
+                await asyncio.sleep(WRITE_PAUSE)
         yield text + "]}"
 
     return StreamingResponse(pieces(), media_type="application/json")

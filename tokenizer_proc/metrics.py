@@ -141,8 +141,9 @@ class Metrics:
         if isinstance(request, PoolingRequest):
             tokens = sum(len(one.prompt) for one in request.inputs)
             cached = sum(one.cached_tokens or 0 for one in request.inputs)
-            if request.inputs:
-                figures.append(f"{len(request.inputs):,} inputs, {tokens:,} prompt tokens ({cached:,} cached)")
+            if count := len(request.inputs):
+                figures.append(f"{count:,} {'input' if count == 1 else 'inputs'}")
+                figures.append(f"{tokens:,} prompt tokens ({cached:,} cached)")
         elif request.prompt:
             figures.append(f"{len(request.prompt.ids):,} prompt tokens ({request.cached_tokens:,} cached)")
             figures.append(f"{sum(len(choice.tokens) for choice in request.choices):,} generated")
