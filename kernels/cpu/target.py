@@ -77,5 +77,6 @@ def lacks_f16c() -> bool:
 
 
 def _lacks_f16c(name: str, features: str) -> bool:
+    """With F16C, LLVM widens by `vcvtph2ps`. On a CPU that has AVX512-FP16 as well, it prefers `vcvtsh2ss`."""
     triple = binding.get_process_triple()
-    return triple.startswith("x86") and "vcvtph2ps" not in _assembly(WIDEN_FP16, triple, name, features)
+    return triple.startswith("x86") and "vcvt" not in _assembly(WIDEN_FP16, triple, name, features)

@@ -112,6 +112,7 @@ def target(monkeypatch):
         ("ivybridge", "", False),
         ("generic", "", True),
         ("generic", "+f16c", False),
+        ("sapphirerapids", "", False),  # It widens with another instruction.
         ("haswell", "-f16c", True),  # A hypervisor can hide a feature.
     ],
 )
