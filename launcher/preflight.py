@@ -43,7 +43,7 @@ def check_parallelism(config: EngineConfig) -> None:
 
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Find or download the model, and check that it can be split between the ranks."""
-    checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config)))
+    checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config), config.revision))
     _check_heads(config, checkpoint.config)
     for warning in checkpoint.warnings:
         log.warning("%s", warning)

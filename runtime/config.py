@@ -1,13 +1,16 @@
 """The engine's settings. Each flag, `Engine` keyword, help text and range comes from a field here."""
 
 import os
-from typing import Literal
+import re
+from contextlib import suppress
+from ipaddress import IPv6Address
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, TypeAdapter, field_validator
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE
-from vsgl.protocol.validation import SHARED_KEY_VARIABLE, Validated, split_address
+from vsgl.protocol.validation import SHARED_KEY_VARIABLE, Validated, abbreviate, split_address
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_HOST = "127.0.0.1"
@@ -15,6 +18,8 @@ DEFAULT_PORT = 30000
 DEFAULT_DRAFTS = 7
 API_KEY_VARIABLE = "VSGL_API_KEY"
 MIN_KEY_LENGTH = 16  # Someone who records a handshake can try keys against it offline, so a key must be long.
+ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
+SCHEME_PORTS = {"http": 80, "https": 443}
 
 
 def find_api_key(given: str | None) -> str | None:
@@ -31,11 +36,48 @@ def find_shared_key(given: str | None) -> str | None:
     return key or None
 
 
+def split_origins(text: str) -> list[str]:
+    """Read a JSON list, as vLLM takes, or origins that have commas or spaces between them."""
+    with suppress(ValueError):
+        return TypeAdapter(list[str]).validate_json(text)
+    return text.replace(",", " ").split()
+
+
+def normalize_origin(given: str) -> str:
+    """The origin as a browser writes it in its Origin header, so that the two can be compared as strings."""
+    origin = given.lower()
+    if origin in ("*", "null"):  # A browser sends null for a local file or a sandboxed frame.
+        return origin
+    if parts := ORIGIN.fullmatch(origin):
+        scheme, host, port = parts.groups()
+        with suppress(ValueError):
+            if host.startswith("["):
+                host = f"[{IPv6Address(host[1:-1])}]"
+            if port is None or int(port) == SCHEME_PORTS.get(scheme):
+                return f"{scheme}://{host}"
+            if int(port) < 2**16:
+                return f"{scheme}://{host}:{int(port)}"
+    raise ValueError(
+        f"{abbreviate(given)} is not an origin; write SCHEME://HOST[:PORT] in ASCII, with no path or wildcard, "
+        "such as http://localhost:3000, or give '*' to allow every page"
+    )
+
+
+class Aliases:
+    """The names that vLLM and SGLang have for a setting's flag. The command line takes them too."""
+
+    def __init__(self, *flags: str) -> None:
+        self.flags = flags
+
+
 class EngineConfig(Validated):
-    model: str = Field(
+    model: Annotated[str, Aliases("--model-path")] = Field(
         default=DEFAULT_MODEL,
         min_length=1,
         description="a folder, a GGUF file, or a Hugging Face name, which may end in a GGUF type such as :Q4_K_M",
+    )
+    revision: str | None = Field(
+        default=None, min_length=1, description="the branch, tag or commit of a model on the hub (default: main)"
     )
     served_model_name: str | None = Field(
         default=None, min_length=1, description="the model's name in HTTP answers (default: --model)"
@@ -43,8 +85,10 @@ class EngineConfig(Validated):
     chat_template: str | None = Field(
         default=None, min_length=1, description="a Jinja file to use in place of the model's chat template"
     )
-    tp: int | None = Field(default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)")
-    ep: int = Field(
+    tp: Annotated[int | None, Aliases("--tensor-parallel-size", "--tp-size", "-tp")] = Field(
+        default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)"
+    )
+    ep: Annotated[int, Aliases("--expert-parallel-size", "--ep-size")] = Field(
         default=1, ge=1, le=1024, description="groups of workers that the experts are split between; divides --tp"
     )
     ep_dispatch: Literal["all-reduce", "all-to-all"] = Field(
@@ -70,7 +114,9 @@ class EngineConfig(Validated):
     backend: Literal["auto", "torch", "cpu", "triton"] = Field(
         default="auto", description="the kernels; auto picks cpu on a CPU that can run them, and otherwise torch"
     )
-    no_compile: bool = Field(default=False, description="triton: run decode steps without CUDA graphs")
+    no_compile: Annotated[bool, Aliases("--enforce-eager", "--disable-cuda-graph")] = Field(
+        default=False, description="triton: run decode steps without CUDA graphs"
+    )
     quantization: Literal["int8", "int4"] | None = Field(
         default=None, description="int8 or int4: round the weights that are stored as floats, as they load"
     )
@@ -105,14 +151,14 @@ class EngineConfig(Validated):
     )
     nnodes: int = Field(default=1, ge=1, le=1024, description="hosts, which each run an equal share of the --tp ranks")
     node_rank: int = Field(default=0, ge=0, description="this host's index; node 0 serves the requests")
-    dist_init_addr: str | None = Field(
+    dist_init_addr: Annotated[str | None, Aliases("--nccl-init-addr")] = Field(
         default=None, description="HOST:PORT of node 0, which also takes the two ports after it"
     )
 
-    context_length: int | None = Field(
+    context_length: Annotated[int | None, Aliases("--max-model-len")] = Field(
         default=None, ge=2, description="the most tokens in a prompt and its output (default: the model's)"
     )
-    kv_cache_tokens: int | None = Field(
+    kv_cache_tokens: Annotated[int | None, Aliases("--max-total-tokens")] = Field(
         default=None,
         ge=PAGE_SIZE,
         description="the size of the KV pool (default: up to half of the free memory, or 0.8 of a GPU's)",
@@ -123,7 +169,7 @@ class EngineConfig(Validated):
     state_snapshots: int = Field(
         default=64, ge=0, description="hybrid models: the most recurrent states that the radix tree keeps for later"
     )
-    chunked_prefill_size: int = Field(
+    chunked_prefill_size: Annotated[int, Aliases("--max-num-batched-tokens")] = Field(
         default=8192, ge=1, description="a step's token budget; decode tokens can take a step past a small one"
     )
     step_target_ms: float = Field(
@@ -135,16 +181,18 @@ class EngineConfig(Validated):
     schedule_policy: str = Field(
         default="lpm", description="who goes next: lpm (longest cached prefix), fcfs, or your own as FILE.py:Class"
     )
-    disable_radix_cache: bool = Field(default=False, description="never reuse KV between requests")
+    disable_radix_cache: Annotated[bool, Aliases("--no-enable-prefix-caching")] = Field(
+        default=False, description="never reuse KV between requests"
+    )
 
-    speculative_tokens: int | None = Field(
+    speculative_tokens: Annotated[int | None, Aliases("--num-speculative-tokens")] = Field(
         default=None,
         ge=0,
         le=63,
         description=f"the most drafts for a request in one step; 0 turns speculative decoding off (default: "
         f"{DEFAULT_DRAFTS} on the cpu backend or with --draft-model, otherwise 0)",
     )
-    draft_model: str | None = Field(
+    draft_model: Annotated[str | None, Aliases("--speculative-draft-model-path", "--speculative-model")] = Field(
         default=None,
         min_length=1,
         description="a smaller model with the same tokenizer that makes drafts, named in any way that --model can be",
@@ -161,10 +209,12 @@ class EngineConfig(Validated):
         description="for LLaDA, prefix reuses the KV before a block between passes, which changes outputs",
     )
 
-    max_concurrent: int = Field(
+    max_concurrent: Annotated[int, Aliases("--max-num-seqs", "--max-running-requests")] = Field(
         default=64, ge=1, description="the most requests that run at once; n choices count as n"
     )
-    max_queue_size: int = Field(default=256, ge=0, description="how many may wait in the queue before more are refused")
+    max_queue_size: Annotated[int, Aliases("--max-queued-requests")] = Field(
+        default=256, ge=0, description="how many may wait in the queue before more are refused"
+    )
     request_timeout: float | None = Field(
         default=None, gt=0, description="seconds after which a request is stopped (default: never)"
     )
@@ -181,6 +231,16 @@ class EngineConfig(Validated):
         if name not in ("lpm", "fcfs") and ".py:" not in name:
             raise ValueError(f"must be lpm, fcfs or FILE.py:Class, got {name!r}")
         return name
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _one_string_is_a_list(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _normalize_origins(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(normalize_origin(origin) for text in given for origin in split_origins(text)))
 
     @field_validator("api_key")
     @classmethod
@@ -224,7 +284,7 @@ class EngineConfig(Validated):
     @property
     def for_draft_model(self) -> "EngineConfig":
         """The settings with which the draft model is found and loaded. One rank holds all of it."""
-        own = {"model": self.draft_model, "quantization": self.draft_quantization}
+        own = {"model": self.draft_model, "revision": None, "quantization": self.draft_quantization}
         alone = {"tp": 1, "ep": 1, "nnodes": 1, "context_length": None, "expert_capacity_factor": None}
         return self.model_copy(update=own | alone)
 

@@ -21,6 +21,7 @@ from vsgl.runtime.gguf_model import check_architecture
 from vsgl.runtime.model_config import ModelConfig
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAIN = "main"
 WEIGHTS = "model.safetensors"
 # The hub has this long to name its latest commit. It gets less if the cache has a model to start from.
 ANSWER_SECONDS = 30.0
@@ -30,9 +31,11 @@ LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 Check = Callable[[ModelConfig | GgufSize], None]
 
 
-def fetch(model: str, check: Check = lambda _: None) -> Path:
+def fetch(model: str, check: Check = lambda _: None, revision: str | None = None) -> Path:
     """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights."""
     folder = Path(model).expanduser()
+    if revision and folder.exists():
+        raise ModelLoadError(f"--revision {revision} is for a model on the hub, but {model} is local; leave it out")
     if folder.is_file():
         return folder.absolute()  # A link is not followed, since a model's other files lie beside the link.
     if folder.is_dir():
@@ -45,29 +48,30 @@ def fetch(model: str, check: Check = lambda _: None) -> Path:
     name, _, gguf_type = model.partition(":")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
         raise _cannot_load(model, "there is no such folder or file, and a name on the hub is OWNER/REPO[:TYPE]")
+    revision = revision or MAIN
     cached = None
     try:
-        cached = (None if gguf_type else _find_cached(name)) or _find_cached_gguf(name, gguf_type)
-        info = _ask_hub(name, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
+        cached = (None if gguf_type else _find_cached(name, revision)) or _find_cached_gguf(name, revision, gguf_type)
+        info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
-            return _download_gguf(name, info, _choose(model, files, gguf_type), cached, check)
-        cached = _find_cached(name)  # A GGUF file of the same repository is not the model that was asked for.
-        return _download(name, info, cached, check)
+            return _download_gguf(name, revision, info, _choose(model, files, gguf_type), cached, check)
+        cached = _find_cached(name, revision)  # A GGUF file of the same repository is not the model that is wanted.
+        return _download(name, revision, info, cached, check)
     except EngineError:
         raise
     except Exception as error:  # The hub's client, its HTTP library and the disk each have errors of their own.
         if not cached:
-            raise _cannot_load(model, _explain(name, error)) from None
+            raise _cannot_load(model, _explain(name, revision, error)) from None
         log.info("using the cached copy of %s, since the hub did not supply it (%s)", model, _root_cause(error))
         return cached
 
 
-def _find_cached(name: str) -> Path | None:
+def _find_cached(name: str, revision: str) -> Path | None:
     """The cache's folder for this model, if it is whole."""
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(name, CONFIG)
+    config = try_to_load_from_cache(name, CONFIG, revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
@@ -75,16 +79,34 @@ def _find_cached(name: str) -> Path | None:
     return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
 
 
-def _find_cached_gguf(name: str, gguf_type: str) -> Path | None:
-    """The cache's latest whole copy. Each type is downloaded by itself, so it may be of any commit."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
+    """The cache's whole copy of this revision.
 
-    copies = []
-    for commit in Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"):
+    Each type is downloaded by itself, so `main` may have moved on since this one was. The latest copy that belongs to
+    no other branch or tag then stands in for it.
+    """
+    refs = _cached_refs(name)
+    copies = {}
+    for commit in _cache_folder(name).glob("snapshots/*"):
         files = [str(path.relative_to(commit)) for path in commit.rglob("*.gguf")]
         if (first := choose_gguf(files, gguf_type)) and set(shard_names(first)) <= set(files):
-            copies.append(commit / first)
-    return max(copies, key=lambda path: path.lstat().st_mtime, default=None)
+            copies[commit.name] = commit / first
+    if (exact := copies.get(refs.get(revision, revision))) or revision != MAIN:
+        return exact
+    unnamed = [path for commit, path in copies.items() if commit not in refs.values()]
+    return max(unnamed, key=lambda path: path.lstat().st_mtime, default=None)
+
+
+def _cached_refs(name: str) -> dict[str, str]:
+    """The commit that each branch and tag had when a file was last downloaded by its name."""
+    refs = _cache_folder(name) / "refs"
+    return {str(path.relative_to(refs)): path.read_text() for path in refs.rglob("*") if path.is_file()}
+
+
+def _cache_folder(name: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
 def _has_only_gguf(files: list[str]) -> bool:
@@ -104,7 +126,7 @@ def _choose(model: str, files: list[str], gguf_type: str) -> str:
     )
 
 
-def _download_gguf(name: str, info: Any, first: str, cached: Path | None, check: Check) -> Path:
+def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path | None, check: Check) -> Path:
     from huggingface_hub import hf_hub_download
 
     shards = shard_names(first)
@@ -124,10 +146,12 @@ def _download_gguf(name: str, info: Any, first: str, cached: Path | None, check:
     if not cached or info.sha not in cached.parts:
         log.info("downloading %s", ", ".join(shards))
     paths = [Path(hf_hub_download(name, shard, revision=info.sha)) for shard in shards]
+    if _cached_refs(name).get(revision, revision) != info.sha:
+        hf_hub_download(name, first, revision=revision)  # The file is there, so this only records the branch's commit.
     return paths[0]
 
 
-def _download(name: str, info: Any, cached: Path | None, check: Check) -> Path:
+def _download(name: str, revision: str, info: Any, cached: Path | None, check: Check) -> Path:
     """Files come one at a time on this thread, where Ctrl-C can stop the download."""
     from huggingface_hub import hf_hub_download
 
@@ -153,14 +177,14 @@ def _download(name: str, info: Any, cached: Path | None, check: Check) -> Path:
         log.info("downloading %s, weights file %d of %d", file, number, len(missing))
         hf_hub_download(name, file, revision=info.sha)
     if folder != cached:
-        # Asking by branch makes this commit the cache's `main`. That comes last, so a download that fails halfway
-        # leaves the earlier commit there to start from.
-        hf_hub_download(name, CONFIG)
+        # Asking by branch or tag records this commit under that name in the cache. That comes last, so a download
+        # that fails halfway leaves the earlier commit there to start from.
+        hf_hub_download(name, CONFIG, revision=revision)
     return folder
 
 
-def _ask_hub(name: str, seconds: float) -> Any:
-    """The model's latest commit and its files.
+def _ask_hub(name: str, revision: str, seconds: float) -> Any:
+    """The revision's latest commit and its files.
 
     An HTTP timeout covers neither a name look-up nor an answer that trickles in, so a thread asks and may be abandoned.
     """
@@ -170,7 +194,7 @@ def _ask_hub(name: str, seconds: float) -> Any:
 
     def ask() -> None:
         try:
-            answer.set_result(model_info(name, timeout=2 * seconds, files_metadata=True))
+            answer.set_result(model_info(name, revision=revision, timeout=2 * seconds, files_metadata=True))
         except Exception as error:
             answer.set_exception(error)
 
@@ -180,15 +204,19 @@ def _ask_hub(name: str, seconds: float) -> Any:
     return answer.result()
 
 
-def _explain(name: str, error: Exception) -> str:
+def _explain(name: str, revision: str, error: Exception) -> str:
     from huggingface_hub.constants import ENDPOINT
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     if isinstance(error, GatedRepoError):
         said = error.server_message or _root_cause(error)
         return f'it is gated, and the hub says "{said}". Ask for access at {ENDPOINT}/{name}, then {LOG_IN}'
     if isinstance(error, RepositoryNotFoundError):
         return f"it is not a folder, and the Hugging Face hub shows no such model. If it is private, {LOG_IN}"
+    if isinstance(error, RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision!r}. Choose a --revision from {ENDPOINT}/{name}"
+    if revision != MAIN:
+        return f"--revision {revision} is not in the cache, and the hub did not supply it ({_root_cause(error)})"
     return f"it is not a folder, and the Hugging Face hub did not supply it ({_root_cause(error)})"
 
 

@@ -78,7 +78,7 @@ class Soak:
             leave_after = draw.randrange(1, sum(map(len, expected))) if draw.random() < 0.25 else None
             try:
                 answer = way(self.cases[index], leave_after, draw)
-            except (EngineError, OSError, KeyError) as error:
+            except (EngineError, OSError) as error:
                 print(f"lost a request: {error!r}", file=sys.stderr)
                 outcomes["lost"] += 1
                 continue
@@ -112,7 +112,10 @@ class Soak:
                     raise OSError(response.read())
                 for line in response:
                     if line.startswith(b"data: {"):
-                        (piece,) = json.loads(line[6:])["choices"]
+                        event = json.loads(line[6:])
+                        if "error" in event:
+                            raise OSError(event["error"])
+                        (piece,) = event["choices"]
                         answer[piece["index"]] += piece["token_ids"]
                     if sum(map(len, answer)) == leave_after:
                         break

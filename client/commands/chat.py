@@ -1,8 +1,16 @@
-"""`vsgl chat`: a line in, a streamed answer out."""
+"""`vsgl chat`: a message in, a streamed answer out.
 
+A paste is one message. Most terminals mark its start and end (bracketed paste), and GNU readline then takes it whole.
+Where either cannot, a paste is known by its speed: its other lines are already waiting when the first has been read.
+"""
+
+import os
 import re
+import select
 import sys
+import termios
 import time
+import tty
 from importlib import import_module
 from typing import TextIO
 
@@ -12,6 +20,14 @@ from vsgl.protocol.validation import JsonObject
 
 # A terminal would act on these characters, so they are dropped.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+PASTE_START_SECONDS = 0.05  # Input that follows a line this soon was pasted, since nobody types so fast.
+PASTE_END_SECONDS = 0.25  # A long paste comes in pieces, and has ended after a pause of this length.
+HELP = """\
+/clear  starts a new conversation
+/help   shows this list
+/exit   leaves, as Ctrl-D does
+Ctrl-C stops an answer. In a terminal, a paste of several lines is one message.
+"""
 
 
 def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: float | None) -> bool:
@@ -19,20 +35,24 @@ def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: flo
     model = remote.model()
     interactive = sys.stdin.isatty()
     if interactive:
-        import_module("readline")  # Importing it gives `input` line editing and a history.
-        _write(f"{model}: /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves.\n", sys.stderr, dim=True)
+        _enable_line_editing()
+        _write(f"{model}: /help lists the commands, Ctrl-C stops an answer, Ctrl-D leaves.\n", sys.stderr, dim=True)
     opening = [{"role": "system", "content": system}] if system else []
     settings: JsonObject = {"chat_template_kwargs": {"enable_thinking": thinking}, **sampling}
     messages = opening
     all_answered = True
     while True:
         try:
-            line = input("> " if interactive else "")
+            line = _read_message() if interactive else input()
         except EOFError:
             print(end="\n" if interactive else "")
             return interactive or all_answered
+        if line.strip() == "/exit":
+            return interactive or all_answered
         if line.strip() == "/clear":
             messages = opening
+        elif line.strip() == "/help":
+            _write(HELP, sys.stderr)
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line}]
             try:
@@ -43,13 +63,53 @@ def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: flo
                 all_answered = False
 
 
+def _enable_line_editing() -> None:
+    readline = import_module("readline")  # Importing it gives `input` line editing and a history.
+    # Python turns bracketed paste off. A dumb terminal has none, nor has libedit, which some builds use as readline.
+    if os.environ.get("TERM", "dumb") != "dumb" and "libedit" not in str(readline.__doc__):
+        readline.parse_and_bind("set enable-bracketed-paste on")
+
+
+def _read_message() -> str:
+    """Read a line from the terminal, and the rest of the paste that it may be the start of."""
+    line = input("> ")
+    rest = _read_waiting_input()
+    whole_lines, newline, unfinished = rest.rpartition("\n")
+    if sys.stdout.isatty():  # Readline had turned the terminal's echo off when these lines came.
+        _write(whole_lines + newline, sys.stdout)
+    if unfinished:  # The paste did not end with a newline, so Enter sends it.
+        rest += input(unfinished if sys.stdout.isatty() else "")
+    return f"{line}\n{rest}".rstrip("\n")
+
+
+def _read_waiting_input() -> str:
+    """The terminal leaves canonical mode for this, since that mode holds back a line until it has ended."""
+    terminal = sys.stdin.fileno()
+    modes = termios.tcgetattr(terminal)
+    unbuffered = termios.tcgetattr(terminal)
+    unbuffered[tty.LFLAG] &= ~(termios.ICANON | (termios.ECHO if sys.stdout.isatty() else 0))
+    unbuffered[tty.CC][termios.VMIN] = 1
+    unbuffered[tty.CC][termios.VTIME] = 0
+    termios.tcsetattr(terminal, termios.TCSANOW, unbuffered)
+    pasted = b""
+    try:
+        seconds = PASTE_START_SECONDS
+        while select.select([terminal], [], [], seconds)[0] and (piece := os.read(terminal, 2**16)):
+            pasted += piece
+            seconds = PASTE_END_SECONDS
+    finally:
+        termios.tcsetattr(terminal, termios.TCSANOW, modes)
+    return CONTROLS.sub("", pasted.decode(sys.stdin.encoding, "replace").replace("\r", "\n"))
+
+
 def _stream_answer(remote: Remote, body: JsonObject) -> str:
     """Print the thought and the answer as they come. Ctrl-C keeps the answer so far."""
     answer = thought = ""
-    first_at = None
+    first_at = time.perf_counter()
     try:
         for chunk in remote.stream("/v1/chat/completions", body | {"stream_options": {"include_usage": True}}):
-            first_at = first_at or time.perf_counter()
+            if not thought and not answer and chunk["choices"]:  # A stream may open long before its first token.
+                first_at = time.perf_counter()
             for delta in (choice["delta"] for choice in chunk["choices"]):
                 more_thought = delta.get("reasoning_content", "")
                 text = delta.get("content", "")

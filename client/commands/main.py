@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from vsgl.client.commands.batch import run_batch_file
@@ -19,6 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
     server.add_argument("--port", type=int, default=DEFAULT_PORT, help="its HTTP port (default: %(default)s)")
     server.add_argument("--api-key", help=f"its key (default: ${API_KEY_VARIABLE})")
     parser = argparse.ArgumentParser(prog="vsgl", description="Use a server that vsgl-launch has started.")
+    parser.add_argument("--version", action="version", version=f"vsgl {version('vsgl')}")
     commands = parser.add_subparsers(required=True, metavar="{chat,status,batch}")
 
     chat = commands.add_parser("chat", parents=[server], help="talk to the model")

@@ -37,9 +37,11 @@ def post(make_body: Callable[[], Any], path: str = "/v1/completions") -> Case:
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
             connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body).encode())
             response = connection.getresponse()
-            start = response.read(300)
-            while response.read(2**20):
-                pass
+            start = end = response.read(300)
+            while more := response.read(2**20):
+                end = (end + more)[-2000:]
+        if failure := re.search(rb'data: {"error.*', end):  # A stream that has opened keeps its status of 200.
+            return f"{response.status}, then {failure[0][6:100].decode(errors='replace')}"
         return response.status if response.status == 200 else f"{response.status} {start[23:100].decode()}"
 
     return send

@@ -73,6 +73,8 @@ def ask(port: int, prompt: str, temperature: float, max_tokens: int = MAX_TOKENS
     first_token_at = 0.0
     with urlopen(Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})) as response:
         for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+            if "error" in event:
+                raise SystemExit(f"the stream failed: {event['error']}")
             tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
             for choice in event["choices"]:
                 if piece := choice["delta"].get("content"):

@@ -36,7 +36,10 @@ async def over_http(port: int, prompt: list[int]) -> int:
         if line.startswith(b"data: [DONE]"):
             break
         if line.startswith(b"data: "):
-            tokens += len(json.loads(line[6:])["choices"][0]["token_ids"])
+            event = json.loads(line[6:])
+            if "error" in event:
+                raise SystemExit(f"the stream failed: {event['error']}")
+            tokens += len(event["choices"][0]["token_ids"])
     writer.close()
     return tokens
 

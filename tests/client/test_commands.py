@@ -3,10 +3,12 @@
 import json
 import os
 import pty
+import runpy
 import select
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,12 +21,15 @@ from vsgl.client.commands.remote import Remote
 from vsgl.client.commands.status import show_status
 
 WORD = {"choices": [{"delta": {"content": "Once"}}]}
+EVENTS = {"Content-Type": "text/event-stream"}
 
 
 @pytest.mark.parametrize(
     ("reply", "named"),
     [
         ((200, iter([WORD, {"error": {"message": "out of luck"}}])), "^out of luck$"),
+        ((200, b': keep-alive\n\ndata: {"error": {"message": "too late"}}\n\n', EVENTS), "^too late$"),
+        ((200, b": keep-alive\n\n", EVENTS), "the answer was cut off"),
         ((200, iter([WORD])), "the answer was cut off"),
         ((404, {"detail": "Not Found"}), "not vsgl.*Not Found"),
     ],
@@ -32,6 +37,26 @@ WORD = {"choices": [{"delta": {"content": "Once"}}]}
 def test_a_stream_that_goes_wrong_is_an_error(reply, named):
     with mock_http(lambda *_: reply) as port, pytest.raises(EngineError, match=named):
         list(Remote("127.0.0.1", port, None).stream("/v1/chat/completions", {}))
+
+
+def test_keep_alives_are_not_chunks_to_the_commands_or_to_the_load_script():
+    complete = runpy.run_path(Path(__file__).parents[2] / "scripts/bench/load.py")["complete"]
+    chunks = [WORD, {"choices": [], "usage": {"completion_tokens": 1}}]
+    stream = "".join(f": keep-alive\n\ndata: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"]).encode()
+    with mock_http(lambda *_: (200, stream, EVENTS)) as port:
+        assert list(Remote("127.0.0.1", port, None).stream("/v1/chat/completions", {})) == chunks
+        assert len(complete(port, "mock", [1], 1)[0]) == 1
+        stream = b': keep-alive\n\ndata: {"error": {"message": "too late"}}\n\n'
+        with pytest.raises(SystemExit, match="too late"):
+            complete(port, "mock", [1], 1)
+
+
+def test_a_batch_never_asks_for_a_stream(tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_text(json.dumps({"url": "/v1/completions", "body": {"stream": True}}))
+    with mock_http(lambda _, body: (200, body or {"max_concurrent": 1})) as port:
+        assert run_batch_file(Remote("127.0.0.1", port, None), source, output := tmp_path / "out.jsonl")
+    assert json.loads(output.read_text())["response"]["body"] == {"stream": False}
 
 
 def test_a_batch_spares_its_output_if_the_server_is_not_ready_and_waits_if_it_is_full(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from support.checkpoints import SMOLLM, write_checkpoint
 from support.gguf_files import write_gguf
 from support.mock_http import mock_http
 from vsgl import ModelLoadError
+from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.hub import fetch
 
 GATED = "Access to model our/gated is restricted. You must have access to it and be authenticated to access it."
@@ -34,11 +36,15 @@ for line in sys.stdin:
 """
 
 
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
 class Hub:
     """As much of the hub as a download needs."""
 
     def __init__(self):
-        self.repositories = {}
+        self.repositories = {}  # The files of each branch and tag, by repository.
         self.asked = []
         self.sizes, self.gguf = {}, None
         self.answering = threading.Event()
@@ -49,14 +55,20 @@ class Hub:
         name = "/".join(path.removeprefix("/api/models").partition("?")[0].split("/")[1:3])
         if name not in self.repositories:
             return 401, {"error": "Invalid username or password."}, {"X-Error-Code": "RepoNotFound"}
-        files = self.repositories[name]
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        if self.repositories[name] is None:
+            return 403, b"the hub is down"
+        revision = unquote(re.search("/(?:revision|resolve)/([^/?]+)", path)[1])
+        branches = self.repositories[name]
+        files = (branches | {commit_of(files): files for files in branches.values()}).get(revision)
+        if files is None:
+            return 404, {"error": "Invalid rev id"}, {"X-Error-Code": "RevisionNotFound"}
+        commit = commit_of(files)
         if path.startswith("/api/"):
             siblings = [{"rfilename": file, "size": self.sizes.get(file, 1)} for file in files]
             return 200, {"id": name, "sha": commit, "siblings": siblings, "gguf": self.gguf}
         if name == "our/gated":
             return 401, GATED.encode(), {"X-Error-Code": "GatedRepo", "X-Error-Message": GATED}
-        self.asked.append(file := unquote(path).split("/", 5)[5])
+        self.asked.append(file := unquote(path.split("/", 5)[5]))
         if files[file] is None:
             return 403, b"the file store is down"
         return 200, files[file], {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
@@ -64,7 +76,7 @@ class Hub:
     def find(self, name, files=None, **settings):
         """Publish the files, if there are any, and start. Returns the model's folder, or the refusal."""
         if files:
-            self.repositories[name.partition(":")[0]] = files
+            self.repositories.setdefault(name.partition(":")[0], {})[settings.get("revision", "main")] = files
         self.asked.clear()
         print(json.dumps({"model": name, "device": "cpu"} | settings), file=self.finder.stdin, flush=True)
         return json.loads(self.finder.stdout.readline())
@@ -195,6 +207,51 @@ def test_a_cached_gguf_file_does_not_stand_in_for_safetensors(hub, tiny, gguf_re
     files = files_in(tiny) | {"model.safetensors": None, "tiny-Q4_K_M.gguf": gguf_repository["tiny-Q4_K_M.gguf"]}
     assert hub.find("our/both:Q4_K_M", files).endswith("tiny-Q4_K_M.gguf")
     assert hub.find("our/both").startswith("cannot load our/both")
+
+
+@pytest.fixture(params=["safetensors", "gguf"])
+def versions(request, tiny, gguf_repository):
+    """Gives the files of a model, at a commit that differs with `note`."""
+    files = {"tiny-Q4_K_M.gguf": gguf_repository["tiny-Q4_K_M.gguf"]} if request.param == "gguf" else files_in(tiny)
+    return lambda note: files | {"README.md": note.encode()}
+
+
+def test_each_revision_gives_its_own_commit_with_the_hub_and_without_it(hub, versions, tmp_path):
+    name = f"our/{tmp_path.name}"
+    branches = {branch: versions(branch) for branch in ("main", "v1.0", "refs/pr/1", "pinned")}
+    hub.repositories[name] = branches
+    commits = {branch: commit_of(files) for branch, files in branches.items()}
+    pinned = commits.pop("pinned")
+    commits[pinned] = pinned
+    found = {revision: hub.find(name, revision=revision) for revision in commits}
+    assert all(f"/snapshots/{commits[revision]}" in path for revision, path in found.items())
+    for revision, path in found.items():
+        assert hub.find(name, revision=revision) == path and not hub.asked
+    del hub.repositories[name]
+    assert {revision: hub.find(name, revision=revision) for revision in commits} == found
+    assert hub.find(name) == found["main"]
+
+
+def test_a_cached_revision_never_stands_in_for_another(hub, versions, tmp_path, monkeypatch):
+    name = f"our/{tmp_path.name}"
+    assert "/snapshots/" in hub.find(name, versions("dev"), revision="dev")
+    assert "it has no branch, tag or commit 'v9'. Choose a --revision from " in hub.find(name, revision="v9")
+    monkeypatch.setattr(hub, "repositories", {name: None})
+    assert "--revision v9 is not in the cache, and the hub did not supply it" in hub.find(name, revision="v9")
+    assert hub.find(name).startswith(f"cannot load {name}")
+
+
+def test_a_gguf_type_stays_cached_when_another_is_downloaded_from_a_later_commit(hub, gguf_repository):
+    earlier = hub.find("our/moved:Q8_0", gguf_repository)
+    assert "/snapshots/" in hub.find("our/moved:BF16", gguf_repository | {"README.md": b"new"})
+    del hub.repositories["our/moved"]
+    assert hub.find("our/moved:Q8_0") == earlier
+
+
+def test_a_revision_is_only_for_a_served_model_on_the_hub(tiny):
+    with pytest.raises(ModelLoadError, match="--revision v1 is for a model on the hub"):
+        fetch(str(tiny), revision="v1")
+    assert EngineConfig(revision="v1", draft_model="our/draft").for_draft_model.revision is None
 
 
 def test_a_lone_weights_file_may_have_any_name(hub, tiny):
