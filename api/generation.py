@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -61,8 +62,8 @@ class Answer(Protocol):
 
 
 async def respond(request: Request, client: Client, answer: Answer) -> Response:
-    timeout = answer.body.timeout
-    streams = [client.generate_stream(prompt, answer.params, timeout=timeout) for prompt in answer.prompts]
+    generate = partial(client.generate_stream, timeout=answer.body.timeout, announce=answer.opens_at_once)
+    streams = [generate(prompt, answer.params) for prompt in answer.prompts]
     merged = _merge(request, streams)
     opens_at = time.monotonic() + STATUS_SECONDS
     async for deltas in merged:

@@ -5,6 +5,7 @@ import contextlib
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any, Self, cast
 
@@ -73,10 +74,12 @@ class Client:
         params: SamplingParams | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        *,
+        announce: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`stream` as an async iterator."""
+        """`stream` as an async iterator. With `announce`, a delta with no outputs comes as soon as it is accepted."""
         replies, listener = _async_replies()
-        with self._open(_request(prompt, params, request_id, timeout), listener):
+        with self._open(replace(_request(prompt, params, request_id, timeout), announce=announce), listener):
             while not (delta := _unwrap(await replies.get())).finished:
                 yield delta
         yield delta

@@ -59,6 +59,7 @@ class Generate:
     prompt: WirePrompt
     params: SamplingParams = field(default_factory=SamplingParams)
     timeout: Annotated[float, Field(gt=0)] | None = None
+    announce: bool = False  # If set, a first delta with the prompt and no outputs says that the request was accepted.
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ AUTOREGRESSIVE_ONLY = {
     "prompt_logprobs": None,
     "json_schema": None,
     "regex": None,
+    "grammar": None,
 }
 
 

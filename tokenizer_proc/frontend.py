@@ -127,6 +127,7 @@ class Frontend:
                 request.start(prompt, self.inputs.tokenizer)
                 for choice in request.choices:
                     self.replay_log.add(choice)
+                self._send_delta(request)
         except Exception as error:
             self._fail(request, _as_engine_error(error))
 

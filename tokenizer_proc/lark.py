@@ -10,10 +10,13 @@ from llguidance import LLMatcher, regex_to_lark
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
+from vsgl.tokenizer_proc.gbnf import gbnf_to_lark, is_gbnf
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_PATTERN_CHARACTERS = 10_000  # A pattern's cost in the worker can grow with the square of its length.
 JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
+# Strings and comments are matched only to be skipped, since they may hold slashes.
+STRING_COMMENT_OR_PATTERN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|(?://|#).*|/((?:[^/\\]|\\.)*)/?')
 WHITESPACE = r"[ \n]{1,20}"  # This is enough to indent. With no bound, a model that is unsure can write it for ever.
 
 
@@ -36,27 +39,53 @@ def regex(pattern: str) -> str:
     return validated("regex", f"/{regex_to_lark(pattern, 'dw')}/")  # "dw" limits \d and \w to ASCII.
 
 
-def json_schema(name: str, schema: JsonObject) -> str:
-    try:
-        text = json.dumps({**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is not JSON: {error}") from None
-    _check_length(name, text, MAX_GRAMMAR_CHARACTERS)
+def json_schema(name: str, schema: JsonObject, lenient: bool = False) -> str:
+    """If `lenient`, llguidance skips the keywords that it does not implement."""
+    text = schema_text(name, {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": lenient}})
     longest_string = max(JSON_STRING.findall(text), key=len)  # Any string in a schema may be a pattern.
     _check_length(f"a string in {name}", longest_string, MAX_PATTERN_CHARACTERS)
     return validated(name, f" %json {text}")
 
 
+def schema_text(name: str, schema: JsonObject) -> str:
+    try:
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not JSON: {error}") from None
+    _check_length(name, text, MAX_GRAMMAR_CHARACTERS)
+    return text
+
+
+def grammar(text: str) -> str:
+    """A request's own grammar, in Lark or in GBNF."""
+    _check_length("grammar", text, MAX_GRAMMAR_CHARACTERS)
+    rules = gbnf_to_lark(text) if is_gbnf(text) else text
+    longest_pattern = max(STRING_COMMENT_OR_PATTERN.findall(rules), key=len, default="")
+    _check_length("a regex in grammar", longest_pattern, MAX_PATTERN_CHARACTERS)
+    _validate("grammar", rules)  # The rules are checked alone, where a stray brace cannot close the nesting.
+    return nested(rules)
+
+
+def nested(rules: str) -> str:
+    """A whole grammar as one piece. Its names and its `%ignore` do not reach the grammar around it."""
+    return f"%lark {{\n{rules}\n}}"
+
+
 def validated(name: str, piece: str) -> str:
     """Return the piece if llguidance can enforce it, and otherwise raise an error that calls it `name`."""
     _check_length(name, piece, MAX_GRAMMAR_CHARACTERS)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {piece}")
+    _validate(name, f"start: {piece}")
+    return piece
+
+
+def _validate(name: str, rules: str) -> None:
+    # The first line keeps llguidance from taking rules that start with a brace for its own JSON format.
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"%llguidance {{}}\n{rules}")
     if failed:
         # Drop llguidance's excerpt of the grammar and its line numbers, since the user did not write that text.
         lines = [line.strip() for line in messages[0].splitlines() if not re.match(r"\s*(\d*\s*\||\^|$)", line)]
-        reason = re.sub(r"^at \d+\(\d+\): ", "", " ".join(f"{line:.150}" for line in lines))
+        reason = re.sub(r"^(at )?(\d+\(\d+\): )+", "", " ".join(f"{line:.150}" for line in lines))
         raise InvalidRequestError(f"{name} cannot be enforced: {reason:.400}")
-    return piece
 
 
 def _check_length(name: str, text: str, limit: int) -> None:

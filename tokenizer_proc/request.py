@@ -63,7 +63,9 @@ class OpenRequest:
         """What has not been sent yet, if there is anything to send."""
         scorer = self.choices[0] if self.choices and self.call.params.prompt_logprobs is not None else None
         # The first delta carries the prompt's logprobs, so it waits until the first choice has finished its prefill.
-        if not self.unsent or (scorer and not scorer.tokens and not scorer.finish_reason):
+        if scorer and not scorer.tokens and not scorer.finish_reason:
+            return None
+        if not self.unsent and (self.sent_prompt or not self.call.announce):
             return None
         if passes := sum(choice.denoise_passes for choice in self.choices):
             self.metrics = replace(self.metrics, denoise_passes=passes)

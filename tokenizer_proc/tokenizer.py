@@ -28,7 +28,7 @@ class Tokenizer:
             hf_tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
         except Exception as error:  # The Rust library raises plain Exceptions.
             raise ModelLoadError(f"cannot load the tokenizer in {checkpoint.origin}: {error}") from None
-        self.template = ChatTemplate(hf_tokenizer)
+        self.template = ChatTemplate(hf_tokenizer, template_file)
         self._backend = hf_tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()

@@ -110,28 +110,34 @@ def paused_worker(server):
         os.kill(pid, signal.SIGCONT)
 
 
-def test_the_agent_apis_open_at_once_and_keep_their_streams_alive(server):
+@pytest.fixture
+def impatient(server, monkeypatch):
+    """The same engine behind an HTTP server whose waits are far shorter than a worker may be stopped for."""
+    monkeypatch.setattr(generation, "STATUS_SECONDS", 0.05)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.02)
+    app = create_app(server.client, None, EngineConfig())
+    with socket.create_server(("127.0.0.1", 0)) as listener, serving(listener, app, EngineConfig()):
+        monkeypatch.setattr(server, "port", listener.getsockname()[1])
+        yield server
+
+
+def test_the_agent_apis_open_at_once_and_keep_their_streams_alive(impatient):
     request = {"input": "hello", "messages": [QUESTION], "stream": True, "max_tokens": 2}
-    with paused_worker(server):
-        connections = [server.send("POST", route, request) for route in ("/v1/responses", "/v1/messages")]
+    with paused_worker(impatient):
+        connections = [impatient.send("POST", route, request) for route in ("/v1/responses", "/v1/messages")]
         responses, messages = (read_events(connection.getresponse()) for connection in connections)
         assert [next(responses)[0] for _ in range(3)] == ["response.created", *["response.in_progress"] * 2]
         assert [next(messages)[0] for _ in range(2)] == ["message_start", "ping"]
     assert list(responses)[-1][0] == "response.incomplete" and list(messages)[-1][0] == "message_stop"
 
 
-def test_a_completions_stream_opens_once_it_has_waited_long(server, monkeypatch):
-    monkeypatch.setattr(generation, "STATUS_SECONDS", 0.05)
-    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.02)
+def test_a_completions_stream_opens_once_it_has_waited_long(impatient):
     request = {"prompt": "hello", "max_tokens": 5, "temperature": 0}
-    expected = server.complete(**request)[1]["choices"][0]["text"]
-    app = create_app(server.client, None, EngineConfig())
-    with socket.create_server(("127.0.0.1", 0)) as listener, serving(listener, app, EngineConfig()):
-        monkeypatch.setattr(server, "port", listener.getsockname()[1])
-        with paused_worker(server):
-            events = read_events(server.send("POST", "/v1/completions", request | {"stream": True}).getresponse())
-            assert [next(events)[0] for _ in range(3)] == [": keep-alive"] * 3
-        assert "".join(chunk["choices"][0]["text"] for _, chunk in events if chunk) == expected
+    expected = impatient.complete(**request)[1]["choices"][0]["text"]
+    with paused_worker(impatient):
+        events = read_events(impatient.send("POST", "/v1/completions", request | {"stream": True}).getresponse())
+        assert [next(events)[0] for _ in range(3)] == [": keep-alive"] * 3
+    assert "".join(chunk["choices"][0]["text"] for _, chunk in events if chunk) == expected
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from support.chat_templates import XML
 from support.checkpoints import CALL, END_THINK, IM_END, THINK, make_agent_tokenizer
-from support.servers import KEY, wait_until
+from support.servers import KEY, Launched, wait_until
 from vsgl import SamplingParams
 
 ASK = {"model": "any", "messages": [{"role": "user", "content": "hello world"}], "seed": 0}
@@ -25,6 +26,7 @@ TOOLS = [
     openai.pydantic_function_tool(Weather),
     {"type": "function", "function": {"name": "now", "parameters": {"properties": {}}}},
 ]
+UNENFORCEABLE = {"function": {"name": "f", "parameters": {"properties": {"a": {"not": {}}}}, "strict": True}}
 
 
 @pytest.fixture
@@ -176,6 +178,23 @@ def test_a_call_can_be_forced_where_the_template_ignores_tools(server):
     assert (content, [(name, json.loads(text)) for name, text in calls], reason) == ("", [("now", {})], "tool_calls")
 
 
+def test_a_template_file_sets_the_prompt_and_the_format_of_calls(tiny_agent, tmp_path):
+    (tmp_path / "chat.jinja").write_text(XML)
+    with Launched(tiny_agent, "--threads", 1, "--chat-template", tmp_path / "chat.jinja") as server:
+        params = SamplingParams(seed=0, logit_bias={THINK: -100})
+        answer = server.ready().client.chat(ASK["messages"], params, tools=TOOLS, tool_choice=TOOLS[0])
+    (output,) = answer.outputs
+    assert answer.prompt.startswith("<|im_start|>system\n[{")
+    assert output.text.startswith("<tool_call>\n<function=Weather>\n<parameter=city>\n")
+    assert Weather.model_validate_json(output.tool_calls[0]["function"]["arguments"], strict=True)
+
+
+def test_a_grammar_lets_the_model_think_first_and_spell_an_added_token(agent):
+    params = SamplingParams(seed=0, grammar='root ::= "<tool_call>" [0-9]', logit_bias={THINK: 100, END_THINK: 5})
+    (output,) = agent.client.chat(ASK["messages"], params).outputs
+    assert output.reasoning and re.fullmatch("<tool_call>[0-9]", output.content)
+
+
 def test_closing_a_stream_aborts_it(server, client):
     aborted = client.get_stats().requests_aborted
     with server.openai() as official:
@@ -207,7 +226,8 @@ def test_closing_a_stream_aborts_it(server, client):
         ({"tool_choice": "required"}, "no tools"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "'other'"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"}, "of 'f'"),
+        ({"tools": [UNENFORCEABLE], "tool_choice": "required"}, "of 'f'"),
+        ({"tools": TOOLS, "tool_choice": {"allowed_tools": {"mode": "auto", "tools": [UNENFORCEABLE]}}}, "names 'f'"),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}}}, "banana"),
     ],

@@ -19,7 +19,7 @@ def chain(length):
 
 
 @pytest.mark.parametrize("temperature", [0, 2])
-def test_output_matches_its_regex_or_schema(client, temperature):
+def test_output_matches_its_regex_grammar_or_schema(client, temperature):
     def texts(**constraint):
         params = SamplingParams(n=3, seed=0, temperature=temperature, top_k=20, top_p=0.9, **constraint)
         outputs = client.generate("hello", params).outputs
@@ -28,6 +28,8 @@ def test_output_matches_its_regex_or_schema(client, temperature):
 
     assert all(re.fullmatch(r"(é|語){3}/\n[0-9]", text) for text in texts(regex="(é|語){3}/\n[0-9]"))
     assert texts(regex="", ignore_eos=True) == [""] * 3
+    for grammar in ('root ::= "(" [0-9] ")" | "[" [0-9] "]"', 'start: "(" /[0-9]/ ")" | "[" /[0-9]/ "]"'):
+        assert all(re.fullmatch(r"\(\d\)|\[\d]", text) for text in texts(grammar=grammar))
     for text in texts(json_schema=DIGITS) + texts(json_schema=json.dumps(DIGITS), min_tokens=500):
         assert len(json.loads(text)) == 20 and set(json.loads(text)) <= {1, 2, 3}
 
@@ -52,6 +54,9 @@ def test_a_model_that_loves_whitespace_still_ends(server, hf_tokenizer):
         ({"regex": "a?" * 9000}, "limit is 10,000"),
         ({"regex": r"[^\s\S]"}, "no token can follow"),
         ({"regex": "a", "json_schema": {}}, "not both"),
+        ({"regex": "a", "grammar": 'root ::= "a"'}, "regex or grammar, not both"),
+        ({"grammar": "root ::= other"}, "grammar has no rule named 'other'"),
+        ({"grammar": "start: <[999999]>"}, "cannot be enforced"),
         ({"json_schema": "{"}, "json_schema"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
         ({"json_schema": {"pattern": "a?" * 9000}}, "limit is 10,000"),
@@ -67,6 +72,12 @@ def test_a_bad_constraint_is_refused(client, constraint, named):
 
 def test_a_very_deep_schema_ends_no_process(client):
     assert client.generate("hello", SamplingParams(json_schema=chain(4000))).outputs[0].text == "null"
+
+
+@pytest.mark.parametrize("last", ['"a"', '"a" | "b" root'], ids=["terminals", "rules"])
+def test_a_very_deep_grammar_ends_no_process(client, last):
+    grammar = "root ::= n0\n" + "".join(f"n{link} ::= n{link + 1}\n" for link in range(9000)) + f"n9000 ::= {last}"
+    assert client.generate("hello", SamplingParams(grammar=grammar, seed=0)).outputs[0].text.endswith("a")
 
 
 def test_a_constraint_survives_preemption(client, cramped):

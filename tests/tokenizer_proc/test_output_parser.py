@@ -10,25 +10,29 @@ from vsgl.protocol.calls import Chat
 from vsgl.protocol.outputs import CallArguments, CallStart, Finish, Text, Thought
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.tokenizer_proc.chat.output_parser import OutputParser
-from vsgl.tokenizer_proc.chat.tool_calls_hermes import HermesToolParser
+from vsgl.tokenizer_proc.chat.reasoning import ReasoningParser
+from vsgl.tokenizer_proc.chat.streaming import TextStream
 from vsgl.tokenizer_proc.detokenizer import Detokenizer
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 PARAMETERS = {"properties": {"name": {"type": "string"}, "count": {"type": "integer"}}}
-TOOLS = [{"function": {"name": "f", "parameters": PARAMETERS}}]
+TOOLS = [{"function": {"name": "f", "parameters": PARAMETERS}}, {"function": {"name": "g"}}]
 
 
 def call(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def parse(pieces, opened=False, parallel=True):
+def xml(body, name="f"):
+    return call(f"<function={name}>\n{body}\n</function>")
+
+
+def parse(pieces, opened=False, parallel=True, bare=False, reason="length", tools=TOOLS):
     """Gives the thought, the text and the calls that the events add up to."""
-    parser = OutputParser(Chat([], tools=TOOLS, parallel_tool_calls=parallel), "<think>\n" * opened, False)
-    *events, finish = [event for piece in pieces[:-1] for event in parser.push(piece, None)] + parser.push(
-        pieces[-1], "length"
-    )
-    assert finish == Finish("length")
+    parser = OutputParser(Chat([], tools=tools, parallel_tool_calls=parallel), "<think>\n" * opened, False, bare)
+    events = [event for piece in pieces[:-1] for event in parser.push(piece, None)]
+    *events, finish = events + parser.push(pieces[-1], reason)
+    assert finish.reason in (reason, "tool_calls" if reason == "stop" else None)
     thought, content, calls = "", "", []
     for event in events:
         match event:
@@ -89,11 +93,112 @@ def parse(pieces, opened=False, parallel=True):
             ("", "", [("f", '{"name": "1", "count": 1}')]),
         ),
         (call("<function=g>\n<parameter=name>\n1\n</parameter>\n</function>"), ("", "", [("g", '{"name": 1}')])),
+        (call('{"name": "f", "arguments": {}}, {"name": "g"}'), ("", "", [("f", "{}"), ("g", "{}")])),
+        (call('{"name": "f"}\n{"name": "g", "arguments": {}}}'), ("", "", [("f", "{}"), ("g", "{}")])),
+        (call('[{"name": "f", "arguments": {}, "id": "}"},\n{"name": "g"}]'), ("", "", [("f", "{}"), ("g", "{}")])),
+        (call('{"type": "function", "function": {"name": "g", "arguments": {}}}'), ("", "", [("g", "{}")])),
+        (call(r'{"arguments": {"a": "\ud83d"}, "name": "f"}'), ("", "", [("f", r'{"a": "\ud83d"}')])),
+        (call('[{"name": "NAME"}, {"name": "g"}]'), ("", '{"name": "NAME"}', [("g", "{}")])),
+        (xml("<parameter=name>\na </parameter> b\n</parameter>"), ("", "", [("f", '{"name": "a </parameter> b"}')])),
+        (xml("<parameter=name>\na\n<parameter=count>\n1"), ("", "", [("f", '{"name": "a", "count": 1}')])),
+        (xml('<parameter="name">a<parameter=count>1'), ("", "", [("f", '{"name": "a", "count": 1}')])),
+        (xml("<parameter=name>\n<parameter=x>\n</parameter>"), ("", "", [("f", '{"name": "<parameter=x>"}')])),
+        (call("<function=f>\n<parameter=count>\n1"), ("", "", [("f", '{"count": 1}')])),
+        (call("<function=f>\n<parameter=count>\n1\n</parameter>"), ("", "", [("f", '{"count": 1}')])),
+        ("So.\n" + xml("<parameter=count>1</parameter>")[12:], ("", "So.", [("f", '{"count": 1}')])),
+        ("<function=g></function>\n<function=g></function>", ("", "", [("g", "{}"), ("g", "{}")])),
+        ("<function=f><parameter=name>\ncu", ("", "", [("f", '{"name": "cu')])),
+        ("Write <function=f> to call it.", ("", "Write <function=f> to call it.", [])),
     ],
     ids=lambda value: ascii(value)[:30],
 )
 def test_text_is_split_into_thought_content_and_calls(text, expected):
     assert parse([text]) == parse(list(text)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [call('{"name": "NAME", "arguments": {...}}'), call('{"name": "h"}'), call('{"name": 1}'), xml("", "example")],
+)
+def test_a_call_of_a_name_that_is_not_among_the_tools_is_text(text):
+    assert parse(list(text)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (' {"name": "f", "parameters": {"a":  1}}\n', "", [("f", '{"a":  1}')]),
+        ('<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "", [("f", "{}")]),
+        ('{"name": "f", "parameters": {}}; {"name": "g"}\nDone.', "Done.", [("f", "{}"), ("g", "{}")]),
+        (call('{"name": "g"}'), "", [("g", "{}")]),
+        ('{"name": "h", "parameters": {}}', None, []),
+        ('{"name": "f", "age": 3} ', None, []),
+        ('Write {"name": "f", "parameters": {}}', None, []),
+        ("[1] {not JSON", None, []),
+    ],
+)
+def test_bare_json_is_a_call_if_it_opens_the_answer_and_names_a_tool(text, content, calls):
+    assert parse([text], bare=True) == parse(list(text), bare=True) == ("", text if content is None else content, calls)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "boolean"}, " FALSE ", False),
+        ({"type": "bool"}, "True", True),
+        ({"type": "STRING"}, "1", "1"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"type": ["string", "null"]}, "90210", "90210"),
+        ({"type": ["string", "number"]}, "90210", 90210),
+        ({"allOf": [{"$ref": "#/$defs/zip~1code"}]}, "90210", "90210"),
+        ({"$ref": "#/$defs/loop"}, "90210", 90210),
+        ({"$ref": "#/type/nowhere"}, "90210", 90210),
+        ({"maxLength": 5}, "90210", "90210"),
+        ({"type": "array"}, "['a\\d', True, None]", ["a\\d", True, None]),
+        ({"type": "array"}, "{1, 2}", "{1, 2}"),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "integer"}, "many", "many"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_an_xml_value_is_typed_by_its_schema_however_that_is_spelt(schema, text, value):
+    definitions = {"$defs": {"zip/code": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}}
+    listed = {"properties": {"a": schema}}
+    for root in (listed, {"allOf": [listed]}, {"additionalProperties": schema}):
+        tools = [{"function": {"name": "f", "parameters": root | definitions}}]
+        parsed = parse([xml(f"<parameter=a>\n{text}\n</parameter>")], tools=tools)
+        assert parsed == ("", "", [("f", json.dumps({"a": value}))])
+
+
+def test_an_xml_string_is_streamed_and_a_stop_after_its_closing_tag_ends_the_call():
+    parser = OutputParser(Chat([], tools=TOOLS), "", False)
+    assert parser.push("<function=f>\n<parameter=name>\nso", None) == [
+        CallStart(0, "f"),
+        CallArguments(0, '{"name": "so'),
+    ]
+    assert parser.push("\n</parameter>", "stop") == [CallArguments(0, '"}'), Finish("tool_calls")]
+
+
+@pytest.mark.parametrize("block", [call('{"name": "g", "arguments": {}}'), xml("", "g")], ids=["json", "xml"])
+def test_calls_that_end_a_thought_which_never_closes_are_calls(block):
+    for cut in (list, lambda text: [text]):
+        draft = f"Maybe {block} or <tool_call> no."
+        assert parse(cut(f"{draft}\n{block}\n{block}\n"), True, reason="stop") == (draft, "", [("g", "{}")] * 2)
+        assert parse(cut(f"So {block}"), True, reason="length") == (f"So {block}", "", [])
+        assert parse(cut(f"So {block}</think>"), True, reason="stop") == (f"So {block}", "", [])
+        assert parse(cut(f"{draft} "), True, reason="stop") == (f"{draft} ", "", [])
+    assert OutputParser(Chat([], tools=TOOLS), "<think>", False).push(block, "stop")[-1] == Finish("tool_calls")
+
+
+def test_a_thought_goes_on_streaming_after_a_draft_of_a_call():
+    draft = call('{"name": "g"}') + " Or not."
+    assert OutputParser(Chat([], tools=TOOLS), "<think>", False).push(draft, None) == [Thought(draft)]
+
+
+def test_with_no_tools_a_call_is_text():
+    text = call('{"name": "f"}')
+    assert parse(["<think>hm</think>", text], tools=[]) == ("hm", text, [])
 
 
 def test_tags_in_a_json_answer_are_text():
@@ -120,14 +225,22 @@ def test_calls_after_the_first_can_be_dropped():
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "<", "{", "}", '"', "\\", "a", "</t"]
 FRAGMENTS += ['<tool_call>\n{"name": "f", "arguments": {', '{"name": "g"}', "}}\n</tool_call>"]
+XML_FRAGMENTS = ["<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=name>", "<parameter=count>"]
+XML_FRAGMENTS += ["</parameter>", "<function=f>\n<parameter=name>\n", "</think>", "\n", " ", "<", "1", '"', "</p"]
+BARE_FRAGMENTS = ['{"name": "f", "parameters": {', '{"name": "g"}', "<|python_tag|>", *'{}[],; \n"\\<a']
 
 
-@settings(max_examples=1500)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14), st.sets(st.integers(0, 120)), st.booleans())
-def test_where_the_stream_is_cut_changes_nothing(fragments, cuts, opened):
-    text, edges = "".join(fragments), [0, *sorted(cuts), None]
-    pieces = [text[start:end] for start, end in pairwise(edges)]
-    assert parse(pieces, opened) == parse([*text, ""], opened) == parse([text], opened)
+@pytest.mark.parametrize("alphabet", [FRAGMENTS, XML_FRAGMENTS, BARE_FRAGMENTS], ids=["hermes", "xml", "llama"])
+@settings(max_examples=500)
+@given(st.data(), st.sets(st.integers(0, 120)), st.booleans(), st.sampled_from(["stop", "length"]))
+def test_where_the_stream_is_cut_changes_nothing(alphabet, data, cuts, opened, reason):
+    text = "".join(data.draw(st.lists(st.sampled_from(alphabet), max_size=14)))
+    pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    how = {"opened": opened, "bare": alphabet is BARE_FRAGMENTS, "reason": reason}
+    thought, content, calls = parse([text], **how)
+    assert parse(pieces, **how) == parse([*text, ""], **how) == (thought, content, calls)
+    if not calls and "think>" not in text:  # What is no call is not lost.
+        assert thought + content == (text.lstrip("\n") if opened else text)
 
 
 @pytest.mark.skipif(not QWEN_TOKENIZER.exists(), reason="needs Qwen3's tokenizer")
@@ -150,17 +263,30 @@ def test_what_the_real_template_writes_is_read_back_token_by_token():
     [
         ("<tool_call>\n<function=f>\n<parameter=name>\n", "word", "\n</parameter>\n</function>\n</tool_call>"),
         ("so", " ", "long"),
+        ("<think>so", " ", "long"),
+        ("<think>", "<tool_call>{", "so"),
+        ("", "<tool_call>", ""),
+        ('{"a": "', "word", '"}'),
+        ("<function=f><parameter=name>", "</parameter> ", "."),
     ],
 )
 def test_text_that_is_held_back_is_read_a_bounded_number_of_times(monkeypatch, before, piece, after):
-    pieces = [before, *[piece] * 30_000, after]
-    expected = parse(["".join(pieces)])
-    read, push = [], HermesToolParser.push
+    pieces = [before, *[piece] * 5000, after]
+    expected = parse(["".join(pieces)], bare=True)
+    read = []
 
-    def counted(parser, text, last):
-        read.append(len(parser.held) + len(text))
-        return push(parser, text, last)
+    def count(owner, method, length):
+        usual = getattr(owner, method)
 
-    monkeypatch.setattr(HermesToolParser, "push", counted)
-    assert parse(pieces) == expected and piece * 30_000 in str(expected)
-    assert sum(read) < 200 * len("".join(pieces))  # Reading it all at every token would make this 15,000.
+        def counted(self, *args, **kwargs):
+            result = usual(self, *args, **kwargs)
+            read.append(length(self, result))
+            return result
+
+        monkeypatch.setattr(owner, method, counted)
+
+    count(ReasoningParser, "push", lambda parser, _: len(parser.held))
+    count(TextStream, "extend", lambda stream, _: len(stream.text))
+    count(TextStream, "since", lambda _, text: len(text))
+    assert parse(pieces, bare=True) == expected and piece * 5000 in str(expected)
+    assert sum(read) < 200 * len("".join(pieces))  # Reading it all at every token would make this 2,500.

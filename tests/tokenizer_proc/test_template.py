@@ -1,9 +1,12 @@
 import json
+import re
+from functools import cache
 
 import pytest
 
+from support.chat_templates import templates
 from support.checkpoints import QWEN_TOKENIZER, TINY, copy_checkpoint, make_tokenizer
-from vsgl import InvalidRequestError, SamplingParams
+from vsgl import InvalidRequestError, ModelLoadError, SamplingParams
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.messages import Grammar
 from vsgl.runtime.checkpoint import Checkpoint
@@ -14,6 +17,21 @@ from vsgl.worker_proc.grammar import Grammars
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 QUESTION = {"role": "user", "content": "?"}
+
+
+def say(role, content):
+    return {"role": role, "content": content}
+
+
+@cache
+def template_of(text):
+    wrapper = make_tokenizer()
+    wrapper.chat_template = text
+    return ChatTemplate(wrapper)
+
+
+def render(text, *args, **kwargs):
+    return template_of(text).render(Chat(*args, **kwargs))
 
 
 def history(arguments):
@@ -44,8 +62,117 @@ def test_a_template_that_needs_arguments_as_objects_gets_them():
     )
     for arguments in ('{"a": 1}', {"a": 1}):
         assert ChatTemplate(wrapper).render(Chat(history(arguments), tools=TOOLS)) == "f:a=1"
-    with pytest.raises(InvalidRequestError, match="arguments of a call of 'f'"):
-        ChatTemplate(wrapper).render(Chat(history("{"), tools=TOOLS))
+    with pytest.raises(InvalidRequestError, match="limit of 250,000"):
+        ChatTemplate(wrapper).render(Chat(history(json.dumps({"a": [{}] * 300_000})), tools=TOOLS))
+
+
+def test_results_in_a_row_are_one_user_message_where_the_template_ignores_tools():
+    text = ChatTemplate(make_tokenizer()).render(Chat([*history("{}"), {"role": "tool", "content": "eight"}]))
+    assert "seven\n</tool_response>\n<tool_response>\neight" in text
+    assert ChatTemplate(make_tokenizer()).tool_format == "hermes"
+
+
+@templates()
+def test_an_earlier_call_whose_arguments_are_no_object_still_renders(text, tool_format):
+    assert "cut of" in render(text, history('{"a": "cut of'), tools=TOOLS)
+    for arguments in ("{", "[1]", "null", "no JSON", r'{"a": "\ud83d"}', "[" * 5000):
+        assert b"seven" in render(text, history(arguments), tools=TOOLS).encode()
+
+
+@templates()
+@pytest.mark.parametrize("ids", [("b", "a"), (None, None)], ids=["by id", "by position"])
+def test_a_history_with_several_calls_in_a_message_renders(text, tool_format, ids):
+    calls = [{"id": name, "function": {"name": f"call_{name}", "arguments": "{}"}} for name in "ab"]
+    results = [
+        {"role": "tool", "tool_call_id": given, "content": f"result_{given or name}"}
+        for given, name in zip(ids, "ab", strict=True)
+    ]
+    prompt = render(text, [QUESTION, {"role": "assistant", "tool_calls": calls}, *results, QUESTION], tools=TOOLS)
+    order = re.findall(r"(?:call|result)_[ab]\b", prompt)
+    if tool_format == "llama":
+        assert order == ["call_a", "result_a", "call_b", "result_b"]
+    else:
+        assert order == ["call_a", "call_b", *(result["content"] for result in results)]
+
+
+@templates()
+def test_each_turn_of_an_agent_extends_the_last_despite_late_system_messages(text, tool_format):
+    messages = [say("system", "one"), say("developer", "two"), QUESTION]
+    before = ""
+    for turn in range(3):
+        _, called, result = history("{}")
+        messages += [called | {"reasoning": f"thought {turn}"}, result, say("developer", f"note {turn}")]
+        prompt = render(text, messages, {"add_generation_prompt": False}, TOOLS)
+        assert prompt.startswith(before) and re.search(
+            rf"(system|user)(<\S+>)?\s+note {turn}<\|", prompt[len(before) :]
+        )
+        assert ("thought 0" in prompt) == ("reasoning_content" in text)
+        before = prompt
+    assert re.search(
+        r"one(\n\n|\W+im_end.*system\n|\W+eot_id.*system\S+\s+|\n\n# Tools.*system\n)two", prompt, re.DOTALL
+    )
+
+
+def test_a_late_system_message_joins_the_users_where_roles_must_alternate():
+    text = (
+        "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('no') }}"
+        "{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    messages = [say("user", "a"), say("system", "b"), say("assistant", "c"), say("system", "d"), say("user", "e")]
+    assert render(text, messages) == "[a\n\nb][c][d\n\ne]"
+
+
+def test_system_messages_that_a_template_would_drop_or_move_are_kept_in_place():
+    text = (
+        "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list | last }}"
+        "{% for m in messages if m.role != 'system' %}[{{ m.role }} {{ m.content }}]{% endfor %}"
+    )
+    messages = [say("system", "a"), say("system", "b"), say("assistant", "c"), say("system", "d")]
+    assert render(text, messages) == "a\n\nb[assistant c][user d]"
+
+
+def test_a_refusal_is_the_assistants_text():
+    parts = say("assistant", [{"type": "refusal", "refusal": "No."}])
+    for refusal in (parts, say("assistant", None) | {"refusal": "No."}):
+        assert render("{{ messages[1].content }}", [QUESTION, refusal]) == "No."
+
+
+def test_an_effort_that_the_template_does_not_know_becomes_medium_or_is_left_out():
+    text = (
+        "{% if reasoning_effort is defined and reasoning_effort != 'low' or broken %}{{ raise_exception('no') }}"
+        "{% endif %}{{ reasoning_effort }}:{{ enable_thinking }}"
+    )
+    assert render(text, [QUESTION], {"reasoning_effort": "low"}) == "low:"
+    assert render(text, [QUESTION], {"reasoning_effort": "high", "enable_thinking": True}) == ":True"
+    assert render(text.replace("low", "medium"), [QUESTION], {"reasoning_effort": "high"}) == "medium:"
+    with pytest.raises(InvalidRequestError, match="refused these messages: no"):
+        render(text, [QUESTION], {"reasoning_effort": "high", "broken": True})
+
+
+@pytest.mark.parametrize("own", [None, "own", {"default": "own", "tool_use": "own"}])
+def test_a_file_replaces_the_models_template(tmp_path, own):
+    wrapper = make_tokenizer()
+    wrapper.chat_template = own
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content + tools[0].function.name }}é", "utf-8")
+    template = ChatTemplate(wrapper, str(tmp_path / "chat.jinja"))
+    assert template.render(Chat([QUESTION], tools=TOOLS)) == "?fé"
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (None, "No such file"),
+        (b"\xff", "utf-8"),
+        (b"\n", "is empty"),
+        (b"\n{% if %}", "line 2"),
+        (b"{{ 1 | odd }}", "odd"),
+    ],
+)
+def test_a_bad_template_file_is_a_load_error(tiny, tmp_path, content, named):
+    if content:
+        (tmp_path / "chat.jinja").write_bytes(content)
+    with pytest.raises(ModelLoadError, match=f"--chat-template .*chat.jinja.*{named}"):
+        Tokenizer(Checkpoint(tiny), str(tmp_path / "chat.jinja"))
 
 
 @pytest.mark.skipif(not QWEN_TOKENIZER.exists(), reason="needs Qwen3's tokenizer")

@@ -1,36 +1,102 @@
-"""From the text of a chat's output to typed events: thoughts, text, tool calls and the finish."""
+"""From the text of a chat's output to typed events: thoughts, text, tool calls and the finish.
+
+Calls between tags are read in either format, whichever the template asks for, since models mix them up.
+"""
 
 from vsgl.protocol.calls import Chat
-from vsgl.protocol.outputs import ChatEvent, Finish, FinishReason, Thought
-from vsgl.tokenizer_proc.chat.messages import callable_functions
+from vsgl.protocol.outputs import ChatEvent, Finish, FinishReason, Text, Thought
+from vsgl.tokenizer_proc.chat.functions import callable_functions
 from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, ReasoningParser
-from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL, END_CALL, HermesToolParser
+from vsgl.tokenizer_proc.chat.streaming import EVERYTHING, SPACES, EventWriter, Reading, TextStream
+from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL, END_CALL, read_json_calls
+from vsgl.tokenizer_proc.chat.tool_calls_llama import read_bare_calls
+from vsgl.tokenizer_proc.chat.tool_calls_xml import FUNCTION, read_xml_call
 
 TAGS = (THINK, END_THINK, CALL, END_CALL)  # The parsers need these in the text, even where they are special tokens.
-# The parsers read all the text that they hold each time they run. So once they hold much, such as a long call, new text
-# gathers until it is this share of that. The total time is then linear, and the events are the same.
+OPENINGS = (CALL, FUNCTION)  # Qwen3-Coder often leaves out the outer tag.
+# The thought's parser reads all the whitespace that it holds each time it runs. So once it holds much, new text gathers
+# until it is this share of that. The total time is then linear, and the events are the same.
 MIN_NEW_SHARE = 1 / 128
 
 
 class OutputParser:
     """Parses one choice. The thought is split off first, and tool calls are looked for in the rest."""
 
-    def __init__(self, chat: Chat, prompt: str, has_json_schema: bool) -> None:
+    def __init__(self, chat: Chat, prompt: str, has_json_schema: bool, bare_calls: bool = False) -> None:
+        """With `bare_calls`, JSON that opens the answer may be a call, as in Llama 3's format."""
+        self.functions = functions = callable_functions(chat)
         self.reasoning = ReasoningParser(prompt)
-        self.tools = HermesToolParser(callable_functions(chat), chat.parallel_tool_calls, or_json=has_json_schema)
         self.unread = ""
+        self.thought = TextStream()
+        self.answer = TextStream()
+        self.thought_writer = EventWriter(functions, chat.parallel_tool_calls, Thought)
+        self.writer = EventWriter(functions, chat.parallel_tool_calls)
+        self.readers = [self._read_thought(), self._read_answer(has_json_schema, bare_calls)] if functions else []
 
     def push(self, text: str, finish_reason: FinishReason | None) -> list[ChatEvent]:
         last = finish_reason is not None
         self.unread += text
-        if not last and len(self.unread) < MIN_NEW_SHARE * (len(self.reasoning.held) + len(self.tools.held)):
+        if not last and len(self.unread) < MIN_NEW_SHARE * len(self.reasoning.held):
             return []
         thought, answer = self.reasoning.push(self.unread, last)
         self.unread = ""
-        events: list[ChatEvent] = [Thought(thought)] if thought else []
-        events += self.tools.push(answer, last)
-        if finish_reason == "stop" and self.tools.has_whole_call:
+        if self.functions:
+            events = self._find_calls(thought, answer, finish_reason)
+        else:
+            events = [event for event in (Thought(thought), Text(answer)) if event.text]
+        if finish_reason == "stop" and self.writer.has_whole_call:
             events.append(Finish("tool_calls"))
         elif finish_reason:
             events.append(Finish(finish_reason))
         return events
+
+    def _find_calls(self, thought: str, answer: str, finish_reason: FinishReason | None) -> list[ChatEvent]:
+        last = finish_reason is not None
+        stopped = finish_reason == "stop"
+        is_closed = self.reasoning.state == "answer"
+        self.thought.extend(thought, ended=last or is_closed, stopped=stopped and not is_closed)
+        self.answer.extend(answer, ended=last, stopped=stopped)
+        for reader in self.readers:
+            next(reader, None)
+        return self.thought_writer.take_events() + self.writer.take_events()
+
+    def _read_thought(self) -> Reading[None]:
+        """Calls in a thought are only drafts, unless the model stops right after them and never closes the thought."""
+        stream = self.thought
+        while (yield from stream.pour_until(OPENINGS, self.thought_writer.text)):
+            mark = stream.mark()
+            draft = EventWriter(self.functions, self.writer.parallel)
+            is_call = True
+            while is_call and (yield from stream.peek(*OPENINGS)):
+                is_call = yield from _read_block(stream, draft)
+                yield from stream.read(SPACES)
+            if is_call and draft.has_whole_call and (yield from stream.at_end()) and stream.stopped:
+                self.writer = draft
+                return
+            self.thought_writer.text(stream.since(mark))
+        self.thought_writer.finish()
+
+    def _read_answer(self, has_json_schema: bool, bare_calls: bool) -> Reading[None]:
+        stream = self.answer
+        writer = self.writer
+        if bare_calls:
+            yield from read_bare_calls(stream, writer)
+        if has_json_schema and (bare_calls or not (yield from stream.peek("<"))):
+            yield from stream.pour(EVERYTHING, writer.text)  # A tag in a JSON answer is part of a string.
+        while (yield from stream.pour_until(OPENINGS, writer.text)):
+            mark = stream.mark()
+            if not (yield from _read_block(stream, writer)):
+                writer.text(stream.since(mark))
+        writer.finish()
+
+
+def _read_block(stream: TextStream, writer: EventWriter) -> Reading[bool]:
+    """Read from one of the `OPENINGS` on, and return whether there was a call. If not, nothing has been written."""
+    yield from stream.take(CALL)
+    yield from stream.read(SPACES)
+    is_xml = yield from stream.peek(FUNCTION)
+    if not (yield from (read_xml_call if is_xml else read_json_calls)(stream, writer)):
+        return False
+    yield from stream.read(SPACES)
+    yield from stream.take(END_CALL)
+    return True
