@@ -46,27 +46,35 @@ class Turn:
 
 
 class BlockEncoder(Protocol):
-    """Each method but `whole` gives the events of a stream for one moment of the turn."""
+    """Each method after `whole` gives the events of a stream for one moment of the turn."""
 
     chat: Chat
     params: SamplingParams
 
     @property
-    def body(self) -> GenerationBody: ...
+    def body(self) -> GenerationBody:
+        """The request's fields, apart from `chat` and `params`."""
 
-    def whole(self, turn: Turn) -> JsonObject: ...
+    def whole(self, turn: Turn) -> JsonObject:
+        """The answer as one object."""
 
-    def turn_started(self, turn: Turn) -> list[JsonObject]: ...
+    def turn_started(self, turn: Turn) -> list[JsonObject]:
+        """The engine has accepted the request."""
 
-    def block_started(self, turn: Turn, block: Block) -> list[JsonObject]: ...
+    def block_started(self, turn: Turn, block: Block) -> list[JsonObject]:
+        """The block is still empty."""
 
-    def block_grew(self, turn: Turn, block: Block, text: str) -> list[JsonObject]: ...
+    def block_grew(self, turn: Turn, block: Block, text: str) -> list[JsonObject]:
+        """`text` has been added to the block."""
 
-    def block_ended(self, turn: Turn, block: Block) -> list[JsonObject]: ...
+    def block_ended(self, turn: Turn, block: Block) -> list[JsonObject]:
+        """The block is whole, or has been cut off."""
 
-    def turn_ended(self, turn: Turn, error: EngineError | None) -> list[JsonObject]: ...
+    def turn_ended(self, turn: Turn, error: EngineError | None) -> list[JsonObject]:
+        """The last block has ended, or the request has failed."""
 
-    def keep_alive(self, turn: Turn) -> list[JsonObject]: ...
+    def keep_alive(self, turn: Turn) -> list[JsonObject]:
+        """The stream has been silent for some seconds."""
 
 
 class BlockAnswer:

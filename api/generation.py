@@ -48,7 +48,8 @@ class Answer(Protocol):
     def is_large(self) -> bool:
         """Whether what is to be written next would hold up the event loop."""
 
-    def add(self, deltas: Deltas) -> None: ...
+    def add(self, deltas: Deltas) -> None:
+        """Take in what the engine has sent."""
 
     def whole(self) -> Iterator[str]:
         """The JSON of the whole answer."""
@@ -56,9 +57,11 @@ class Answer(Protocol):
     def chunks(self) -> Iterator[str]:
         """The server-sent events of what has been added since the last call."""
 
-    def keep_alive(self) -> str: ...
+    def keep_alive(self) -> str:
+        """What to send after some seconds of silence."""
 
-    def ending(self, error: EngineError | None) -> str: ...
+    def ending(self, error: EngineError | None) -> str:
+        """The stream's last events."""
 
 
 async def respond(request: Request, client: Client, answer: Answer) -> Response:

@@ -26,9 +26,11 @@ class Launcher(Protocol):
     """It can say how the engine is, even when the engine itself cannot answer."""
 
     @property
-    def status(self) -> SupervisorStatus: ...
+    def status(self) -> SupervisorStatus:
+        """The supervisor's latest, which costs nothing to read."""
 
-    def health(self) -> HealthStatus: ...
+    def health(self) -> HealthStatus:
+        """This asks the tokenizer process first, and may wait some seconds for it."""
 
 
 class TokenizeBody(Body):

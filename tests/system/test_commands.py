@@ -56,7 +56,7 @@ def test_chat_dims_the_thought_on_a_terminal_and_drops_control_codes(agent, monk
     reader, writer = pty.openpty()
     lines = iter(["hello"])
 
-    def typed(_):
+    def typed():
         with suppress(StopIteration):
             return next(lines)
         raise EOFError
