@@ -1,7 +1,7 @@
-"""The routes that run no model: the page, health, stats, the tokenizer and the list of models."""
+"""The routes that run no model: health, stats, the tokenizer and the list of models."""
 
 import time
-from typing import Any, Protocol
+from typing import Protocol
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 from vsgl.api.anthropic_messages import MessagesBody
 from vsgl.api.bodies import Body, BodyReader, json_response
 from vsgl.api.openai_chat import ChatBody
-from vsgl.api.page import page_response
 from vsgl.client.client import Client
 from vsgl.protocol import calls
 from vsgl.protocol.messages import PAGE_SIZE
@@ -42,10 +41,6 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt] = Field(fail_fast=True)
 
 
-class WatchQuery(Body):
-    after: float = 0
-
-
 def _tokenize_call(fields: JsonObject) -> calls.Tokenize:
     if fields.get("messages") is not None:
         return calls.Tokenize(ChatBody(**fields).chat())
@@ -63,16 +58,6 @@ def operation_routes(client: Client, bodies: BodyReader, launcher: Launcher, con
         length = model and min(model.context_length, model.pages * PAGE_SIZE)
         identity = {"id": config.served_name, "object": "model", "created": created, "owned_by": "vsgl"}
         return identity | {"max_model_len": length, "context_length": length}
-
-    @router.get("/")
-    async def page() -> Response:
-        return page_response()
-
-    @router.get("/watch")
-    async def watch(request: Request) -> Response:
-        query: dict[str, Any] = dict(request.query_params)
-        watched = await client.call_async(calls.Watch(WatchQuery(**query).after))
-        return json_response({"model": config.served_name, **vars(watched)})
 
     @router.get("/health")
     def health() -> Response:  # Asking for it may block, so FastAPI must run this one on a thread.

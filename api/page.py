@@ -1,14 +1,56 @@
-"""The page at `/`, served as one document: a browser cannot send the API key for a script or a style sheet."""
+"""The web page at `/`, and `/watch`, from which it draws the engine.
+
+The page is served as one document, since a browser cannot send the API key for a script or a style sheet.
+"""
 
 import base64
 import hashlib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from fastapi import Response
+from fastapi import APIRouter, Request, Response
+
+from vsgl.api.bodies import Body, json_response
+from vsgl.api.operations import Launcher
+from vsgl.client.client import Client
+from vsgl.protocol.calls import Watch
+from vsgl.protocol.errors import EngineUnavailableError
+from vsgl.protocol.status import EngineState
+from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.config import EngineConfig
 
 STATIC = Path(__file__).with_name("static")
-SCRIPTS = ("api.js", "chat.js", "engine.js")
+# These are joined in this order into one module, so each can use the names of the others.
+SCRIPTS = ("dom.js", "api.js", "markdown.js", "chat.js", "burst.js", "timeline.js", "engine.js", "watch.js")
+
+
+class WatchQuery(Body):
+    after: float = 0
+
+
+def page_routes(client: Client, launcher: Launcher, config: EngineConfig) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/")
+    async def page() -> Response:
+        return page_response()
+
+    @router.get("/watch")
+    async def watch(request: Request) -> Response:
+        """While the tokenizer process cannot answer, there is only the launcher's view, with no `stats` or `view`."""
+        query: dict[str, Any] = dict(request.query_params)
+        call = Watch(WatchQuery(**query).after)
+        status = launcher.status
+        watched: JsonObject = {"health": status.health(config.max_concurrent, config.max_queue_size)}
+        if status.state in (EngineState.READY, EngineState.DRAINING):
+            with suppress(EngineUnavailableError):
+                watched = vars(await client.call_async(call))
+        model = {"name": config.served_name, "info": status.model, "tp": config.ranks, "ep": config.ep}
+        return json_response({"model": model, **watched})
+
+    return router
 
 
 def page_response(status: int = 200) -> Response:

@@ -16,6 +16,7 @@ from vsgl.api.openai_chat import ChatEncoder
 from vsgl.api.openai_completions import CompletionEncoder
 from vsgl.api.openai_responses import ResponsesEncoder
 from vsgl.api.operations import Launcher, operation_routes
+from vsgl.api.page import page_routes
 from vsgl.client.client import Client
 from vsgl.protocol.errors import EngineError
 from vsgl.runtime.config import EngineConfig
@@ -59,4 +60,5 @@ def create_app(client: Client, launcher: Launcher, config: EngineConfig) -> ASGI
 
     app.include_router(embedding_routes(client, bodies, config))
     app.include_router(operation_routes(client, bodies, launcher, config))
+    app.include_router(page_routes(client, launcher, config))
     return app

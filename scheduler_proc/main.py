@@ -17,7 +17,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     model = workers.wait_until_loaded()
     slots = (model.state_slots, model.draft_state_slots)
     scheduler = Scheduler(args.config, model.pages, model.attention_doubles_at, model.max_drafts, *slots)
-    snapshots = SnapshotRecorder(scheduler.table.tree.root)
+    snapshots = SnapshotRecorder(scheduler)
     supervisor.send(Loaded(model))
 
     ahead: Step | None = None  # A step that the workers were sent before the last one had ended.

@@ -1,23 +1,25 @@
 """Snapshots of the scheduler for the web page. Nothing is recorded unless it has asked in the last few seconds."""
 
+import heapq
+import itertools
 import time
 from collections import deque
-from itertools import islice
+from collections.abc import Container
 
-from vsgl.protocol.messages import Step, StepResult
-from vsgl.protocol.status import SNAPSHOT_STEPS, Branch, Snapshot, StepSummary
-from vsgl.scheduler_proc.radix_cache import Node
+from vsgl.protocol.messages import PAGE_SIZE, Step, StepResult
+from vsgl.protocol.status import SNAPSHOT_STEPS, Branch, PageCounts, Prefill, RowSummary, Snapshot, StepSummary
+from vsgl.scheduler_proc.radix_cache import Node, RadixTree
+from vsgl.scheduler_proc.scheduler import Scheduler
+from vsgl.scheduler_proc.speculation import accepted_drafts
 
 RECORD_SECONDS = 3.0
-# With these limits, a large tree costs no more to show than a small one.
-MAX_BRANCHES = 40
-MAX_CHILDREN = 10
-MAX_PAGES = 4000
+MAX_BRANCHES = 24
+RECENT_PAGES = 4000  # Of the pages that no request reads, only this many are told apart by when they were last used.
 
 
 class SnapshotRecorder:
-    def __init__(self, root: Node) -> None:
-        self.root = root
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
         self.record_until = 0.0
         self.requested = False
         self.steps: deque[StepSummary] = deque(maxlen=SNAPSHOT_STEPS)
@@ -28,36 +30,64 @@ class SnapshotRecorder:
 
     def record(self, step: Step, result: StepResult) -> None:
         if result.progress and (now := time.time()) < self.record_until:
-            rows = [(row.id, row.kind, len(row.tokens)) for row in step.rows_in(result)]
+            rows = [
+                RowSummary(row.id, row.kind, len(row.tokens), accepted_drafts(progress) if row.kind == "verify" else 0)
+                for row, progress in zip(step.rows_in(result), result.progress, strict=True)
+            ]
             self.steps.append(StepSummary(now, result.seconds, rows))
 
     def take(self) -> Snapshot | None:
         """A snapshot, if one has been requested since the last."""
         if not self.requested:
             return None
-        snapshot = Snapshot(list(self.steps), _branches(self.root))
+        table = self.scheduler.table
+        prefills = [
+            Prefill(request.prompt_tokens, request.computed, len(request.tokens))
+            for request in self.scheduler.running
+            if request.prefilling
+        ]
+        pages = PageCounts(table.pool.total - table.available, len(table.tree.unlocked), table.pool.free)
+        tree = list_branches(table.tree, table.states.snapshots if table.states else ())
+        snapshot = Snapshot(list(self.steps), tree, prefills, pages)
         self.steps.clear()
         self.requested = False
         return snapshot
 
 
-def _branches(root: Node) -> list[Branch]:
-    """Walk the tree depth first, and take the newest child of a fork first."""
-    branches: list[Branch] = []
-    stack = _newest_children(root, depth=0)
-    pages_seen = 0
-    while stack and len(branches) < MAX_BRANCHES and pages_seen < MAX_PAGES:
-        node, start, depth = stack.pop()
-        readers = node.locks
-        while len(node.children) == 1:
-            (node,) = node.children.values()
-            pages_seen += 1
-        branches.append(Branch(depth, node.length - start, readers))
-        stack += _newest_children(node, depth + 1)
-    return branches
+def list_branches(tree: RadixTree, with_state: Container[Node]) -> list[Branch]:
+    """The branches that running requests read, and then those that were used last, in depth-first order."""
+    recent = {node: age for age, node in enumerate(itertools.islice(reversed(tree.unlocked), RECENT_PAGES))}
+
+    def age(node: Node) -> int:
+        return -1 if node.locks else recent.get(node, RECENT_PAGES)
+
+    # Each candidate is (its age, a number that breaks ties, its first node, the place of the branch above it).
+    candidates: list[tuple[int, int, Node, tuple[int, ...]]] = []
+    numbers = itertools.count()
+
+    def offer_children(node: Node, place: tuple[int, ...]) -> None:
+        for child in heapq.nsmallest(MAX_BRANCHES, node.children.values(), key=age):
+            heapq.heappush(candidates, (age(child), next(numbers), child, place))
+
+    # A branch's place is its parent's and one number more, so sorting by place puts each branch under its parent.
+    branches: dict[tuple[int, ...], Branch] = {}
+    offer_children(tree.root, ())
+    while candidates and len(branches) < MAX_BRANCHES:
+        _, _, first, above = heapq.heappop(candidates)
+        nodes = _run_from(first)
+        states = [node.length for node in nodes if node in with_state]
+        place = (*above, len(branches))
+        branches[place] = Branch(first.length - PAGE_SIZE, len(nodes) * PAGE_SIZE, first.locks, states)
+        offer_children(nodes[-1], place)
+    return [branches[place] for place in sorted(branches)]
 
 
-def _newest_children(node: Node, depth: int) -> list[tuple[Node, int, int]]:
-    """Each as (child, the position at which it starts, its depth), with the newest last."""
-    newest = islice(reversed(node.children.values()), MAX_CHILDREN)
-    return [(child, node.length, depth) for child in newest][::-1]
+def _run_from(first: Node) -> list[Node]:
+    """The pages from this one on, up to a fork or to where some of its readers stop."""
+    nodes = [first]
+    while len(nodes[-1].children) == 1:
+        (child,) = nodes[-1].children.values()
+        if child.locks != first.locks:
+            break
+        nodes.append(child)
+    return nodes

@@ -7,11 +7,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 from vsgl.protocol.messages import Flush, SchedulerLoad, SnapshotRequest, TokenBatch, ToScheduler
-from vsgl.protocol.status import SNAPSHOT_STEPS, Branch, Snapshot, StepSummary
+from vsgl.protocol.status import SNAPSHOT_STEPS, Snapshot, StepSummary
 
 SNAPSHOT_SECONDS = 0.4  # However many browsers are watching, the scheduler is asked no more often than this.
+SNAPSHOT_WAIT_SECONDS = 0.5  # The scheduler answers only between steps, and a long step must not look like a hang.
 
 
 class SchedulerControl:
@@ -21,7 +24,7 @@ class SchedulerControl:
         self.flushes: deque[asyncio.Event] = deque()  # There is one for each flush that is under way.
         self.load_after_flush: SchedulerLoad | None = None  # It goes back to None when the load changes.
         self.steps: deque[StepSummary] = deque(maxlen=SNAPSHOT_STEPS)
-        self.tree: list[Branch] = []
+        self.latest = Snapshot()
         self.snapshot_asked_at = 0.0
         self.snapshot_ready = asyncio.Event()
         self.snapshot_ready.set()
@@ -36,14 +39,15 @@ class SchedulerControl:
             self._start_flush()
 
     async def snapshot(self, after: float) -> Snapshot:
-        """The steps since `after`, and the tree. One caller waits for a fresh snapshot, and others get the last one."""
+        """The steps since `after`, and the cache. One caller waits for a fresh snapshot, and others get the last."""
         is_due = time.monotonic() > self.snapshot_asked_at + SNAPSHOT_SECONDS
         if self.connected and is_due and self.snapshot_ready.is_set():
             self.snapshot_asked_at = time.monotonic()
             self.snapshot_ready.clear()
             self.send(SnapshotRequest())
-            await self.snapshot_ready.wait()
-        return Snapshot([step for step in self.steps if step.time > after], self.tree)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.snapshot_ready.wait(), SNAPSHOT_WAIT_SECONDS)
+        return replace(self.latest, steps=[step for step in self.steps if step.time > after])
 
     def on_tokens(self, batch: TokenBatch) -> None:
         self._finish_flushes(batch.flushes)
@@ -69,5 +73,5 @@ class SchedulerControl:
 
     def _store(self, snapshot: Snapshot) -> None:
         self.steps += snapshot.steps
-        self.tree = snapshot.tree
+        self.latest = snapshot
         self.snapshot_ready.set()

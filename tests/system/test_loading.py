@@ -57,7 +57,7 @@ def test_during_the_download(tmp_path, unused_port):
             server.port = unused_port
             try:
                 assert asked.wait(60)
-                assert server.get("/health")[1]["state"] == "loading"
+                assert server.get("/health")[1]["state"] == server.get("/watch")[1]["health"]["state"] == "loading"
                 assert_everyone_hears_that_it_is_loading(server, tmp_path)
             finally:
                 over.set()

@@ -1,101 +1,292 @@
-import json
-import shutil
+"""The web page in a browser, against real servers."""
+
+import os
+import re
+import signal
+from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import ENDLESS_LINES, launched_browser, opened_tab
+from support.checkpoints import THINK
+from support.diffusion import write_diffusion
 from support.oracle import random_tokens
-from support.servers import KEY, wait_until
+from support.servers import ENDLESS, KEY, Launched, free_ports
 from vsgl import SamplingParams
 
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
+CODE = "if a < b:\n\tprint('**no**')"
+MARKDOWN = {
+    f"Run:\n```python\n{CODE}\n```": '<p>Run:</p><figure><figcaption><span>python</span><button data-action="copy">Copy'
+    "</button></figcaption><pre><code>if a &lt; b:\n\tprint('**no**')</code></pre></figure>",
+    "3. **a** *b*\n   - `c*d*`\n\n4. e": '<ol start="3"><li><p><strong>a</strong> <em>b</em></p><ul><li><p><code>c*d*'
+    "</code></p></li></ul></li><li><p>e</p></li></ol>",
+    "## T\n> q\n\n---\n2 * 3 * 4 a_b_c \\*": "<h4>T</h4><blockquote><p>q</p></blockquote><hr><p>2 * 3 * 4 a_b_c *</p>",
+    "a|b\n-|-\n1|~~2~~": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td><del>2</del></td></tr></table>",
+    f"{MARKUP} [a](javascript:b) ![c](http://d/e)": "<p>&lt;img src=x onerror=alert(1)&gt; [a](javascript:b) "
+    '<a href="http://d/e" target="_blank" rel="noreferrer">c</a></p>',
+}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launched_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        page, errors = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(), []
-        page.on("pageerror", errors.append)
-        expect.set_options(timeout=30_000)
-        yield page
-        assert not errors
+def tab(browser):
+    with opened_tab(browser) as tab:
+        yield tab
 
 
-def test_the_page_takes_the_key_chats_and_shows_a_burst(agent, page):
-    base, fetched, sent = f"http://127.0.0.1:{agent.port}/", [], []
+@pytest.fixture
+def chat(server, tab):
+    return tab.open(server)
 
-    def scripted(route):
-        sent.append(route.request.post_data_json)
-        script = {"regex": r"<think>hm</think><img src=x onerror=alert\(1\)>", "logit_bias": {300: -100}}
-        route.continue_(post_data=json.dumps(sent[-1] | script))
 
-    page.on("request", lambda request: fetched.append(request.url))
-    page.route("**/v1/chat/completions", scripted)
-    assert page.goto(base).status == 401
-    expect(page.locator("#state")).to_contain_text("API key")
-    page.fill("#key", KEY)
-    page.press("#key", "Enter")
-    expect(page.locator("#processes")).to_contain_text(f"worker 0, pid {agent.child('worker-0')}: idle")
+def enter_key(tab, key):
+    tab["#key"].fill(key)
+    tab["#key"].press("Enter")
 
-    for turn in (1, 2):
-        page.fill("#question", f"<b>{turn}</b>")
-        page.press("#question", "Enter")
-        expect(page.locator(".usage")).to_have_count(turn)
-        expect(page.locator("#send")).to_have_text("Send")
-    assert [message["content"] for message in sent[1]["messages"]] == ["<b>1</b>", MARKUP, "<b>2</b>"]
-    assert page.locator(".thought").all_inner_texts() == ["hm"] * 2
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def legend(tab):
+    return tab["#legend li:visible b"].all_inner_texts()
+
+
+def burst(tab):
+    with tab.page.expect_response("**/v1/completions") as response:
+        tab["#burst"].click()
+    expect(tab[".outcome"]).to_contain_text("The prompts have")
+    return response.value.request.post_data_json["prompt"], response.value.json()["usage"]
+
+
+def test_markdown_becomes_elements_and_markup_stays_text(chat):
+    for text, html in MARKDOWN.items():
+        chat.chat(MARKUP, text)
+        assert chat[".answer"].last.inner_html() == html
+    assert chat[".question"].first.inner_text() == MARKUP and not chat["img"].count()
+    assert chat.last_sent[1::2] == list(MARKDOWN)[:-1]
+    chat.press("Copy")
+    expect(chat["figcaption button"]).to_have_text("Copied")
+    assert chat.page.evaluate("navigator.clipboard.readText()") == CODE
+
+
+def test_the_conversation_follows_an_answer_only_while_the_reader_is_at_its_end(chat):
+    def grow():
+        expect(chat[".answer p"].nth(chat[".answer p"].count() + 40)).to_be_attached()
+        return chat["#messages"].evaluate("box => [box.scrollTop, box.scrollHeight - box.clientHeight]")
+
+    chat.ask("hello", ENDLESS_LINES)
+    top, end = grow()
+    assert top == end > 0
+    chat["#messages"].evaluate("box => box.scrollTop = 50")
+    assert grow()[0] == 50
+    chat["#messages"].evaluate("box => box.scrollTop = box.scrollHeight")
+    top, end = grow()
+    assert top == end
+
+
+def test_a_double_click_sends_once_and_a_stopped_answer_is_marked_and_sent_as_shown(chat):
+    chat.script = ENDLESS_LINES
+    chat["#question"].fill("hello")
+    chat["#send"].dblclick()
+    expect(chat[".answer p"].nth(20)).to_be_attached()
+    assert len(chat.sent) == chat["article"].count() == 1 and chat["#stop"].is_enabled()
+    chat["#stop"].click()
+    expect(chat[".note"]).to_contain_text("Stopped. The model will see the answer as it is here.")
+    shown = chat[".answer"].inner_text()
+    chat.chat("more", "yes")
+    assert [text.strip() for text in chat.last_sent] == ["hello", shown, "more"]
+
+
+def test_a_failed_turn_keeps_its_text_and_is_retried_or_replaced(chat):
+    chat.ask("first", {"regex": "("})
+    expect(chat[".note.error"]).to_contain_text(re.compile("Failed: regex .* Your next message replaces this one."))
+    expect(chat["#question"]).to_have_value("first")
+    chat.script = {"regex": "yes"}
+    chat.press("Retry")
+    expect(chat[".usage"]).to_have_count(1)
+    expect(chat["#question"]).to_have_value("")
+    chat.ask("second", {"regex": "("})
+    expect(chat[".note.error"]).to_be_visible()
+    chat.chat("third", "no")
+    assert chat[".question, .answer"].all_inner_texts() == [*chat.last_sent, "no"] == ["first", "yes", "third", "no"]
+
+
+def test_a_reload_keeps_the_conversation_the_draft_and_the_settings(chat):
+    chat["#settings-toggle"].click()
+    chat["#system"].fill("Be brief.")
+    chat["#temperature"].fill("0.25")
+    chat.chat("first", "**yes**")
+    chat.ask("second", ENDLESS_LINES)
+    expect(chat[".answer"].last).to_contain_text("hello world")
+    chat["#question"].fill("third")
+    chat.page.reload()
+    expect(chat["article"].last).to_contain_text(re.compile("second.*hello world.*Stopped", re.S))
+    expect(chat["#question"]).to_have_value("third")
+    expect(chat["#system-shown"]).to_have_text("System: Be brief.")
+    chat.chat("third", "no")
+    assert chat.last_sent[:4] == ["Be brief.", "first", "**yes**", "second"] and chat.sent[-1]["temperature"] == 0.25
+    chat.press("New chat")
+    chat.page.reload()
+    expect(chat["#welcome"]).to_be_visible()
+
+
+def test_a_long_prompt_shows_how_far_it_has_been_read(chat):
+    chat.ask("~" * 95_000)
+    expect(chat[".note"]).to_contain_text(re.compile(r"Reading the prompt: [\d,]+ of 95,0\d\d tokens"))
+    chat["#stop"].click()
+    expect(chat["#question"]).to_have_value("~" * 95_000)
+
+
+def test_a_wrong_key_is_refused_beside_the_field_and_can_be_tried_again(agent, tab):
+    tab.open(agent, "locked")
+    expect(tab["#key"]).to_be_focused()
+    enter_key(tab, "wrong")
+    expect(tab["#key-refusal"]).to_contain_text("refused this key. Check it")
+    enter_key(tab, f"“{KEY}”")
+    expect(tab["#key-refusal"]).to_contain_text("without the quotation marks")
+    tab.page.reload()
+    enter_key(tab, f" {KEY} ")
+    expect(tab["#processes"]).to_contain_text(f"worker 0, pid {agent.child('worker-0')}: idle")
+    expect(tab["#key"]).to_be_hidden()
+    expect(tab["#question"]).to_be_focused()
+    tab.open(agent)
+
+
+def test_a_thought_is_folded_and_the_end_of_the_context_has_a_way_out(agent, tab):
+    enter_key(tab.open(agent, "locked"), KEY)
+    expect(tab["#state"]).to_have_text("ready")
+    tab.chat("~" * 4900, "<think>hm</think>yes", logit_bias={THINK: -100})
+    expect(tab[".thought p"]).to_be_hidden()
+    tab[".thought summary"].click()
+    tab["#settings-toggle"].click()
+    tab["#thinking"].uncheck()
+    tab.ask("more", {"regex": "Z{200}"})
+    expect(tab[".note"].last).to_contain_text("the chat has filled the context of 5,000 tokens")
+    expect(tab[".thought p"]).to_be_visible()
+    assert tab[".thought p"].inner_text() == "hm" and [sent["enable_thinking"] for sent in tab.sent] == [True, False]
+    tab.ask("again")
+    expect(tab[".note.error"]).to_contain_text("prompt is too long")
+    tab.press("Forget the older half")
+    expect(tab[".answer"].last).to_have_text("Z" * 200)
+    assert tab[".question"].all_inner_texts() == tab.last_sent[::2] == ["more", "again"]
+
+
+def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(chat, client):
+    expect(chat["#question"]).to_be_focused()
+    for word in ("A step is", "Prefill reads", "Decode writes", "A page holds", "A prefix is"):
+        expect(chat.page.get_by_text(word)).to_be_visible()
     assert (
-        page.locator(".answer").all_inner_texts() == [MARKUP] * 2 and not page.locator("#messages :is(img, b)").count()
+        legend(chat) == ["Prefill", "Decode", "Verify"] and chat["#moe, #state-key"].filter(visible=True).count() == 0
     )
-
-    page.click("#burst")
-    expect(page.locator(".usage").nth(2)).to_contain_text("256 out")
-    expect(page.locator("#timeline .prefill").first).to_be_visible()
-    expect(page.locator("#timeline .decode").first).to_be_visible()
-    expect(page.locator("#tree .cached").nth(8)).to_be_visible()
-    expect(page.locator("#pages-cached")).to_have_text(f"{agent.client.get_stats().pages_cached} cached")
-    assert all(url.startswith(base) for url in fetched)
-
-
-def test_watching_shows_counts_and_the_shape_of_the_tree(server, client):
-    def view(after=0):
-        return server.get(f"/watch?after={after}")[1]["view"]
-
-    shared = random_tokens(48, seed=0)
-    client.generate(shared, SamplingParams(max_tokens=1))
-    wait_until(lambda: view()["tree"] == [{"depth": 0, "tokens": 48, "readers": 0}])
-    assert view()["steps"] == []  # Nobody was watching then.
-    client.generate(shared[:32] + random_tokens(33, seed=1), SamplingParams(max_tokens=2, ignore_eos=True))
-    first, second = wait_until(lambda: len(steps := view()["steps"]) == 2 and steps)
-    assert [row[1:] for step in (first, second) for row in step["rows"]] == [["prefill", 33], ["decode", 1]]
-    assert [(branch["depth"], branch["tokens"]) for branch in view()["tree"]] == [(0, 32), (1, 32), (1, 16)]
-    assert view(first["time"])["steps"] == [second] and server.get("/watch?after=x")[0] == 400
+    with chat.page.expect_response("**/v1/completions") as response:
+        chat["#burst"].click()
+        chat.chat("hello", "yes")
+    usage, prefix = response.value.json()["usage"], chat[".shared"].inner_text().partition(": ")[2]
+    prompts = [f"{prefix}\n{ending}" for ending in chat[".endings span"].all_inner_texts()]
+    assert prompts == response.value.request.post_data_json["prompt"] and len(prompts) == 8
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    assert cached >= 7 * (len(client.tokenize(prefix)) - 16)
+    expect(chat[".outcome"]).to_contain_text(f"the answers 256. The cache saved {cached:,} of")
+    assert chat["#messages .usage"].count() == 1 and "256" not in chat["#messages"].inner_text()
+    expect(chat[".meter"].last).to_contain_text(f"{client.get_stats().pages_cached} pages kept for later")
+    bar, track = (chat[selector].bounding_box()["width"] for selector in (".meter i.cached", ".meter div:has(.cached)"))
+    assert bar >= track / 4
 
 
-def test_the_page_is_one_document_that_may_load_nothing_else(server):
-    response = server.send("GET", "/").getresponse()
-    assert response.status == 200 and "default-src 'none'" in response.getheader("Content-Security-Policy")
-    assert b"drawTimeline" in response.read()
+def test_the_tree_shows_running_requests_first_at_their_size_and_within_its_height(chat, client):
+    shared = random_tokens(96, seed=0)
+    streams = [client.stream(shared + random_tokens(20, seed=seed + 1), ENDLESS) for seed in range(8)]
+    for stream in streams:
+        next(stream)
+    for seed in range(40):
+        client.generate(random_tokens(40, seed=seed + 10), SamplingParams(max_tokens=1))
+    expect(chat[".branch"]).to_have_count(24)
+    expect(chat[".branch"].first).to_have_text("96 tokens, read by 8")
+    expect(chat[".branch .used"]).to_have_count(9)
+    expect(chat[".meter"].first).to_contain_text(re.compile(r"^[1-9][\d,]* pages in use"))
+    assert chat["#tree"].bounding_box()["height"] <= 200
+    for stream in streams:
+        stream.close()
 
 
-def test_the_page_draws_the_load_of_each_expert(server, page):
-    def with_experts(route):
-        watched = route.fetch().json()
-        watched["stats"]["expert_load"] = [3, 0, 6]
-        route.fulfill(json=watched)
+def test_the_timeline_shows_drafts_and_is_read_by_keyboard_or_touch(chat):
+    chat.chat("hello world the fox " * 30, "hello world the fox " * 12, temperature=0)
+    expect(chat["#timeline .verify"].first).to_be_visible()
+    chat["#timeline .verify"].first.tap()
+    expect(chat["#step-text"]).to_contain_text(re.compile(r"verify of \d drafts?, \d accepted and \d rejected"))
+    accepted, rejected = map(int, re.search(r"(\d) accepted and (\d)", chat["#step-text"].inner_text()).groups())
+    share = chat["#timeline .verify"].first.evaluate("bar => parseFloat(bar.style.getPropertyValue('--accepted'))")
+    assert share == pytest.approx(100 * accepted / (accepted + rejected), abs=0.51)
+    chat.ask("~" * 40, {"max_tokens": 1})
+    expect(chat[".note"].last).to_contain_text("Cut off at the model's limit of 1 token.")
+    chat["#step"].press("End")
+    expect(chat["#step-text"]).to_contain_text("prefill of")
 
-    page.route("**/watch?*", with_experts)
-    page.goto(f"http://127.0.0.1:{server.port}/")
-    expect(page.get_by_title("expert 2: 6 tokens")).to_be_visible()
-    heights = page.locator("#experts i").evaluate_all("bars => bars.map((bar) => bar.style.height)")
-    assert heights == ["50%", "0%", "100%"]
-    page.unroute_all(behavior="wait")
+
+def test_the_page_says_what_has_happened_to_its_server_and_reconnects(tiny_long, tab):
+    def expect_state(state, words):
+        expect(tab["#state"]).to_contain_text(state)
+        expect(tab[".note"].last).to_contain_text(words)
+        expect(tab["#view"]).to_have_class("stale")
+        assert "busy" not in tab["#processes"].inner_text() and tab["#running"].inner_text() == "–"  # noqa: RUF001
+
+    def expect_the_answer_to_go_on():
+        expect(tab["#processes"]).to_contain_text("busy")
+        expect(tab[".answer p"].nth(tab[".answer p"].count() + 5)).to_be_attached()
+
+    flags = ["--port", free_ports(1), "--backend", "torch", "--threads", 1]
+    with Launched(tiny_long, *flags) as server:
+        tab.open(server.ready()).ask("hello", ENDLESS_LINES)
+        expect_the_answer_to_go_on()
+        os.kill(server.child("worker-0"), signal.SIGKILL)
+        expect_state("recovering", "recovering")
+        expect_the_answer_to_go_on()
+        with stopped(server.process.pid):
+            expect_state("not responding", "not responding")
+        expect(tab["#state"]).to_contain_text("ready")
+        server.process.kill()
+        expect_state("stopped", "Failed: ")
+    with Launched(tiny_long, *flags) as server:
+        expect(tab["#state"]).to_have_text("loading")
+        expect(tab["#state"]).to_have_text("ready")
+        tab.script = {"regex": "yes"}
+        tab.press("Retry")
+        expect(tab[".answer"]).to_have_text("yes")
+        expect(tab["#view"]).not_to_have_class("stale")
 
 
-def test_without_the_key_the_page_is_a_401_that_asks_for_it(agent, monkeypatch):
-    monkeypatch.setattr(agent, "headers", {})
-    response = agent.send("GET", "/").getresponse()
-    assert response.status == 401 and b'id="key-form"' in response.read()
+def test_a_hybrid_moe_shows_its_snapshots_and_each_experts_worker_on_a_phone(tiny_hybrid_moe, tab):
+    tab.page.set_viewport_size({"width": 390, "height": 800})
+    with Launched(tiny_hybrid_moe, "--ep", 2, "--backend", "torch") as server:
+        burst(tab.open(server.ready()))
+        expect(tab["#tree .snapshot"].first).to_be_visible()
+        expect(tab["#state-key"]).to_be_visible()
+        load = server.client.get_stats().expert_load
+        for rank in (0, 1):
+            cells = [f"expert {expert} {load[expert]:,}" for expert in range(rank, 8, 2)]
+            expect(tab[f"#experts div:has(h3:text-is('Worker {rank}')) li"]).to_have_text(cells)
+        assert legend(tab) == ["Prefill", "Decode"] and sum(load) > 0
+        assert tab.page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_diffusion_model_shows_its_passes(tmp_path, tab):
+    with Launched(write_diffusion("llada", tmp_path), "--backend", "torch") as server:
+        tab.open(server.ready()).ask("hello", {"max_tokens": 8, "block_length": 8, "ignore_eos": True})
+        expect(tab[".usage"]).to_contain_text("8 out; denoising passes: 8")
+        expect(tab["#timeline .denoise"]).to_be_visible()
+        expect(tab["#step-text"]).to_contain_text("denoise of")
+        assert legend(tab) == ["Denoise"]

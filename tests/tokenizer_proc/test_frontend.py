@@ -203,16 +203,24 @@ async def test_in_a_recovery_requests_wait_flushes_are_done_and_the_old_load_is_
 
 async def test_one_watcher_waits_for_a_fresh_snapshot_or_a_crash_and_another_gets_the_last(bench, monkeypatch):
     monkeypatch.setattr(control, "SNAPSHOT_SECONDS", -1)
+    monkeypatch.setattr(control, "SNAPSHOT_WAIT_SECONDS", 60)
     first = await bench.call("first", calls.Watch())
     second = await bench.call("second", calls.Watch())
     assert not first and second[0].view.tree == [] and bench.sent == [SnapshotRequest()]
-    bench.step(load=SchedulerLoad(running=1), snapshot=Snapshot(tree=[Branch(0, 16, readers=1)]))
+    bench.step(load=SchedulerLoad(running=1), snapshot=Snapshot(tree=[Branch(0, 16, readers=1, states=[])]))
     await bench.settle()
     assert first[0].stats.requests_running == first[0].view.tree[0].readers == 1
     third = await bench.call("third", calls.Watch())
     bench.frontend.on_status(RECOVERING)
     await bench.settle()
     assert (third[0].health.status, third[0].view.tree) == ("degraded", [])
+
+
+async def test_a_watcher_does_not_wait_for_the_end_of_a_long_step(bench, monkeypatch):
+    monkeypatch.setattr(control, "SNAPSHOT_WAIT_SECONDS", 0)
+    replies = await bench.call("first", calls.Watch())
+    await bench.settle()
+    assert replies[0].view == Snapshot() and bench.sent == [SnapshotRequest()]
 
 
 async def test_while_a_node_is_away_requests_are_told_why(bench):

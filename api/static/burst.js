@@ -1,0 +1,43 @@
+// The burst: eight requests with one shared prefix, to show batching and the prefix cache.
+
+const GUIDE =
+  "You write short and friendly travel notes for curious readers who have one day in a new city. Name one place to " +
+  "see in the morning, one dish to try at noon, and one walk for the evening. Prefer what local people enjoy to what " +
+  "is famous. Say how long each takes and roughly what it costs. Use plain words, keep to three sentences, and never " +
+  "invent an address or an opening time.";
+const CITIES = ["Oslo", "Lima", "Cairo", "Kyoto", "Perth", "Quito", "Accra", "Riga"];
+const BURST_TOKENS = 32;
+
+let bursting = false;
+
+function savingOf({ prompt_tokens, prompt_tokens_details: { cached_tokens }, completion_tokens }) {
+  const totals = `The prompts have ${count(prompt_tokens, "token")} in all, and the answers ${number(completion_tokens)}.`;
+  if (!cached_tokens) return `${totals} The cache saved nothing: this model or this server reuses no prefix.`;
+  const saved = `${number(cached_tokens)} of the prompts' tokens (${percent(cached_tokens, prompt_tokens)})`;
+  return `${totals} The cache saved ${saved}, so the model read only ${number(prompt_tokens - cached_tokens)}.`;
+}
+
+function drawBurst(prefix, endings, outcome) {
+  show($("burst-report"), [
+    element("p.shared", element("b", "All eight prompts start with: "), prefix),
+    element("p.endings", element("b", "Each ends in its own way: "), endings.map((ending) => element("span", ending))),
+    outcome,
+  ]);
+}
+
+$("burst").onclick = async () => {
+  if (bursting) return;
+  bursting = true;
+  // A new number makes a new prefix, so that each burst has to compute it once.
+  const prefix = `Guide ${Date.now() % 1_000_000}. ${GUIDE}`;
+  const endings = CITIES.map((city) => `A day in ${city}:`);
+  const body = { prompt: endings.map((ending) => `${prefix}\n${ending}`), max_tokens: BURST_TOKENS, ignore_eos: true };
+  drawBurst(prefix, endings, element("p.outcome.progress", "Running."));
+  try {
+    const { usage } = await callForJson("v1/completions", { body });
+    drawBurst(prefix, endings, element("p.outcome", savingOf(usage)));
+  } catch (error) {
+    drawBurst(prefix, endings, element("p.outcome.error", `Failed: ${reason(error)}`));
+  }
+  bursting = false;
+};
