@@ -28,6 +28,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "truncation": ("disabled",),
 }
+UNSUPPORTED_OPTIONS = ("structural_tag", "whitespace_pattern", "disable_any_whitespace")  # In `structured_outputs`.
 
 
 class StructuredOutputs(Body):
@@ -53,7 +54,9 @@ class Constraints(Body):
         newer = self.structured_outputs
         grammars = [self.grammar, self.ebnf, self.guided_grammar, newer.grammar]
         for choices in filter(None, [self.guided_choice, newer.choice]):
-            grammars.append("start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices))
+            # The choices make one terminal, since llguidance allows a rule only 2,000 alternatives.
+            alternatives = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+            grammars.append(f"start: CHOICE\nCHOICE: {alternatives}")
         schemas = [{"type": "object"} if newer.json_object else None, self.guided_json, newer.json_schema]
         return [
             *(("json_schema", schema) for schema in schemas),
@@ -73,6 +76,8 @@ def sampling_params(fields: JsonObject, **defaults: Any) -> SamplingParams:
         ("max_tokens", fields.get("max_completion_tokens")),
         ("json_schema", _schema(fields.get("response_format"))),
     ]
+    for name in filter((fields.get("structured_outputs") or {}).get, UNSUPPORTED_OPTIONS):
+        warn_unsupported(f"the field structured_outputs.{name}")
     chosen: JsonObject = {name: value for name, value in given if value is not None}
     return SamplingParams(**defaults | chosen)
 
@@ -101,6 +106,8 @@ def _schema(response_format: object) -> JsonObject | None:
     match response_format:
         case None | {"type": "text"}:
             return None
+        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # This is llama.cpp's place for it.
+            return schema
         case {"type": "json_object"}:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:

@@ -60,6 +60,7 @@ def grammar(text: str) -> str:
     """A request's own grammar, in Lark or in GBNF."""
     _check_length("grammar", text, MAX_GRAMMAR_CHARACTERS)
     rules = gbnf_to_lark(text) if is_gbnf(text) else text
+    rules = rules.replace("\x7f", r"\u007f")  # JSON leaves this control character as it is, and llguidance refuses it.
     longest_pattern = max(STRING_COMMENT_OR_PATTERN.findall(rules), key=len, default="")
     _check_length("a regex in grammar", longest_pattern, MAX_PATTERN_CHARACTERS)
     _validate("grammar", rules)  # The rules are checked alone, where a stray brace cannot close the nesting.

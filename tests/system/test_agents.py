@@ -151,6 +151,10 @@ def test_a_completions_stream_opens_once_it_has_waited_long(impatient):
         ({"structured_outputs": {"regex": "[0-9]{3}"}}, "[0-9]{3}"),
         ({"guided_choice": ['a "b" (c)', "東京\n"]}, r'a "b" \(c\)|東京\n'),
         ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"guided_choice": [f"label {number}" for number in range(3000)]}, "label [0-9]+"),
+        ({"guided_choice": ["", "a\x7f"]}, "|a\x7f"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, r'(?s)\{\s*"city".*'),
+        ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, r'(?s)\{\s*"city".*'),
         ({"grammar": 'root ::= "x" [0-9]'}, "x[0-9]"),
         ({"ebnf": 'root ::= "x" [0-9]'}, "x[0-9]"),
         ({"guided_grammar": 'start: "x" /[0-9]/'}, "x[0-9]"),
@@ -184,6 +188,12 @@ def test_a_field_that_cannot_be_honoured_is_logged_once(server):
         assert server.complete(prompt="hello", suffix="my secret", best_of=1, lora=[])[0] == 200
     assert server.log.count("the field suffix") == 1
     assert "best_of" not in server.log and "lora" not in server.log and "secret" not in server.log
+
+
+def test_an_option_of_structured_outputs_that_cannot_be_honoured_is_logged(server):
+    options = {"structural_tag": "{}", "disable_any_whitespace": False}
+    assert server.complete(prompt="hello", structured_outputs=options)[0] == 200
+    assert "the field structured_outputs.structural_tag" in server.log and "disable_any" not in server.log
 
 
 @pytest.mark.parametrize("length", [5000, 100_000, 200_000])

@@ -51,11 +51,12 @@ def test_gbnf_allows_what_the_same_regex_matches(grammar, pattern):
     [
         (JSON, ['[1, ["a\\n", []]]', '"é"'], ["[1,]", '"\n"']),
         (r'root ::= "\u00e9\[\U0001F600#\n" [\u0041\-\]/&~]+', ["é[😀#\nA-]/&~"], ["é[😀#\nB"]),
+        (r'root ::= "a\x7F"', ["a\x7f"], ["a"]),
         ('root ::= "(" root ")" | ""', ["", "(())"], ["(()"]),
         ('%import common.INT\n?start: INT ("+" INT)* // A "sum.\n%ignore " "', ["1 + 22"], ["1 +"]),
         ('%llguidance {}\nstart: "::=" THOUGHT\nTHOUGHT: /[a-z}]/', ["::=}"], ["::="]),
     ],
-    ids=["json", "escapes", "recursion", "lark", "lark with our names"],
+    ids=["json", "escapes", "delete", "recursion", "lark", "lark with our names"],
 )
 def test_a_grammar_allows_its_sentences_only(grammar, good, bad):
     assert allowed(grammar, good + bad) == good
