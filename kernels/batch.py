@@ -1,8 +1,8 @@
 """A step's rows as the flat index arrays that the model and the kernels read.
 
 The tokens of all rows lie end to end, with no padding. Most kernels treat each token alone and never learn where a
-row ends. Only attention needs the rest: the slot that each token's K and V go to, and each row's block table, which
-is the list of its request's pages in order of position.
+row ends. Attention needs the rest: the slot that each token's K and V go to, and each row's block table, which is the
+list of its request's pages in order of position. A recurrent layer needs each row's bounds and its state slots.
 """
 
 from collections.abc import Iterable, Sequence
@@ -61,7 +61,7 @@ class Batch:
     def state_slots(self) -> tuple[Indices, Indices]:
         """For each row, the slot of the recurrent state that it starts from. For each token, the one that it writes.
 
-        A request starts from zeros, and most tokens' states are not kept. Both have `NO_SLOT`.
+        A row at position 0 has `NO_SLOT`, since it starts from zeros. So has a token whose state is not kept.
         """
         sources = indices(row.states[row.start] if row.start else NO_SLOT for row in self.rows)
         ends = ((row, row.start + 1 + index) for row in self.rows for index in range(len(row.tokens)))

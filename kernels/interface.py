@@ -20,7 +20,7 @@ from vsgl.kernels.quantized_weight import Weight
 Values = Any
 
 CONV_HISTORY = 3  # Gated DeltaNet's convolution reads a token and this many before it.
-L2_EPS = 1e-6  # It adds this to the squared length of a query or a key, before it divides by that length.
+L2_EPS = 1e-6  # Gated DeltaNet adds this to the squared length of a query or a key, before it divides by the length.
 
 
 def through_torch(function: Callable[[Tensor], Tensor]) -> Callable[[Values], Values]:

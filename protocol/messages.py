@@ -3,7 +3,7 @@
     tokenizer process --Submit--> scheduler --Step--> workers
     tokenizer process <--TokenBatch-- scheduler <--StepResult-- worker 0
 
-Behind the tokenizer process a request is one choice, made of token ids, and is known by an integer.
+Behind the tokenizer process a request is one choice or one input to pool, made of token ids and known by an integer.
 """
 
 from collections.abc import Sequence
@@ -154,9 +154,9 @@ class Step:
     joined: list[Submit] = field(default_factory=list)  # The requests that start or resume in this step.
     left: list[int] = field(default_factory=list)  # The requests that workers forget before the step.
     release: list[int] = field(default_factory=list)  # The free pages whose memory goes back to the system first.
-    # The draft model runs these first. From one that samples, it goes on to fill in that request's verify row.
+    # The draft model runs these first. After a row that samples, it makes the drafts for that request's verify row.
     draft_rows: list[Row] = field(default_factory=list)
-    # These are `release` for the state slots of the served model and of the draft model.
+    # As with `release`, the memory of these free state slots goes back: the served model's, and the draft model's.
     release_states: list[int] = field(default_factory=list)
     release_draft_states: list[int] = field(default_factory=list)
 

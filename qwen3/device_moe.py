@@ -1,6 +1,7 @@
-"""The usual sparse layer: `AllReduceMoe`, with its routes kept by the kernels.
+"""The sparse layer that the `cpu` and `triton` backends run by default, in which a kernel routes the tokens.
 
-Python never waits for the routes and no shape depends on them, so a step plan or a CUDA graph can hold the layer.
+It computes the same as `AllReduceMoe` in `moe.py`, which routes them in Python. Here Python never waits for the routes
+and no shape depends on them, so a step plan or a CUDA graph can hold the layer.
 """
 
 from dataclasses import dataclass

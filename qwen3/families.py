@@ -6,6 +6,7 @@ from typing import Literal
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import DiffusionInfo
 from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.runtime.hybrid_config import HYBRID_TYPES
 from vsgl.runtime.model_config import ModelConfig
 
 
@@ -48,7 +49,7 @@ LLADA_TENSORS = {
 }
 HYBRID = Family(qk_norm=True, gated_attention=True, zero_centered_norms=True)
 FAMILIES = {
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), HYBRID),
+    **dict.fromkeys(HYBRID_TYPES, HYBRID),
     "qwen3": Family(qk_norm=True),
     "qwen3_moe": Family(qk_norm=True),
     "qwen2": Family(qk_norm=False, qkv_bias=True),

@@ -16,9 +16,10 @@ from vsgl.qwen3.model import MLP, Attention, Decoder, DecoderLayer, GatedDeltaNe
 from vsgl.qwen3.moe import DISPATCHES, ExpertCounters, Experts, Router
 from vsgl.qwen3.rope import RotaryEmbedding
 from vsgl.qwen3.sharding import ProcessGroup, RowParallel, VocabParallel, partition, partition_heads
-from vsgl.qwen3.weights import YES_NO_HEAD, Weights
+from vsgl.qwen3.weights import Weights
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.gguf_model import YES_NO_HEAD
 from vsgl.runtime.model_config import ModelConfig
 from vsgl.runtime.progress import with_progress
 
@@ -86,7 +87,7 @@ class Loader:
         if self.weights.head == "yes_no":
             labels = self.weights.read(YES_NO_HEAD, [2, self.shape.hidden_size])
             return self.vocabulary(names[0]), self.kernels.matrix(labels, exact=True)
-        if self.weights.head == "none":  # The embedding only fills its place, since no request for logits is accepted.
+        if self.weights.head == "none":  # No request for logits is accepted, so the embedding stands in for the head.
             embedding = self.vocabulary(names[0])
             return embedding, embedding
         if self.shape.tie_word_embeddings:
@@ -272,7 +273,7 @@ class Loader:
         return RMSNorm(self.kernels, weight, self.shape.rms_norm_eps)
 
     def norm_weight(self, name: str, size: int) -> Tensor:
-        """A GGUF file has the one of a zero-centred norm added already."""
+        """A zero-centred norm multiplies by one plus its weight. A GGUF file stores that sum, so nothing is added."""
         return self.vector(name, size) + int(self.family.zero_centered_norms and not self.weights.checkpoint.is_gguf)
 
     def vector(self, name: str, size: int) -> Tensor:

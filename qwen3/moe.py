@@ -2,6 +2,9 @@
 
 With expert parallelism, expert e lives on the ranks of EP group `e % ep`, each of which has a shard of its width.
 After attention every rank has every token, so each runs the router and knows all the routes without being told.
+
+The layers here route on the host, as the `torch` backend, all-to-all dispatch and a capacity factor need. Otherwise
+the layer is that of `device_moe.py`.
 """
 
 import math

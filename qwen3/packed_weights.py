@@ -51,7 +51,7 @@ class Source:
     zeros: Callable[[Indices], Bytes] | None  # [outputs, G]. Without them, the middle code is zero.
     scales: Tensor  # [N, G]
     group_of_input: Indices  # [K]
-    is_scattered: bool = False
+    is_scattered: bool = False  # Whether the checkpoint says that a group's inputs need not lie side by side.
 
 
 def read_packed(module: Module, packing: Packing, shape: list[int], outputs: range, inputs: range) -> QuantizedWeight:

@@ -22,6 +22,7 @@ from vsgl.qwen3.families import FAMILIES
 from vsgl.qwen3.gguf_blocks import read_blocks
 from vsgl.qwen3.packed_weights import read_packed
 from vsgl.runtime.checkpoint import Checkpoint, TensorLocation
+from vsgl.runtime.gguf_model import YES_NO_HEAD
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
@@ -30,7 +31,6 @@ PACKED_NAMES = ("qweight", "weight_scale")  # A layer that has one of these tens
 SENSITIVE = ("v_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj", "lm_head.weight")
 # Beside a vision tower, the decoder's names start with this. Some tools that save fine-tuned models repeat it.
 MULTIMODAL_PREFIX = re.compile(r"model\.(language_model\.)+(?=layers\.)")
-YES_NO_HEAD = "cls.output.weight"  # A reranker's GGUF file keeps only these two rows of the head.
 DEQUANTIZE_ROWS = 64  # FP8 is widened this many rows at a time, so that their fp32 copy stays in the CPU's cache.
 # These tensors have no part in the logits of a text model, so they need not be read.
 HARMLESS = re.compile(

@@ -69,6 +69,7 @@ SAMPLING_KEYS = {
 # A file names one EOS, but a chat model may end its turn with any of these.
 STOP_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 
+YES_NO_HEAD = "cls.output.weight"  # A reranker's file keeps only the head's rows for "yes" and "no", under this name.
 OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -100,7 +101,7 @@ LAYER_NAMES = {
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
-# These tensors hold a layer's experts one after another. Each is given with the weights that it has for one expert.
+# These tensors hold a layer's experts one after another. Each maps to the matrices that it has for one expert.
 EXPERT_STACKS = {
     "ffn_gate_exps.weight": ["gate_proj"],
     "ffn_up_exps.weight": ["up_proj"],
@@ -149,7 +150,7 @@ def model_config(header: GgufHeader) -> JsonObject:
     scaling = translate(ROPE_SCALING_KEYS)
     if scaling.setdefault("rope_type", "linear") != "none" and scaling.get("factor"):
         config["rope_scaling"] = scaling
-    if "cls.output.weight" in header.tensors:
+    if YES_NO_HEAD in header.tensors:
         labels = metadata.get(f"{architecture}.classifier.output_labels")
         if labels != ["yes", "no"]:
             raise ValueError(f"that is a classifier with the labels {labels!r:.80}; vsgl knows only yes and no")
@@ -157,7 +158,7 @@ def model_config(header: GgufHeader) -> JsonObject:
     return config | {
         "model_type": MODEL_TYPES[architecture],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
-        # An embedder's file has no head either way, so nothing says that its head was tied.
+        # A missing head means a tied one, except in an embedder's file, which never has a head.
         "tie_word_embeddings": "output.weight" not in header.tensors and not pooling_type(metadata),
         "norm_topk_prob": True,
         # A quantised file does not say what type its model had. Nearly all were trained in bf16.

@@ -59,7 +59,7 @@ RULES = {
 def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
     """Raises ValueError for a tokenizer that is unknown or damaged, and KeyError for a key that is missing."""
     tokens = metadata["tokenizer.ggml.tokens"]
-    kinds = metadata.get("tokenizer.ggml.token_type") or [NORMAL] * len(tokens)
+    kinds = _token_types(metadata)
     if len(kinds) != len(tokens):
         raise ValueError(f"the tokenizer has {len(tokens):,} tokens, but {len(kinds):,} token types")
     size = len(tokens)
@@ -93,7 +93,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
 def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     """What `tokenizer_config.json` would say."""
     tokens = metadata["tokenizer.ggml.tokens"]
-    kinds = metadata.get("tokenizer.ggml.token_type") or [NORMAL] * len(tokens)
+    kinds = _token_types(metadata)
     config: JsonObject = {"clean_up_tokenization_spaces": False}
     for name, key in SPECIAL_TOKENS.items():
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
@@ -111,6 +111,10 @@ def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     if templates:
         config["chat_template"] = templates
     return config
+
+
+def _token_types(metadata: dict[str, Any]) -> list[int]:
+    return metadata.get("tokenizer.ggml.token_type") or [NORMAL] * len(metadata["tokenizer.ggml.tokens"])
 
 
 def _adds_bos(metadata: dict[str, Any]) -> bool:

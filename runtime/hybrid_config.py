@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.rope_config import without_nulls
 
+HYBRID_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 DEFAULT_ROTARY_FACTOR = 0.25
 # M-RoPE gives the patches of an image three positions each. For text the three are equal, so its keys change nothing.
 OWN_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from vsgl.protocol.validation import JsonObject
-from vsgl.runtime.hybrid_config import HybridConfig, parse_hybrid
+from vsgl.runtime.hybrid_config import HYBRID_TYPES, HybridConfig, parse_hybrid
 from vsgl.runtime.quantization_config import Packing, parse_quantization
 from vsgl.runtime.rope_config import RopeConfig, parse_rope, without_nulls
 
@@ -63,7 +63,7 @@ HYBRID = ConfigFormat(CAUSAL_FIXED, head_dim=256, is_hybrid=True)
 CONFIG_FORMATS = {
     "qwen3": ConfigFormat(CAUSAL_FIXED, head_dim=128),
     "qwen3_moe": ConfigFormat(CAUSAL_FIXED),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), HYBRID),
+    **dict.fromkeys(HYBRID_TYPES, HYBRID),
     "qwen2": ConfigFormat({key: value for key, value in CAUSAL_FIXED.items() if key != "attention_bias"}),
     "llama": ConfigFormat(CAUSAL_FIXED),
     "mistral": ConfigFormat(CAUSAL_FIXED, window=4096),

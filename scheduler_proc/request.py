@@ -1,7 +1,7 @@
 """What the scheduler knows about one request.
 
 A request is a list of tokens, of which the first `computed` have their KV in its pages. The rest are pending, and make
-its next rows. `Request` has what tasks share. `GenerateRequest` is the usual one, beside `denoise` and `pooling`.
+its next rows. `Request` has what all tasks share. Its subclasses are here, in `denoise.py` and in `pooling.py`.
 """
 
 import math

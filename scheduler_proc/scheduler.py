@@ -4,8 +4,8 @@ Every decoding request has a row in every step, and takes one token of the step'
 chunks, and share the rest. Waiting requests join as soon as there are pages and budget for them.
 
 While all requests only decode, `plan_ahead` makes the next step before this one has ended. The workers then go from
-one step straight to the next. The field calls this overlap, or asynchronous, scheduling. Such a step may
-instead be given drafts, if it has arithmetic to spare: see `speculation.py`.
+one step straight to the next. The field calls this overlap, or asynchronous, scheduling. A decode step that has
+arithmetic to spare may be given drafts instead of being planned ahead: see `speculation.py`.
 """
 
 import itertools

@@ -1,11 +1,11 @@
-"""Speculative decoding: adding drafts to a step's decode rows, as many as make the step's tokens a second highest.
+"""Speculative decoding: adding to a step's decode rows the drafts that give the most tokens for the step's time.
 
 A verify row has a request's last token and then its drafts, which are guesses at the next ones. The worker chooses a
 token at each position exactly as it would in a decode row, and goes on to the next position only if that token equals
 the draft. So drafts change how many tokens a step gives, and never which.
 
 The KV of a rejected draft lies beyond `Request.computed`. So it is never shared, and a later row overwrites it. A
-recurrent state is stored after each draft, and the request goes on from the one after the last that was accepted.
+recurrent state is stored after each draft, and the request goes on from the state after its last accepted draft.
 """
 
 from collections import Counter

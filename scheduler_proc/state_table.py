@@ -16,7 +16,7 @@ from vsgl.scheduler_proc.pool import Pool
 from vsgl.scheduler_proc.radix_cache import Node
 from vsgl.scheduler_proc.request import Request
 
-SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept after each so many tokens.
+SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept at each multiple of this position.
 SNAPSHOT_SHARE = 2 / 3  # Lasting snapshots fill at most this much of a small pool, which leaves slots for drafts.
 
 
@@ -76,7 +76,7 @@ class StateTable:
         return True
 
     def latest_position(self, request: Request, limit: int) -> int:
-        """The last position up to `limit` for which there is a state. That of a draft model may lag far behind."""
+        """The last position up to `limit` for which there is a state. A draft model's state may lag far behind."""
         state = self.states.get(request.id)
         own = state.position if state and state.position <= limit else 0
         return max(own, self.last_snapshot(request.prefix, limit).length)
@@ -108,7 +108,7 @@ class StateTable:
         return True
 
     def assign(self, request: Request, row: Row, drafts: int = 0) -> None:
-        """Tell a row which slots to read and write. Those for its drafts must have been reserved.
+        """Tell a row which slots to read and write. The slots for its drafts must have been reserved.
 
         The state is stored at each position from which the request might go on, so a rejected draft needs no undoing.
         """

@@ -20,7 +20,8 @@ PRIOR_ERRORS = 0.02 * np.abs(np.log(RIDGE_POINTS / 6))
 PRIOR_DRAFT_SHARE = 0.1
 FADE = 0.98  # With each step, the errors on earlier steps count this much less.
 # The draft model's share moves this far toward each measurement, and toward the prior in a step that has none.
-LEARNING_RATE, FORGETTING_RATE = 0.25, 0.005
+LEARNING_RATE = 0.25
+FORGETTING_RATE = 0.005
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,13 @@ class StepCost:
         return math.hypot(ridge_point, requests + drafts) + draft_passes * self.draft_share * plain
 
     def record(self, step: Step, rows: list[Row], result: StepResult) -> None:
-        """`rows` are those of the step that ran."""
+        """Learn from a step's time. `rows` are those of its rows that the workers ran."""
         last, self.last = self.last, None
         seconds = result.seconds - result.draft_seconds
         if not rows or any(row.kind in ("prefill", "pool") for row in rows):
             return
         now = Timing(len(rows), sum(len(row.tokens) for row in rows), seconds)
-        if now.tokens not in self.sizes_seen:  # The first step of each size is slow, since its plan is recorded.
+        if now.tokens not in self.sizes_seen:  # The first step of each size is slow, since the kernels plan it.
             self.sizes_seen.add(now.tokens)
             return
         self.last = now

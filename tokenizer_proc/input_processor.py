@@ -121,8 +121,8 @@ class InputProcessor:
 
 
 def _outer_turn_ends(ids: list[int], eos_ids: list[int]) -> tuple[int, ...]:
-    """Another chat may share the first turn, which is the system's. This chat's next prompt shares all but the opening
-    of the answer, which a template may write differently once the answer's thought is dropped.
+    """Where the first turn and the last one end. A hybrid model keeps state snapshots there, since another chat may
+    share the system's turn, and this chat's next prompt may open the answer differently once its thought is dropped.
     """
     ends = [position for position, token in enumerate(ids, 1) if token in eos_ids]
     return tuple(ends[:1] + ends[-1:])

@@ -27,7 +27,7 @@ STEPS_IN_WINDOW = 2
 
 @dataclass(eq=False)
 class PoolingInput:
-    """It is to a `PoolingRequest` what a choice is to a request that generates."""
+    """One input of a `PoolingRequest`. The replay log treats it as it does a `Choice`."""
 
     request: "PoolingRequest"
     index: int
@@ -45,7 +45,7 @@ class Submitter(Protocol):
 
 
 class PoolingRequest:
-    """It has those attributes and methods of `OpenRequest` with which the frontend opens, aborts and closes one."""
+    """An open `Embed` or `Rerank` call. The frontend opens, aborts and closes it as it does an `OpenRequest`."""
 
     def __init__(self, caller: Caller, call: Embed | Rerank, config: EngineConfig) -> None:
         self.caller = caller

@@ -33,7 +33,7 @@ class Drafter:
             self.states.release(step.release_draft_states)
 
     def propose(self, step: Step, tasks: Mapping[int, object]) -> dict[int, list[int]]:
-        """Run a step's `draft_rows`, and go on from those that sample until their verify rows have enough drafts."""
+        """Run a step's `draft_rows`. Each row that samples then decodes, until its verify row has all its drafts."""
         verify_rows = {row.id: row for row in step.rows}
         drafts: dict[int, list[int]] = {row.id: [] for row in step.draft_rows if row.sample}
         rows = step.draft_rows

@@ -29,7 +29,8 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
     if draft_checkpoint and draft_model:
         vocab_size = draft_checkpoint.config.vocab_size
-        cache, states = draft_model.new_cache(info.pages), draft_model.new_states(info.draft_state_slots)
+        cache = draft_model.new_cache(info.pages)
+        states = draft_model.new_states(info.draft_state_slots)
         runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info

@@ -14,12 +14,12 @@ from vsgl.runtime.host import free_memory
 # The pools take this share of the memory that is free once the weights are loaded. A GPU's share can be larger,
 # since the rest of its memory is needed only for a step's activations and the graphs.
 POOL_SHARE = {"cpu": 0.5, "mps": 0.5, "cuda": 0.8}
-STATE_SHARE = 0.5  # Recurrent state gets at most this part of that.
+STATE_SHARE = 0.5  # Recurrent state gets at most this part of the pools' memory.
 MIN_STATE_SLOTS = 3  # A request may need two of its own, and the snapshot that it starts from.
 
 
 def count_state_slots(config: EngineConfig, model: Decoder, draft_model: Decoder | None, max_drafts: int) -> int:
-    """The size of the state pool of each of the two models that is a hybrid."""
+    """The slots in a hybrid model's state pool. If the draft model is a hybrid, its own pool has as many."""
     if not (slot_bytes := _slot_bytes(config, model, draft_model)):
         return 0
     device = model.kernels.device
