@@ -13,6 +13,7 @@ Most questions need no tool: answer those yourself, in plain words. Only when a 
 call it in exactly this format:
 {example}
 Once you have the results, answer in plain words."""
+LEFT_OUT = ("type", "title", "name", "description", "properties", "$schema")  # Of the top of a function's schema.
 
 
 def write_tools_into_messages(messages: list[JsonObject], tools: list[JsonObject]) -> list[JsonObject]:
@@ -28,8 +29,18 @@ def write_tools_into_messages(messages: list[JsonObject], tools: list[JsonObject
         return written
     system = [written.pop(0)["content"]] if written[0]["role"] == "system" else []
     example = _write_call("function_name", {"parameter": "value"})
-    instructions = INSTRUCTIONS.format(tools=to_json(tools), example=example)
+    instructions = INSTRUCTIONS.format(
+        tools=to_json([_shaped_as_a_call(tool["function"]) for tool in tools]), example=example
+    )
     return [{"role": "system", "content": "\n\n".join([*system, instructions])}, *written]
+
+
+def _shaped_as_a_call(function: JsonObject) -> JsonObject:
+    """A small model copies the shape that it is shown. Given a plain schema, it wraps its arguments in "properties"."""
+    schema = function.get("parameters") or {}
+    rules = {keyword: value for keyword, value in schema.items() if keyword not in LEFT_OUT}
+    described = {"name": function["name"], "description": function.get("description") or schema.get("description", "")}
+    return described | {"arguments": schema.get("properties", {})} | rules
 
 
 def _with_calls_as_text(message: JsonObject) -> JsonObject:
