@@ -29,8 +29,8 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-# A kernel includes the functions that it calls in other files, so the folder is named after all of the sources.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+# A kernel includes the functions and constants that it uses from other files, so the folder is named after them all.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 FOLDER_NAME = f"kernels-{_digest(_SOURCES + bytes([PAGE_SIZE]))}"
 
 
@@ -47,6 +47,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self.own_source = _digest(Path(function.__code__.co_filename).read_bytes())  # It may lie outside `kernels`.
         self.was_damaged = False
         self.save_error: str | None = None  # Why no folder took the compiled code.
 
@@ -80,7 +81,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def _files(self, folder: Path, signature: Any, codegen: Any) -> Any:
         """The index (.nbi) and the code (.nbc) of one signature on one kind of CPU. Each is replaced atomically."""
-        variant = (signature, codegen.magic_tuple(), numba.__version__, sys.implementation.cache_tag)
+        variant = (signature, self.own_source, codegen.magic_tuple(), numba.__version__, sys.implementation.cache_tag)
         return IndexDataCacheFile(str(folder), f"{self.name}-{_digest(repr(variant).encode())}", FOLDER_NAME)
 
 

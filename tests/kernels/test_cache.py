@@ -5,6 +5,7 @@ A start is played by a new dispatcher for a tiny kernel, which knows only what i
 
 import logging
 import resource
+import runpy
 from contextlib import contextmanager
 
 import numba
@@ -151,3 +152,9 @@ def test_a_long_compile_reports_its_progress(monkeypatch, caplog):
     progress = [line for line in caplog.messages if "1 done" in line]
     assert len(progress) >= 3  # One is for the start of the kernel, and two are for the function that it calls.
     assert all("cube" in line for line in progress)
+
+
+def test_a_kernel_is_compiled_again_when_its_own_file_changes(tmp_path):
+    for factor in (2, 3):
+        (tmp_path / "scaling.py").write_text(f"def scale(x):\n    return {factor} * x\n")
+        assert kernel(runpy.run_path(str(tmp_path / "scaling.py"), run_name="__main__")["scale"])(1) == factor
