@@ -6,9 +6,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from vsgl.api.blocks import Block, Turn
-from vsgl.api.bodies import Body, GenerationBody
+from vsgl.api.bodies import Body
 from vsgl.api.errors import anthropic_error
-from vsgl.api.fields import placeholder, sampling_params, thinking_kwargs, warn_unsupported
+from vsgl.api.fields import TemplateBody, placeholder, sampling_params, warn_unsupported
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.params import NO_LIMIT
@@ -46,7 +46,7 @@ class ToolChoice(Body):
         return "required" if self.type == "any" else self.type
 
 
-class MessagesBody(GenerationBody):
+class MessagesBody(TemplateBody):
     messages: JsonObjects = Field(min_length=1)
     system: Any = ""
     tools: JsonObjects = Field(default=[])
@@ -55,7 +55,6 @@ class MessagesBody(GenerationBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat = OutputFormat()  # This is the older place of `output_config.format`.
     stop_sequences: Any = None
-    chat_template_kwargs: JsonObject = Field(default={})
 
     def chat(self) -> Chat:
         system = _text_of(self.system, "system")
@@ -65,7 +64,7 @@ class MessagesBody(GenerationBody):
         for index, message in enumerate(self.messages):
             messages += _chat_messages(message, f"messages[{index}]")
         thinks = self.thinking.type != "disabled"
-        kwargs = thinking_kwargs(thinks, self.output_config.effort if thinks else None)
+        kwargs = {"enable_thinking": thinks} | self.template_kwargs(self.output_config.effort if thinks else None)
         match messages[-1]:
             case {"role": "assistant", "content": "", "tool_calls": []}:
                 messages.pop()
@@ -75,7 +74,7 @@ class MessagesBody(GenerationBody):
         if len(tools) < len(self.tools):
             warn_unsupported("a hosted tool")
         parallel = not self.tool_choice.disable_parallel_tool_use
-        return Chat(messages, kwargs | self.chat_template_kwargs, tools, self.tool_choice.as_openai(), parallel)
+        return Chat(messages, kwargs, tools, self.tool_choice.as_openai(), parallel)
 
 
 def _function(tool: JsonObject) -> JsonObject:

@@ -4,9 +4,9 @@ import json
 from functools import cache
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from vsgl.api.bodies import Body
+from vsgl.api.bodies import Body, GenerationBody
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject, abbreviate
@@ -29,6 +29,34 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
 }
 UNSUPPORTED_OPTIONS = ("structural_tag", "whitespace_pattern", "disable_any_whitespace")  # In `structured_outputs`.
+
+
+class Reasoning(Body):
+    effort: str | None = None
+
+
+class TemplateBody(GenerationBody):
+    """The fields that set a chat template's variables. Every chat API takes all of them."""
+
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: JsonObject = Field(default={})
+
+    @field_validator("reasoning", mode="before")
+    @classmethod
+    def _only_an_object_counts(cls, value: Any) -> Any:
+        """Some clients send `reasoning: true` to ask for the thought, which they get anyway."""
+        return value if isinstance(value, dict) else {}
+
+    def template_kwargs(self, effort: str | None = None) -> JsonObject:
+        """Most templates know only a switch for thinking, so an effort sets that too."""
+        kwargs: JsonObject = {}
+        if effort := self.reasoning_effort or self.reasoning.effort or effort:
+            kwargs = {"enable_thinking": effort not in EFFORTS_WITHOUT_THINKING, "reasoning_effort": effort}
+        if self.enable_thinking is not None:
+            kwargs["enable_thinking"] = self.enable_thinking
+        return kwargs | self.chat_template_kwargs
 
 
 class StructuredOutputs(Body):
@@ -80,14 +108,6 @@ def sampling_params(fields: JsonObject, **defaults: Any) -> SamplingParams:
         warn_unsupported(f"the field structured_outputs.{name}")
     chosen: JsonObject = {name: value for name, value in given if value is not None}
     return SamplingParams(**defaults | chosen)
-
-
-def thinking_kwargs(enabled: bool | None, effort: str | None) -> JsonObject:
-    """The chat template's variables for thinking. Most templates know only the switch, so an effort sets that too."""
-    kwargs: JsonObject = {}
-    if effort:
-        kwargs = {"enable_thinking": effort not in EFFORTS_WITHOUT_THINKING, "reasoning_effort": effort}
-    return kwargs if enabled is None else kwargs | {"enable_thinking": enabled}
 
 
 def placeholder(kind: str) -> str:

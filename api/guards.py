@@ -38,7 +38,10 @@ def require_key(app: ASGIApp, key: str) -> ASGIApp:
 
 def check_origin(app: ASGIApp, allowed: tuple[str, ...], address: str) -> ASGIApp:
     """Refuse a request from a foreign web page. A browser would only hide the answer, and the work would be done."""
-    with_cors = CORSMiddleware(app, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"])
+    # Before a public site may call a local server, Chrome asks whether that allows "private network" access.
+    with_cors = CORSMiddleware(
+        app, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"], allow_private_network=True
+    )
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)

@@ -4,8 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from vsgl.api.bodies import GenerationBody
-from vsgl.api.fields import sampling_params, thinking_kwargs
+from vsgl.api.fields import TemplateBody, sampling_params
 from vsgl.api.logprobs import chat_logprobs
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
@@ -16,9 +15,8 @@ from vsgl.protocol.validation import JsonObject, JsonObjects
 EMPTY_MESSAGE = {"role": "assistant", "content": ""}
 
 
-class ChatBody(GenerationBody):
+class ChatBody(TemplateBody):
     messages: JsonObjects
-    chat_template_kwargs: JsonObject = Field(default={})
     tools: JsonObjects = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -26,8 +24,6 @@ class ChatBody(GenerationBody):
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
     functions: Any = None
 
     def chat(self) -> Chat:
@@ -36,8 +32,7 @@ class ChatBody(GenerationBody):
         template_kwargs = {
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,
-            **thinking_kwargs(self.enable_thinking, self.reasoning_effort),
-            **self.chat_template_kwargs,
+            **self.template_kwargs(),
         }
         return Chat(self.messages, template_kwargs, self.tools, self.tool_choice, self.parallel_tool_calls)
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator
 
-from vsgl.api.bodies import Body, GenerationBody
-from vsgl.api.fields import placeholder, thinking_kwargs, warn_unsupported
+from vsgl.api.bodies import Body
+from vsgl.api.fields import TemplateBody, placeholder, warn_unsupported
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import Count
@@ -30,10 +30,6 @@ class Tool(NamedTuple):
         return bool(self.definition["type"] == "custom")
 
 
-class Reasoning(Body):
-    effort: str | None = None
-
-
 class TextOptions(Body):
     format: JsonObject = Field(default={"type": "text"})
     verbosity: Any = None
@@ -52,19 +48,16 @@ class TextOptions(Body):
         )
 
 
-class ResponsesBody(GenerationBody):
+class ResponsesBody(TemplateBody):
     input: JsonObjects = Field(default=[])
     instructions: str | None = None
     tools: JsonObjects = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     max_output_tokens: Count | None = None
     include: list[str] = Field(default=[], fail_fast=True)
     metadata: dict[str, str] = Field(default={})
-    enable_thinking: bool | None = None
-    chat_template_kwargs: JsonObject = Field(default={})
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
@@ -91,7 +84,7 @@ class ResponsesBody(GenerationBody):
             _add_item(messages, item, f"input[{index}]")
         if not messages:
             raise InvalidRequestError("input is empty")
-        kwargs = thinking_kwargs(self.enable_thinking, self.reasoning.effort) | self.chat_template_kwargs
+        kwargs = self.template_kwargs()
         functions = [_function(name, tool) for name, tool in tools.items()]
         return Chat(messages, kwargs, functions, _tool_choice(self.tool_choice), self.parallel_tool_calls)
 

@@ -39,7 +39,8 @@ def _make_parser() -> argparse.ArgumentParser:
     """A flag that is not given is left out of the result, so that `EngineConfig` supplies its default."""
     parser = argparse.ArgumentParser(
         prog="vsgl-launch",
-        description="Serve a model over HTTP (OpenAI's API) and ZMQ. A flag's further names are vLLM's and SGLang's.",
+        description="Serve a model over HTTP (OpenAI's and Anthropic's APIs) and ZMQ. "
+        "A flag's further names are vLLM's and SGLang's.",
         allow_abbrev=False,
     )
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")

@@ -190,7 +190,7 @@ class EngineConfig(Validated):
         ge=0,
         le=63,
         description=f"the most drafts for a request in one step; 0 turns speculative decoding off (default: "
-        f"{DEFAULT_DRAFTS} on the cpu backend or with --draft-model, otherwise 0)",
+        f"{DEFAULT_DRAFTS} with --draft-model and for most uses of the cpu backend, otherwise 0)",
     )
     draft_model: Annotated[str | None, Aliases("--speculative-draft-model-path", "--speculative-model")] = Field(
         default=None,

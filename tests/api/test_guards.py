@@ -34,3 +34,10 @@ def test_an_origin_must_be_listed_or_the_servers_own(address, host, origin, stat
     assert response.status_code == status
     assert response.headers.get("Access-Control-Allow-Origin") == (origin if status == 200 else None)
     assert TestClient(check_origin(Response(), ("*",), address)).post("/", headers=headers).status_code == 200
+
+
+def test_a_listed_public_site_may_reach_the_private_network():
+    headers = {"Origin": LISTED[0], "Access-Control-Request-Method": "POST"}
+    headers["Access-Control-Request-Private-Network"] = "true"
+    response = TestClient(check_origin(Response(), LISTED, "127.0.0.1")).options("/", headers=headers)
+    assert (response.status_code, response.headers["Access-Control-Allow-Private-Network"]) == (200, "true")

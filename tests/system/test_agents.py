@@ -174,6 +174,8 @@ def test_other_engines_constraints_are_enforced(server, fields, pattern):
         ({"enable_thinking": False}, False),
         ({"reasoning_effort": "none"}, False),
         ({"reasoning_effort": "high"}, True),
+        ({"reasoning": {"effort": "minimal"}}, False),
+        ({"reasoning": True, "enable_thinking": True}, True),
         ({"reasoning_effort": "high", "enable_thinking": False}, False),
         ({"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, True),
     ],
@@ -181,6 +183,10 @@ def test_other_engines_constraints_are_enforced(server, fields, pattern):
 def test_thinking_has_a_switch_and_an_effort(agent, fields, thinks):
     tokens = agent.call("POST", "/tokenize", {"messages": [QUESTION], **fields})[1]["tokens"]
     assert (THINK not in tokens) == thinks
+    request = {"messages": [QUESTION], "input": [QUESTION], "max_tokens": 1, **fields}
+    for route in ("/v1/responses", "/v1/messages"):
+        usage = agent.call("POST", route, request)[1]["usage"]
+        assert usage["input_tokens"] + usage.get("cache_read_input_tokens", 0) == len(tokens)
 
 
 def test_a_field_that_cannot_be_honoured_is_logged_once(server):
