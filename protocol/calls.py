@@ -12,7 +12,8 @@ from pydantic import Discriminator, Field, StrictInt, Tag
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import RequestOutput
 from vsgl.protocol.params import SamplingParams
-from vsgl.protocol.status import EngineStats, HealthStatus, Snapshot
+from vsgl.protocol.snapshot import Snapshot
+from vsgl.protocol.status import EngineStats, HealthStatus
 from vsgl.protocol.validation import JsonObject, JsonObjects
 
 MAX_ID_LENGTH = 256

@@ -14,7 +14,8 @@ from pydantic import Discriminator, SkipValidation
 
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import FinishReason
-from vsgl.protocol.status import HeadKind, RowKind, Snapshot
+from vsgl.protocol.snapshot import Snapshot
+from vsgl.protocol.status import HeadKind, RowKind
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
 # In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a

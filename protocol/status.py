@@ -1,6 +1,6 @@
-"""What the engine says about itself: its health, its stats, and the scheduler snapshot that the web page draws."""
+"""What the engine says about itself: its state, its health and its stats."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -8,7 +8,6 @@ Role = Literal["tokenizer", "scheduler", "worker"]
 RowKind = Literal["prefill", "decode", "verify", "denoise", "pool"]
 # A model's head gives logits for the whole vocabulary, or only for a reranker's "yes" and "no". An embedder has none.
 HeadKind = Literal["vocabulary", "yes_no", "none"]
-SNAPSHOT_STEPS = 60  # How many of the latest steps a snapshot holds.
 
 
 class EngineState(StrEnum):
@@ -75,54 +74,3 @@ class EngineStats:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-
-@dataclass(frozen=True)
-class RowSummary:
-    id: int
-    kind: RowKind
-    tokens: int
-    accepted: int  # How many of a verify row's drafts were right.
-
-
-@dataclass(frozen=True)
-class StepSummary:
-    time: float
-    seconds: float
-    rows: list[RowSummary]
-
-
-@dataclass(frozen=True)
-class Branch:
-    """A run of pages in the radix tree that has no fork in it, and the same readers throughout."""
-
-    start: int  # The position of its first token.
-    tokens: int
-    readers: int  # How many running requests read it.
-    states: list[int]  # The positions in it that have a snapshot of the recurrent state.
-
-
-@dataclass(frozen=True)
-class Prefill:
-    """How far a running request's prefill has come. If it was resumed, `tokens` counts its output too."""
-
-    prompt_tokens: int
-    computed: int
-    tokens: int
-
-
-@dataclass(frozen=True)
-class PageCounts:
-    used: int  # Running requests own or read these.
-    cached: int  # These are in the radix tree, and no request reads them.
-    free: int
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The scheduler's latest steps and its cache. It holds counts of tokens, and never the tokens themselves."""
-
-    steps: list[StepSummary] = field(default_factory=list)
-    tree: list[Branch] = field(default_factory=list)  # In depth-first order.
-    prefills: list[Prefill] = field(default_factory=list)
-    pages: PageCounts | None = None

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Container
 
 from vsgl.protocol.messages import PAGE_SIZE, Step, StepResult
-from vsgl.protocol.status import SNAPSHOT_STEPS, Branch, PageCounts, Prefill, RowSummary, Snapshot, StepSummary
+from vsgl.protocol.snapshot import SNAPSHOT_STEPS, Branch, PageCounts, Prefill, RowSummary, Snapshot, StepSummary
 from vsgl.scheduler_proc.radix_cache import Node, RadixTree
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.scheduler_proc.speculation import accepted_drafts

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vsgl.protocol.messages import Flush, SchedulerLoad, SnapshotRequest, TokenBatch, ToScheduler
-from vsgl.protocol.status import SNAPSHOT_STEPS, Snapshot, StepSummary
+from vsgl.protocol.snapshot import SNAPSHOT_STEPS, Snapshot, StepSummary
 
 SNAPSHOT_SECONDS = 0.4  # However many browsers are watching, the scheduler is asked no more often than this.
 SNAPSHOT_WAIT_SECONDS = 0.5  # The scheduler answers only between steps, and a long step must not look like a hang.

@@ -11,10 +11,9 @@ const BURST_TOKENS = 32;
 let bursting = false;
 
 function savingOf({ prompt_tokens, prompt_tokens_details: { cached_tokens }, completion_tokens }) {
-  const totals = `The prompts have ${count(prompt_tokens, "token")} in all, and the answers ${number(completion_tokens)}.`;
-  if (!cached_tokens) return `${totals} The cache saved nothing: this model or this server reuses no prefix.`;
-  const saved = `${number(cached_tokens)} of the prompts' tokens (${percent(cached_tokens, prompt_tokens)})`;
-  return `${totals} The cache saved ${saved}, so the model read only ${number(prompt_tokens - cached_tokens)}.`;
+  const work = `${number(prompt_tokens - cached_tokens)} and wrote ${number(completion_tokens)}`;
+  const saved = `${number(cached_tokens)} of the ${number(prompt_tokens)} prompt tokens`;
+  return `The cache saved ${saved} (${percent(cached_tokens, prompt_tokens)}). The model read ${work}.`;
 }
 
 function drawBurst(prefix, endings, outcome) {
@@ -35,7 +34,7 @@ $("burst").onclick = async () => {
   drawBurst(prefix, endings, element("p.outcome.progress", "Running."));
   try {
     const { usage } = await callForJson("v1/completions", { body });
-    drawBurst(prefix, endings, element("p.outcome", savingOf(usage)));
+    drawBurst(prefix, endings, element("p.outcome", element("b", savingOf(usage))));
   } catch (error) {
     drawBurst(prefix, endings, element("p.outcome.error", `Failed: ${reason(error)}`));
   }

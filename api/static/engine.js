@@ -44,7 +44,7 @@ function drawTree(branches) {
     const bar = styled(element(readers ? "i.used" : "i.cached"), { left: at(start), width: at(tokens) });
     const marks = states.map((position) => styled(element("i.snapshot"), { left: at(position) }));
     const label = `${count(tokens, "token")}${readers ? `, read by ${readers}` : ""}`;
-    return element("div.branch", element("div", bar, marks), element("span", label));
+    return element("div.branch", bar, marks, styled(element("span", label), { left: at(start + tokens) }));
   };
   show($("tree"), branches.length ? branches.map(line) : [element("p.hint", "Nothing is cached yet.")]);
 }

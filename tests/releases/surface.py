@@ -1,6 +1,6 @@
 """Prints the public surface of the vsgl that is installed, as JSON: `surface.py MODEL > VERSION.json`.
 
-It uses only what users use, so it runs on any release. Each entry is one line, which must hold in every later release.
+It uses only what users use. Each entry is one line, which must hold in every later release.
 """
 
 import dataclasses
@@ -22,6 +22,18 @@ CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2, "seed"
 TOOL = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": {"function": {"name": "f"}}}
 SCORED = {"max_tokens": 2, "logprobs": 1, "prompt_logprobs": 1, "seed": 0}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+FUNCTION = {"type": "function", "name": "f"}
+AGENT_REQUESTS = [
+    ("/v1/responses", {"input": "hi", "regex": "a"}),
+    ("/v1/responses", {"input": "hi", "tools": [FUNCTION], "tool_choice": FUNCTION}),
+    ("/v1/responses", {}),
+    ("/v1/messages", CHAT | {"regex": "a"}),
+    (
+        "/v1/messages",
+        CHAT | {"max_tokens": 200, "tools": [{"name": "f"}], "tool_choice": FUNCTION | {"type": "tool"}},
+    ),
+    ("/v1/messages", {}),
+]
 ROUTES = [
     ("GET", "/health", None),
     ("GET", "/stats", None),
@@ -35,12 +47,18 @@ ROUTES = [
     ("POST", "/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 1}),
     ("POST", "/v1/chat/completions", CHAT | TOOL | {"max_tokens": 200}),
     ("POST", "/v1/chat/completions", CHAT | TOOL | STREAMED | {"max_tokens": 200}),
+    *(("POST", route, body | stream) for route, body in AGENT_REQUESTS for stream in ({}, {"stream": True})),
+    ("POST", "/v1/messages/count_tokens", CHAT),
+    ("POST", "/v1/embeddings", {"input": "hi", "dimensions": 2}),
+    ("POST", "/v1/rerank", {"query": "hi", "documents": []}),
 ]
 CHAT_PROMPT = {"messages": CHAT["messages"], "template_kwargs": {}, "parallel_tool_calls": False, **TOOL}
 CALLS = [
     {"type": "Generate", "request_id": "a", "prompt": "hi", "params": SCORED, "timeout": 60},
     {"type": "Generate", "request_id": "b", "prompt": CHAT_PROMPT, "params": {"max_tokens": 2}},
     {"type": "Generate", "request_id": "c", "prompt": []},
+    {"type": "Generate", "request_id": "e", "prompt": "hi", "params": {"grammar": 'root ::= "a"'}, "announce": True},
+    {"type": "Embed", "input": ["hi"], "dimensions": 2},
     {"type": "Tokenize", "prompt": "hi", "add_special_tokens": False},
     {"type": "AbortRequest", "request_id": "a"},
     {"type": "FlushCache"},

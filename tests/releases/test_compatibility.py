@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -46,9 +47,10 @@ def release(request, tmp_path_factory):
 
 def test_every_released_name_argument_flag_route_and_message_is_still_there(server):
     current = surface(server.port, server.endpoint)
-    for version in COMMITS:
-        for part, released in json.loads((HERE / f"{version}.json").read_text()).items():
-            assert [line for line in released if line not in current[part]] == [], f"{part} of {version}"
+    assert (HERE / f"{version('vsgl')}.json").exists()
+    for saved in HERE.glob("*.json"):
+        for part, released in json.loads(saved.read_text()).items():
+            assert [line for line in released if line not in current[part]] == [], f"{part} of {saved.stem}"
 
 
 def test_a_released_client_gets_what_todays_does(release, server, client):

@@ -1,5 +1,5 @@
 from vsgl.protocol.messages import Progress, Sampling, StepResult, Submit
-from vsgl.protocol.status import Branch, PageCounts, Prefill, RowSummary
+from vsgl.protocol.snapshot import Branch, PageCounts, Prefill, RowSummary
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.radix_cache import RadixTree
 from vsgl.scheduler_proc.scheduler import Scheduler

@@ -65,13 +65,6 @@ def legend(tab):
     return tab["#legend li:visible b"].all_inner_texts()
 
 
-def burst(tab):
-    with tab.page.expect_response("**/v1/completions") as response:
-        tab["#burst"].click()
-    expect(tab[".outcome"]).to_contain_text("The prompts have")
-    return response.value.request.post_data_json["prompt"], response.value.json()["usage"]
-
-
 def test_markdown_becomes_elements_and_markup_stays_text(chat):
     for text, html in MARKDOWN.items():
         chat.chat(MARKUP, text)
@@ -200,7 +193,7 @@ def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(
     assert prompts == response.value.request.post_data_json["prompt"] and len(prompts) == 8
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     assert cached >= 7 * (len(client.tokenize(prefix)) - 16)
-    expect(chat[".outcome"]).to_contain_text(f"the answers 256. The cache saved {cached:,} of")
+    expect(chat[".outcome"]).to_contain_text(re.compile(f"The cache saved {cached:,} of .* and wrote 256"))
     assert chat["#messages .usage"].count() == 1 and "256" not in chat["#messages"].inner_text()
     expect(chat[".meter"].last).to_contain_text(f"{client.get_stats().pages_cached} pages kept for later")
     bar, track = (chat[selector].bounding_box()["width"] for selector in (".meter i.cached", ".meter div:has(.cached)"))
@@ -272,7 +265,8 @@ def test_the_page_says_what_has_happened_to_its_server_and_reconnects(tiny_long,
 def test_a_hybrid_moe_shows_its_snapshots_and_each_experts_worker_on_a_phone(tiny_hybrid_moe, tab):
     tab.page.set_viewport_size({"width": 390, "height": 800})
     with Launched(tiny_hybrid_moe, "--ep", 2, "--backend", "torch") as server:
-        burst(tab.open(server.ready()))
+        tab.open(server.ready()).press("Send a burst")
+        expect(tab[".outcome"]).to_contain_text("The cache saved")
         expect(tab["#tree .snapshot"].first).to_be_visible()
         expect(tab["#state-key"]).to_be_visible()
         load = server.client.get_stats().expert_load

@@ -22,7 +22,7 @@ from vsgl.protocol.messages import (
     TokenBatch,
     TokenLogprobs,
 )
-from vsgl.protocol.status import Branch, Snapshot
+from vsgl.protocol.snapshot import Branch, Snapshot
 from vsgl.protocol.supervision import SupervisorStatus, Totals
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
