@@ -69,7 +69,10 @@ async function answerTurn(turn) {
 
 const ACTIONS = {
   copy: copyCode,
-  retry: () => send(turns.pop().question),
+  retry() {
+    send(turns.pop().question);
+    $("question").focus();
+  },
   shorten() {
     turns = turns.slice(Math.floor(turns.length / 2));
     ACTIONS.retry();
@@ -79,6 +82,7 @@ const ACTIONS = {
     turns = [];
     drawChat();
     save();
+    $("question").focus();
   },
 };
 
@@ -210,10 +214,7 @@ $("stop").onclick = () => {
   $("question").focus();
 };
 
-$("clear").onclick = () => {
-  ACTIONS.clear();
-  $("question").focus();
-};
+$("clear").onclick = ACTIONS.clear;
 
 $("turns").onclick = ({ target, detail }) => {
   // The second click of a double click could land on the button of the answer that the first has just made.

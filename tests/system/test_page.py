@@ -76,6 +76,37 @@ def test_markdown_becomes_elements_and_markup_stays_text(chat):
     assert chat.page.evaluate("navigator.clipboard.readText()") == CODE
 
 
+def test_code_and_formulas_outside_a_fence_keep_every_character(chat):
+    paragraphs = [
+        "def __init__(self, *args, **kwargs):\n    if __name__:\n        pass",
+        "f(x)**2 + g(x)**2 = (a+b)*(c+d)*(e+f)",
+        r"$\hat{x}_i + \hat{y}_{j} = x^* + y^*$",
+        ">>> 1 + 1",
+    ]
+    chat.chat("hello", "\n\n".join(paragraphs))
+    assert chat[".answer > p"].all_text_contents() == paragraphs
+
+
+def test_code_stays_whole_however_its_fence_is_indented(chat):
+    codes = ["def f():\n    pass", "ls", "'\n    ```\n'", "a|b", "open"]
+    blocks = [
+        f"1. Do:\n   ```\n{codes[0]}\n   ```\n2. ```\n   ls\n   ```\n3. Done",
+        f"```\n{codes[2]}\n```",
+        "a|b\n-|-\n`a\\|b`|c",
+        "```\nopen",
+    ]
+    chat.chat("hello", "\n\n".join(blocks))
+    assert chat[".answer code"].all_text_contents() == codes and chat[".answer > ol > li"].count() == 3
+
+
+def test_lists_nest_by_any_indent_and_have_room_for_their_numbers(chat):
+    chat.chat("hello", "100. a\n  - b\n    - c\n\nor\n- d\n\t- e\n\t\t- f")
+    assert chat[".answer li li li"].all_text_contents() == ["c", "f"]
+    item = chat[".answer ol > li"]
+    marker_width = item.evaluate("item => parseFloat(getComputedStyle(item, '::marker').width)")
+    assert item.bounding_box()["x"] - marker_width >= chat["#messages"].bounding_box()["x"]
+
+
 def test_the_conversation_follows_an_answer_only_while_the_reader_is_at_its_end(chat):
     def grow():
         expect(chat[".answer p"].nth(chat[".answer p"].count() + 40)).to_be_attached()
@@ -112,6 +143,7 @@ def test_a_failed_turn_keeps_its_text_and_is_retried_or_replaced(chat):
     chat.press("Retry")
     expect(chat[".usage"]).to_have_count(1)
     expect(chat["#question"]).to_have_value("")
+    expect(chat["#question"]).to_be_focused()
     chat.ask("second", {"regex": "("})
     expect(chat[".note.error"]).to_be_visible()
     chat.chat("third", "no")
@@ -198,6 +230,17 @@ def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(
     expect(chat[".meter"].last).to_contain_text(f"{client.get_stats().pages_cached} pages kept for later")
     bar, track = (chat[selector].bounding_box()["width"] for selector in (".meter i.cached", ".meter div:has(.cached)"))
     assert bar >= track / 4
+
+
+def test_the_view_stays_still_while_its_figures_change(chat):
+    button_tops = """texts => texts.map(text => {
+        for (const figure of document.querySelectorAll("#figures b")) figure.textContent = text;
+        return document.getElementById("burst").offsetTop;
+    })"""
+    for width in range(400, 1600, 200):
+        chat.page.set_viewport_size({"width": width, "height": 800})
+        idle, busy = chat.page.evaluate(button_tops, ["0", "256"])
+        assert idle == busy
 
 
 def test_the_tree_shows_running_requests_first_at_their_size_and_within_its_height(chat, client):
