@@ -95,12 +95,14 @@ function progressOf(turn) {
   const done = prefill && `${number(prefill.computed)} of ${count(prefill.tokens, "token")}`;
   if (turn.thought || turn.answer) return prefill?.tokens > turn.promptTokens ? `Reading it all again: ${done}.` : "";
   if (prefill) return `Reading the prompt: ${done}.`;
-  if (engine.stats?.current_queue_size) return `Waiting: ${count(engine.stats.current_queue_size, "request")} in the queue.`;
+  const queued = engine.stats?.current_queue_size;
+  if (queued) return `Waiting: ${count(queued, "request")} in the queue.`;
   return turn.promptTokens ? `Working on a prompt of ${count(turn.promptTokens, "token")}.` : "Sending.";
 }
 
 const isOutOfContext = (turn) =>
-  turn.error?.includes("context_length_exceeded") || (turn.state === "cut" && turn.usage.total_tokens >= turn.contextTokens);
+  turn.error?.includes("context_length_exceeded") ||
+  (turn.state === "cut" && turn.usage.total_tokens >= turn.contextTokens);
 
 // Why a turn is not a whole answer, or "" if it is one.
 function faultOf(turn) {
@@ -137,7 +139,8 @@ function turnElement(turn) {
   return element(
     "article",
     element("p.question", question),
-    Boolean(thought) && element("details.thought", element("summary", summary), element("div.markdown", markdown(thought))),
+    Boolean(thought) &&
+      element("details.thought", element("summary", summary), element("div.markdown", markdown(thought))),
     element("div.answer.markdown", markdown(answer)),
     noteOn(turn),
     Boolean(usage) && element("p.usage", usageOf(usage)),

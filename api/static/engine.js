@@ -28,7 +28,8 @@ function drawPages({ used, cached, free }) {
     scale = Math.min(scale, total);
     const bar = styled(element(`i.${kind}`), { width: percent(pages, scale) });
     const label = element("p", element("b", count(pages, "page")), ` ${words}`);
-    return element("div.meter", label, element("div", bar), element("p.axis", element("span", "0"), element("span", number(scale))));
+    const axis = element("p.axis", element("span", "0"), element("span", number(scale)));
+    return element("div.meter", label, element("div", bar), axis);
   };
   show($("pages"), [
     meter("used", used, "in use by running requests"),
@@ -66,6 +67,6 @@ function drawExperts(load, { tp, ep }) {
 
 function drawProcesses(processes, activity) {
   const chip = ({ role, rank, pid }) =>
-    element("span", `${role === "worker" ? `worker ${rank}` : role}, pid ${pid}${role === "worker" ? `: ${activity}` : ""}`);
+    element("span", role === "worker" ? `worker ${rank}, pid ${pid}: ${activity}` : `${role}, pid ${pid}`);
   show($("processes"), processes.map(chip));
 }

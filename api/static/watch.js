@@ -26,7 +26,8 @@ function phaseOf({ model, health, stats }) {
 
 async function poll() {
   try {
-    const watched = await callForJson(`watch?after=${steps.at(-1)?.time ?? 0}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const watched = await callForJson(`watch?after=${steps.at(-1)?.time ?? 0}`, { signal });
     return { ...watched, phase: phaseOf(watched) };
   } catch (error) {
     if (error.status === 401) return { phase: "locked" };
