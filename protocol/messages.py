@@ -15,7 +15,7 @@ from pydantic import Discriminator, SkipValidation
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.snapshot import Snapshot
-from vsgl.protocol.status import HeadKind, RowKind
+from vsgl.protocol.status import HeadKind, ModelTask, RowKind
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
 # In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a
@@ -252,6 +252,7 @@ class ModelInfo:
     draft_state_slots: int = 0
     hidden_size: int = 0
     head: HeadKind = "vocabulary"
+    task: ModelTask = "generate"
 
 
 FromWorker = ModelInfo | StepResult

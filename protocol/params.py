@@ -21,20 +21,25 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
-class SamplingParams(Validated):
-    """A field that is left unset comes from the model's `generation_config.json`, or else has no effect."""
+class SamplingDefaults(Validated):
+    """The fields for which a server or a model may have defaults."""
 
     max_tokens: Count | None = None
-    min_tokens: Count = 0
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     temperature: float | None = Field(default=None, ge=0)
     top_k: int | None = Field(default=None, ge=-1, lt=2**64)
     top_p: float | None = Field(default=None, ge=0, le=1)
     min_p: float | None = Field(default=None, ge=0, le=1)
-    seed: Integer | None = None
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, gt=0)
+
+
+class SamplingParams(SamplingDefaults):
+    """A field that is left unset comes from the server's defaults, then from the model's, or else has no effect."""
+
+    min_tokens: Count = 0
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    seed: Integer | None = None
     logit_bias: dict[Integer, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     stop: list[StopString] | str = Field(default=[])
     stop_token_ids: list[Integer] = Field(default=[])

@@ -8,6 +8,7 @@ Role = Literal["tokenizer", "scheduler", "worker"]
 RowKind = Literal["prefill", "decode", "verify", "denoise", "pool"]
 # A model's head gives logits for the whole vocabulary, or only for a reranker's "yes" and "no". An embedder has none.
 HeadKind = Literal["vocabulary", "yes_no", "none"]
+ModelTask = Literal["generate", "embed", "rerank"]  # What a model is served for.
 
 
 class EngineState(StrEnum):

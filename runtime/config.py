@@ -1,5 +1,6 @@
 """The engine's settings. Each flag, `Engine` keyword, help text and range comes from a field here."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -10,7 +11,9 @@ from pydantic import Field, TypeAdapter, field_validator
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE
-from vsgl.protocol.validation import SHARED_KEY_VARIABLE, Validated, abbreviate, split_address
+from vsgl.protocol.params import Count, SamplingDefaults
+from vsgl.protocol.status import ModelTask
+from vsgl.protocol.validation import SHARED_KEY_VARIABLE, JsonObject, Validated, abbreviate, split_address
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_HOST = "127.0.0.1"
@@ -84,6 +87,18 @@ class EngineConfig(Validated):
     )
     chat_template: str | None = Field(
         default=None, min_length=1, description="a Jinja file to use in place of the model's chat template"
+    )
+    task: ModelTask | None = Field(
+        default=None, description="generate, embed or rerank: what the model is for (default: what it declares)"
+    )
+    sampling_defaults: SamplingDefaults | None = Field(
+        default=None, description='JSON such as {"temperature": 0.7}, for the fields that a request leaves out'
+    )
+    chat_template_kwargs: JsonObject | None = Field(
+        default=None, description='JSON such as {"enable_thinking": false}, for the variables that a request leaves out'
+    )
+    thinking_budget: Count | None = Field(
+        default=None, description="the most tokens in a thought, for requests that give none (default: no limit)"
     )
     tp: Annotated[int | None, Aliases("--tensor-parallel-size", "--tp-size", "-tp")] = Field(
         default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)"
@@ -231,6 +246,11 @@ class EngineConfig(Validated):
         if name not in ("lpm", "fcfs") and ".py:" not in name:
             raise ValueError(f"must be lpm, fcfs or FILE.py:Class, got {name!r}")
         return name
+
+    @field_validator("sampling_defaults", "chat_template_kwargs", mode="before")
+    @classmethod
+    def _read_json_text(cls, given: object) -> object:
+        return json.loads(given) if isinstance(given, str) else given
 
     @field_validator("allowed_origins", mode="before")
     @classmethod
