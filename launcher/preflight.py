@@ -13,6 +13,7 @@ from vsgl.runtime.footprint import GgufSize, check_file_fits, check_fit
 from vsgl.runtime.host import free_memory
 from vsgl.runtime.hub import fetch
 from vsgl.runtime.model_config import ModelConfig
+from vsgl.runtime.model_task import check_pooling
 
 # The launcher never loads torch, so a process of its own prints the bytes of each GPU.
 LIST_GPUS = """
@@ -84,16 +85,17 @@ def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:
         raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} {kind} heads; use 1 to {heads}")
 
 
-def _check_before_download(config: EngineConfig, model: ModelConfig | GgufSize) -> None:
+def _check_before_download(config: EngineConfig, model: Checkpoint | GgufSize) -> None:
     """Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run."""
-    if isinstance(model, ModelConfig):
-        _check_heads(config, model)
+    if isinstance(model, Checkpoint):
+        _check_heads(config, model.config)
+        check_pooling(model, config.task)
     ranks = len(config.local_ranks)
     gpus = _gpu_sizes() if config.device in ("auto", "cuda") and config.backend != "cpu" else []
     on_gpu = len(gpus) >= ranks
     room = sum(gpus[:ranks]) if on_gpu else free_memory()
-    if isinstance(model, ModelConfig):
-        check_fit(model, config, room, on_gpu)
+    if isinstance(model, Checkpoint):
+        check_fit(model.config, config, room, on_gpu)
     else:
         check_file_fits(model, config, room, on_gpu)
 

@@ -21,6 +21,7 @@ from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.gguf_model import YES_NO_HEAD
 from vsgl.runtime.model_config import ModelConfig
+from vsgl.runtime.model_task import SCORE_HEAD
 from vsgl.runtime.progress import with_progress
 
 COMPARED_ROWS = 4096
@@ -85,8 +86,8 @@ class Loader:
         """A tied pair may be saved under either name, or both. If the two differ, both are used, as in transformers."""
         names = ["model.embed_tokens", "lm_head"]
         if self.weights.head == "yes_no":
-            labels = self.weights.read(YES_NO_HEAD, [2, self.shape.hidden_size])
-            return self.vocabulary(names[0]), self.kernels.matrix(labels, exact=True)
+            self.weights.skip("lm_head.")
+            return self.vocabulary(names[0]), self.kernels.matrix(self.yes_and_no(), exact=True)
         if self.weights.head == "none":  # No request for logits is accepted, so the embedding stands in for the head.
             embedding = self.vocabulary(names[0])
             return embedding, embedding
@@ -98,6 +99,13 @@ class Loader:
             if self.group.rank == 0:
                 log.warning("config.json ties the head to the embedding, but the saved head differs, and is used")
         return self.vocabulary(names[0]), self.vocabulary(names[1])
+
+    def yes_and_no(self) -> Tensor:
+        """A classifier's score is the sigmoid of its one logit, which is the softmax of that logit against zero."""
+        if SCORE_HEAD not in self.weights:
+            return self.weights.read(YES_NO_HEAD, [2, self.shape.hidden_size])
+        score = self.weights.read(SCORE_HEAD, [1, self.shape.hidden_size])
+        return torch.cat([score, torch.zeros_like(score)])
 
     def are_equal(self, first: str, second: str) -> bool:
         """Compare two [vocabulary, hidden] weights a few rows at a time, so that neither is ever whole in memory."""

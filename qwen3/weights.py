@@ -17,12 +17,11 @@ from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.quantize import quantize
 from vsgl.kernels.quantized_weight import SUPERBLOCK, Part, QuantizedWeight, widen
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.status import HeadKind
 from vsgl.qwen3.families import FAMILIES
 from vsgl.qwen3.gguf_blocks import read_blocks
 from vsgl.qwen3.packed_weights import read_packed
 from vsgl.runtime.checkpoint import Checkpoint, TensorLocation
-from vsgl.runtime.gguf_model import YES_NO_HEAD
+from vsgl.runtime.model_task import BARE_NORM, stored_head
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
@@ -56,10 +55,9 @@ class Weights:
         self.family = FAMILIES[checkpoint.config.model_type]
         prefix = next(filter(None, map(MULTIMODAL_PREFIX.match, self.locations)), None)
         self.renames = {"model.": prefix[0]} if prefix else self.family.tensor_names
-        # An embedder such as Qwen3-Embedding is saved as the decoder alone, so its names do not start with "model.".
-        self.is_bare = "norm.weight" in self.locations
-        if self.is_bare:
+        if BARE_NORM in self.locations:
             self.renames = {"model.": ""}
+        self.head = stored_head(checkpoint)
         self.fp8_block = checkpoint.config.weight_block_size
         self.fp8_as = fp8_as
         self._unread = {name for name in self.locations if not HARMLESS.search(name)}
@@ -67,14 +65,6 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         name = self._stored_name(name)
         return name in self.locations or self._is_packed(name)
-
-    @property
-    def head(self) -> HeadKind:
-        """Only an embedder may have no head. Any other checkpoint that lacks one is damaged, and fails to load."""
-        if YES_NO_HEAD in self:
-            return "yes_no"
-        is_missing = "lm_head.weight" not in self and not self.checkpoint.config.tie_word_embeddings
-        return "none" if is_missing and (self.is_bare or self.checkpoint.is_gguf) else "vocabulary"
 
     def unread(self, *prefixes: str) -> list[str]:
         """The checkpoint's own names for the tensors that start with one of these, and that nothing has read."""

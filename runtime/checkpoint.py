@@ -21,9 +21,10 @@ from safetensors import SafetensorError, safe_open
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject, explain
-from vsgl.runtime import gguf_model
+from vsgl.runtime import gguf_model, pooling_config
 from vsgl.runtime.gguf_file import GgufHeader, read_header, shard_names
 from vsgl.runtime.model_config import ModelConfig, parse_config
+from vsgl.runtime.pooling_config import MODULE_CONFIGS, MODULES, USUAL_POOLING, PoolingConfig
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -36,6 +37,8 @@ SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
     WEIGHTS_INDEX,
+    MODULES,
+    MODULE_CONFIGS,
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -122,6 +125,17 @@ class Checkpoint:
     def config(self) -> ModelConfig:
         with self._blaming(CONFIG):
             return parse_config(self.raw_config)
+
+    @cached_property
+    def pooling(self) -> PoolingConfig:
+        with self._blaming(MODULES):
+            if self.is_gguf:
+                return pooling_config.parse_pooling_type(gguf_model.pooling_type(self._gguf_model.metadata))
+            if (self.folder / MODULES).exists():
+                modules = json.loads((self.folder / MODULES).read_bytes())
+            else:
+                modules = [USUAL_POOLING] if (self.folder / USUAL_POOLING["path"]).exists() else []
+            return pooling_config.parse_modules(modules, self._read_json)
 
     @cached_property
     def sampling_defaults(self) -> SamplingParams:

@@ -18,7 +18,6 @@ from vsgl.runtime.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, WEIGHTS_INDE
 from vsgl.runtime.footprint import GgufSize
 from vsgl.runtime.gguf_file import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
 from vsgl.runtime.gguf_model import check_architecture
-from vsgl.runtime.model_config import ModelConfig
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAIN = "main"
@@ -28,7 +27,7 @@ ANSWER_SECONDS = 30.0
 CACHED_ANSWER_SECONDS = 3.0
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
-Check = Callable[[ModelConfig | GgufSize], None]
+Check = Callable[[Checkpoint | GgufSize], None]
 
 
 def fetch(model: str, check: Check = lambda _: None, revision: str | None = None) -> Path:
@@ -159,7 +158,7 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     if CONFIG not in files:
         raise _cannot_load(name, f"that repository has no {CONFIG}, and no GGUF file")
     folder = Path(hf_hub_download(name, CONFIG, revision=info.sha)).parent
-    shape = Checkpoint(folder).config
+    _ = Checkpoint(folder).config  # Reading it refuses a model that cannot run.
     # Weights that have no index are one file, which some tools give a name of their own.
     single = [file for file in files if file.endswith(".safetensors") and "/" not in file]
     single = [WEIGHTS] if WEIGHTS in single else single
@@ -172,7 +171,7 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
             hf_hub_download(name, file, revision=info.sha)
     missing = [file for file in Checkpoint(folder).indexed_shards or single if not (folder / file).exists()]
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
-        check(shape)
+        check(Checkpoint(folder))
     for number, file in enumerate(missing, 1):
         log.info("downloading %s, weights file %d of %d", file, number, len(missing))
         hf_hub_download(name, file, revision=info.sha)

@@ -91,13 +91,13 @@ def hf_tokenizer():
 
 @pytest.fixture(scope="session")
 def shared_server(tiny_long):
-    with Launched(tiny_long, "--kv-cache-tokens", 400_000, "--context-length", 100_000) as server:
+    with Launched(tiny_long, "--kv-cache-tokens", 400_000, "--context-length", 100_000, "--task", "embed") as server:
         yield server.ready()
 
 
 @pytest.fixture
 def server(shared_server):
-    """Default settings and a large pool. It starts each test with a cold cache, and must end it balanced."""
+    """It has a large pool, and embeds too. It starts each test with a cold cache, and must end it balanced."""
     yield from shared_server.lent()
 
 
@@ -132,7 +132,7 @@ def agent(shared_agent):
 @pytest.fixture(scope="session")
 def shared_cramped(tiny_long):
     settings = {"kv_cache_tokens": 256, "chunked_prefill_size": 7, "threads": 1, "context_length": 512}
-    with Engine(tiny_long, max_concurrent=8, max_queue_size=8, **settings) as engine:
+    with Engine(tiny_long, max_concurrent=8, max_queue_size=8, task="embed", **settings) as engine:
         yield engine
 
 

@@ -12,7 +12,7 @@ from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_INTEGERS
 from vsgl.protocol.messages import ModelInfo, Pooling
-from vsgl.tokenizer_proc.request_limits import check_has_head, check_ids, check_text_length, room_after
+from vsgl.tokenizer_proc.request_limits import check_ids, check_task, check_text_length, room_after
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 COUNTED_PAST_CONTEXT = 2**12  # An input that is too long is counted only this far, for the error's sake.
@@ -35,6 +35,7 @@ class TokenizedInputs:
 def tokenize_inputs(call: Embed | Rerank, tokenizer: Tokenizer, model: ModelInfo) -> TokenizedInputs:
     if model.diffusion:
         raise InvalidRequestError("embeddings and rerank need a causal model, and this is a diffusion model")
+    check_task(model, "rerank" if isinstance(call, Rerank) else "embed")
     if isinstance(call, Rerank):
         labels = _labels(tokenizer, model)
         prompts = _tokenize(_rerank_prompts(call), tokenizer, model, add_special_tokens=False)
@@ -59,7 +60,6 @@ def _labels(tokenizer: Tokenizer, model: ModelInfo) -> tuple[int, ...]:
     """Where the model's logits have "yes" and "no"."""
     if model.head == "yes_no":
         return 0, 1
-    check_has_head(model, "rerank")
     yes, no = (tokenizer.encode(word, add_special_tokens=False) for word in ("yes", "no"))
     if len(yes) != 1 or len(no) != 1:
         raise InvalidRequestError(

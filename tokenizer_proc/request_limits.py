@@ -1,24 +1,29 @@
-"""Checking a request against the model: its vocabulary, its context and its KV pool."""
+"""Checking a request against the model: its task, its vocabulary, its context and its KV pool."""
 
 from vsgl.protocol.errors import PROMPT_TOO_LONG, InvalidRequestError
 from vsgl.protocol.limits import MAX_PROMPT_LOGPROBS
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo
 from vsgl.protocol.params import SamplingParams
+from vsgl.protocol.status import ModelTask
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 # Real text has about four characters a token. A prompt with far more than the context could hold is refused
 # without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
+ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
-def check_has_head(model: ModelInfo, doing: str) -> None:
-    if model.head != "vocabulary":
-        route = "/v1/rerank" if model.head == "yes_no" else "/v1/embeddings"
-        raise InvalidRequestError(f"this model has no LM head, so it cannot {doing}; it is made for {route}")
+def check_task(model: ModelInfo, task: ModelTask) -> None:
+    """A model does the task that it is served for. One with an LM head that it was trained to use also generates."""
+    if task != model.task and not (task == "generate" and model.head == "vocabulary"):
+        raise InvalidRequestError(
+            f"this model cannot {task}, since it is made for {ROUTES[model.task]}; serve one that was trained to "
+            f"{task}, with --task {task} if its files do not declare that"
+        )
 
 
 def check_params(params: SamplingParams, model: ModelInfo) -> None:
-    check_has_head(model, "generate")
+    check_task(model, "generate")
     check_ids("logit_bias", list(params.logit_bias), model)
     check_ids("stop_token_ids", params.stop_token_ids, model)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:

@@ -23,6 +23,7 @@ from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
 from vsgl.runtime.footprint import attention_doubles_at
 from vsgl.runtime.host import usable_cpu_cores
+from vsgl.runtime.model_task import choose_task
 from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device
@@ -46,6 +47,9 @@ def load_model(
     """After a restart, `pages` is the size that the KV pool had before. A draft model needs room for as many."""
     shape = checkpoint.config
     diffusion = diffusion_info(checkpoint)
+    if diffusion and config.task not in (None, "generate"):
+        raise ModelLoadError(f"--task {config.task} needs a causal model, and this is a diffusion model; leave it out")
+    purpose = choose_task(checkpoint, config.task)
     context_length = config.context_length or shape.context_length
     if context_length > shape.context_length:
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {shape.context_length:,}")
@@ -79,7 +83,8 @@ def load_model(
         state_slots=state_slots if model.recurrent_mixers else 0,
         draft_state_slots=state_slots if draft_model and draft_model.recurrent_mixers else 0,
         hidden_size=shape.hidden_size,
-        head=weights.head,
+        head=purpose.head,
+        task=purpose.task,
     )
 
 
@@ -90,7 +95,7 @@ def load_draft_model(
         if diffusion_info(one):
             raise ModelLoadError(f"{name} is a diffusion model, so it cannot take or make drafts; drop --draft-model")
     log.info("loading the draft model, %s", config.draft_model)
-    own_config = config.for_draft_model.model_copy(update={"threads": count_threads(config)})
+    own_config = config.for_draft_model.model_copy(update={"threads": count_threads(config), "task": None})
     model, info = load_model(own_config, checkpoint, device, pages=1)
     if info.head != "vocabulary":
         raise ModelLoadError(f"{config.draft_model} has no LM head, so it cannot make drafts; drop --draft-model")

@@ -128,11 +128,11 @@ def test_harmless_tensors_are_skipped_and_others_outside_the_layers_are_named_on
     edit_tensors(copy_checkpoint(tiny, tmp_path), dict.fromkeys(harmless, EXTRA))
     assert_same_logits(tmp_path, reference=tiny)
     assert not warnings_in(caplog)
-    edit_tensors(tmp_path, {"score.weight": EXTRA})
+    edit_tensors(tmp_path, {"other.weight": EXTRA})
     for rank in range(2):
         load(tmp_path, rank, tp=2)
     (warning,) = warnings_in(caplog)
-    assert warning.endswith(": score.weight")
+    assert warning.endswith(": other.weight")
 
 
 def test_a_tensor_in_two_files_is_refused_unless_the_index_chooses(tiny, tmp_path):

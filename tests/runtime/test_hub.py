@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from support.checkpoints import SMOLLM, write_checkpoint
+from support.checkpoints import SMOLLM, write_checkpoint, write_embedder
 from support.gguf_files import write_gguf
 from support.mock_http import mock_http
 from vsgl import ModelLoadError
@@ -95,7 +95,7 @@ def hub(tmp_path_factory):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def with_config(files, **changes):
@@ -123,6 +123,13 @@ def test_a_download_has_every_file_but_the_weights_in_other_formats(hub, tmp_pat
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_asked_for(hub, tiny, changes, settings, reason):
     assert reason in hub.find("our/refused", with_config(files_in(tiny), **changes), **settings)
     assert "config.json" in hub.asked and "model.safetensors" not in hub.asked
+
+
+def test_an_embedders_modules_are_downloaded_and_checked_before_its_weights(hub, tmp_path):
+    files = files_in(write_embedder(tmp_path))
+    assert files_in(hub.find("our/embedder", files)) == files
+    assert "with mean pooling" in hub.find("our/mean", files | {"1_Pooling/config.json": b'{"pooling_mode": "mean"}'})
+    assert "model.safetensors" not in hub.asked
 
 
 @pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "tokenizer.json"])

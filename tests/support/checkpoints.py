@@ -152,21 +152,44 @@ def publish_hybrid(source, folder):
     return folder
 
 
-def write_embedder(folder, **changes):
-    """In Qwen3-Embedding's layout: the decoder alone, and a tokenizer that appends a token other than its EOS.
+def write_pooler(folder, **changes):
+    """A whole model that declares no task. Its tokenizer appends a token other than its EOS, as Qwen3-Embedding's does.
 
     Like Qwen3's, that tokenizer has a token each for "yes" and "no".
     """
     write_checkpoint(folder, **changes)
-    path = Path(folder) / "model.safetensors"
-    tensors = {name.removeprefix("model."): one.clone() for name, one in load_file(path).items() if "head" not in name}
-    save_file(tensors, path, {"format": "pt"})
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["yes", "no"])
     appending = processors.TemplateProcessing(single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)])
     tokenizer.backend_tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), appending])
     tokenizer.save_pretrained(folder)
     edit_json(Path(folder) / "tokenizer_config.json", add_bos_token=False, tokenizer_class="Qwen2Tokenizer")
+    return Path(folder)
+
+
+def write_embedder(folder, **changes):
+    """In Qwen3-Embedding's layout: the decoder alone, and sentence-transformers' files."""
+    path = write_pooler(folder, **changes) / "model.safetensors"
+    tensors = {name.removeprefix("model."): one.clone() for name, one in load_file(path).items() if "head" not in name}
+    save_file(tensors, path, {"format": "pt"})
+    pooling = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True, "include_prompt": True}
+    return write_modules(folder, Pooling=pooling, Normalize=None)
+
+
+def write_reranker(folder, **changes):
+    """In Qwen3-Reranker's layout: a whole model, and sentence-transformers' files."""
+    return write_modules(write_pooler(folder, **changes), LogitScore={"true_token_id": YES, "false_token_id": NO})
+
+
+def write_modules(folder, **configs):
+    """List the modules that follow the decoder, and give a folder to each that has a config."""
+    modules = [{"idx": 0, "path": "", "type": "sentence_transformers.models.Transformer"}]
+    for index, (name, config) in enumerate(configs.items(), 1):
+        modules.append({"idx": index, "path": f"{index}_{name}", "type": f"sentence_transformers.models.{name}"})
+        if config is not None:
+            Path(folder, f"{index}_{name}").mkdir(exist_ok=True)
+            Path(folder, f"{index}_{name}/config.json").write_text(json.dumps(config))
+    Path(folder, "modules.json").write_text(json.dumps(modules))
     return Path(folder)
 
 

@@ -11,7 +11,7 @@ import openai
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from support.checkpoints import END_OF_TEXT, HYBRID_MOE, MOE, NO, YES, write_embedder
+from support.checkpoints import END_OF_TEXT, HYBRID_MOE, MOE, NO, YES, write_embedder, write_pooler, write_reranker
 from support.oracle import random_tokens, reference_embedding, reference_score
 from support.servers import Launched, assert_settles, wait_until
 from vsgl import InvalidRequestError, SamplingParams, TimeoutError
@@ -35,8 +35,8 @@ INSTRUCTION = "Given a web search query, retrieve relevant passages that answer 
 
 
 @contextmanager
-def launched(folder, *flags, **changes):
-    write_embedder(folder, **{"tie_word_embeddings": True, "max_position_embeddings": 8192} | changes)
+def launched(write, folder, *flags, **changes):
+    write(folder, **{"tie_word_embeddings": True, "max_position_embeddings": 8192} | changes)
     with Launched(folder, *FLAGS, *flags) as server:
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         server.model = folder
@@ -46,8 +46,20 @@ def launched(folder, *flags, **changes):
 
 @pytest.fixture(scope="module")
 def shared_embedder(tmp_path_factory):
-    with launched(tmp_path_factory.mktemp("embedder")) as server:
+    """The flag makes it an embedder, so it still generates."""
+    with launched(write_pooler, tmp_path_factory.mktemp("embedder"), "--task", "embed") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def shared_reranker(tmp_path_factory):
+    with launched(write_reranker, tmp_path_factory.mktemp("reranker")) as server:
+        yield server
+
+
+@pytest.fixture
+def reranker(shared_reranker):
+    yield from shared_reranker.lent()
 
 
 @pytest.fixture
@@ -125,22 +137,22 @@ def test_an_input_is_a_text_or_ids_or_a_list_of_either(embedder):
 
 
 @pytest.mark.parametrize("body", [{}, {"instruction": "Find foxes"}], ids=str)
-def test_scores_are_transformers_and_the_documents_share_the_query(embedder, body):
-    assert_scores_as_transformers(embedder, **body)
+def test_scores_are_transformers_and_the_documents_share_the_query(reranker, body):
+    assert_scores_as_transformers(reranker, **body)
 
 
-def test_a_score_has_the_same_bits_alone_batched_and_cached_and_the_options_only_shape_the_answer(embedder):
+def test_a_score_has_the_same_bits_alone_batched_and_cached_and_the_options_only_shape_the_answer(reranker):
     alone = []
     for index, text in enumerate(TEXTS):
-        (result,) = rerank(embedder, query="fox", documents=[text])["results"]
+        (result,) = rerank(reranker, query="fox", documents=[text])["results"]
         alone.append(result | {"index": index, "document": {"text": text}})
-        embedder.client.flush_cache()
+        reranker.client.flush_cache()
     alone.sort(key=lambda result: -result["relevance_score"])
     documents = [TEXTS[0], *({"text": text} for text in TEXTS[1:])]
     for top_n in (9, 2):
-        answer = rerank(embedder, query="fox", documents=documents, top_n=top_n, return_documents=True)
+        answer = rerank(reranker, query="fox", documents=documents, top_n=top_n, return_documents=True)
         assert answer["results"] == alone[:top_n]
-    assert rerank(embedder, query="fox", documents=[])["results"] == []
+    assert rerank(reranker, query="fox", documents=[])["results"] == []
 
 
 def test_an_embedding_has_the_same_bits_alone_batched_cached_and_in_small_chunks(client, cramped):
@@ -242,13 +254,25 @@ def test_a_disconnect_or_a_timeout_stops_the_work_and_others_run_meanwhile(embed
         ("rerank", {"query": "q", "documents": ["a", {"image": "b"}]}, "documents.1: Input should be a valid string"),
         ("rerank", {"query": "q", "documents": ["a"] * 2049}, "documents: 2,049 were given"),
         ("rerank", {"query": "q", "documents": ["a"], "top_n": 0}, "top_n: Input should be greater"),
-        ("rerank", {"query": "q", "documents": ["a"]}, 'one token for "yes" and one for "no"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_is_refused_by_name(server, route, body, message):
     status, answer = server.call("POST", f"/v1/{route}", body)
     assert status == 400 and message in answer["error"]["message"]
+
+
+def test_a_model_refuses_the_routes_that_it_is_not_made_for(agent, embedder, reranker):
+    bodies = {"embed": ("/v1/embeddings", {"input": "a"}), "rerank": ("/v1/rerank", {"query": "q", "documents": ["a"]})}
+    for server, task, own_route in [
+        (agent, "embed", "/v1/chat/completions"),
+        (agent, "rerank", "/v1/chat/completions"),
+        (embedder, "rerank", "/v1/embeddings"),
+        (reranker, "embed", "/v1/rerank"),
+    ]:
+        status, answer = server.call("POST", *bodies[task])
+        message = answer["error"]["message"]
+        assert status == 400 and f"made for {own_route}" in message and f"--task {task}" in message
 
 
 def test_an_abandoned_prefill_goes_on_from_its_cached_chunks(embedder):
@@ -262,18 +286,19 @@ def test_an_abandoned_prefill_goes_on_from_its_cached_chunks(embedder):
     ids=["hybrid", "moe"],
 )
 def test_split_models_pool_as_transformers_does_and_keep_their_bits(tmp_path, changes, flags):
-    with launched(tmp_path, *flags, **changes) as server:
-        assert_embeds_as_transformers(server)
+    with launched(write_reranker, tmp_path / "reranker", *flags, **changes) as server:
         assert_scores_as_transformers(server)
+    with launched(write_pooler, tmp_path / "embedder", "--task", "embed", *flags, **changes) as server:
+        assert_embeds_as_transformers(server)
         assert_same_bits_alone_batched_and_cached(server.client)
         assert_an_abandoned_prefill_goes_on(server)
 
 
 @pytest.mark.slow
 def test_an_embedder_with_no_head_embeds_and_refuses_the_rest(tmp_path):
-    with launched(tmp_path, "--backend", "torch", tie_word_embeddings=False) as server:
+    with launched(write_embedder, tmp_path, "--backend", "torch", tie_word_embeddings=False) as server:
         assert_embeds_as_transformers(server)
-        with pytest.raises(openai.BadRequestError, match="has no LM head, so it cannot generate"):
+        with pytest.raises(openai.BadRequestError, match="cannot generate, since it is made for /v1/embeddings"):
             server.openai().completions.create(model="", prompt="hello")
-        with pytest.raises(openai.BadRequestError, match="has no LM head, so it cannot rerank"):
+        with pytest.raises(openai.BadRequestError, match="cannot rerank, since it is made for /v1/embeddings"):
             rerank(server, query="q", documents=["a"])

@@ -21,7 +21,8 @@ from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
 from vsgl.tokenizer_proc.pooling_request import PoolingRequest
 from vsgl.tokenizer_proc.request import Caller
 
-EMBEDDER = replace(MODEL, context_length=1000, pages=100, hidden_size=96)
+EMBEDDER = replace(MODEL, context_length=1000, pages=100, hidden_size=96, task="embed")
+RERANKER = replace(EMBEDDER, task="rerank")
 READY = SupervisorStatus(EngineState.READY, 0, model=EMBEDDER, scheduler="first")
 RERANK = calls.Rerank("a query", ["one", "other"])
 
@@ -138,7 +139,8 @@ def test_a_request_that_closed_while_it_waited_for_a_thread_is_not_tokenized(inp
     [
         (numbered(1), {"diffusion": DiffusionInfo(0, True, 4, [])}, "need a causal model"),
         (RERANK, {"diffusion": DiffusionInfo(0, True, 4, [])}, "need a causal model"),
-        (RERANK, {"head": "none"}, "no LM head, so it cannot rerank; it is made for /v1/embeddings"),
+        (RERANK, {"task": "embed"}, "cannot rerank, since it is made for /v1/embeddings; .* --task rerank"),
+        (numbered(1), {"task": "generate"}, "cannot embed, since it is made for /v1/chat/completions; .* --task embed"),
         (RERANK, {"vocab_size": NO}, f"the tokenizer has token id {NO}"),
         (
             RERANK,
@@ -153,17 +155,22 @@ def test_a_request_that_closed_while_it_waited_for_a_thread_is_not_tokenized(inp
 def test_what_cannot_be_pooled_is_refused(inputs, monkeypatch, call, changes, message):
     monkeypatch.setattr(pooling_inputs, "MAX_INTEGERS", 2000)
     with pytest.raises(InvalidRequestError, match=message):
-        tokenize_inputs(call, inputs.tokenizer, replace(EMBEDDER, **changes))
+        tokenize_inputs(call, inputs.tokenizer, replace(RERANKER if call is RERANK else EMBEDDER, **changes))
 
 
-@pytest.mark.parametrize(("head", "route"), [("none", "/v1/embeddings"), ("yes_no", "/v1/rerank")])
-def test_a_model_with_no_head_refuses_to_generate(inputs, head, route):
-    with pytest.raises(InvalidRequestError, match=f"no LM head, so it cannot generate; it is made for {route}"):
-        inputs.process(calls.Generate("", "hello"), replace(EMBEDDER, head=head))
+def test_rerank_needs_one_token_for_each_label(tiny):
+    with pytest.raises(InvalidRequestError, match='one token for "yes" and one for "no"'):
+        tokenize_inputs(RERANK, InputProcessor(Checkpoint(tiny), EngineConfig()).tokenizer, RERANKER)
+
+
+@pytest.mark.parametrize(("head", "task", "route"), [("none", "embed", "embeddings"), ("yes_no", "rerank", "rerank")])
+def test_a_model_with_no_head_refuses_to_generate(inputs, head, task, route):
+    with pytest.raises(InvalidRequestError, match=f"cannot generate, since it is made for /v1/{route}"):
+        inputs.process(calls.Generate("", "hello"), replace(EMBEDDER, head=head, task=task))
 
 
 @pytest.mark.parametrize(("head", "labels"), [("vocabulary", (YES, NO)), ("yes_no", (0, 1))])
 def test_a_rerank_task_knows_its_labels_and_where_the_documents_begin(inputs, head, labels):
-    tokenized = tokenize_inputs(calls.Rerank("q", ["#", "%", "&"]), inputs.tokenizer, replace(EMBEDDER, head=head))
+    tokenized = tokenize_inputs(calls.Rerank("q", ["#", "%", "&"]), inputs.tokenizer, replace(RERANKER, head=head))
     shared = tokenized.prompts[0][: tokenized.task.shared_tokens].tolist()
     assert tokenized.task.labels == labels and inputs.tokenizer.decode(shared).endswith("q\n<Document>: ")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
 from support.checkpoints import NO, YES, copy_checkpoint, edit_tensors, rounded_checkpoint, write_embedder
 from support.gguf_files import write_gguf
@@ -132,3 +133,15 @@ def test_a_rerankers_gguf_file_scores_with_the_two_rows_that_it_keeps_of_the_hea
     other = write_gguf(tiny, tmp_path / "other.gguf", FLOATS, {"qwen3.classifier.output_labels": ["a", "b"]}, tensors)
     with pytest.raises(ModelLoadError, match=r"a classifier with the labels \['a', 'b'\]"):
         load(other)
+
+
+@pytest.mark.parametrize(("backend", "is_tied"), [("torch", True), ("cpu", False)])
+def test_a_sequence_classifier_gives_transformers_scores(tiny, tmp_path, backend, is_tied):
+    torch.manual_seed(1)
+    settings = {"num_labels": 1, "dtype": torch.float32, "tie_word_embeddings": is_tied}
+    classifier = AutoModelForSequenceClassification.from_pretrained(tiny, **settings)
+    classifier.save_pretrained(tmp_path)
+    runner, info = load(tmp_path, backend)
+    (progress,) = run(runner, (Pooling(labels=(0, 1)), PROMPT, "pool"))
+    expected = classifier(torch.tensor([PROMPT])).logits.sigmoid().item()
+    assert (info.task, info.head) == ("rerank", "yes_no") and floats(progress) == pytest.approx([expected], abs=1e-4)
