@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from vsgl.launcher.keeper import Keeper
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.validation import require_key, split_address
 from vsgl.runtime.endpoint_lock import endpoint_lock
@@ -22,17 +23,17 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise EngineError(f"cannot listen on {host}:{port}: {reason}; choose another --host or {flag}") from None
 
 
-def claim_endpoint(endpoint: str, key: str | None, resources: ExitStack) -> None:
+def claim_endpoint(endpoint: str, key: str | None, resources: ExitStack, keeper: Keeper) -> None:
     """Make sure that the tokenizer process will be able to bind the endpoint."""
     if endpoint.startswith("ipc://"):
-        _claim_path(endpoint, resources)
+        _claim_path(endpoint, resources, keeper)
         return
     if not endpoint.startswith("tcp://"):
         raise InvalidRequestError(f"endpoint must be ipc://PATH or tcp://HOST:PORT; got {endpoint!r}")
     host, port = split_address(endpoint.removeprefix("tcp://"), "--endpoint")
     require_key(host, key, "--endpoint")
     listen(host, port, "--endpoint").close()
-    _lock(endpoint, resources)  # The port is free again until the tokenizer process binds it.
+    _lock(endpoint, resources, keeper)  # The port is free again until the tokenizer process binds it.
 
 
 def check_node_ports(host: str, first_port: int) -> None:
@@ -47,21 +48,29 @@ def check_node_ports(host: str, first_port: int) -> None:
         )
 
 
-def _claim_path(endpoint: str, resources: ExitStack) -> None:
+def _claim_path(endpoint: str, resources: ExitStack, keeper: Keeper) -> None:
     """ZMQ would silently take a path from a live engine, so only the lock keeps two engines apart."""
     path = Path(endpoint.removeprefix("ipc://"))
     if path.exists() and not path.is_socket():
         raise EngineError(f"cannot listen at {endpoint}: that would replace a file")
     if not path.parent.is_dir():  # filelock would make the folder.
         raise EngineError(f"cannot listen at {endpoint}: {os.strerror(errno.ENOENT)}")
-    _lock(endpoint, resources)
+    keeper.keep_folder(path.parent)
+    _lock(endpoint, resources, keeper)
     resources.callback(path.unlink, missing_ok=True)
 
 
-def _lock(endpoint: str, resources: ExitStack) -> None:
+def _lock(endpoint: str, resources: ExitStack, keeper: Keeper) -> None:
+    lock = endpoint_lock(endpoint)
     try:
-        resources.enter_context(endpoint_lock(endpoint))
+        resources.enter_context(lock)
     except filelock.Timeout:
         raise EngineError(f"another engine is using {endpoint}; choose another --endpoint") from None
     except OSError as error:
         raise EngineError(f"cannot listen at {endpoint}: {error.strerror}") from None
+
+    def lock_again() -> None:
+        lock.release()
+        lock.acquire()
+
+    keeper.keep(Path(lock.lock_file), lock_again)

@@ -1,13 +1,13 @@
 """With several hosts: the launcher of a node other than 0. It runs only workers, and starts and ends them as told."""
 
-import shutil
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.identity import identify
+from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import LOST_SECONDS
 from vsgl.launcher.pinning import pin_checkpoints
 from vsgl.launcher.preflight import check_parallelism, find_checkpoint
@@ -18,7 +18,6 @@ from vsgl.protocol.transport import Spoke
 from vsgl.runtime import log, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.host import user_folder
 
 
 def follow(config: EngineConfig) -> None:
@@ -26,20 +25,20 @@ def follow(config: EngineConfig) -> None:
     start_logging(config.log_level)
     check_parallelism(config)
     checkpoint = find_checkpoint(config)
-    run_folder = tempfile.mkdtemp(prefix="run-", dir=user_folder())
-    follower = Follower(ChildArgs(config, str(checkpoint.folder), endpoint="", run_folder=run_folder))
-    try:
-        with ExitStack() as resources:
-            follower.args = pin_checkpoints(follower.args, resources)
-            follower.run()
-    finally:
-        terminate(follower.workers)
-        shutil.rmtree(run_folder, ignore_errors=True)
+    with ExitStack() as resources:
+        keeper = Keeper(resources)
+        args = ChildArgs(config, str(checkpoint.folder), endpoint="", run_folder=keeper.make_run_folder())
+        follower = Follower(args, keeper)
+        follower.args = pin_checkpoints(args, resources)
+        keeper.keep_contents(Path(args.run_folder))
+        resources.callback(lambda: terminate(follower.workers))
+        follower.run()
 
 
 class Follower:
-    def __init__(self, args: ChildArgs) -> None:
+    def __init__(self, args: ChildArgs, keeper: Keeper) -> None:
         self.args = args
+        self.keeper = keeper
         self.report = NodeReport(args.config.node_rank, identify(args))
         self.watchdog = Watchdog(args)
         self.leader = Spoke[NodeCommand, NodeReport](args.node_address("launcher"), args.config.shared_key, NodeCommand)
@@ -53,6 +52,7 @@ class Follower:
         while True:
             self.leader.send(self.report)
             time.sleep(POLL_SECONDS)
+            self.keeper.try_to_restore()
             self.watchdog.listen(self.workers, 0)
             for command in self.leader.drain():
                 if command.refusal:
@@ -76,6 +76,7 @@ class Follower:
         self.workers = []
         self.report = replace(self.report, engine_core_id=command.engine_core_id, fault=None, fatal=False)
         if command.engine_core_id:
+            self.keeper.restore()
             args = replace(self.args, engine_core_id=command.engine_core_id, pages=command.pages)
             ranks = args.config.local_ranks
             log.info("starting ranks %d to %d", ranks[0], ranks[-1])

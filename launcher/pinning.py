@@ -1,20 +1,54 @@
-"""Keeping the model as it was at the start, so that a restarted process never loads another one.
+"""Keeping the model, its template and the policy as they were at the start, so that a restart never loads others.
 
 The small files are copied. The weights are too large for that, so the launcher holds them open and its children inherit
 the descriptors. An open file keeps its contents when it is moved, removed or replaced by a rename. Only writing into
 the file itself loses them, and `Checkpoint.check_unchanged` notices that.
 """
 
-import fcntl
 import os
+import shutil
 import tempfile
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.runtime.checkpoint import PIN, Checkpoint, HeldFile, Pin
-from vsgl.runtime.child import ChildArgs
+from vsgl.runtime.child import POLICY_ORIGIN_SUFFIX, ChildArgs
+from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.template_file import read_template
+
+
+@dataclass(frozen=True)
+class UserFiles:
+    """The contents of the files that flags name. They are read before any download, so a bad one is refused at once."""
+
+    template: str | None = None
+    policy: bytes | None = None
+
+
+def read_user_files(config: EngineConfig) -> UserFiles:
+    template = config.chat_template and read_template(config.chat_template)
+    path, _, _ = config.schedule_policy.rpartition(":")
+    try:
+        return UserFiles(template, Path(path).read_bytes() if path else None)
+    except OSError as error:
+        raise ModelLoadError(f"cannot load --schedule-policy {config.schedule_policy}: {error.strerror}") from None
+
+
+def pin_user_files(args: ChildArgs, files: UserFiles) -> ChildArgs:
+    """`args` must name a pinned model. Returns the arguments with which a child reads the pinned policy."""
+    if files.template is not None:
+        # transformers prefers this file to the tokenizer's config, but would add any named templates to it.
+        Path(args.checkpoint, "chat_template.jinja").write_text(files.template, "utf-8")
+        shutil.rmtree(Path(args.checkpoint, "additional_chat_templates"), ignore_errors=True)
+    if files.policy is None:
+        return args
+    origin, _, class_name = args.config.schedule_policy.rpartition(":")
+    copy = Path(args.run_folder, "policy.py")
+    copy.write_bytes(files.policy)
+    copy.with_suffix(POLICY_ORIGIN_SUFFIX).write_bytes(os.fsencode(origin))
+    return replace(args, config=args.config.model_copy(update={"schedule_policy": f"{copy}:{class_name}"}))
 
 
 def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
@@ -30,7 +64,6 @@ def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
         checkpoint = Checkpoint(folder)
         try:
             copy = Path(tempfile.mkdtemp(prefix="model-", dir=args.run_folder))
-            fcntl.flock(hold(copy), fcntl.LOCK_SH)  # systemd clears old files out of /tmp, but spares a locked folder.
             checkpoint.write_small_files(copy)
             weights = {shard: HeldFile.of(hold(checkpoint.origin_of(shard))) for shard in checkpoint.shards}
             record = Pin(origin=checkpoint.origin, is_gguf=checkpoint.is_gguf, weights=weights)

@@ -5,9 +5,7 @@
 
 import ipaddress
 import os
-import shutil
 import socket
-import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -15,6 +13,8 @@ from dataclasses import replace
 
 from vsgl.client.client import Client
 from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen
+from vsgl.launcher.keeper import Keeper
+from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import check_parallelism, check_speculation, find_checkpoint, find_draft_checkpoint
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
@@ -24,7 +24,7 @@ from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime import log, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.host import port_endpoint, user_folder
+from vsgl.runtime.host import port_endpoint
 
 DRAIN_SECONDS = 30.0
 HEALTH_SECONDS = 2.0  # A tokenizer process that takes longer than this to answer is not serving.
@@ -79,13 +79,13 @@ class Server:
         check_speculation(config)
         if config.node_rank:
             raise InvalidRequestError("only node 0 takes requests; start the other nodes with vsgl-launch")
+        user_files = read_user_files(config)
         listener = None if config.port is None else self._claim_port(config.port)
-        run_folder = tempfile.mkdtemp(prefix="run-", dir=user_folder())
-        # TemporaryDirectory would not do: its finalizer also runs when a fork of this program exits.
-        self._resources.callback(shutil.rmtree, run_folder, ignore_errors=True)
+        keeper = Keeper(self._resources)
+        run_folder = keeper.make_run_folder()
         private_endpoint = f"ipc://{run_folder}/endpoint"
         self.endpoint = config.endpoint or (port_endpoint(self.port) if findable and self.port else private_endpoint)
-        claim_endpoint(self.endpoint, config.shared_key, self._resources)
+        claim_endpoint(self.endpoint, config.shared_key, self._resources, keeper)
         self.client = self._resources.enter_context(Client(self.endpoint, shared_key=config.shared_key))
         if config.nnodes > 1:
             check_node_ports(*config.rendezvous)
@@ -98,7 +98,7 @@ class Server:
         args = ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder)
         if config.uses_draft_model:
             args = replace(args, draft_checkpoint=str(find_draft_checkpoint(config, checkpoint).folder))
-        self.supervisor = Supervisor(args)
+        self.supervisor = Supervisor(args, keeper, user_files)
         _log_model(config, self.supervisor.wait_until_ready())
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)

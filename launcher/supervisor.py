@@ -12,11 +12,13 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vsgl.launcher.child_process import ChildProcess, terminate
+from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import Leader
-from vsgl.launcher.pinning import pin_checkpoints
+from vsgl.launcher.pinning import UserFiles, pin_checkpoints, pin_user_files
 from vsgl.launcher.watchdog import POLL_SECONDS, Fault, Watchdog, poll_memory
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.protocol.messages import ModelInfo
@@ -38,9 +40,12 @@ STABLE_SECONDS = 60.0
 
 
 class Supervisor:
-    def __init__(self, args: ChildArgs) -> None:
+    def __init__(self, args: ChildArgs, keeper: Keeper, user_files: UserFiles) -> None:
+        self._keeper = keeper
+        keeper.restore()  # A download may have taken hours.
         with ExitStack() as resources:
-            self.args = pin_checkpoints(args, resources)
+            self.args = pin_user_files(pin_checkpoints(args, resources), user_files)
+            keeper.keep_contents(Path(args.run_folder))
             folders = [self.args.checkpoint, self.args.draft_checkpoint]
             self._checkpoints = [Checkpoint(folder) for folder in folders if folder]
             self._leader = Leader(args) if args.config.nnodes > 1 else None
@@ -125,19 +130,33 @@ class Supervisor:
                 self._start()
             except ModelLoadError as error:
                 self._give_up(error)
-            except OSError as error:
+            except (OSError, EngineError) as error:
                 self._recover(Fault(f"a process could not start: {error}"))
         if now >= self._stable_at:
             self._restarts_in_a_row = 0
         if now >= self._poll_memory_at:
             self._poll_memory()
-        for message in self._watchdog.listen(self.children, POLL_SECONDS):
+        messages = self._watchdog.listen(self.children, POLL_SECONDS)
+        if fault := self._watch_files():
+            self._recover(fault)
+            return
+        for message in messages:
             if isinstance(message, Loaded):
                 self._on_loaded(message.model)
             else:
                 self._on_report(message)
         if fault := self._watchdog.find_fault(self.children) or self._watch_nodes():
             self._recover(fault)
+
+    def _watch_files(self) -> Fault | None:
+        """A child that was loading while files were missing may have done without one, such as the template."""
+        if not self._keeper.try_to_restore():
+            return None
+        log.info("the engine's files in %s were removed, and have been put back", self.args.run_folder)
+        loading_tokenizer = None if self.report else self.tokenizer
+        if loading_tokenizer or (self.engine_core and not self.status.scheduler):
+            return Fault("the engine's files were removed while it loaded", loading_tokenizer)
+        return None
 
     def _watch_nodes(self) -> Fault | None:
         if not (leader := self._leader):
@@ -153,7 +172,8 @@ class Supervisor:
         """Start a new engine core, and a tokenizer process if there is none."""
         self._start_at = math.inf
         self.args = replace(self.args, engine_core_id=secrets.token_hex(8))
-        self.args.engine_core_folder.mkdir()
+        self._keeper.keep_folder(self.args.engine_core_folder)
+        self._keeper.restore()
         self.tokenizer = self.tokenizer or ChildProcess("tokenizer", self.args)
         for checkpoint in self._checkpoints:  # A worker checks this too, but only once it has loaded everything.
             checkpoint.check_unchanged()
@@ -212,6 +232,7 @@ class Supervisor:
 
     def _end_engine_core(self, **changes: Any) -> None:
         terminate(self.engine_core)
+        self._keeper.forget(self.args.engine_core_folder)
         shutil.rmtree(self.args.engine_core_folder, ignore_errors=True)
         self.engine_core = []
         self._stable_at = math.inf

@@ -33,6 +33,7 @@ class Watchdog:
 
     def listen(self, children: Sequence[ChildProcess], seconds: float) -> list[Loaded | FrontendReport]:
         """Wait up to `seconds` for messages. Heartbeats and errors are noted here, and the rest are returned."""
+        self.inbox.bind_again_if_removed()
         by_pid = {child.info.pid: child for child in children}
         others = []
         for message in self.inbox.drain(seconds):

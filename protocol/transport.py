@@ -5,6 +5,7 @@ listens, so a `Hub` there talks both ways with a `Spoke` on each of the others.
 """
 
 import asyncio
+import os
 import secrets
 from contextlib import suppress
 from functools import cached_property
@@ -25,6 +26,16 @@ LINGER_MS = 500  # How long a process that is ending waits for its last messages
 def has_message(socket: zmq.Socket[bytes]) -> bool:
     """This is `socket.poll(0)`, without the cost of building a Poller each time."""
     return bool(cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN.value)
+
+
+def bind_again_if_removed(socket: zmq.Socket[bytes], address: str) -> None:
+    """A socket whose file is removed keeps its peers, but no new one can find it.
+
+    Call this now and then. Binding fails until the launcher has put the folder back.
+    """
+    if address.startswith("ipc://") and not os.path.exists(address.removeprefix("ipc://")):
+        with suppress(zmq.ZMQError):
+            socket.bind(address)
 
 
 class Receiver(Generic[Received]):
@@ -61,6 +72,18 @@ class Inbox(Receiver[Received]):
         self.kinds = kinds
         self.socket = zmq.Context.instance().socket(zmq.PULL)
         self.socket.bind(address)
+        self.address = address
+
+    def receive(self, timeout: float) -> Received | None:
+        message = super().receive(timeout)
+        if message is None and timeout:  # The silence may be that of a sender that cannot find this socket.
+            self.bind_again_if_removed()
+        return message
+
+    def bind_again_if_removed(self) -> None:
+        bind_again_if_removed(self.socket, self.address)
+        if "_async_socket" in vars(self):  # A bind can use up the signal of a message, so make zmq.asyncio look.
+            self._async_socket.get(zmq.EVENTS)
 
 
 class Outbox(Generic[Sent]):

@@ -13,6 +13,7 @@ from vsgl.protocol.transport import Outbox
 from vsgl.runtime.config import EngineConfig
 
 HEARTBEAT_SECONDS = 1.0  # A main loop must not wait longer than this for a message.
+POLICY_ORIGIN_SUFFIX = ".vsgl-origin"  # Beside the launcher's copy of a policy, this file has the user's own path.
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class ChildArgs:
     config: EngineConfig
     checkpoint: str  # The model's folder. A child is given the launcher's pinned copy of it.
     endpoint: str  # The address that clients connect to.
-    run_folder: str  # The folder of this engine's sockets.
+    run_folder: str  # The folder of this engine's sockets and pinned files.
     descriptors: tuple[int, ...] = ()  # A child inherits these, which are the open files of the pinned weights.
     draft_checkpoint: str | None = None  # The draft model's folder, which is pinned too. Only node 0 has one.
     rank: int = 0

@@ -16,6 +16,7 @@ import psutil
 from vsgl.protocol.errors import EngineError
 
 ROOT = Path("/")
+TMP = Path("/tmp")
 LARGE_STACK_BYTES = 256 * 2**20  # The largest grammar needs a fraction of this, and only the used part takes memory.
 
 
@@ -23,7 +24,7 @@ def usable_cpu_cores(root: Path = ROOT) -> int:
     """The physical cores that the affinity mask and the CPU quota allow. A core's second thread adds no arithmetic."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+        limits.append(len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}))
     for group in _cgroups(root, "cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if quota and quota[0].isdigit():
@@ -49,7 +50,7 @@ def user_folder() -> Path:
 
     It ignores TMPDIR: clients must find it whatever their environment, and a socket's path is at most 103 bytes.
     """
-    folder = Path(f"/tmp/vsgl-{os.getuid()}")
+    folder = TMP / f"vsgl-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
@@ -71,6 +72,11 @@ def large_stack_executor(threads: int = 1) -> ThreadPoolExecutor:
     wait([executor.submit(all_started.wait) for _ in range(threads)])
     threading.stack_size(usual_size)
     return executor
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    """Name a logical CPU's core by the list of its threads. Where the system has no such list, each CPU is a core."""
+    return "".join(_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or str(cpu)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

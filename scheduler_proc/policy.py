@@ -1,12 +1,16 @@
 """Scheduling policies: which waiting request starts next."""
 
-import runpy
+import os
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Protocol
 
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.runtime import log
+from vsgl.runtime.child import POLICY_ORIGIN_SUFFIX
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.radix_cache import Key, Node
 from vsgl.scheduler_proc.request import Request
@@ -50,13 +54,17 @@ class CustomPolicy:
     """A policy from a user's file. Its mistakes must not cost a request."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.has_failed = False
         path, _, class_name = name.rpartition(":")
+        record = Path(path).with_suffix(POLICY_ORIGIN_SUFFIX)
+        origin = os.fsdecode(record.read_bytes()) if record.exists() else path
+        self.name = f"{origin}:{class_name}"
+        self.has_failed = False
         try:
-            self._order = runpy.run_path(path)[class_name]().order
+            self._order = getattr(_run_file(Path(path), origin), class_name)().order
         except (Exception, SystemExit) as error:  # The file can raise anything.
-            raise ModelLoadError(f"cannot load --schedule-policy {name}: {type(error).__name__}: {error}") from None
+            raise ModelLoadError(
+                f"cannot load --schedule-policy {self.name}: {type(error).__name__}: {error}"
+            ) from None
 
     def order(self, waiting: Sequence[Request], running: Sequence[Request]) -> Iterator[Request]:
         try:
@@ -82,6 +90,14 @@ def make_policy(config: EngineConfig) -> Policy:
     if not config.caching:  # With no cache, waiting for a prefix would gain nothing.
         return FirstComeFirstServed()
     return POLICIES[name]()
+
+
+def _run_file(path: Path, origin: str) -> ModuleType:
+    """Run a copy of a file as if it were the original, which `__file__` and errors then name."""
+    module = sys.modules["vsgl_policy"] = ModuleType("vsgl_policy")  # A dataclass looks its module up there.
+    module.__file__ = origin
+    exec(compile(path.read_bytes(), origin, "exec"), vars(module))
+    return module
 
 
 def _next_page(request: Request) -> tuple[Node, Key]:

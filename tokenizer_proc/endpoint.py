@@ -13,7 +13,7 @@ from vsgl.protocol.calls import Call, Done, Reply
 from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.errors import Failure, InvalidRequestError
 from vsgl.protocol.limits import LARGE_BYTES, MAX_MESSAGE_BYTES, parse_msgpack
-from vsgl.protocol.transport import LINGER_MS
+from vsgl.protocol.transport import LINGER_MS, bind_again_if_removed
 from vsgl.tokenizer_proc.request import Caller
 
 MAX_UNREAD_REPLIES = 10_000  # A client that is this far behind has stopped reading.
@@ -33,6 +33,7 @@ class Endpoint:
         # A client whose host or link has gone would otherwise keep its requests for as long as TCP waits.
         router.setsockopt(zmq.TCP_MAXRT, 30_000)
         tcp.bind(router, address)
+        self.address = address
         # Only receiving goes through asyncio. Sending never blocks, so it skips the cost of a future for each token.
         self._async_socket = zmq.asyncio.Socket.from_socket(router)
         self._recheck_due = False
@@ -72,6 +73,10 @@ class Endpoint:
         for client in set(clients) - self.backlogs.keys():
             self.send(Caller(client, b""), Done())
 
+    def bind_again_if_removed(self) -> None:
+        bind_again_if_removed(self.socket, self.address)
+        self._recheck()
+
     def close(self) -> None:
         """Call this after the event loop has ended."""
         tcp.close(self.socket)
@@ -92,6 +97,6 @@ class Endpoint:
         del self.backlogs[client]
 
     def _recheck(self) -> None:
-        """A send can use up the signal that a call has arrived. Reading EVENTS makes zmq.asyncio look for one."""
+        """A send or a bind can use up the signal of a call. Reading EVENTS makes zmq.asyncio look for one."""
         self._recheck_due = False
         self._async_socket.get(zmq.EVENTS)

@@ -18,7 +18,8 @@ from vsgl.tokenizer_proc.input_processor import InputProcessor
 def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     inbox = Inbox[ToTokenizer](args.address("tokenizer"), ToTokenizer)
     endpoint = Endpoint(args.endpoint, args.config.shared_key)
-    inputs = InputProcessor(Checkpoint(args.checkpoint), args.config)
+    pinned = {"chat_template": args.config.chat_template and f"{args.checkpoint}/chat_template.jinja"}
+    inputs = InputProcessor(Checkpoint(args.checkpoint), args.config.model_copy(update=pinned))
     frontend = Frontend(args.config, inputs, args.totals, Outbox[ToScheduler](), endpoint.send)
     uvloop.run(_run(inbox, endpoint, frontend, supervisor))
     endpoint.close()
@@ -29,7 +30,7 @@ async def _run(inbox: Inbox[ToTokenizer], endpoint: Endpoint, frontend: Frontend
         _receive_from_engine(inbox, frontend, supervisor),
         _receive_calls(endpoint, frontend),
         _abort_lost_clients(endpoint, frontend),
-        _housekeeping(endpoint, frontend, supervisor),
+        _housekeeping(inbox, endpoint, frontend, supervisor),
     ]
     # The first loop returns at shutdown. The others end only if they raise.
     ended, _ = await asyncio.wait(map(asyncio.create_task, loops), return_when=asyncio.FIRST_COMPLETED)
@@ -60,10 +61,14 @@ async def _abort_lost_clients(endpoint: Endpoint, frontend: Frontend) -> None:
         frontend.abort_client(await endpoint.lost_clients.get())
 
 
-async def _housekeeping(endpoint: Endpoint, frontend: Frontend, supervisor: SupervisorLink) -> None:
+async def _housekeeping(
+    inbox: Inbox[ToTokenizer], endpoint: Endpoint, frontend: Frontend, supervisor: SupervisorLink
+) -> None:
     while True:
         supervisor.heartbeat()
         supervisor.send(frontend.report())
+        inbox.bind_again_if_removed()
+        endpoint.bind_again_if_removed()
         endpoint.probe(client for client, _ in frontend.requests)
         if frontend.status.memory.low:
             frontend.control.relieve_memory()

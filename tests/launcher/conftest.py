@@ -22,7 +22,7 @@ def supervise(monkeypatch, run_folder):
     with ExitStack() as held:
 
         def start(checkpoint="", **settings):
-            started = Supervised(make_args(run_folder, checkpoint, **settings))
+            started = Supervised(make_args(run_folder, checkpoint, **settings), held)
             held.callback(started.stop, 0)
             return started
 

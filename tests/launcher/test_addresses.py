@@ -8,6 +8,7 @@ import pytest
 from vsgl import Client, EngineError, EngineUnavailableError
 from vsgl.client import connection
 from vsgl.launcher.addresses import claim_endpoint
+from vsgl.launcher.keeper import Keeper
 from vsgl.runtime import endpoint_lock
 
 
@@ -23,7 +24,7 @@ def test_launchers_that_come_and_go_never_hold_one_endpoint_together(endpoint, m
     def race(_):
         for _ in range(100):
             with suppress(EngineError), ExitStack() as resources:
-                claim_endpoint(endpoint, None, resources)
+                claim_endpoint(endpoint, None, resources, Keeper(resources))
                 holders.add(threading.get_ident())
                 time.sleep(0.001)
                 seen.add(len(holders))
@@ -38,7 +39,7 @@ def test_a_client_says_loading_only_while_a_launcher_holds_the_endpoint(endpoint
     monkeypatch.setattr(connection, "CONNECT_SECONDS", 0)
     with Client(endpoint) as client:
         with ExitStack() as resources:
-            claim_endpoint(endpoint, None, resources)
+            claim_endpoint(endpoint, None, resources, Keeper(resources))
             with pytest.raises(EngineUnavailableError, match="is loading or restarting"):
                 client.get_stats()
         with pytest.raises(EngineUnavailableError, match="start one with vsgl-launch"):

@@ -14,6 +14,7 @@ from vsgl.launcher import child_process, supervisor
 from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.watchdog import Watchdog
 from vsgl.protocol.supervision import Failed, Heartbeat
+from vsgl.runtime import host
 
 
 def test_an_error_ends_the_first_start_but_later_restarts_the_engine_core(supervise):
@@ -138,3 +139,35 @@ def test_its_own_thread_can_stop_it(supervise):
     engine.tokenizer.check_exit = lambda: engine.stop(0)
     wait_until(lambda: is_gone(worker))
     assert engine.status.state is EngineState.SHUTDOWN
+
+
+def test_only_children_that_were_loading_when_the_files_went_are_started_again(supervise):
+    engine = supervise()
+
+    def remove_files():
+        (folder := engine.args.engine_core_folder).rmdir()
+        wait_until(lambda: folder.exists() or folder != engine.args.engine_core_folder)
+
+    first = engine.pid("tokenizer")
+    remove_files()
+    second = engine.pid("tokenizer", restarts=1)
+    assert second != first and "removed while it loaded" in engine.status.last_error
+    engine.tell(EngineState.LOADING)
+    remove_files()
+    assert engine.pid("tokenizer", restarts=2) == second
+    engine.load(restarts=2)
+    remove_files()
+    engine.tell()
+    assert engine.status.restarts == 2
+
+
+def test_no_child_starts_from_a_folder_that_others_can_write_in(supervise, monkeypatch, tmp_path):
+    engine = supervise()
+    engine.load()
+    (stranger := tmp_path / f"vsgl-{os.getuid()}").mkdir()
+    stranger.chmod(0o777)
+    monkeypatch.setattr(host, "TMP", tmp_path)
+    engine.tell()
+    assert engine.status.restarts == 0
+    engine.kill("worker")
+    assert "only you can open" in str(wait_until(lambda: engine.error))

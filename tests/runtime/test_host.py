@@ -48,3 +48,14 @@ def test_free_memory_follows_the_container_and_ignores_cached_files(tmp_path, cg
 def test_with_no_affinity_mask_as_on_a_mac_every_physical_core_counts(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert usable_cpu_cores(tmp_path) == psutil.cpu_count(logical=False)
+
+
+@pytest.mark.parametrize(("cpuset", "cores"), [({0, 4}, 1), ({0, 1, 4, 5}, 2), ({0, 1, 4}, 2), ({0, 1, 6}, 3)])
+def test_the_threads_of_one_core_count_once(tmp_path, monkeypatch, cpuset, cores):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpuset, raising=False)
+    assert usable_cpu_cores(tmp_path) == len(cpuset)
+    for cpu in range(8):
+        (topology := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert usable_cpu_cores(tmp_path) == cores

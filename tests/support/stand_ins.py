@@ -10,6 +10,8 @@ from types import SimpleNamespace
 from support.servers import wait_until
 from vsgl import EngineState
 from vsgl.launcher import child_process
+from vsgl.launcher.keeper import Keeper
+from vsgl.launcher.pinning import UserFiles
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.messages import ModelInfo
 from vsgl.protocol.supervision import FrontendReport, Loaded, Totals
@@ -39,6 +41,11 @@ def say(args, message):
 
 
 class Supervised(Supervisor):
+    def __init__(self, args, resources):
+        keeper = Keeper(resources)
+        keeper.keep_folder(Path(args.run_folder))
+        super().__init__(args, keeper, UserFiles())
+
     def pid(self, role, restarts=0):
         """Waits for that process of the engine core that follows so many restarts."""
 

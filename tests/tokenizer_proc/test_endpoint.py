@@ -16,8 +16,7 @@ from vsgl.tokenizer_proc.endpoint import CALLS_PER_TURN, Endpoint
 @pytest.fixture
 def endpoint(request, monkeypatch, unused_port):
     monkeypatch.setattr(module, "MAX_UNREAD_REPLIES", getattr(request, "param", 1000))
-    made = Endpoint(address := f"tcp://127.0.0.1:{unused_port}", None)
-    made.address = address
+    made = Endpoint(f"tcp://127.0.0.1:{unused_port}", None)
     yield made
     made.socket.linger = 0
     made.close()
