@@ -7,13 +7,15 @@ from functools import partial
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
-from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.runtime.checkpoint import GENERATION_CONFIG, Checkpoint
 from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.config_keys import other_samplers
 from vsgl.runtime.footprint import GgufSize, check_file_fits, check_fit
 from vsgl.runtime.host import free_memory
 from vsgl.runtime.hub import fetch
 from vsgl.runtime.model_config import ModelConfig
 from vsgl.runtime.model_task import check_pooling
+from vsgl.runtime.sampling_defaults import Default, describe
 
 # The launcher never loads torch, so a process of its own prints the bytes of each GPU.
 LIST_GPUS = """
@@ -43,11 +45,10 @@ def check_parallelism(config: EngineConfig) -> None:
 
 
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
-    """Find or download the model, and check that it can be split between the ranks."""
-    checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config), config.revision))
-    _check_heads(config, checkpoint.config)
-    for warning in checkpoint.warnings:
-        log.warning("%s", warning)
+    """Find or download the served model, check that it can run, and say how it will be sampled."""
+    checkpoint = _find(config)
+    if config.task == "generate" or not checkpoint.pooling.task:
+        _check_sampling(config, checkpoint)
     return checkpoint
 
 
@@ -64,7 +65,7 @@ def check_speculation(config: EngineConfig) -> None:
 def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoint:
     """The ids that both tokenizers have must mean the same. Either may have a few more, such as special tokens."""
     try:
-        draft = find_checkpoint(config.for_draft_model)
+        draft = _find(config.for_draft_model.model_copy(update={"task": "generate"}))
     except ModelLoadError as error:  # Its advice names the served model's flags.
         advice = str(error).replace("--quantization", "--draft-quantization").replace("--model", "--draft-model")
         raise ModelLoadError(f"--draft-model: {advice}") from None
@@ -75,6 +76,25 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
                 f"is {draft.vocabulary[token]!r}, not {text!r}; choose a draft model of the same family"
             )
     return draft
+
+
+def _find(config: EngineConfig) -> Checkpoint:
+    checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config), config.revision))
+    _check_heads(config, checkpoint.config)
+    for warning in checkpoint.warnings:
+        log.warning("%s", warning)
+    return checkpoint
+
+
+def _check_sampling(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    flag = config.sampling_defaults
+    if flag is None and (keys := other_samplers(checkpoint.generation_config)):
+        raise ModelLoadError(
+            f"{checkpoint.origin_of(GENERATION_CONFIG)} asks for {', '.join(keys)}, which vsgl's sampler lacks; "
+            "to serve the model without that, give --sampling-defaults, which may be '{}'"
+        )
+    given = {name: Default(value, "--sampling-defaults") for name, value in flag or () if value is not None}
+    log.info("sampling defaults: %s", describe(checkpoint.sampling_sources | given))
 
 
 def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:

@@ -65,6 +65,8 @@ class Loader:
         rope = RotaryEmbedding(shape.rope, shape.rotary_dim, divisors)
         norm = self.norm("model.norm")
         self.check_leftovers()
+        if self.group.rank == self.config.local_ranks[0]:  # The files are in the page cache by now, so this is quick.
+            self.weights.check_whole()
         # This comes after the last read, so that it also notices a file that was written while it loaded.
         self.weights.checkpoint.check_unchanged()
         return Decoder(self.kernels, self.heads, rope, embedding, layers, norm, lm_head, self.expert_counters)
@@ -79,8 +81,11 @@ class Loader:
                 f"{self.weights.checkpoint.config_name} gives {count} layers, but the checkpoint also has "
                 f"{_listed(unread)}; correct the number, or remove those tensors"
             )
-        if (unread := self.weights.unread("")) and self.group.rank == 0:
-            log.warning("the checkpoint has tensors outside the layers that vsgl does not use: %s", _listed(unread))
+        if unread := self.weights.unread(""):
+            raise ModelLoadError(
+                f"the checkpoint has {_listed(unread)}, for which vsgl's {self.shape.model_type} decoder has no place; "
+                "use another model, or remove those tensors if its answers do not depend on them"
+            )
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         """A tied pair may be saved under either name, or both. If the two differ, both are used, as in transformers."""

@@ -21,6 +21,7 @@ from vsgl.qwen3.families import FAMILIES
 from vsgl.qwen3.gguf_blocks import read_blocks
 from vsgl.qwen3.packed_weights import read_packed
 from vsgl.runtime.checkpoint import Checkpoint, TensorLocation
+from vsgl.runtime.download_gaps import find_gap
 from vsgl.runtime.model_task import BARE_NORM, stored_head
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
@@ -39,6 +40,8 @@ HARMLESS = re.compile(
     | \.weight_shape$  # compressed-tensors repeats what the config says.
     # A vision tower:
     | ^(model\.(language_model\.)*)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector)\.
+    | ^(v|mm)\.  # The same, in Ollama's GGUF files.
+    | ^(v_head|value_head|medusa_head)\.  # Heads for reinforcement learning and for drafts.
     | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction.
     """,
     re.VERBOSE,
@@ -74,6 +77,15 @@ class Weights:
     def skip(self, *prefixes: str) -> None:
         """Tick off tensors that this rank is right not to read."""
         self._unread.difference_update(self.unread(*prefixes))
+
+    def check_whole(self) -> None:
+        """Raise if a part of a file has never been written."""
+        if found := find_gap(self.locations, self._is_never_zero):
+            name, gap = found
+            raise ModelLoadError(
+                f"{self.checkpoint.origin_of_tensor(name)} is not whole: it has {len(gap):,} bytes of zeros from byte "
+                f"{gap.start:,} on, in {name}, as an unfinished download leaves them; download it again"
+            )
 
     def read(self, name: str, shape: list[int], *part: int | range) -> Tensor:
         """Read part of a tensor as floats. The part is an index or a range on each of its first axes.
@@ -125,6 +137,11 @@ class Weights:
         start, stop = (data.shape[1] * column // shape[1] for column in (covering.start, covering.stop))
         rows = self._stored_rows(name, outputs)
         return read_blocks(stored.dtype, data[:, start:stop], rows, len(covering)).with_inputs(inputs)
+
+    def _is_never_zero(self, name: str) -> bool:
+        """A norm's weight of zeros would erase its input, unless the norm adds one to it."""
+        adds_one = self.family.zero_centered_norms and not self.checkpoint.is_gguf and "linear_attn" not in name
+        return name.endswith(("norm.weight", "ln_f.weight")) and not adds_one and not HARMLESS.search(name)
 
     def _is_packed(self, name: str) -> bool:
         module = name.removesuffix(".weight")

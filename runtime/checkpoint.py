@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
@@ -25,6 +25,8 @@ from vsgl.runtime import gguf_model, pooling_config
 from vsgl.runtime.gguf_file import GgufHeader, read_header, shard_names
 from vsgl.runtime.model_config import ModelConfig, parse_config
 from vsgl.runtime.pooling_config import MODULE_CONFIGS, MODULES, USUAL_POOLING, PoolingConfig
+from vsgl.runtime.quantization_config import SIDE_FILES, check_side_file
+from vsgl.runtime.sampling_defaults import DISTRIBUTION_KEYS, PENALTY_KEYS, Default, model_defaults
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -39,13 +41,14 @@ SMALL_FILES = (
     WEIGHTS_INDEX,
     MODULES,
     MODULE_CONFIGS,
+    *SIDE_FILES,
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "*.jinja",
     "additional_chat_templates/*.jinja",
 )
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SAMPLING_DEFAULTS = (*DISTRIBUTION_KEYS, *PENALTY_KEYS)
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,9 @@ class Checkpoint:
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
 
+    def origin_of_tensor(self, name: str) -> Path:
+        return next(self.origin_of(shard) for shard in self.shards if self._path_of(shard) == self.tensors[name].path)
+
     def check_unchanged(self) -> None:
         """Raise if something has written into the weights since they were pinned."""
         for shard, file in self._pin.weights.items() if self._pin else ():
@@ -123,6 +129,10 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> ModelConfig:
+        for name in SIDE_FILES:
+            if (self.folder / name).exists() and not self.raw_config.get("quantization_config"):
+                with self._blaming(name):
+                    check_side_file(self._read_json(name))
         with self._blaming(CONFIG):
             return parse_config(self.raw_config)
 
@@ -138,20 +148,26 @@ class Checkpoint:
             return pooling_config.parse_modules(modules, self._read_json)
 
     @cached_property
+    def sampling_sources(self) -> dict[str, Default]:
+        """What the model's makers recommend, for the fields that a request leaves unset, and where they say so."""
+        file_name = self.config_name if self.is_gguf else GENERATION_CONFIG
+        return model_defaults(self.generation_config, file_name, self.config.model_type)
+
+    @cached_property
     def sampling_defaults(self) -> SamplingParams:
-        """What the model's makers recommend, for the fields that a request leaves unset."""
-        generation = self._generation_config
-        fields: dict[str, Any] = {name: generation.get(name) for name in SAMPLING_DEFAULTS}
-        if generation.get("do_sample") is False:
-            fields["temperature"] = 0
+        fields = {name: default.value for name, default in self.sampling_sources.items()}
         with self._blaming(GENERATION_CONFIG):
-            return SamplingParams(max_tokens=generation.get("max_new_tokens"), **fields)
+            return SamplingParams(**fields)
+
+    @cached_property
+    def generation_config(self) -> JsonObject:
+        return self._read_json(GENERATION_CONFIG, optional=True)
 
     @cached_property
     def eos_ids(self) -> set[int]:
         configs = [self.raw_config, self.raw_config.get("text_config") or {}]
-        if "eos_token_id" in self._generation_config:
-            configs = [self._generation_config]
+        if "eos_token_id" in self.generation_config:
+            configs = [self.generation_config]
         given = [config.get("eos_token_id") for config in configs]
         listed = [token for eos in given for token in (eos if isinstance(eos, list) else [eos])]
         return {token for token in listed if isinstance(token, int)}
@@ -266,10 +282,6 @@ class Checkpoint:
         with self._blaming(WEIGHTS_INDEX):
             return dict(self._read_json(WEIGHTS_INDEX)["weight_map"])
 
-    @cached_property
-    def _generation_config(self) -> JsonObject:
-        return self._read_json(GENERATION_CONFIG, optional=True)
-
     def _read_json(self, name: str, optional: bool = False) -> JsonObject:
         if self.is_gguf and not self._pin:
             return dict(json.loads(self._from_gguf(name)))
@@ -286,7 +298,7 @@ class Checkpoint:
         path = self._path_of(shard)
         if self.is_gguf:
             with self._blaming(shard):
-                named = gguf_model.named_tensors(self._gguf_headers[shard])
+                named = gguf_model.named_tensors(self._gguf_headers[shard], self.config)
                 return {name: TensorLocation(path, **vars(tensor)) for name, tensor in named}
         try:
             # Opening the file with safetensors checks its header against its size.

@@ -1,5 +1,6 @@
 """What a model costs in memory and arithmetic, worked out from its config, and what to do if it does not fit."""
 
+import re
 from dataclasses import dataclass
 
 from vsgl.protocol.errors import ModelLoadError
@@ -8,6 +9,16 @@ from vsgl.runtime.model_config import ModelConfig
 
 QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 5 / 8}  # These count the scales, and the matrices that int4 gives 5 bits.
 SMALLER_SETTINGS = [("dtype", "bfloat16"), ("quantization", "int8"), ("quantization", "int4")]
+# These recipes consist mostly of types that are held as int8. Each pattern for a file's name comes with about how many
+# bits a weight takes in the file, and in memory. The larger Q3_K recipes have many Q4_K and Q5_K tensors too.
+WIDENED_RECIPES = {
+    "Q3_K_(M|L|XL)": (4.0, 7.0),
+    "I?Q3": (3.5, 8.5),
+    "[IT]?Q2": (2.9, 8.5),
+    "[IT]?Q1": (1.9, 8.5),
+    "(MX|NV)FP4": (4.4, 8.5),
+}
+NARROWEST_LOSSLESS_BITS = 4.25  # This is IQ4_XS.
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,18 @@ class GgufSize:
 
     file_bytes: int
     parameters: int  # This is 0 if the hub does not say.
+    file_name: str = ""
+
+    @property
+    def held(self) -> tuple[float, float]:
+        """The number of weights, and the bytes in which the `cpu` backend holds them."""
+        for recipe, (file_bits, held_bits) in WIDENED_RECIPES.items():
+            if re.search(rf"(^|[-._/]){recipe}[-._]", self.file_name, re.IGNORECASE):
+                parameters = self.parameters or 8 * self.file_bytes / file_bits
+                return parameters, max(self.file_bytes, parameters * held_bits / 8)
+        if 8 * self.file_bytes < 0.95 * NARROWEST_LOSSLESS_BITS * self.parameters:  # The name does not give the recipe.
+            return self.parameters, self.parameters * QUANTIZED_BYTES["int8"]
+        return self.parameters, self.file_bytes
 
 
 def count_layer_weights(shape: ModelConfig, experts: int) -> int:
@@ -64,14 +87,15 @@ def bytes_per_weight(shape: ModelConfig, config: EngineConfig, on_gpu: bool) -> 
 
 
 def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bool) -> None:
-    """Refuse a GGUF model if the least that this host's share of its weights can take is more than `room` bytes."""
-    size = float(model.file_bytes)
-    advice = "choose a smaller model, or a smaller type down to IQ4_XS"  # Types below that are held as int8.
+    """Refuse a GGUF model if this host's share of its weights, as they will be held, is more than `room` bytes."""
+    parameters, size = model.held
+    advice = "choose a smaller model, or a smaller type down to IQ4_XS, since those below it are held as int8"
     if on_gpu or config.backend not in ("auto", "cpu"):
-        size = max(size, 2 * model.parameters)
+        has_16_bits = config.dtype in ("bfloat16", "float16") or (on_gpu and config.dtype == "auto")
+        size = parameters * (2 if has_16_bits else 4) or size
         advice = "only --backend cpu keeps its weights quantised, so use that or a smaller model"
-    elif config.quantization and size >= 2 * model.parameters:  # Only a file of floats is rounded.
-        size = model.parameters * QUANTIZED_BYTES[config.quantization]
+    elif config.quantization and size >= 2 * parameters:  # Only a file of floats is rounded.
+        size = parameters * QUANTIZED_BYTES[config.quantization]
     if size / config.nnodes > room:
         raise ModelLoadError(
             f"{config.model} needs {size / config.nnodes / 1e9:,.1f} GB on this host, but {room / 1e9:,.1f} GB is "

@@ -9,7 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.config_keys import check_gguf_keys
 from vsgl.runtime.gguf_file import GgufHeader, GgufTensor
+from vsgl.runtime.model_config import ModelConfig
 
 MODEL_TYPES = {
     "qwen3": "qwen3",
@@ -46,7 +48,7 @@ OPTIONAL_KEYS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "full_attention_interval": "full_attention_interval",
+    "norm_top_k_prob": "norm_topk_prob",
     "nextn_predict_layers": "num_nextn_predict_layers",
 }
 ROPE_SCALING_KEYS = {
@@ -59,12 +61,19 @@ ROPE_SCALING_KEYS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
+# These are read too, but not through a table.
+OTHER_KEYS = ("pooling_type", "classifier.output_labels")
+OTHER_HYBRID_KEYS = ("ssm.inner_size", "rope.dimension_count", "attention.recurrent_layers", "full_attention_interval")
+# A file may give each of these for every layer, as a list.
+LAYER_SIZES = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
 # A file names one EOS, but a chat model may end its turn with any of these.
 STOP_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
@@ -109,6 +118,8 @@ EXPERT_STACKS = {
     "ffn_gate_up_exps.weight": ["gate_proj", "up_proj"],
 }
 MAX_EXPERTS = 4096
+# The converter's --fuse-qkv joins attention's three projections. A recurrent layer's own projection has the same name.
+FUSED_QKV = {"attn_qkv.weight": "weight", "attn_qkv.bias": "bias"}
 
 
 def check_architecture(architecture: Any) -> None:
@@ -128,19 +139,20 @@ def model_config(header: GgufHeader) -> JsonObject:
     check_architecture(architecture)
 
     def translate(keys: dict[str, str]) -> JsonObject:
-        return {name: metadata[f"{architecture}.{key}"] for key, name in keys.items() if has(key)}
-
-    def has(key: str) -> bool:
-        return f"{architecture}.{key}" in metadata
+        own = {f"{architecture}.{key}": name for key, name in keys.items()}
+        return {name: metadata[key] for key, name in own.items() if key in metadata}
 
     config = {name: metadata[f"{architecture}.{key}"] for key, name in REQUIRED_KEYS.items()} | translate(OPTIONAL_KEYS)
+    is_hybrid = architecture.startswith("qwen35")
+    config |= {name: _same_in_all_layers(name, config[name], is_hybrid) for name in LAYER_SIZES if name in config}
     config.setdefault("head_dim", config["hidden_size"] // max(1, config["num_attention_heads"]))
+    config.setdefault("norm_topk_prob", True)
     config["num_hidden_layers"] -= config.get("num_nextn_predict_layers", 0)  # GGUF counts the MTP head as a block.
-    if is_hybrid := architecture.startswith("qwen35"):
+    read = {*REQUIRED_KEYS, *OPTIONAL_KEYS, *ROPE_SCALING_KEYS, *OTHER_KEYS}
+    if is_hybrid:
         config |= _hybrid_config(metadata, architecture, config)
-    for key in ["attention.value_length"] if is_hybrid else ["attention.value_length", "rope.dimension_count"]:
-        if has(key) and metadata[f"{architecture}.{key}"] != config["head_dim"]:
-            raise ValueError(f"{architecture}.{key} differs from the width of a head, which is not supported")
+        read |= {*HYBRID_KEYS, *OTHER_HYBRID_KEYS}
+    check_gguf_keys(metadata, read, config)
     if config.get("num_experts") and not architecture.endswith("moe"):
         raise ValueError(f"a {architecture} model with experts is not supported")
     if architecture.endswith("moe"):  # The memory for all of a layer's experts is reserved before the first is read.
@@ -154,13 +166,12 @@ def model_config(header: GgufHeader) -> JsonObject:
         labels = metadata.get(f"{architecture}.classifier.output_labels")
         if labels != ["yes", "no"]:
             raise ValueError(f"that is a classifier with the labels {labels!r:.80}; vsgl knows only yes and no")
-    first_matrix = header.tensors.get("blk.0.ssm_out.weight") or header.tensors["blk.0.attn_q.weight"]
+    first_matrix = header.tensors.get("blk.0.ssm_out.weight") or header.tensors["blk.0.attn_output.weight"]
     return config | {
         "model_type": MODEL_TYPES[architecture],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         # A missing head means a tied one, except in an embedder's file, which never has a head.
         "tie_word_embeddings": "output.weight" not in header.tensors and not pooling_type(metadata),
-        "norm_topk_prob": True,
         # A quantised file does not say what type its model had. Nearly all were trained in bf16.
         "dtype": FLOAT_TYPES.get(first_matrix.dtype, "bfloat16"),
     }
@@ -171,17 +182,33 @@ def pooling_type(metadata: dict[str, Any]) -> int:
     return int(metadata.get(f"{metadata.get('general.architecture')}.pooling_type", 0))
 
 
+def _same_in_all_layers(name: str, given: Any, is_hybrid: bool) -> Any:
+    """In a hybrid model's list, the recurrent layers have no heads."""
+    if not isinstance(given, list):
+        return given
+    sizes = set(given) - ({0} if is_hybrid else set())
+    if len(sizes) != 1:
+        raise ValueError(f"layers that differ in {name} are not supported, and these have {given!r:.80}")
+    return sizes.pop()
+
+
 def _hybrid_config(metadata: dict[str, Any], architecture: str, config: JsonObject) -> JsonObject:
     own = {name: metadata[f"{architecture}.{key}"] for key, name in HYBRID_KEYS.items()}
     own["linear_value_head_dim"] = metadata[f"{architecture}.ssm.inner_size"] // max(1, own["linear_num_value_heads"])
     own["partial_rotary_factor"] = metadata[f"{architecture}.rope.dimension_count"] / max(1, config["head_dim"])
-    recurrent = metadata.get(f"{architecture}.attention.recurrent_layers", [])[: config["num_hidden_layers"]]
-    return own | {"layer_types": ["linear_attention" if one else "full_attention" for one in recurrent]}
+    own["full_attention_interval"] = metadata.get(f"{architecture}.full_attention_interval")
+    recurrent = metadata.get(f"{architecture}.attention.recurrent_layers", [])
+    kv_heads = metadata.get(f"{architecture}.attention.head_count_kv")
+    if isinstance(kv_heads, list) and 0 in kv_heads:  # Ollama's files say it in this way.
+        recurrent = [not count for count in kv_heads]
+    layer_types = ["linear_attention" if one else "full_attention" for one in recurrent]
+    return own | {"layer_types": layer_types[: config["num_hidden_layers"]]}
 
 
 def generation_config(metadata: dict[str, Any]) -> JsonObject:
     """What `generation_config.json` would say."""
     stop_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    stop_ids += metadata.get("tokenizer.ggml.eos_token_ids", [])
     stop_ids += [index for index, token in enumerate(metadata["tokenizer.ggml.tokens"]) if token in STOP_TOKENS]
     config: JsonObject = {"eos_token_id": [index for index in stop_ids if index is not None]}
     for key, name in SAMPLING_KEYS.items():
@@ -205,8 +232,8 @@ def rounded_types(header: GgufHeader) -> list[str]:
     return names
 
 
-def named_tensors(header: GgufHeader) -> Iterator[tuple[str, GgufTensor]]:
-    """The tensors under Qwen3's names, with each expert's weights apart. Unknown ones keep theirs."""
+def named_tensors(header: GgufHeader, config: ModelConfig) -> Iterator[tuple[str, GgufTensor]]:
+    """The tensors under Qwen3's names, with each expert's weights, and Q, K and V, apart. Unknown ones keep theirs."""
     for name, tensor in header.tensors.items():
         in_layer = re.fullmatch(r"blk\.(\d+)\.(.*)", name)
         if not in_layer:
@@ -214,6 +241,8 @@ def named_tensors(header: GgufHeader) -> Iterator[tuple[str, GgufTensor]]:
             yield OUTER_NAMES.get(stem, stem) + dot + suffix, tensor
         elif in_layer[2] in EXPERT_STACKS:
             yield from _split_experts(f"model.layers.{in_layer[1]}.mlp.experts", EXPERT_STACKS[in_layer[2]], tensor)
+        elif in_layer[2] in FUSED_QKV and _has_attention(config, int(in_layer[1])):
+            yield from _split_qkv(f"model.layers.{in_layer[1]}.self_attn", FUSED_QKV[in_layer[2]], tensor, config)
         else:
             stem, dot, suffix = in_layer[2].partition(".")
             own = "linear_attn.dt_bias" if stem == "ssm_dt" else f"{LAYER_NAMES.get(stem, stem)}{dot}{suffix}"
@@ -227,6 +256,24 @@ def _with_single_axes(stem: str, tensor: GgufTensor) -> GgufTensor:
     if stem == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
         return replace(tensor, shape=[1, *tensor.shape])
     return tensor
+
+
+def _has_attention(config: ModelConfig, layer: int) -> bool:
+    return layer < config.num_hidden_layers and not config.is_recurrent(layer)
+
+
+def _split_qkv(prefix: str, suffix: str, fused: GgufTensor, config: ModelConfig) -> Iterator[tuple[str, GgufTensor]]:
+    queries = config.num_attention_heads * config.head_dim * (2 if config.hybrid else 1)  # A hybrid's have gates.
+    keys = config.num_key_value_heads * config.head_dim
+    if fused.shape[0] != queries + 2 * keys:
+        raise ValueError(
+            f"the fused QKV of {prefix} has {fused.shape[0]} rows, but the header implies {queries + 2 * keys}"
+        )
+    start = fused.start
+    for name, rows in [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]:
+        stop = start + (fused.stop - fused.start) * rows // fused.shape[0]
+        yield f"{prefix}.{name}.{suffix}", replace(fused, start=start, stop=stop, shape=[rows, *fused.shape[1:]])
+        start = stop
 
 
 def _split_experts(prefix: str, weights: list[str], stack: GgufTensor) -> Iterator[tuple[str, GgufTensor]]:

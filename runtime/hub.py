@@ -141,7 +141,7 @@ def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path
                 check_architecture(described["architecture"])
             except ValueError as error:
                 raise _cannot_load(name, str(error)) from None
-        check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0)))
+        check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0), first))
     if not cached or info.sha not in cached.parts:
         log.info("downloading %s", ", ".join(shards))
     paths = [Path(hf_hub_download(name, shard, revision=info.sha)) for shard in shards]

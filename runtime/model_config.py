@@ -1,7 +1,7 @@
 """The contents of `config.json`, checked and brought to one spelling for every `model_type`.
 
 A key that changes the arithmetic is a field of `ModelConfig`, or is refused by name unless it has the value that the
-decoder assumes. A key that would change it only in some other family gets a warning.
+decoder assumes. `config_keys.py` judges the keys that belong to no family here.
 """
 
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.config_keys import check_json_keys
 from vsgl.runtime.hybrid_config import HYBRID_TYPES, HybridConfig, parse_hybrid
 from vsgl.runtime.quantization_config import Packing, parse_quantization
 from vsgl.runtime.rope_config import RopeConfig, parse_rope, without_nulls
@@ -70,24 +71,8 @@ CONFIG_FORMATS = {
     "sdar": ConfigFormat(QWEN3_FIXED, head_dim=128),
     "llada": ConfigFormat(LLADA_FIXED, keys=LLADA_KEYS),
 }
-# These keys belong to other families, and each is given with the value at which it does nothing. transformers ignores
-# them in ours, and so does vsgl. But they suggest a checkpoint whose `model_type` has been changed.
-FOREIGN_KEYS = {
-    "rope_interleaved": False,
-    "no_rope_layers": None,
-    "attention_chunk_size": None,
-    "attention_multiplier": None,
-    "query_pre_attn_scalar": None,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "clip_qkv": None,
-    "embedding_multiplier": 1,
-    "residual_multiplier": 1,
-    "logits_scaling": 1,
-    "logit_scale": 1,
-    "scale_emb": 1,
-    "scale_depth": None,
-}
+# The keys that are read besides the fields of `ModelConfig`, as far as their names might have them refused.
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 
 
 class ModelConfig(BaseModel):
@@ -167,10 +152,12 @@ def parse_config(raw: JsonObject) -> ModelConfig:
     raw |= {ours: raw[theirs] for ours, theirs in config_format.keys.items() if theirs in raw}
     if "intermediate_size" not in raw and "mlp_ratio" in raw:
         raw["intermediate_size"] = raw["mlp_ratio"] * raw["hidden_size"]
+    if chunked := raw.get("dual_chunk_attention_config"):  # It is plain attention within the length of training.
+        raw["max_position_embeddings"] = chunked["original_max_position_embeddings"]
     heads = raw["num_attention_heads"]
     defaults = {"num_key_value_heads": heads, "head_dim": config_format.head_dim or raw["hidden_size"] // max(1, heads)}
     rope, warnings = parse_rope(raw)
-    derived = {"rope": rope, "hybrid": hybrid, "warnings": warnings + _foreign_key_warnings(raw)}
+    derived = {"rope": rope, "hybrid": hybrid, "warnings": warnings}
     config = ModelConfig.model_validate(defaults | raw | storage | derived)
 
     if config.num_attention_heads % config.num_key_value_heads:
@@ -181,14 +168,6 @@ def parse_config(raw: JsonObject) -> ModelConfig:
         raise ValueError(f"partial_rotary_factor gives RoPE {config.rotary_dim} of a head's elements, and not pairs")
     if hybrid:
         hybrid.check_layers(config.num_hidden_layers)
+    in_force = raw | dict(config) | {"rotary_dim": config.rotary_dim, "max_position_embeddings": config.context_length}
+    check_json_keys(raw, {*ModelConfig.model_fields, *config_format.fixed, *ROPE_KEYS}, in_force)
     return config
-
-
-def _foreign_key_warnings(raw: JsonObject) -> list[str]:
-    keys = [key for key, neutral in FOREIGN_KEYS.items() if raw.get(key, neutral) != neutral]
-    if "sliding_window" in raw and "use_sliding_window" not in raw:
-        keys.append("sliding_window")
-    return [
-        f"the key {key} in config.json is ignored, since a {raw['model_type']} model has no such setting"
-        for key in keys
-    ]

@@ -8,6 +8,16 @@ from vsgl.protocol.validation import JsonObject
 
 ADVICE = "use a GGUF, AWQ, GPTQ, compressed-tensors or block-FP8 checkpoint, or the unquantised one"
 BITS = (4, 8)
+# ModelOpt, and the first releases of AutoGPTQ and AutoAWQ, describe their weights only in a file beside `config.json`.
+SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+# AutoRound writes the tensors of other methods. Each of its `packing_format`s is given in that method's terms.
+AUTO_ROUND_FORMATS = {
+    "auto_round:auto_gptq": {"quant_method": "gptq", "checkpoint_format": "gptq"},
+    "auto_round:gptqmodel": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+    "auto_round": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+    "auto_round:auto_awq": {"quant_method": "awq", "version": "gemm"},
+}
+ROTATION_KEYS = ("rotation_config", "hadamard_config", "transform_config")  # The inputs would have to be rotated too.
 
 
 class Packing(BaseModel):
@@ -29,6 +39,10 @@ def parse_quantization(raw: JsonObject) -> JsonObject:
             raise ValueError(f"quantization in MLX's format is not supported; {ADVICE}")
         return {}
     given = raw["quantization_config"]
+    if rotations := [key for key in ROTATION_KEYS if given.get(key)]:
+        raise ValueError(f"{given.get('quant_method')} with a {rotations[0]} is not supported; {ADVICE}")
+    if given.get("quant_method") == "auto-round":
+        given = given | _auto_round(given)
     match method := given.get("quant_method"):
         case "fp8":
             if not given.get("weight_block_size"):
@@ -43,6 +57,25 @@ def parse_quantization(raw: JsonObject) -> JsonObject:
         case "compressed-tensors":
             return {"packing": _compressed_tensors(given)}
     raise ValueError(f"quant_method {method!r} is not supported; {ADVICE}")
+
+
+def check_side_file(described: JsonObject) -> None:
+    """This is for a checkpoint whose `config.json` does not say that it is quantised."""
+    if "quantization" not in described:
+        raise ValueError(f"the weights are quantised, but config.json has no quantization_config; {ADVICE}")
+    # ModelOpt names no algorithm if it has left the weights alone, and has only measured scales for the KV.
+    if algorithm := described["quantization"]["quant_algo"]:
+        raise ValueError(f"ModelOpt's {algorithm} is not supported; {ADVICE}")
+
+
+def _auto_round(given: JsonObject) -> JsonObject:
+    backend = given.get("backend", "")  # Early releases gave the format under this name.
+    packing = given.get("packing_format") or (backend if backend.startswith("auto_round") else "auto_round:auto_gptq")
+    _require("AutoRound", "packing_format", packing, AUTO_ROUND_FORMATS)
+    _require("AutoRound", "data_type", given.get("data_type", "int"), ["int"])
+    for layer in (given.get("extra_config") or {}).values():
+        _require("AutoRound", "bits", layer.get("bits", 4), [*BITS, 16, 32])
+    return AUTO_ROUND_FORMATS[packing]
 
 
 def _gptq(given: JsonObject) -> JsonObject:
@@ -61,8 +94,6 @@ def _gptq(given: JsonObject) -> JsonObject:
 def _compressed_tensors(given: JsonObject) -> JsonObject:
     """Any scheme for the activations or the KV is left out, since vsgl has its own."""
     name = "compressed-tensors"
-    if given.get("transform_config"):
-        raise ValueError(f"{name} with a transform_config is not supported; {ADVICE}")
     _require(name, "sparsity format", (given.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
     bits = [8]
     for scheme in given["config_groups"].values():

@@ -15,6 +15,10 @@ KEYS_BY_TYPE = {
     "yarn": {"factor", ORIGINAL_LENGTH, "beta_fast", "beta_slow", "attention_factor", "truncate"},
     "llama3": {"factor", ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"},
 }
+# Any other key is refused. One of these that transformers gives no effect has none here either, and gets a warning.
+KNOWN_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "mscale", "mscale_all_dim"}.union(
+    {"attn_factor", "finetuned", "mrope_section", "mrope_interleaved"}, *KEYS_BY_TYPE.values()
+)
 
 
 class RopeConfig(BaseModel):
@@ -54,8 +58,9 @@ def parse_rope(raw: JsonObject) -> tuple[RopeConfig, list[str]]:
     rope_type = given.get("rope_type", given.get("type", "default"))
     if rope_type not in KEYS_BY_TYPE:
         raise ValueError(f"rope_type {rope_type!r} is not supported; vsgl runs {', '.join(KEYS_BY_TYPE)}")
-    # transformers ignores this key in plain RoPE, and cannot run these families with it in any other type.
-    if rope_type != "default" and given.get("partial_rotary_factor", 1) != 1:
+    if unknown := sorted(given.keys() - KNOWN_KEYS):
+        raise ValueError(f"RoPE's {unknown[0]} {given[unknown[0]]!r:.80} is not supported; use another model")
+    if given.get("partial_rotary_factor", 1) != 1:
         raise ValueError(f"partial_rotary_factor {given['partial_rotary_factor']!r} is not supported; it must be 1")
     if rope_type in ("linear", "llama3") and "factor" not in given:
         raise ValueError(f"rope_type {rope_type!r} needs a factor")

@@ -1,4 +1,4 @@
-"""Each key of config.json that changes the arithmetic is followed as transformers follows it, or is named."""
+"""Each key of config.json that changes the arithmetic is followed as transformers follows it, or is refused."""
 
 import json
 
@@ -30,13 +30,15 @@ CASES = {
     "attn_factor": ({"rope_scaling": YARN | {"attn_factor": 0.87}}, ["attn_factor"]),
     "another type's key": ({"rope_scaling": {"type": "linear", "factor": 2.0, "beta_fast": 8}}, ["beta_fast"]),
     "a factor with no type": ({"rope_scaling": {"factor": 2.0}}, ["factor"]),
-    "partial rotation": ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
     "whole rotation": ({"rope_scaling": YARN, "partial_rotary_factor": 1.0}, []),
     "a window that is off": ({"sliding_window": 8, "use_sliding_window": False}, []),
-    "another family's keys": (
-        {"rope_interleaved": True, "logits_scaling": 8, "residual_multiplier": 1},
-        ["rope_interleaved", "logits_scaling"],
+    "other families' keys, at values that do nothing": (
+        {"rope_interleaved": False, "logits_scaling": 1.0, "attention_multiplier": 32**-0.5, "clip_qkv": 0}
+        | {"query_pre_attn_scalar": 32, "no_rope_layers": [1, 1], "use_bidirectional_attention": False}
+        | {"attention_chunk_size": 1024, "attn_output_gate": False, "use_mup": False},
+        [],
     ),
+    "other tools' notes": ({"unsloth_fixed": True, "is_llama_config": True, "loss_scale": 8, "capacity": 3}, []),
 }
 
 
@@ -65,9 +67,51 @@ def test_scaling_that_is_added_to_a_saved_config_keeps_its_theta_and_says_so(tin
     assert config.rope.rope_theta == 1e6 and "transformers would use 10000" in config.warnings[0]
 
 
-def test_a_window_in_a_llama_is_named(tiny):
+def test_a_window_in_a_llama_is_refused_unless_it_holds_the_whole_context(tiny):
     raw = config_with(tiny, model_type="llama", sliding_window=8, use_sliding_window=None)
-    assert "sliding_window" in parse_config(raw).warnings[0]
+    with pytest.raises(ValueError, match="sliding_window 8 is not supported"):
+        parse_config(raw)
+    assert parse_config(raw | {"sliding_window": 1024}).context_length == 1024
+
+
+def test_the_context_ends_where_dual_chunk_attention_would_begin(tiny):
+    assert parse_config(config_with(tiny, dual_chunk_attention_config={ORIGINAL: 256})).context_length == 256
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("logits_scaling", 8),
+        ("logit_scale", 0),
+        ("attn_logit_softcapping", 50.0),
+        ("final_logit_softcapping", 1),
+        ("attention_multiplier", 1.0),
+        ("embedding_multiplier", 12),
+        ("query_pre_attn_scalar", 256),
+        ("scale_emb", 12),
+        ("scale_depth", 1),
+        ("scale_embeddings", True),
+        ("dim_model_base", 256),
+        ("routed_scaling_factor", 2.5),
+        ("scoring_func", "sigmoid"),
+        ("swiglu_limit", 7.0),
+        ("rope_interleaved", True),
+        ("no_rope_layers", [1, 0]),
+        ("rotary_pct", 0.25),
+        ("partial_rotary_factor", 0.5),
+        ("attention_chunk_size", 64),
+        ("use_parallel_residual", True),
+        ("use_bidirectional_attention", True),
+        ("a_new_kind_of_softcap", 30),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True], ids=["qwen3", "in qwen3.5's text_config"])
+def test_a_key_that_may_change_the_arithmetic_is_refused(tiny, tiny_hybrid, key, value, nested):
+    raw = config_with(tiny, **{key: value})
+    if nested and key != "partial_rotary_factor":  # That family reads this key.
+        raw = {"model_type": "qwen3_5", "text_config": config_with(tiny_hybrid, **{key: value})}
+    with pytest.raises(ValueError, match=f"{key} .* is not supported"):
+        parse_config(raw)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +122,7 @@ def test_a_window_in_a_llama_is_named(tiny):
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"rope_scaling": YARN, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_parameters": {"full_attention": YARN}}, "full_attention"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"rope_scaling": {"rope_type": "yarn", "original_max_position_embeddings": 0}}, "original_max_position"),

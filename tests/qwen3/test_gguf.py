@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from support.checkpoints import END_OF_TEXT, IM_END, make_tokenizer, write_checkpoint
+from support.checkpoints import END_OF_TEXT, HYBRID, IM_END, make_tokenizer, write_checkpoint
 from support.gguf_files import LOSSLESS, MIX, SHAPES, Type, random_blocks, write_gguf
 from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
@@ -82,6 +82,41 @@ def test_fused_gate_and_up_experts_are_read_like_separate_ones(folders, write, t
         changes |= dict.fromkeys(halves) | {f"{layer}.ffn_gate_up_exps.weight": np.hstack([apart[h] for h in halves])}
     fused = write_gguf(folders["qwen3moe"], tmp_path / "fused.gguf", FLOATS, tensors=changes)
     assert_same_logits(fused, reference=folders["qwen3moe"])
+
+
+@pytest.mark.parametrize("changes", [{}, {"model_type": "llama"}, {"model_type": "qwen2"}, HYBRID], ids=str)
+def test_fused_q_k_and_v_are_read_like_separate_ones(tmp_path, changes):
+    folder = write_checkpoint(tmp_path / "model", **changes)
+    apart = {one.name: one.data for one in gguf.GGUFReader(write_gguf(folder, tmp_path / "a.gguf", FLOATS)).tensors}
+    tensors = {}
+    for query in [name for name in apart if ".attn_q." in name]:
+        names = [query.replace("attn_q", f"attn_{one}") for one in "qkv"]
+        tensors |= dict.fromkeys(names)
+        tensors[query.replace("attn_q", "attn_qkv")] = np.concatenate([apart[name] for name in names])
+    assert tensors
+    assert_same_logits(write_gguf(folder, tmp_path / "fused.gguf", FLOATS, tensors=tensors), reference=folder)
+
+
+def test_fused_q_k_and_v_may_be_quantised(write):
+    tensors = {f"blk.1.attn_{one}.weight": None for one in "qkv"} | {"blk.1.attn_qkv.weight": np.ones((384, 256))}
+    path = write(tensors=tensors)
+    (fused,) = [one for one in gguf.GGUFReader(path).tensors if "qkv" in one.name]
+    ours = Weights(Checkpoint(path), torch.float32).read("model.layers.1.self_attn.k_proj.weight", [64, 256])
+    assert torch.equal(ours, torch.from_numpy(gguf.dequantize(fused.data, Type.Q4_K)[256:320]))
+
+
+def test_keys_that_change_nothing_pass(folders, write):
+    own = {"attention.causal": True, "attention.sliding_window": 0, "attention.scale": 32**-0.5, "logit_scale": 1.0}
+    own |= {"attention.value_length": 32, "expert_gating_func": 1, "expert_weights_norm": True}
+    own |= {"attention.head_count_kv": [2, 2], "rope.scaling.finetuned": True, "quantize.imatrix.file": "a"}
+    metadata = {f"qwen3moe.{key}": value for key, value in own.items()}
+    metadata |= {"quantize.imatrix.chunks_count": 9, "mradermacher.convert_type": "hf", "general.finetune": "rope"}
+    assert_same_logits(write("qwen3moe", types=FLOATS, metadata=metadata), reference=folders["qwen3moe"])
+
+
+def test_a_file_may_say_that_the_routers_weights_are_not_normalised(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", **SHAPES["qwen3moe"] | {"norm_topk_prob": False})
+    assert_same_logits(write_gguf(folder, tmp_path / "a.gguf", FLOATS, {"qwen3moe.norm_top_k_prob": False}), folder)
 
 
 def test_yarn_and_llama_3s_rope_come_from_the_file(tmp_path):
@@ -177,7 +212,15 @@ def test_any_shard_stands_for_the_model_and_a_missing_one_is_named(folders, writ
         ({"qwen3.block_count": None}, "has no 'qwen3.block_count'"),
         ({"qwen3.block_count": 1}, "the GGUF header gives 1 layers"),
         ({"qwen3.feed_forward_length": 256}, r"has shape \[256, 512\], but the GGUF header implies \[256, 256\]"),
-        ({"qwen3.rope.dimension_count": 16}, "rope.dimension_count differs"),
+        ({"qwen3.rope.dimension_count": 16}, "rope.dimension_count 16 is not supported"),
+        ({"qwen3.attention.sliding_window": 64}, "qwen3.attention.sliding_window 64 is not supported"),
+        ({"qwen3.attention.causal": False}, "qwen3.attention.causal False is not supported"),
+        ({"qwen3.attention.scale": 1.0}, "qwen3.attention.scale 1.0 is not supported"),
+        ({"qwen3.final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0 is not supported"),
+        ({"qwen3.ssm.state_size": 16}, "qwen3.ssm.state_size 16 is not supported"),
+        ({"qwen3.something_new": 0}, "qwen3.something_new 0 is not supported"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version 1 is not supported"),
+        ({"qwen3.attention.head_count_kv": [0, 2]}, "layers that differ in num_key_value_heads"),
         ({"qwen3.expert_count": 8}, "a qwen3 model with experts is not supported"),
     ],
 )
@@ -192,6 +235,8 @@ def test_a_file_that_cannot_run_is_refused_with_its_reason(write, metadata, reas
         ({"blk.0.attn_q.bias": np.ones(256, np.float32)}, r"has model\.layers\.0\.self_attn\.q_proj\.bias, for which"),
         ({"blk.0.ffn_up_exps.weight": np.ones(256, np.float32)}, r"mlp\.experts has the shape \[256\]"),
         ({"extra.weight": np.ones(4, np.int16)}, "type I16, which the gguf package cannot read"),
+        ({"blk.0.attn_qkv.weight": np.ones((8, 256), np.float32)}, "has 8 rows, but the header implies 384"),
+        ({"position_embd.weight": np.ones(4, np.float32)}, r"has position_embd\.weight, for which"),
         ({"output_norm.weight": None}, r"has no tensor model\.norm\.weight"),
     ],
 )

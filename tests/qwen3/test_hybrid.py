@@ -46,11 +46,11 @@ def test_a_text_only_checkpoint_has_transformers_logits(either):
     assert count_parameters(Checkpoint(either).config) == pytest.approx(counted, rel=0.02)
 
 
-def test_the_published_layout_has_the_same_logits_and_no_warning(either, tmp_path, capfd):
+def test_the_published_layout_has_the_same_logits_and_no_warning(either, tmp_path):
     published = publish_hybrid(either, tmp_path)
     assert_same_logits(published, either)
     assert Checkpoint(published).eos_ids == {END_OF_TEXT}
-    assert not Checkpoint(published).warnings and "does not use" not in capfd.readouterr().err
+    assert not Checkpoint(published).warnings
 
 
 def test_a_fine_tune_may_repeat_the_prefix_of_its_names(tiny_hybrid, tmp_path):
@@ -137,6 +137,27 @@ def test_a_newer_gguf_file_has_merged_tensors_a_list_of_its_layers_and_an_mtp_bl
         "qwen35.attention.recurrent_layers": [True, False, True, False],
     }
     assert_same_logits(write_gguf(tiny_hybrid, tmp_path / "new.gguf", FLOATS, metadata, tensors), tiny_hybrid)
+
+
+def test_ollamas_own_file_has_a_list_of_kv_heads_and_holds_the_vision_tower(either, tmp_path):
+    plain = GGUFReader(write_gguf(either, tmp_path / "plain.gguf", FLOATS))
+    tensors = dict.fromkeys(["v.blk.0.attn_q.weight", "v.merger.norm.bias", "mtp.norm.weight"], np.ones(8, np.float32))
+    for tensor in plain.tensors:
+        if tensor.name.endswith("ssm_dt.bias"):
+            tensors |= {tensor.name: None, tensor.name.removesuffix(".bias"): np.array(tensor.data)}
+    architecture = plain.fields["general.architecture"].contents()
+    own = {"attention.head_count_kv": [0, 2, 0], "full_attention_interval": None, "ssm.v_head_reordered": True}
+    own |= dict.fromkeys(["mrope_sections", "rope.mrope_section", "rope.dimension_sections"], (2, 1, 1))
+    own |= {"rope.mrope_interleaved": True, "vision.block_count": 1, "image_token_id": 5, "vision_end_token_id": 6}
+    own |= {"feed_forward_length": 0} if architecture == "qwen35moe" else {}
+    metadata = {f"{architecture}.{key}": list(one) if isinstance(one, tuple) else one for key, one in own.items()}
+    metadata["tokenizer.ggml.eos_token_ids"] = [2, 77]
+    path = write_gguf(either, tmp_path / "sha256-0a1b", FLOATS, metadata, tensors)
+    assert_same_logits(path, either)
+    assert 77 in Checkpoint(path).eos_ids
+    metadata[f"{architecture}.ssm.v_head_reordered"] = False
+    with pytest.raises(ModelLoadError, match="v_head_reordered False is not supported"):
+        our_logits(write_gguf(either, tmp_path / "other.gguf", FLOATS, metadata, tensors), TOKENS)
 
 
 @pytest.mark.parametrize(("ranks", "as_gguf"), [(2, False), (4, False), (2, True), (3, True)])

@@ -114,7 +114,7 @@ def test_layers_past_the_last_are_refused_unless_they_are_an_mtp_head(tiny, tmp_
     assert not warnings_in(caplog)
 
 
-def test_harmless_tensors_are_skipped_and_others_outside_the_layers_are_named_once(tiny, tmp_path, caplog):
+def test_harmless_tensors_are_skipped_and_others_outside_the_layers_are_refused(tiny, tmp_path, caplog):
     harmless = [
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         "model.layers.1.self_attn.rotary_emb.cos_cached",
@@ -124,15 +124,15 @@ def test_harmless_tensors_are_skipped_and_others_outside_the_layers_are_named_on
         "model.visual.blocks.0.attn.qkv.weight",
         "vision_tower.vision_model.encoder.layers.0.mlp.fc1.bias",
         "mtp.layers.0.mlp.up_proj.weight",
+        "v_head.summary.weight",
     ]
     edit_tensors(copy_checkpoint(tiny, tmp_path), dict.fromkeys(harmless, EXTRA))
     assert_same_logits(tmp_path, reference=tiny)
     assert not warnings_in(caplog)
-    edit_tensors(tmp_path, {"other.weight": EXTRA})
+    edit_tensors(tmp_path, {"lm_head.bias": EXTRA, "model.norm.bias": EXTRA})
     for rank in range(2):
-        load(tmp_path, rank, tp=2)
-    (warning,) = warnings_in(caplog)
-    assert warning.endswith(": other.weight")
+        with pytest.raises(ModelLoadError, match=r"has lm_head\.bias, model\.norm\.bias, for which"):
+            load(tmp_path, rank, tp=2)
 
 
 def test_a_tensor_in_two_files_is_refused_unless_the_index_chooses(tiny, tmp_path):

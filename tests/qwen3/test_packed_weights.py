@@ -14,6 +14,7 @@ from vsgl.qwen3.weights import Weights
 from vsgl.runtime.checkpoint import Checkpoint
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "data_type": "int"}
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,22 @@ def test_any_slice_has_exactly_the_checkpoints_values(source, tmp_path, name):
 )
 def test_logits_match_transformers_on_the_same_weights(source, tmp_path, name):
     assert_same_logits(*write_packed(source, tmp_path, CONFIGS[name]))
+
+
+@pytest.mark.parametrize(
+    ("written", "described"),
+    [
+        (GPTQ, {"packing_format": "auto_round:auto_gptq", "extra_config": {"lm_head": {"bits": 16}}}),
+        (GPTQ, {"backend": "auto"}),
+        (GPTQ | {"checkpoint_format": "gptq_v2"}, {"packing_format": "auto_round"}),
+        (GPTQ | {"checkpoint_format": "gptq_v2"}, {"backend": "auto_round:gptqmodel"}),
+        (CONFIGS["awq"], {"packing_format": "auto_round:auto_awq"}),
+    ],
+)
+def test_auto_round_has_the_tensors_of_other_methods(source, tmp_path, written, described):
+    packed, wide = write_packed(source, tmp_path, written)
+    edit_json(packed / "config.json", quantization_config=AUTO_ROUND | described)
+    assert_same_logits(packed, wide)
 
 
 @pytest.mark.parametrize("family", [{"model_type": "qwen2"}, HYBRID_MOE], ids=["qwen2, with its biases", "qwen3.5"])
@@ -87,6 +104,10 @@ def test_a_bad_tensor_is_named(source, tmp_path, part, tensor, reason):
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' is not supported"),
         ({"quant_method": "awq", "version": "gemv"}, "AWQ with version 'gemv' is not supported; it must be gemm"),
         (GPTQ | {"bits": 3}, "GPTQ with bits 3 is not supported; it must be 4 or 8"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "packing_format 'auto_round:llm_compressor'"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound with data_type 'mx_fp'"),
+        (AUTO_ROUND | {"extra_config": {"a": {"bits": 2}}}, "AutoRound with bits 2"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "auto-round with a rotation_config"),
         (GPTQ | {"is_marlin_format": True}, "checkpoint_format 'marlin'"),
         (compressed_tensors(4, 16, "nvfp4-pack-quantized"), "format 'nvfp4-pack-quantized'"),
         (compressed_tensors(4, 32, strategy="block"), "strategy 'block'"),

@@ -89,10 +89,30 @@ def test_a_refusal_gives_both_sizes_and_what_would_fit():
         (18, {"quantization": "int4"}, False, "18.0 GB"),
         (64, {"quantization": "int4"}, False, "20.0 GB"),
         (18, {}, True, "64.0 GB .* only --backend cpu"),
+        (18, {"backend": "torch"}, False, "128.0 GB"),
+        (12, {}, False, "34.0 GB"),
     ],
 )
 def test_a_gguf_model_is_measured_as_it_will_be_held(file_gb, settings, on_gpu, expected):
     size, config = GgufSize(file_gb * 10**9, parameters=32 * 10**9), EngineConfig(**settings)
-    check_file_fits(size, config, 64 * 10**9, on_gpu)
+    check_file_fits(size, config, 128 * 10**9, on_gpu)
     with pytest.raises(ModelLoadError, match=expected):
         check_file_fits(size, config, 17 * 10**9, on_gpu)
+
+
+@pytest.mark.parametrize(
+    ("name", "file_gb", "held_gb"),
+    [
+        ("Q2_K", 12.3, 34),
+        ("UD-IQ1_S", 7.7, 34),
+        ("Q3_K_S", 14.4, 34),
+        ("q3_k_m", 16, 28),
+        ("MXFP4_MOE", 17.5, 34),
+        ("IQ4_XS", 17.7, 17.7),
+        ("Q4_K_M", 19.8, 19.8),
+    ],
+)
+def test_a_type_with_no_kernel_counts_as_int8_even_if_the_hub_gives_no_count(name, file_gb, held_gb):
+    for parameters, error in [(32 * 10**9, 0), (0, 0.1)]:
+        _, held = GgufSize(int(file_gb * 1e9), parameters, f"Qwen3-32B-{name}.gguf").held
+        assert held == pytest.approx(held_gb * 1e9, rel=error, abs=1)

@@ -125,6 +125,29 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_asked_for(hub
     assert "config.json" in hub.asked and "model.safetensors" not in hub.asked
 
 
+@pytest.mark.parametrize(
+    ("name", "described", "reason"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt's NVFP4 is not supported"),
+        ("quantize_config.json", {"bits": 4}, "config.json has no quantization_config"),
+    ],
+)
+def test_a_format_that_only_another_file_names_is_refused_before_the_weights(hub, tiny, name, described, reason):
+    assert reason in hub.find("our/described", files_in(tiny) | {name: json.dumps(described).encode()})
+    assert "model.safetensors" not in hub.asked
+
+
+def test_modelopts_file_passes_if_the_weights_are_floats(hub, tiny):
+    files = files_in(tiny) | {"hf_quant_config.json": b'{"quantization": {"quant_algo": null}}'}
+    assert files_in(hub.find("our/floats", files)) == files
+
+
+def test_a_gguf_type_that_is_widened_is_judged_by_what_it_will_take(hub, monkeypatch):
+    monkeypatch.setattr(hub, "sizes", {"a-Q2_K.gguf": 3 * 10**14})
+    monkeypatch.setattr(hub, "gguf", {"architecture": "qwen3", "total": 8 * 10**14})
+    assert "needs 850,000.0 GB" in hub.find("our/widened:Q2_K", {"a-Q2_K.gguf": b""}) and not hub.asked
+
+
 def test_an_embedders_modules_are_downloaded_and_checked_before_its_weights(hub, tmp_path):
     files = files_in(write_embedder(tmp_path))
     assert files_in(hub.find("our/embedder", files)) == files

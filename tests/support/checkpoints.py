@@ -127,6 +127,7 @@ def write_checkpoint(folder, dtype=torch.bfloat16, save=None, **changes):
                 weight.uniform_(-7, -3)
     model.generation_config.eos_token_id = [IM_END, END_OF_TEXT]
     model.save_pretrained(folder, **save or {})
+    edit_json(Path(folder) / "generation_config.json", temperature=1.0)  # Without this, the family's would apply.
     make_tokenizer().save_pretrained(folder)
     return Path(folder)
 

@@ -127,6 +127,7 @@ def chat_for_ten_turns(server):
     """Each turn must reuse all but 32 of the tokens that it shares with the turn before, whose thought it drops."""
     messages, earlier = [SYSTEM], []
     params = {"max_tokens": 200, "regex": "[a-z]{8}", "logit_bias": {END_THINK: 3}, "seed": 1}
+    params |= {"top_k": -1, "top_p": 1}  # The family's cut-offs would let the bias end every thought at once.
     for turn in range(10):
         messages.append({"role": "user", "content": f"This is question {turn}. " * (1 + turn % 3)})
         ids = server.call("POST", "/tokenize", {"messages": messages})[1]["tokens"]
