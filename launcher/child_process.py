@@ -12,6 +12,7 @@ from functools import cached_property
 
 import psutil
 
+from vsgl.launcher.log_relay import LogRelay
 from vsgl.protocol.status import ProcessInfo, Role
 from vsgl.protocol.supervision import Failed, Heartbeat
 from vsgl.protocol.validation import SHARED_KEY_VARIABLE
@@ -35,15 +36,19 @@ class ChildProcess:
         # The key goes in the environment, since any user can read a command line.
         secrets = {SHARED_KEY_VARIABLE: args.config.shared_key or ""}
         secrets[API_KEY_VARIABLE] = ""  # No child needs this key, and each would refuse a blank one that it inherited.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "vsgl.runtime.bootstrap", f"vsgl.{role}_proc.main", args.to_json()],
-            stdin=subprocess.PIPE,  # This pipe closes however the launcher ends, and the child watches for that.
-            pass_fds=args.descriptors,
-            env=DEFAULT_ENVIRONMENT | os.environ | secrets,
-            # In a process group of its own, the child does not get the terminal's Ctrl-C. And if the launcher dies
-            # while the child is stopped, the system sends SIGHUP to the orphaned group.
-            process_group=0,
-        )
+        self.log_relay = LogRelay()
+        with self.log_relay.open() as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vsgl.runtime.bootstrap", f"vsgl.{role}_proc.main", args.to_json()],
+                stdin=subprocess.PIPE,  # This pipe closes however the launcher ends, and the child watches for that.
+                stdout=output,
+                stderr=output,
+                pass_fds=args.descriptors,
+                env=DEFAULT_ENVIRONMENT | os.environ | secrets,
+                # In a process group of its own, the child does not get the terminal's Ctrl-C. And if the launcher
+                # dies while the child is stopped, the system sends SIGHUP to the orphaned group.
+                process_group=0,
+            )
         self.info = ProcessInfo(role, args.rank, self.process.pid)
         self.heartbeat: Heartbeat | None = None  # The latest. There is none while it loads, which may take any time.
         self.error = ""  # What it has raised, if anything.
@@ -108,3 +113,4 @@ def terminate(children: Sequence[ChildProcess]) -> None:
         child.wait(deadline - time.monotonic())
         child.process.kill()
         child.process.communicate()
+        child.log_relay.finish()

@@ -21,7 +21,7 @@ from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo
 from vsgl.protocol.status import EngineState, HealthStatus
 from vsgl.protocol.supervision import SupervisorStatus
-from vsgl.runtime import log, start_logging
+from vsgl.runtime import log, log_output, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.host import port_endpoint
@@ -63,6 +63,7 @@ class Server:
         finally:
             with self._release_lock:
                 self._resources.close()
+            log_output.flush()
 
     def health(self, timeout: float | None = None) -> HealthStatus:
         """This answers in every state, even when the tokenizer process cannot."""

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.supervision import Failed
-from vsgl.runtime import log, start_logging
+from vsgl.runtime import log, log_output, start_logging
 from vsgl.runtime.child import ChildArgs, SupervisorLink
 
 
@@ -43,9 +43,11 @@ def run_child(module: str, args: ChildArgs) -> None:
     except Exception as error:
         # An `EngineError` explains itself. Anything else may be a bug, and only its traceback says where.
         log.exception("%s failed in process %d", module, os.getpid())
+        log_output.flush()
         supervisor.send(Failed(f"{type(error).__name__}: {error}"))
     else:
         zmq.Context.instance().destroy()  # This waits for the messages that are still to be sent.
+        log_output.flush()
         os._exit(0)
     threading.Event().wait()  # The launcher ends this process once it has read the cause.
 

@@ -21,6 +21,7 @@ from vsgl.launcher.follower import Follower
 from vsgl.launcher.identity import worker_sources
 from vsgl.launcher.keeper import Keeper
 from vsgl.protocol.supervision import Failed
+from vsgl.runtime import log_output
 
 
 class Cluster:
@@ -84,6 +85,7 @@ def test_a_node_that_differs_is_refused_and_named_once(cluster, caplog):
     for _ in range(2):
         with pytest.raises(EngineError, match=r"the version of torch is 1\.0 on node 1"):
             hosts.join(1, **{"the version of torch": "1.0"}).ended.result(30)
+    log_output.flush()
     assert caplog.text.count("refused node 1") == 1 and not leader.status.processes
 
 
