@@ -1,19 +1,27 @@
-"""A deadline for each HTTP request's headers, and a cap on connections.
+"""Deadlines for an HTTP client to send its headers and to read its answer, and a cap on connections.
 
 Every connection is an open file in the launcher's process. If they took all that the system allows, the supervisor
 could not start a new worker.
 """
 
 import asyncio
+import fcntl
 import resource
-from typing import Any
+import socket
+import struct
+import termios
+from contextlib import suppress
+from typing import Any, cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from vsgl.api.errors import error_response
 from vsgl.protocol.errors import QueueFullError
+from vsgl.runtime import log
 
 HEADER_SECONDS = 10.0
+READ_SECONDS = 60.0  # A client that takes no byte of its answer for this long is dropped.
+READ_CHECKS = 12  # How often in that time a connection is looked at.
 MAX_CONNECTIONS = 4096
 RESERVED_FILES = 256  # These are left for the supervisor, or half of all if the limit is low.
 
@@ -58,6 +66,45 @@ class Connections:
             timer.cancel()
 
 
+class WatchedTransport:
+    """A transport that drops its client if that stops reading. To the app this is a disconnect like any other."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._socket = transport.get_extra_info("socket")
+        self._written = 0
+        self._check_later(taken=0, stalled_checks=0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        self._written += len(data)
+        self._transport.write(data)
+
+    def stop_watching(self) -> None:
+        self._timer.cancel()
+
+    def _check_later(self, taken: int, stalled_checks: int) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(READ_SECONDS / READ_CHECKS, self._check, taken, stalled_checks)
+
+    def _check(self, taken_before: int, stalled_checks: int) -> None:
+        waiting = self._transport.get_write_buffer_size()
+        # Linux holds megabytes for a socket, so a slow reader's progress shows only there. macOS has no such call.
+        with suppress(OSError):
+            waiting += struct.unpack("i", fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4)))[0]
+        taken = self._written - waiting
+        stalled_checks = stalled_checks + 1 if waiting and taken == taken_before else 0
+        if stalled_checks < READ_CHECKS:
+            self._check_later(taken, stalled_checks)
+            return
+        log.warning("dropped an HTTP client that has read nothing of its answer for %g s", READ_SECONDS)
+        # With no lingering, the system frees what it holds too, and the client sees a reset and not a normal end.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._transport.abort()
+
+
 class Connection(H11Protocol):
     def __init__(self, siblings: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -73,7 +120,8 @@ class Connection(H11Protocol):
         return not self.has_request and not self.transport.get_write_buffer_size()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        self.watched = WatchedTransport(transport)
+        super().connection_made(cast(asyncio.Transport, self.watched))
         if self.siblings.make_room():
             self.siblings.open.add(self)
             self.siblings.expect_request(self)
@@ -87,6 +135,7 @@ class Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self.watched.stop_watching()
         self.siblings.remove(self)
 
 

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vsgl.api.errors import error_response
+from vsgl.api.operations import LACKS_KEY
 from vsgl.api.page import page_response
 from vsgl.protocol.validation import abbreviate
 
@@ -23,8 +24,10 @@ def require_key(app: ASGIApp, key: str) -> ASGIApp:
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
-        if scope["path"] in OPEN_PATHS or any(hmac.compare_digest(one, expected) for one in given):
+        if any(hmac.compare_digest(one, expected) for one in given):
             return await app(scope, receive, send)
+        if scope["path"] in OPEN_PATHS:
+            return await app({**scope, LACKS_KEY: True}, receive, send)
         if scope["path"] == "/":  # A browser shows the page despite the status. It holds no data, and asks for the key.
             refusal = page_response(401)
         else:

@@ -19,6 +19,7 @@ from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.config import EngineConfig
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
+LACKS_KEY = "vsgl.lacks_key"  # The guard puts this in the scope of a request that only an open route may answer.
 
 
 class Launcher(Protocol):
@@ -60,9 +61,10 @@ def operation_routes(client: Client, bodies: BodyReader, launcher: Launcher, con
         return identity | {"max_model_len": length, "context_length": length}
 
     @router.get("/health")
-    def health() -> Response:  # Asking for it may block, so FastAPI must run this one on a thread.
+    def health(request: Request) -> Response:  # Asking for it may block, so FastAPI must run this one on a thread.
         report = launcher.health()
-        return json_response(report.to_dict(), 503 if report.status == "unhealthy" else 200)
+        body = {"status": report.status} if LACKS_KEY in request.scope else report.to_dict()
+        return json_response(body, 503 if report.status == "unhealthy" else 200)
 
     @router.get("/stats")
     async def stats() -> Response:

@@ -39,7 +39,8 @@ def test_every_route_but_health_needs_the_key(agent, monkeypatch, header):
     with monkeypatch.context() as patch:
         patch.setattr(agent, "headers", {"Authorization": header} if header else {})
         assert {agent.call(method, route)[0] for route in [*ROUTES, "/other"] for method in ("GET", "POST")} == {401}
-        assert agent.get("/health")[0] == 200
+        assert agent.get("/health") == (200, {"status": "healthy"})
+    assert len(agent.get("/health")[1]["processes"]) == 3
 
 
 def test_neither_the_key_nor_a_prompt_is_logged(agent):
