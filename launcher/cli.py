@@ -2,26 +2,32 @@
 
 import argparse
 import gc
+import re
 import resource
 import signal
 import sys
 import time
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import takewhile
 from typing import Any, Literal, get_args, get_origin
 
 from vsgl.launcher.follower import follow
+from vsgl.launcher.foreign_flags import advise
 from vsgl.launcher.server import DRAIN_SECONDS, Server
 from vsgl.protocol.errors import EngineError, InvalidRequestError
-from vsgl.runtime import log
+from vsgl.runtime import log, take_over_stderr
 from vsgl.runtime.config import DEFAULT_PORT, Aliases, EngineConfig
 
 OPEN_FILES = 10240
+FLAG = re.compile(r"(--?[a-zA-Z][\w.-]*)(=.*)?", re.DOTALL)
 
 
 def parse_flags(arguments: list[str] | None = None) -> EngineConfig:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = _make_parser()
+    if problems := _unknown_flags(arguments):
+        parser.exit(2, "".join(f"vsgl-launch: error: {problem}\n" for problem in problems))
     settings = vars(parser.parse_args(arguments))
     if (model := settings.pop("positional_model")) is not None and settings.setdefault("model", model) != model:
         flag = _typed_flag("model", arguments)
@@ -32,7 +38,22 @@ def parse_flags(arguments: list[str] | None = None) -> EngineConfig:
         return EngineConfig(**settings)
     except InvalidRequestError as error:
         name, _, problem = str(error).partition(":")
-        parser.exit(2, f"vsgl-launch: error: {_typed_flag(name, arguments)}:{problem}\n")
+        parser.exit(2, f"vsgl-launch: error: {_typed_flag(name.partition('.')[0], arguments)}:{problem}\n")
+
+
+def _unknown_flags(arguments: list[str]) -> list[str]:
+    """This comes before argparse, which would read llama-server's `-ctk` as `-c tk`, and its `-hft` as `-h`."""
+    known = ["-h", "--help", "--version", *(flag for name in EngineConfig.model_fields for flag in _flags(name))]
+    given = [found[1] for word in takewhile(lambda word: word != "--", arguments) if (found := FLAG.fullmatch(word))]
+    return [f"{flag}: {advise(flag, known)}" for flag in given if flag not in known]
+
+
+class _Store(argparse.Action):
+    """Keeps a flag's value, unless that is how another engine asks for the default."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        is_default = any(flag in mark.flags and value in mark.for_default for mark in _aliases(self.dest))
+        setattr(namespace, self.dest, None if is_default else value)
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -40,14 +61,14 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vsgl-launch",
         description="Serve a model over HTTP (OpenAI's and Anthropic's APIs) and ZMQ. "
-        "A flag's further names are vLLM's and SGLang's.",
+        "A flag's further names are llama-server's, vLLM's and SGLang's.",
         allow_abbrev=False,
     )
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument("--version", action="version", version=f"vsgl {version('vsgl')}")
     for name, field in EngineConfig.model_fields.items():
         default = DEFAULT_PORT if name == "port" else field.default
-        options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
+        options: dict[str, Any] = {"action": _Store, "default": argparse.SUPPRESS, "help": field.description}
         if field.annotation is bool:
             options["action"] = "store_true"
         elif get_origin(field.annotation) is tuple:
@@ -63,11 +84,12 @@ def _make_parser() -> argparse.ArgumentParser:
 
 def _flags(name: str) -> list[str]:
     """A setting's own flag, and then its aliases."""
-    marks = EngineConfig.model_fields[name].metadata
-    return [
-        "--" + name.replace("_", "-"),
-        *(flag for mark in marks if isinstance(mark, Aliases) for flag in mark.flags),
-    ]
+    aliases = [flag for mark in _aliases(name) for flag in mark.flags]
+    return list(dict.fromkeys(["--" + name.replace("_", "-"), *aliases]))
+
+
+def _aliases(name: str) -> list[Aliases]:
+    return [mark for mark in EngineConfig.model_fields[name].metadata if isinstance(mark, Aliases)]
 
 
 def _typed_flag(name: str, arguments: list[str]) -> str:
@@ -78,6 +100,7 @@ def _typed_flag(name: str, arguments: list[str]) -> str:
 
 
 def main() -> None:
+    take_over_stderr()
     config = parse_flags()
     _raise_file_limit()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):

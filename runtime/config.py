@@ -7,7 +7,7 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE
@@ -23,6 +23,7 @@ API_KEY_VARIABLE = "VSGL_API_KEY"
 MIN_KEY_LENGTH = 16  # Someone who records a handshake can try keys against it offline, so a key must be long.
 ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
 SCHEME_PORTS = {"http": 80, "https": 443}
+JSON_EXAMPLES = {"sampling_defaults": '{"temperature": 0.7}', "chat_template_kwargs": '{"enable_thinking": false}'}
 
 
 def find_api_key(given: str | None) -> str | None:
@@ -67,14 +68,15 @@ def normalize_origin(given: str) -> str:
 
 
 class Aliases:
-    """The names that vLLM and SGLang have for a setting's flag. The command line takes them too."""
+    """The names that llama-server, vLLM and SGLang have for a setting's flag. The command line takes them too."""
 
-    def __init__(self, *flags: str) -> None:
+    def __init__(self, *flags: str, for_default: tuple[str, ...] = ()) -> None:
         self.flags = flags
+        self.for_default = for_default  # Under these names, these values mean the same as leaving the flag out.
 
 
 class EngineConfig(Validated):
-    model: Annotated[str, Aliases("--model-path")] = Field(
+    model: Annotated[str, Aliases("--model-path", "-m", "-hf", "--hf-repo")] = Field(
         default=DEFAULT_MODEL,
         min_length=1,
         description="a folder, a GGUF file, or a Hugging Face name, which may end in a GGUF type such as :Q4_K_M",
@@ -82,23 +84,34 @@ class EngineConfig(Validated):
     revision: str | None = Field(
         default=None, min_length=1, description="the branch, tag or commit of a model on the hub (default: main)"
     )
-    served_model_name: str | None = Field(
+    served_model_name: Annotated[str | None, Aliases("--alias", "-a")] = Field(
         default=None, min_length=1, description="the model's name in HTTP answers (default: --model)"
     )
-    chat_template: str | None = Field(
-        default=None, min_length=1, description="a Jinja file to use in place of the model's chat template"
+    chat_template: Annotated[str | None, Aliases("--chat-template-file")] = Field(
+        default=None,
+        min_length=1,
+        description="a Jinja file, a chat_template.json or a tokenizer_config.json to use in place of the model's "
+        "chat template",
     )
     task: ModelTask | None = Field(
-        default=None, description="generate, embed or rerank: what the model is for (default: what it declares)"
+        default=None,
+        description="generate, embed or rerank: which requests the model serves; the others are refused "
+        "(default: what the checkpoint declares)",
     )
     sampling_defaults: SamplingDefaults | None = Field(
-        default=None, description='JSON such as {"temperature": 0.7}, for the fields that a request leaves out'
+        default=None,
+        description=f"a JSON object such as '{JSON_EXAMPLES['sampling_defaults']}', for requests that leave those "
+        f"fields out; it overrides the model's own defaults, and takes {', '.join(SamplingDefaults.model_fields)}",
     )
-    chat_template_kwargs: JsonObject | None = Field(
-        default=None, description='JSON such as {"enable_thinking": false}, for the variables that a request leaves out'
+    chat_template_kwargs: Annotated[JsonObject | None, Aliases("--default-chat-template-kwargs")] = Field(
+        default=None,
+        description=f"a JSON object such as '{JSON_EXAMPLES['chat_template_kwargs']}': variables for the chat "
+        "template, for requests that do not set them",
     )
-    thinking_budget: Count | None = Field(
-        default=None, description="the most tokens in a thought, for requests that give none (default: no limit)"
+    thinking_budget: Annotated[Count | None, Aliases("--reasoning-budget", for_default=("-1",))] = Field(
+        default=None,
+        description="the most tokens in a thought, after which it is closed and the answer follows, for requests that "
+        "give no budget (default: no limit)",
     )
     tp: Annotated[int | None, Aliases("--tensor-parallel-size", "--tp-size", "-tp")] = Field(
         default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)"
@@ -132,10 +145,10 @@ class EngineConfig(Validated):
     no_compile: Annotated[bool, Aliases("--enforce-eager", "--disable-cuda-graph")] = Field(
         default=False, description="triton: run decode steps without CUDA graphs"
     )
-    quantization: Literal["int8", "int4"] | None = Field(
+    quantization: Annotated[Literal["int8", "int4"] | None, Aliases("-q")] = Field(
         default=None, description="int8 or int4: round the weights that are stored as floats, as they load"
     )
-    threads: int | None = Field(
+    threads: Annotated[int | None, Aliases("--threads", "-t", for_default=("-1",))] = Field(
         default=None, ge=1, description="compute threads in all (default: the cores that affinity and quota allow)"
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="how much to log")
@@ -151,7 +164,8 @@ class EngineConfig(Validated):
         exclude=True,  # This keeps the key off the children's command lines.
         repr=False,
         validate_default=True,
-        description=f"the bearer token that every HTTP route but /health requires (default: ${API_KEY_VARIABLE})",
+        description="the bearer token that HTTP requires; without it, /health gives only the status "
+        f"(default: ${API_KEY_VARIABLE})",
     )
     allowed_origins: tuple[str, ...] = Field(
         default=(), description="the origins of other web pages that may call HTTP, such as https://app.example, or *"
@@ -170,9 +184,9 @@ class EngineConfig(Validated):
         default=None, description="HOST:PORT of node 0, which also takes the two ports after it"
     )
 
-    context_length: Annotated[int | None, Aliases("--max-model-len")] = Field(
-        default=None, ge=2, description="the most tokens in a prompt and its output (default: the model's)"
-    )
+    context_length: Annotated[
+        int | None, Aliases("--max-model-len"), Aliases("--ctx-size", "-c", for_default=("0",))
+    ] = Field(default=None, ge=2, description="the most tokens in a prompt and its output (default: the model's)")
     kv_cache_tokens: Annotated[int | None, Aliases("--max-total-tokens")] = Field(
         default=None,
         ge=PAGE_SIZE,
@@ -200,14 +214,16 @@ class EngineConfig(Validated):
         default=False, description="never reuse KV between requests"
     )
 
-    speculative_tokens: Annotated[int | None, Aliases("--num-speculative-tokens")] = Field(
+    speculative_tokens: Annotated[int | None, Aliases("--num-speculative-tokens", "--draft-max")] = Field(
         default=None,
         ge=0,
         le=63,
         description=f"the most drafts for a request in one step; 0 turns speculative decoding off (default: "
         f"{DEFAULT_DRAFTS} with --draft-model and for most uses of the cpu backend, otherwise 0)",
     )
-    draft_model: Annotated[str | None, Aliases("--speculative-draft-model-path", "--speculative-model")] = Field(
+    draft_model: Annotated[
+        str | None, Aliases("--speculative-draft-model-path", "--speculative-model", "--model-draft", "-md")
+    ] = Field(
         default=None,
         min_length=1,
         description="a smaller model with the same tokenizer that makes drafts, named in any way that --model can be",
@@ -224,9 +240,9 @@ class EngineConfig(Validated):
         description="for LLaDA, prefix reuses the KV before a block between passes, which changes outputs",
     )
 
-    max_concurrent: Annotated[int, Aliases("--max-num-seqs", "--max-running-requests")] = Field(
-        default=64, ge=1, description="the most requests that run at once; n choices count as n"
-    )
+    max_concurrent: Annotated[
+        int, Aliases("--max-num-seqs", "--max-running-requests"), Aliases("--parallel", "-np", for_default=("-1",))
+    ] = Field(default=64, ge=1, description="the most requests that run at once; n choices count as n")
     max_queue_size: Annotated[int, Aliases("--max-queued-requests")] = Field(
         default=256, ge=0, description="how many may wait in the queue before more are refused"
     )
@@ -249,8 +265,38 @@ class EngineConfig(Validated):
 
     @field_validator("sampling_defaults", "chat_template_kwargs", mode="before")
     @classmethod
-    def _read_json_text(cls, given: object) -> object:
-        return json.loads(given) if isinstance(given, str) else given
+    def _read_json_text(cls, given: object, info: ValidationInfo) -> object:
+        if not isinstance(given, str):
+            return given
+        way_out = f"write a JSON object in single quotes, such as '{JSON_EXAMPLES[str(info.field_name)]}'"
+        try:
+            value = json.loads(given)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{abbreviate(given)} is not JSON ({error}); {way_out}") from None
+        if not isinstance(value, dict):
+            raise ValueError(f"{abbreviate(given)} is not an object; {way_out}")
+        return value
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _can_reach_the_template(cls, given: JsonObject | None) -> JsonObject | None:
+        if "chat_template" in (given or {}):
+            raise ValueError("it cannot replace the template; give that with --chat-template")
+        try:
+            json.dumps(given, allow_nan=False, ensure_ascii=False).encode()  # The children are sent it as JSON.
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+        return given
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _is_not_a_files_format(cls, given: object) -> object:
+        if given not in (None, "int8", "int4"):
+            raise ValueError(
+                f"must be int8 or int4, got {abbreviate(given)}; leave it out for a checkpoint that is quantised "
+                "already, such as AWQ, GPTQ or GGUF, since its files say how"
+            )
+        return given
 
     @field_validator("allowed_origins", mode="before")
     @classmethod

@@ -80,8 +80,8 @@ def _from_json(value: object) -> str:
             return value
         case {"chat_template": inner}:
             return _from_json(inner)
-        case [*entries] if all(isinstance(entry, dict) for entry in entries):
-            return _from_json({str(entry.get("name")): entry.get("template") for entry in entries})
+        case list():
+            return _from_json({str(one.get("name")): one.get("template") for one in value if isinstance(one, dict)})
         case {"default": str(default), "tool_use": str(tool_use)}:
             return _choosing_by_tools(default, tool_use)
         case {"default": str(default)}:

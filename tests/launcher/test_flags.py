@@ -9,22 +9,29 @@ from pydantic import TypeAdapter
 from vsgl import InvalidRequestError
 from vsgl.client.commands.main import make_parser
 from vsgl.launcher.cli import parse_flags
+from vsgl.launcher.foreign_flags import ADVICE
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import DEFAULT_MODEL, EngineConfig
 
 ALIASES = {
-    "--model our/model": ["--model-path"],
+    "--model our/model": ["--model-path", "-m", "-hf", "--hf-repo"],
+    "--served-model-name ours": ["--alias", "-a"],
+    "--chat-template chat.jinja": ["--chat-template-file"],
+    '--chat-template-kwargs {"a":1}': ["--default-chat-template-kwargs"],
+    "--thinking-budget 0": ["--reasoning-budget"],
+    "--quantization int8": ["-q"],
+    "--threads 3": ["-t"],
     "--tp 2": ["--tensor-parallel-size", "--tp-size", "-tp"],
     "--ep 2": ["--expert-parallel-size", "--ep-size"],
     "--no-compile": ["--enforce-eager", "--disable-cuda-graph"],
     "--dist-init-addr host:1": ["--nccl-init-addr"],
-    "--context-length 99": ["--max-model-len"],
+    "--context-length 99": ["--max-model-len", "--ctx-size", "-c"],
     "--kv-cache-tokens 99": ["--max-total-tokens"],
     "--chunked-prefill-size 99": ["--max-num-batched-tokens"],
     "--disable-radix-cache": ["--no-enable-prefix-caching"],
-    "--speculative-tokens 3": ["--num-speculative-tokens"],
-    "--draft-model our/draft": ["--speculative-draft-model-path", "--speculative-model"],
-    "--max-concurrent 3": ["--max-num-seqs", "--max-running-requests"],
+    "--speculative-tokens 3": ["--num-speculative-tokens", "--draft-max"],
+    "--draft-model our/draft": ["--speculative-draft-model-path", "--speculative-model", "--model-draft", "-md"],
+    "--max-concurrent 3": ["--max-num-seqs", "--max-running-requests", "--parallel", "-np"],
     "--max-queue-size 3": ["--max-queued-requests"],
 }
 
@@ -136,3 +143,68 @@ def test_what_is_no_origin_is_refused_with_the_way_out(capsys, given):
 def test_origins_must_be_strings():
     with pytest.raises(InvalidRequestError, match="allowed_origins"):
         EngineConfig(allowed_origins=[3000])
+
+
+@pytest.mark.parametrize("typed", ["-c 0", "--ctx-size=0", "--reasoning-budget -1", "-t -1", "--threads -1", "-np -1"])
+def test_another_engines_value_for_the_default_is_the_default(typed):
+    assert parse_flags(typed.split()) == parse_flags([])
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("--jinja", "leave it out"),
+        ("--tool-call-parser hermes", "leave it out"),
+        ("--trust_remote_code", "runs none from a checkpoint"),
+        ("--gpu-memory-utilization=0.9", "--kv-cache-tokens"),
+        ("-ctk q8_0", "--dtype"),
+        ("-hft secret", "HF_TOKEN"),
+        ("--temp 0.6", "--sampling-defaults"),
+        ("--max_model_len 9", "did you mean --max-model-len?"),
+        ("--unheard-of", "--help"),
+        ("--quantization awq", "leave it out"),
+    ],
+)
+def test_a_flag_that_does_not_work_here_is_told_what_to_write(capsys, typed, advice):
+    status, said = exit_of(capsys, "-m", "a/b", *typed.split())
+    assert status == 2 and said.startswith(f"vsgl-launch: error: {re.split('[ =]', typed)[0]}: ") and advice in said
+
+
+def test_all_foreign_flags_are_answered_at_once_and_with_flags_that_exist(capsys):
+    foreign = " ".join(ADVICE).split()
+    ours = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", exit_of(capsys, "--help")[1]))
+    assert [line.split(": ")[2] for line in exit_of(capsys, *foreign)[1].splitlines()] == foreign
+    assert set(re.findall(r"--[\w-]+", " ".join(ADVICE.values()))) <= ours and len(set(foreign)) == len(foreign)
+
+
+def test_a_value_may_look_like_a_flag():
+    config = parse_flags(["--api-key=--jinja", "--", "-odd"])
+    assert (config.api_key, config.model) == ("--jinja", "-odd")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "cause"),
+    [
+        ("--sampling-defaults", "{temperature: 0.7}", """is not JSON.*such as '{"temperature": 0.7}'"""),
+        ("--sampling-defaults", "null", "is not an object"),
+        ("--sampling-defaults", '{"temp": 1}', "unknown field 'temp'"),
+        ("--sampling-defaults", '{"top_p": 2}', "top_p: .*less than or equal to 1"),
+        ("--default-chat-template-kwargs", '{"a": False}', """is not JSON.*such as '{"enable_thinking": false}'"""),
+        ("--chat-template-kwargs", "[]", "is not an object"),
+        ("--chat-template-kwargs", '{"a": NaN}', "not JSON compliant"),
+        ("--chat-template-kwargs", '{"chat_template": ""}', "--chat-template"),
+        ("--thinking-budget", "-2", "greater than or equal to 0"),
+        ("--task", "embedding", "'generate', 'embed' or 'rerank'"),
+    ],
+)
+def test_a_bad_default_for_requests_is_refused_with_the_cause(capsys, flag, value, cause):
+    status, said = exit_of(capsys, flag, value)
+    assert status == 2 and re.match(f"vsgl-launch: error: {flag}: .*{cause}", said)
+
+
+def test_defaults_for_requests_reach_a_child_as_they_were_given():
+    config = parse_flags(["--sampling-defaults", '{"top_k": 5}', "--chat-template-kwargs", '{"a": [null, "é"]}'])
+    arrived = TypeAdapter(ChildArgs).validate_json(ChildArgs(config, "", "", "").to_json()).config
+    assert (arrived.sampling_defaults.top_k, arrived.chat_template_kwargs) == (5, {"a": [None, "é"]})
+    with pytest.raises(InvalidRequestError, match=r"chat_template_kwargs: .*set"):
+        EngineConfig(chat_template_kwargs={"a": {1}})
