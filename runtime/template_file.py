@@ -66,7 +66,7 @@ def _unwrap(text: str) -> str:
     if not _has_json_escapes(line):
         return text
     try:
-        return str(json.loads(f'"{text.strip()}"'))
+        return str(json.loads('"' + text.strip("\r\n") + '"'))
     except json.JSONDecodeError:
         raise ValueError(
             r"it has escapes such as \n outside Jinja's strings, as if it were copied out of a JSON file; "

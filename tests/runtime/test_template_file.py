@@ -17,6 +17,7 @@ TEMPLATES = [
     "{% for m in messages %}{{ m.role + '\\n' + m.content }}{% endfor %}",
     "{% for m in messages %}{{ m.role + '\n' + m.content }}{% endfor %}",
     "{% for m in messages %}{{ m.content | replace('\\n', '\\\\n') }}\n{% endfor %}",
+    " {{ messages[0].content }}\n ",
     "[INST] Write \\n for a newline.\n{{ messages[0].content }},",
 ]
 FORMS = {
