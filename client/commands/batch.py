@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from vsgl.client.commands.batch_input import Line, read_lines
-from vsgl.client.commands.batch_output import Output, open_output
+from vsgl.client.commands.batch_output import Output, open_output, read_earlier_run
 from vsgl.client.commands.remote import Remote, refusal
 from vsgl.protocol.errors import EngineError, EngineUnavailableError, InvalidRequestError, QueueFullError
 from vsgl.protocol.status import EngineState
@@ -22,26 +22,37 @@ RETRY_SECONDS = 0.25
 MAX_ATTEMPTS = 3
 
 
-def run_batch_file(remote: Remote, source: Path, output: Path | None) -> bool:
+def run_batch_file(remote: Remote, source: Path, output: Path | None, overwrite: bool = False) -> bool:
     """Run every line of `source` that has no row yet. Returns whether all of the lines succeeded."""
     lines = read_lines(source)
     if output and output.exists() and output.samefile(source):
-        raise InvalidRequestError(f"--output {output} would replace the input")
-    remote.get("/stats")  # This checks the server and the key before the output is replaced.
+        raise InvalidRequestError(f"--output {output} would replace the input; give another --output")
+    if output and output.is_file() and not overwrite:
+        earlier = read_earlier_run(output, lines)
+        if len(earlier.failed) == len(lines):
+            answered_by = f" by {earlier.model}" if earlier.model else ""
+            _say(f"already done{answered_by}: {output} has all {len(lines):,} rows; --overwrite runs them again")
+            return _report_failures(sum(earlier.failed.values()), len(lines))
+    remote.get("/stats")  # This checks the server and the key before the output is changed.
     status, health = remote.call("/health")
     if status != 200:
         raise EngineError(f"the server cannot take requests: its state is {health['state']}")
-    with open_output(output, lines, remote.model) as results:
+    with open_output(output, lines, overwrite, remote.model) as results:
         if results.done:
             _say(f"resuming: keeping the {len(results.done):,} of {len(lines):,} rows that {output} already has")
         try:
             BatchRun(remote, results).run(lines, health["max_concurrent"])
         finally:
             if results.resumable and len(results.done) < len(lines):
-                _say(f"{output} has {len(results.done):,} of {len(lines):,} rows; the same command runs the rest")
-    if results.failed:
-        _say(f"{results.failed:,} of {len(lines):,} requests failed; their rows say why")
-    return not results.failed
+                command = "the same command without --overwrite" if overwrite else "the same command"
+                _say(f"{output} has {len(results.done):,} of {len(lines):,} rows; {command} runs the rest")
+    return _report_failures(results.failed, len(lines))
+
+
+def _report_failures(failed: int, total: int) -> bool:
+    if failed:
+        _say(f"{failed:,} of {total:,} requests failed; their rows say why")
+    return not failed
 
 
 class BatchRun:

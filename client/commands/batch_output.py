@@ -1,17 +1,19 @@
 """The output of `vsgl batch`, which is also the only record of how far a run has come.
 
-A row's `id` ends with the tag of its line. So a file that has rows for some of the input's lines, but not for all,
-is an unfinished run of that input. Any other file is replaced.
+A row's `id` ends with the tag of its line. So a file that has only rows for the input's lines is a run of that input,
+and is continued. Any other file is refused. Only `--overwrite` removes anything but a row that was cut off.
 """
 
 import fcntl
 import json
+import re
 import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -19,23 +21,30 @@ from vsgl.client.commands.batch_input import TAG_DIGITS, Line
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.validation import JsonObject
 
+ID_PREFIX = "batch_req_"
+ROW_OPENING = f'{{"id": "{ID_PREFIX}'.encode()
+WAY_OUT = "give another --output, or add --overwrite to replace the file"
 
-class KeptRow(NamedTuple):
-    offset: int
-    size: int
-    failed: bool
-    model: str | None
+
+@dataclass
+class EarlierRun:
+    """What a file already holds of a run of this input."""
+
+    failed: dict[str, bool] = field(default_factory=dict)  # By tag, for each line that has a row.
+    model: str | None = None
+    size: int = 0  # The file's bytes, without a last row that was cut off.
+    lacks_newline: bool = False
 
 
 class Output:
-    def __init__(self, file: TextIO, resumable: bool, kept: dict[str, KeptRow]) -> None:
+    def __init__(self, file: TextIO, resumable: bool, earlier: EarlierRun) -> None:
         self.file = file
         self.resumable = resumable
-        self.done = set(kept)  # The tags of the lines that have a row.
-        self.failed = sum(row.failed for row in kept.values())
+        self.done = set(earlier.failed)  # The tags of the lines that have a row.
+        self.failed = sum(earlier.failed.values())
 
     def write(self, line: Line, row: JsonObject) -> None:
-        row_id = f"batch_req_{secrets.token_hex(8)}{line.tag}"
+        row_id = f"{ID_PREFIX}{secrets.token_hex(8)}{line.tag}"
         tqdm.write(json.dumps({"id": row_id} | row), self.file)
         self.file.flush()
         self.done.add(line.tag)
@@ -43,27 +52,28 @@ class Output:
 
 
 @contextmanager
-def open_output(path: Path | None, lines: list[Line], served_model: Callable[[], str]) -> Iterator[Output]:
-    """Open `path`, or standard output, with the rows of an unfinished run kept and all else removed."""
+def open_output(
+    path: Path | None, lines: list[Line], overwrite: bool, served_model: Callable[[], str]
+) -> Iterator[Output]:
+    """Open standard output, or `path` to add to the rows that it has."""
     if path is None:
-        yield Output(sys.stdout, False, {})
+        yield Output(sys.stdout, False, EarlierRun())
         return
     with path.open("a", encoding="utf-8") as file:
         if not path.is_file():  # A pipe or a terminal cannot be read back.
-            yield Output(file, False, {})
+            yield Output(file, False, EarlierRun())
             return
         _lock(file, path)
-        kept = _find_rows(path, lines)
-        if len(kept) == len(lines):
-            kept = {}
-        model = next((row.model for row in kept.values() if row.model), None)
-        if model and model != (served := served_model()):
+        earlier = EarlierRun() if overwrite else read_earlier_run(path, lines)
+        if earlier.model and earlier.model != (served := served_model()):
             raise EngineError(
-                f"{path} holds an unfinished run of {model}, but the server has {served}; "
-                "serve that model to continue it, or delete the file to start again"
+                f"{path} holds an unfinished run of {earlier.model}, but the server has {served}; "
+                f"serve that model to continue it, {WAY_OUT}"
             )
-        _keep_only(path, kept)
-        yield Output(file, True, kept)
+        file.truncate(earlier.size)
+        if earlier.lacks_newline:
+            file.write("\n")
+        yield Output(file, True, earlier)
 
 
 def _lock(file: TextIO, path: Path) -> None:
@@ -75,31 +85,56 @@ def _lock(file: TextIO, path: Path) -> None:
             raise EngineError(f"another vsgl batch is writing {path}; wait for it, or give another --output") from None
 
 
-def _find_rows(path: Path, lines: list[Line]) -> dict[str, KeptRow]:
-    """By tag, and in the file's order, the first whole row of each line."""
+def read_earlier_run(path: Path, lines: list[Line]) -> EarlierRun:
+    """Refuses a file that holds anything but rows of these lines."""
     tags = {line.tag for line in lines}
-    found: dict[str, KeptRow] = {}
+    run = EarlierRun()
     with path.open("rb") as file:
-        for text in file:
-            with suppress(ValueError, LookupError, TypeError, RecursionError):  # This text is not a row.
-                row = json.loads(text)
-                tag = row["id"][-TAG_DIGITS:]
-                if tag in tags and text.endswith(b"\n"):
-                    failed = row["error"] is not None
-                    model = None if failed else row["response"]["body"]["model"]
-                    found.setdefault(tag, KeptRow(file.tell() - len(text), len(text), failed, model))
-    return found
+        for number, text in enumerate(file, 1):
+            match _parse(text):
+                case {"id": str(row_id), "response": response, "error": error} if row_id[-TAG_DIGITS:] in tags:
+                    run.failed.setdefault(row_id[-TAG_DIGITS:], error is not None)
+                    run.model = run.model or _model_of(response)
+                case None if not text.strip():
+                    pass
+                case None if _is_cut_off_row(text, tags, follows_rows=bool(run.failed)):
+                    break
+                case _ if run.failed:
+                    raise EngineError(
+                        f"{path} has rows of this input, but its line {number:,} is not one; "
+                        f"delete that line to continue the run, {WAY_OUT}"
+                    )
+                case {"id": str(row_id)} if row_id.startswith(ID_PREFIX):
+                    raise EngineError(
+                        f"{path} holds the rows of another input, or rows from vsgl 0.1.0, which do not identify "
+                        f"their input; {WAY_OUT}"
+                    )
+                case _:
+                    raise EngineError(f"{path} exists, and its line {number:,} is not a row of vsgl batch; {WAY_OUT}")
+            run.size += len(text)
+            run.lacks_newline = not text.endswith(b"\n")
+    return run
 
 
-def _keep_only(path: Path, kept: dict[str, KeptRow]) -> None:
-    """Move the kept rows over any damage between them, and cut off the rest. Usually no row has to move."""
-    end = 0
-    with path.open("r+b") as file:
-        for row in kept.values():
-            if row.offset != end:
-                file.seek(row.offset)
-                text = file.read(row.size)
-                file.seek(end)
-                file.write(text)
-            end += row.size
-        file.truncate(end)
+def _parse(text: bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _model_of(response: object) -> str | None:
+    match response:
+        case {"body": {"model": str(model)}}:
+            return model
+    return None
+
+
+def _is_cut_off_row(text: bytes, tags: set[str], follows_rows: bool) -> bool:
+    """Whether this is the file's end, where a run of this input stopped while it wrote a row."""
+    if text.endswith(b"\n"):
+        return False
+    if whole_id := re.match(re.escape(ROW_OPENING) + rb"([0-9a-f]{32})", text):
+        return whole_id[1][-TAG_DIGITS:].decode() in tags
+    # Too little is left to tell whose row it was. After a power cut, a file may also end in zeros.
+    return follows_rows and ROW_OPENING.startswith(text.rstrip(b"\0")[: len(ROW_OPENING)])

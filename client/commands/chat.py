@@ -11,6 +11,8 @@ import sys
 import termios
 import time
 import tty
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TextIO
 
@@ -26,7 +28,7 @@ HELP = """\
 /clear  starts a new conversation
 /help   shows this list
 /exit   leaves, as Ctrl-D does
-Ctrl-C stops an answer. In a terminal, a paste of several lines is one message.
+Ctrl-C stops an answer. In a terminal, a paste of several lines is one message, and Up brings a message back.
 """
 
 
@@ -55,10 +57,10 @@ def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: flo
             _write(HELP, sys.stderr)
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line}]
-            try:
-                answer = _stream_answer(remote, settings | {"messages": asked})
+            answer, error = _stream_answer(remote, settings | {"messages": asked})
+            if answer or not error:  # A request that fails with no answer leaves the conversation as it was.
                 messages = [*asked, {"role": "assistant", "content": answer}]
-            except EngineError as error:  # The conversation stays as it was.
+            if error:
                 _write(f"vsgl: error: {error}\n", sys.stderr)
                 all_answered = False
 
@@ -72,14 +74,30 @@ def _enable_line_editing() -> None:
 
 def _read_message() -> str:
     """Read a line from the terminal, and the rest of the paste that it may be the start of."""
-    line = input("> ")
-    rest = _read_waiting_input()
-    whole_lines, newline, unfinished = rest.rpartition("\n")
-    if sys.stdout.isatty():  # Readline had turned the terminal's echo off when these lines came.
-        _write(whole_lines + newline, sys.stdout)
-    if unfinished:  # The paste did not end with a newline, so Enter sends it.
-        rest += input(unfinished if sys.stdout.isatty() else "")
-    return f"{line}\n{rest}".rstrip("\n")
+    with _output_on_terminal():
+        line = input("> ")
+        rest = _read_waiting_input()
+        whole_lines, newline, unfinished = rest.rpartition("\n")
+        _write(whole_lines + newline, sys.stdout)  # The terminal's echo was off when these lines came.
+        if unfinished:  # The paste did not end with a newline, so Enter sends it.
+            rest += input(unfinished)
+    message = f"{line}\n{rest}".rstrip("\n")
+    if rest:  # Readline has seen only a part of the message.
+        import_module("readline").add_history(message)
+    return message
+
+
+@contextmanager
+def _output_on_terminal() -> Iterator[None]:
+    """`input` uses readline only if its output is a terminal. Without it, the terminal cuts a line at 4,095 bytes."""
+    output = sys.stdout.fileno()
+    usual = os.dup(output)
+    os.dup2(output if sys.stdout.isatty() else sys.stdin.fileno(), output)
+    try:
+        yield
+    finally:
+        os.dup2(usual, output)
+        os.close(usual)
 
 
 def _read_waiting_input() -> str:
@@ -87,7 +105,7 @@ def _read_waiting_input() -> str:
     terminal = sys.stdin.fileno()
     modes = termios.tcgetattr(terminal)
     unbuffered = termios.tcgetattr(terminal)
-    unbuffered[tty.LFLAG] &= ~(termios.ICANON | (termios.ECHO if sys.stdout.isatty() else 0))
+    unbuffered[tty.LFLAG] &= ~(termios.ICANON | termios.ECHO)
     unbuffered[tty.CC][termios.VMIN] = 1
     unbuffered[tty.CC][termios.VTIME] = 0
     termios.tcsetattr(terminal, termios.TCSANOW, unbuffered)
@@ -102,9 +120,10 @@ def _read_waiting_input() -> str:
     return CONTROLS.sub("", pasted.decode(sys.stdin.encoding, "replace").replace("\r", "\n"))
 
 
-def _stream_answer(remote: Remote, body: JsonObject) -> str:
-    """Print the thought and the answer as they come. Ctrl-C keeps the answer so far."""
+def _stream_answer(remote: Remote, body: JsonObject) -> tuple[str, EngineError | None]:
+    """Print the thought and the answer as they come. Returns the answer so far, and the error if one ended it."""
     answer = thought = ""
+    is_cut = False
     first_at = time.perf_counter()
     try:
         for chunk in remote.stream("/v1/chat/completions", body | {"stream_options": {"include_usage": True}}):
@@ -117,21 +136,24 @@ def _stream_answer(remote: Remote, body: JsonObject) -> str:
                 _write(more_thought, sys.stdout, dim=True)
                 _write(f"\n\n{text}" if thought and text and not answer else text, sys.stdout)
                 answer += text
+            is_cut |= any(choice.get("finish_reason") == "length" for choice in chunk["choices"])
             if usage := chunk.get("usage"):
                 print(flush=True)
-                _write(_figures(usage, time.perf_counter() - first_at), sys.stderr, dim=True)
+                _write(_figures(usage, time.perf_counter() - first_at, is_cut), sys.stderr, dim=True)
     except KeyboardInterrupt:
         print()
-    return answer
+    except EngineError as error:
+        print(end="\n" if thought or answer else "", flush=True)
+        return answer, error
+    return answer, None
 
 
-def _figures(usage: JsonObject, seconds: float) -> str:
+def _figures(usage: JsonObject, seconds: float, is_cut: bool) -> str:
     tokens = usage["completion_tokens"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     speed = max(0, tokens - 1) / seconds  # The clock started at the first token, so that one is not counted.
-    return (
-        f"[{tokens:,} tokens, {speed:,.1f} tokens/s; {cached:,} of {usage['prompt_tokens']:,} prompt tokens cached]\n"
-    )
+    written = f"{tokens:,} tokens{', cut off by --max-tokens or a full context' if is_cut else ''}"
+    return f"[{written}, {speed:,.1f} tokens/s; {cached:,} of {usage['prompt_tokens']:,} prompt tokens cached]\n"
 
 
 def _write(text: str, stream: TextIO, dim: bool = False) -> None:

@@ -37,6 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
     batch = commands.add_parser("batch", parents=[server], help="run a file of requests in OpenAI's batch format")
     batch.add_argument("source", type=Path, metavar="IN.jsonl")
     batch.add_argument("-o", "--output", type=Path, metavar="OUT.jsonl", help="(default: standard output)")
+    batch.add_argument("--overwrite", action="store_true", help="empty OUT.jsonl first, whatever it holds")
     batch.set_defaults(run=run_batch_file)
     return parser
 

@@ -19,6 +19,13 @@ RELEASED_ROW = (
     '{"id": "batch_req_6f1c1f0d5a0b4d0c9a3e7b1d2c4f8e90", "custom_id": "0", "response": {"status_code": 200, '
     '"request_id": "cmpl-1", "body": {"id": "cmpl-1", "model": "first"}}, "error": null}\n'
 )
+# Release 0.2.0 gave these ids to the rows of `Scene`'s four lines.
+IDS_OF_0_2_0 = [
+    "batch_req_81547045199e27cb1cc03646b672157d",
+    "batch_req_92ffbba8738b12e458f1842dcbb1761c",
+    "batch_req_6d39af6fd84ca10a8d086cb9f1950357",
+    "batch_req_410a7296090d4fd6002a6577bf250c0c",
+]
 
 
 def request(prompt, **fields):
@@ -56,9 +63,9 @@ class Scene:
         self.health = list(states)
         return 503, {"error": {"message": "not now"}}
 
-    def run(self):
+    def run(self, overwrite=False):
         self.asked = []
-        return batch.run_batch_file(self.remote, self.source, self.output)
+        return batch.run_batch_file(self.remote, self.source, self.output, overwrite)
 
     def run_until(self, prompt):
         self.faults = {prompt: lambda: self.unavailable("draining")}
@@ -124,35 +131,103 @@ def test_missing_and_repeated_custom_ids_and_bad_lines_each_get_one_row_and_kept
 @pytest.mark.parametrize(
     ("damage", "asked"),
     [
+        (lambda a, b, c: a + b + c[:3], "cd"),
         (lambda a, b, c: a + b + c[:40], "cd"),
-        (lambda a, b, c: a + b + c[:-1], "cd"),
-        (lambda a, b, c: a + b"\0\xff" + b[2:] + b"\n" + c + a + b'{"id": 5}\n', "bd"),
+        (lambda a, b, c: a + b + c[:-9], "cd"),
+        (lambda a, b, c: a[:-9], "abcd"),
+        (lambda a, b, c: a + b + bytes(500), "cd"),
+        (lambda a, b, c: a + b + c[:-1], "d"),
+        (lambda a, b, c: c + a, "bd"),
+        (lambda a, b, c: b"", "abcd"),
     ],
-    ids=["half a row", "no newline", "in the middle"],
+    ids=["in the key", "in the id", "in the body", "in the first row", "zeros", "no newline", "row deleted", "empty"],
 )
-def test_only_whole_rows_are_kept(scene, damage, asked):
+def test_a_run_that_was_cut_off_keeps_every_whole_row(scene, damage, asked):
     scene.run_until("d")
     scene.output.write_bytes(damage(*scene.output.read_bytes().splitlines(keepends=True)))
     assert scene.run() and scene.asked == list(asked) and sorted(scene.answers()) == list("abcd")
 
 
-@pytest.mark.parametrize("between", ["finished", "input changed", "output deleted", "written by 0.1.0"])
-def test_any_other_output_is_replaced(scene, capsys, between):
+def test_rows_that_an_editor_has_saved_are_continued_and_left_as_they_are(scene):
     scene.run_until("c")
-    earlier_ids = {row["id"] for row in scene.rows()}
-    match between:
-        case "finished":
-            scene.run()
-            scene.model = "second"
-        case "input changed":
-            scene.source.write_text(scene.source.read_text().replace('"3"', '"4"'))
-        case "output deleted":
-            scene.output.unlink()
-        case _:
-            scene.output.write_text(RELEASED_ROW)
+    a, b = (json.dumps(row, sort_keys=True, separators=(",", ":")) for row in scene.rows())
+    edited = f"\ufeff{b}\r\n\r\n{a}\r\n{b}\r\n".encode()
+    scene.output.write_bytes(edited)
+    assert scene.run() and scene.asked == ["c", "d"] and scene.output.read_bytes().startswith(edited)
+
+
+@pytest.mark.parametrize(("count", "asked"), [(2, "cd"), (4, "")])
+def test_a_run_that_release_0_2_0_wrote_is_recognised(scene, count, asked):
+    rows = "".join(json.dumps(json.loads(RELEASED_ROW) | {"id": one}) + "\n" for one in IDS_OF_0_2_0[:count])
+    scene.output.write_text(rows)
+    assert scene.run() and scene.asked == list(asked) and scene.output.read_text().startswith(rows)
+
+
+@pytest.mark.parametrize("succeeds", [True, False])
+def test_a_finished_run_says_so_with_no_server_and_is_not_touched(scene, capsys, succeeds):
+    scene.write(request("a"), request("b") if succeeds else 7)
+    assert scene.run() == succeeds
+    written = (scene.output.read_bytes(), scene.output.stat().st_mtime_ns)
+    scene.remote = None
     capsys.readouterr()
-    assert scene.run() and scene.asked == list("abcd") and scene.answers() == "abcd"
-    assert "resuming" not in capsys.readouterr().err and earlier_ids.isdisjoint(row["id"] for row in scene.rows())
+    assert scene.run() == succeeds and (scene.output.read_bytes(), scene.output.stat().st_mtime_ns) == written
+    said = capsys.readouterr().err
+    assert "already done by first" in said and "--overwrite" in said and ("1 of 2 requests failed" in said) != succeeds
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (lambda own, other: other, "rows of another input"),
+        (lambda own, other: other[:90], "line 1 is not a row"),
+        (lambda own, other: RELEASED_ROW.encode(), "0.1.0"),
+        (lambda own, other: RELEASED_ROW.encode()[:-1], "0.1.0"),
+        (lambda own, other: own + other, "line 3 is not one; delete that line"),
+        (lambda own, other: own + other[:90], "line 3 is not one"),
+        (lambda own, other: own + b"my note", "line 3 is not one"),
+        (lambda own, other: own + own[:90] + b"\n" + own, "line 3 is not one"),
+        (lambda own, other: b"\nmy thesis\n" + own, "line 2 is not a row"),
+        (lambda own, other: b'{"id": 5}\n', "line 1 is not a row"),
+        (lambda own, other: b"null", "line 1 is not a row"),
+        (lambda own, other: b"{", "line 1 is not a row"),
+        (lambda own, other: b"\x89PNG\0\xff", "line 1 is not a row"),
+        (lambda own, other: b"[" * 100_000, "line 1 is not a row"),
+    ],
+)
+def test_any_other_output_is_refused_and_only_overwrite_replaces_it(scene, content, reason):
+    scene.run_until("c")
+    other = scene.output.read_bytes()
+    scene.output.unlink()
+    scene.source.write_text(scene.source.read_text().replace('"3"', '"4"'))
+    scene.run_until("c")
+    held = content(scene.output.read_bytes(), other)
+    scene.output.write_bytes(held)
+    with pytest.raises(EngineError, match=f"{reason}.*another --output.*--overwrite"):
+        scene.run()
+    assert scene.output.read_bytes() == held and not scene.asked
+    assert scene.run(overwrite=True) and scene.answers() == "abcd"
+
+
+def test_overwrite_starts_a_run_again_but_only_once_the_server_can_take_it(scene, capsys):
+    scene.run()
+    scene.health = ["error"]
+    with pytest.raises(EngineError, match="cannot take requests"):
+        scene.run(overwrite=True)
+    assert scene.answers() == "abcd"
+    scene.model = "second"
+    scene.faults = {"b": lambda: scene.unavailable("draining")}
+    with pytest.raises(EngineError, match="not now"):
+        scene.run(overwrite=True)
+    assert scene.answers() == "a" and "the same command without --overwrite runs the rest" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_even_overwrite_spares_the_input_under_another_name(scene, link):
+    requests = scene.source.read_text()
+    link(scene.source, scene.output)
+    with pytest.raises(EngineError, match="would replace the input; give another --output"):
+        scene.run(overwrite=True)
+    assert scene.source.read_text() == requests
 
 
 def test_a_row_has_the_shape_that_was_released(scene):
@@ -166,7 +241,7 @@ def test_a_row_has_the_shape_that_was_released(scene):
 def test_another_model_neither_continues_nor_replaces_an_unfinished_run(scene):
     scene.run_until("c")
     scene.model = "second"
-    with pytest.raises(EngineError, match=r"first.*second.*delete"):
+    with pytest.raises(EngineError, match=r"first.*second.*--overwrite"):
         scene.run()
     assert scene.answers() == "ab" and not scene.asked
 
@@ -178,7 +253,7 @@ def test_a_second_run_is_refused_while_the_first_writes(scene):
         first = pool.submit(scene.run)
         wait_until(lambda: "c" in scene.asked)
         with pytest.raises(EngineError, match="another vsgl batch is writing"):
-            scene.run()
+            scene.run(overwrite=True)
         refused.set()
         assert first.result() and scene.answers() == "abcd"
 

@@ -73,7 +73,7 @@ def on_terminal(command, kind, **streams):
     with subprocess.Popen(command, env=environment, **streams) as chat:
         try:
             terminal = Terminal(keyboard)
-            terminal.type("", b"> " if streams["stdout"] == device else b"Ctrl-D leaves")
+            terminal.type("", b"> ")
             yield terminal
             terminal.type("/exit\r", b"/exit")
             assert chat.wait(20) == 0 and termios.tcgetattr(device) == modes
@@ -109,11 +109,38 @@ def test_lines_that_arrive_together_are_one_message(server):
     assert asked == ["/clear\n\n\ttwo\n/exit", "one\ntwo\nhalf a line", LONG, "/etc/hosts"]
 
 
-def test_a_paste_is_one_message_when_the_answers_go_to_a_file(server):
+def test_a_paste_is_one_whole_message_when_the_answers_go_to_a_file(server, tmp_path):
     command, asked = server
-    with on_terminal(command, "xterm", stdout=subprocess.DEVNULL) as terminal:
-        terminal.type("one\rtwo\r", ANSWERED)
-    assert asked == ["one\ntwo"]
+    with open(tmp_path / "answers", "w") as file, on_terminal(command, "xterm", stdout=file) as terminal:
+        terminal.send("one\rtwo\r")
+        terminal.send("long " * 1000 + "\r")
+    assert asked == ["one\ntwo", "long " * 1000] and (tmp_path / "answers").read_text() == "Once\nOnce\n"
+
+
+def test_the_history_brings_back_the_whole_of_a_paste(server):
+    command, asked = server
+    with on_terminal(command, "dumb") as terminal:
+        terminal.send("one\rtwo\rthree\r")
+        terminal.send("\x1b[A\r")
+    assert asked == ["one\ntwo\nthree"] * 2
+
+
+def test_an_answer_that_fails_part_way_stays_in_the_conversation_with_its_question():
+    sent = []
+
+    def answer(_, body):
+        if not body:
+            return 200, {"data": [{"id": "mock"}]}
+        sent.append([message["content"] for message in body["messages"]])
+        failure = {"error": {"message": "it broke"}}
+        chunks = {"half": [ANSWER[0], failure], "none": [failure], "whole": ANSWER}[sent[-1][-1]]
+        return 200, events(chunks), {"Content-Type": "text/event-stream"}
+
+    with mock_http(answer) as port:
+        command = [VSGL, "chat", "--port", str(port)]
+        result = subprocess.run(command, input="half\nnone\nwhole\n", capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.count("it broke") == 2 and result.stdout == "Once\nOnce\n"
+    assert sent[-1] == ["half", "Once", "whole"]
 
 
 def test_piped_input_is_a_message_a_line_until_exit(server):

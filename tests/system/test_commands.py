@@ -46,7 +46,7 @@ def test_chat_keeps_the_conversation_and_goes_on_after_an_error(server, client):
     typed = f"{first}\n\n{'~' * 100_001}\nmore\n/clear\nhi\n"
     result = vsgl(server, "chat", "--max-tokens", 3, "--temperature", 0, input=typed)
     one, error, two, fresh = result.stderr.splitlines()
-    assert result.returncode == 1 and "the context holds" in error and "tokens/s" in one
+    assert result.returncode == 1 and "the context holds" in error and "3 tokens, cut off by" in one
     count = len(expected.prompt_token_ids)
     assert f"0 of {count} prompt" in one and f" {count // 16 * 16} of " in two and "; 0 of " in fresh
     assert result.stdout.splitlines()[0] == "".join(c for c in expected.outputs[0].text if c >= " ").splitlines()[0]
@@ -85,6 +85,19 @@ def test_a_batch_file_gives_the_servers_answers_however_it_was_saved(server, tmp
     assert result.returncode == 0 and "2/2" in result.stderr
     found = {row["custom_id"]: row["response"]["body"]["choices"] for row in rows_of(output.read_text())}
     assert found == {line["custom_id"]: server.call("POST", line["url"], line["body"])[1]["choices"] for line in LINES}
+
+
+def test_only_overwrite_replaces_a_file_and_a_finished_batch_says_that_it_is_done(server, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps(LINES))
+    output.write_text("my thesis")
+    refused = vsgl(server, "batch", source, "-o", output)
+    assert refused.returncode == 1 and "--overwrite" in refused.stderr and output.read_text() == "my thesis"
+    assert vsgl(server, "batch", source, "-o", output, "--overwrite").returncode == 0
+    rows = output.read_text()
+    again = vsgl(server, "batch", source, "-o", output)
+    assert again.returncode == 0 and "already done" in again.stderr
+    assert output.read_text() == rows and len(rows_of(rows)) == 2
 
 
 @pytest.mark.parametrize("output", [[], ["-o", "/dev/stdout"]])
