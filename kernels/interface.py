@@ -21,6 +21,8 @@ Values = Any
 
 CONV_HISTORY = 3  # Gated DeltaNet's convolution reads a token and this many before it.
 L2_EPS = 1e-6  # Gated DeltaNet adds this to the squared length of a query or a key, before it divides by the length.
+# An error about a result that is not finite ends with this.
+OVERFLOW_ADVICE = "if K, V or an activation has passed float16's largest value, 65,504, serve with --dtype float32"
 
 
 def through_torch(function: Callable[[Tensor], Tensor]) -> Callable[[Values], Values]:
@@ -116,7 +118,12 @@ Attend = Callable[[int, Values], Values]
 
 
 class KVCache(Protocol):
-    """A pool of pages of K and V, and paged attention over them. The scheduler decides who uses which page."""
+    """A pool of pages of K and V, and paged attention over them. The scheduler decides who uses which page.
+
+    A K or V that is not finite, or is too large for the cache's type, is never clamped. It spoils its slot: the result
+    is not finite for exactly the tokens that see that slot, until the slot is written again. So a request fails if and
+    only if its own tokens overflow, whichever request computed its pages or had them before.
+    """
 
     def plan(self, batch: Batch) -> Attend:
         """Prepare, once a step, the indices and buffers that every layer's attention needs."""

@@ -71,24 +71,39 @@ class TorchKVCache:
             slots = slots.flatten()[: batch.visible[end - 1]]  # [positions]
             cuts = [start, *range(start + SPAN_TOKENS, end - SPAN_TOKENS + 1, SPAN_TOKENS), end]
             spans = [slice(first, last) for first, last in pairwise(cuts)]
-            rows.append((slots.to(device), spans))
+            rows.append((slots.to(device), slice(start, end), spans))
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             q, kv = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, 2 * heads.kv], dim=1)
             kv = kv.unflatten(1, (2, heads.kv))  # [tokens, K or V, kv heads, dim]
-            # Clamp first, so that a value too large for an fp16 cache is not stored as infinity.
-            largest = torch.finfo(self.pool.dtype).max
-            self.pool[layer, new_slots] = kv.clamp(-largest, largest).to(self.pool.dtype)
+            stored = kv.to(self.pool.dtype, copy=True)  # A value that is too large for the cache becomes infinite.
+            # PyTorch's softmax may pass over a score that is not finite. Adding zero times K spoils V as well.
+            stored[:, 1].add_(stored[:, 0], alpha=0)
+            self.pool[layer, new_slots] = stored
+            y = q.flatten(1) * 0  # For the same reason, the output starts as NaN where a query is not finite.
             outputs = []
-            for slots, spans in rows:
+            for slots, tokens, spans in rows:
                 cached = self.pool[layer, slots].to(q.dtype)  # [positions, K or V, kv heads, dim]
+                if (seen_by_all := batch.visible[tokens.start]) < len(slots):
+                    y[tokens].masked_fill_(_clear_spoilt(cached, seen_by_all, visible[tokens])[:, None], torch.nan)
                 for span in spans:
                     sees_all = batch.visible[span.start] == len(slots)  # This is always so in decode.
                     mask = None if sees_all else torch.arange(len(slots), device=device) < visible[span, None]
                     outputs.append(_attention(q[span], cached, mask))
-            return torch.cat(outputs)
+            return y.add_(torch.cat(outputs))
 
         return attend
+
+
+def _clear_spoilt(kv: Tensor, seen_by_all: int, visible: Tensor) -> Tensor:
+    """Zero what is not finite in the positions that only some of a row's tokens see, and say which tokens saw any.
+
+    PyTorch's attention would carry such a value through its mask, to the tokens before it.
+    """
+    late = kv[seen_by_all:]
+    is_sound = late.isfinite().flatten(1).all(dim=1)
+    late.nan_to_num_(0, 0, 0)
+    return visible > seen_by_all + is_sound.cumprod(0).sum()
 
 
 def _attention(q: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:

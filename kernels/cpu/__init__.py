@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.cpu import pointwise
+from vsgl.kernels.cpu.cache import prune_other_versions
 from vsgl.kernels.cpu.gemm import FloatPanels
 from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.kv_cache import PagedCache
@@ -49,6 +50,7 @@ class CpuKernels:
             # On macOS, two OpenMP runtimes in one process can crash it. torch has loaded one already, so numba must
             # use its own thread pool. The choice counts only until `set_num_threads` first starts the threads.
             numba.config.THREADING_LAYER = "workqueue"
+        prune_other_versions()
         self.planner = Planner(min(threads, numba.config.NUMBA_NUM_THREADS))
         self.run = self.planner.run
         numba.set_num_threads(self.planner.threads)

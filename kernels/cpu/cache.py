@@ -20,6 +20,7 @@ from numba.core.caching import IndexDataCacheFile, NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
+from vsgl.kernels.cpu.cache_pruning import hold, prune_beside
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.runtime.host import user_folder
@@ -42,6 +43,11 @@ def _folders() -> Iterator[Path]:
         yield user_folder() / FOLDER_NAME
 
 
+def prune_other_versions() -> None:
+    for folder in _folders():
+        prune_beside(folder)
+
+
 class KernelCache(NullCache):  # type: ignore[misc]
     """One kernel's cache. numba calls `load_overload` for each new signature, and `save_overload` if it compiled."""
 
@@ -56,6 +62,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
         for folder in _folders():
             try:
                 if entry := self._files(folder, signature, context.codegen()).load(signature):
+                    hold(folder)
                     return _rebuild(context, *entry)
             except OSError:
                 continue
@@ -74,6 +81,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
                 folder.mkdir(parents=True, exist_ok=True)
                 files.flush()  # `save` reads the index first, so a damaged one has to be replaced.
                 files.save(signature, (zlib.crc32(code), code))
+                hold(folder)
                 return
             except OSError as error:
                 errors.append(f"{folder}: {error.strerror}")

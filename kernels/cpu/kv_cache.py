@@ -16,7 +16,19 @@ from vsgl.kernels.cpu.attention_tasks import cut_attention
 from vsgl.kernels.cpu.jit import Pointer, inlined, operation
 from vsgl.kernels.cpu.memory import aligned
 from vsgl.kernels.cpu.pointwise import BY_KV_HEAD
-from vsgl.kernels.cpu.simd import LANES, as_array, fma, itemsize, load_first, reduce_sum, splat, store
+from vsgl.kernels.cpu.simd import (
+    LANES,
+    Vector,
+    as_array,
+    fma,
+    if_greater,
+    itemsize,
+    load_first,
+    maximum,
+    reduce_sum,
+    splat,
+    store,
+)
 from vsgl.kernels.cpu.simd_tile import as_inputs_for
 from vsgl.kernels.cpu.step_plan import Planner, Value, Variable, checked
 from vsgl.kernels.host_pool import HostPool
@@ -38,6 +50,7 @@ class PagedCache:
         self.span_tokens = max(1, TASK_QUERIES // self.group)
         self.padded_dim = math.ceil(heads.dim / LANES) * LANES
         self.pool = HostPool((2 * layers, pages, heads.kv, self.padded_dim * PAGE_SIZE), dtype)
+        self.largest = np.array([torch.finfo(dtype).max], np.float32)
         regions = as_array(self.pool.tensor)
         # Each layer has its keys and its values, both [pages, kv heads, padded dim * 16 slots].
         self.layers = list(zip(regions[::2], regions[1::2], strict=True))
@@ -82,7 +95,7 @@ class PagedCache:
         shared = (qkv, *self.layers[layer], self.group, heads.kv, heads.dim)
         # Even this step's K and V are read back from the cache. So they are rounded in the same way whether a token
         # sees them in the same chunk or in a later one.
-        recording.add(_store_kv, heads.kv * tokens, (*shared, self.slots, tokens), BY_KV_HEAD)
+        recording.add(_store_kv, heads.kv * tokens, (*shared, self.slots, tokens, self.largest), BY_KV_HEAD)
         scratch = recording.empty(recording.threads, scratch_floats(self.span_tokens * self.group, self.padded_dim))
         work = (self.block_tables, self.spans, self.members, self.partials, scratch, scratch.shape[1])
         recording.add(attend_span, self.task_count, (*shared, *work))
@@ -99,6 +112,11 @@ def _index_in_panel(panel: Pointer, line: int, column: int) -> int:
     return line * LANES + column
 
 
+@inlined
+def _nan_beyond(x: Vector, largest: Vector) -> Vector:
+    return if_greater(maximum(x, splat(0.0) - x), largest, splat(np.nan), x)
+
+
 @operation
 def _store_kv(
     task: int,
@@ -111,11 +129,13 @@ def _store_kv(
     dim: int,
     slots: Pointer,
     tokens: int,
+    largest: Pointer,
 ) -> None:
     """Write one head of a token's K and V to its slot.
 
-    Attention multiplies the V of masked slots by zero, so a V that is NaN or infinite would harm the next request to
-    use the page. Such a V is stored as zeros, and its K as NaN, which reaches exactly the tokens that see the slot.
+    If the cache's type cannot hold them, the slot is spoilt (see `KVCache`), and K is stored as NaN. V is then stored
+    as zeros, since attention multiplies the V of masked slots by zero, and a NaN there would reach the earlier tokens
+    and the next request to use the page.
     """
     head, token = divmod(task, tokens)
     page, slot = divmod(slots[token], PAGE_SIZE)
@@ -123,8 +143,8 @@ def _store_kv(
     v = k + kv_heads * dim
     zeros = splat(0.0)
     for d in range(0, dim, LANES):
-        doubled = load_first(v, d, dim - d) * splat(2.0)  # Doubling also catches what bf16 would round to infinity.
-        zeros = fma(doubled, splat(0.0), zeros)
+        zeros = fma(_nan_beyond(load_first(k, d, dim - d), splat(largest[0])), splat(0.0), zeros)
+        zeros = fma(_nan_beyond(load_first(v, d, dim - d), splat(largest[0])), splat(0.0), zeros)
     zero_or_nan = reduce_sum(zeros)
 
     offset = (page * kv_heads + head) * -(-dim // LANES) * LANES * PAGE_SIZE

@@ -28,7 +28,6 @@ from vsgl.kernels.cpu.jit import Array
 LANES = 16
 # How many such vectors the host's registers hold: 32 with AVX-512, and 8 with AVX2 or NEON.
 REGISTERS = 32 if target.has("avx512f") else 8
-FP16_MAX = 65504
 
 # numba has no 16-bit floats, so these integer types stand for them.
 BF16 = types.uint16
@@ -176,9 +175,7 @@ def emit_narrow(builder: Any, x: Any, dtype: Any) -> Any:
     def shaped(element: Any) -> Any:
         return ir.VectorType(element, LANES) if x.type == F32_VECTOR else element
 
-    if dtype == FP16:  # A value that is too large saturates, and does not become infinite.
-        x = emit_minimum(builder, x, filled(x.type, FP16_MAX))
-        x = emit_maximum(builder, x, filled(x.type, -FP16_MAX))
+    if dtype == FP16:
         return builder.fptrunc(x, shaped(F16))
     if dtype == BF16 and x.type == F32_VECTOR and target.has("avx512bf16"):
         narrowed = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", shaped(BFloatType()), x)

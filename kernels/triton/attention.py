@@ -80,13 +80,18 @@ def store_kernel(
     KV_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program copies one token's K and V, which end its QKV, to its slot. Values beyond ±`largest` saturate."""
+    """A program copies one token's K and V, which end its QKV, to its slot.
+
+    If one is NaN or beyond ±`largest`, the slot is spoilt (see `KVCache`). K is then stored as NaN, and V as zeros,
+    since a token multiplies the V of the slots that it does not see by zero.
+    """
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     source = qkv + (token + 1) * QKV_WIDTH - KV_WIDTH + columns
     mask = columns < KV_WIDTH
     kv = tl.load(source, mask, 0.0).to(tl.float32)
-    kv = tl.where(kv > largest, largest, tl.where(kv < -largest, -largest, kv))
+    fits = tl.min((tl.abs(kv) <= largest).to(tl.int32), 0) == 1
+    kv = tl.where(fits, kv, tl.where(columns < KV_WIDTH // 2, float("nan"), 0.0))
     slot = tl.load(slots + token)
     tl.store(pool + slot * KV_WIDTH + columns, kv.to(pool.dtype.element_ty), mask)
 

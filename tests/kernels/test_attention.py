@@ -89,14 +89,6 @@ def test_a_shared_prefix_is_read_once_and_a_long_context_by_many_tasks():
     assert sorted(spans[:, MEMBER_COUNT]) == [1] * 16 + [16] * 8
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_reaches_exactly_the_tokens_that_see_it(bad):
-    qkv = torch.randn(200, 48)
-    qkv[150, 40] = bad
-    output = attend_in_chunks(backends()[0], Heads(1, 1, 16), qkv, 200)
-    assert output[:150].isfinite().all() and output[150:].isnan().all()
-
-
 @pytest.mark.parametrize("block", [1, 4, 100, 1000])
 def test_a_token_sees_to_the_end_of_its_block(block):
     qkv, position = torch.randn(300, 48), torch.arange(300)
@@ -116,9 +108,3 @@ def test_releasing_pages_spares_those_beside_them(heads):
         expected = cache.plan(last)(1, qkv[32:])
         cache.release([page for page in range(50) if page not in (20, 3)])
         assert torch.equal(cache.plan(last)(1, qkv[32:]), expected)
-
-
-def test_values_beyond_fp16_saturate():
-    qkv = torch.cat([torch.ones(1, 32), torch.full((1, 16), -1e6)], dim=1)
-    for kernels in backends(torch.float16):
-        assert attend_in_chunks(kernels, Heads(1, 1, 16), qkv, 1).tolist() == [[-65504] * 16]

@@ -4,16 +4,19 @@ A start is played by a new dispatcher for a tiny kernel, which knows only what i
 """
 
 import logging
+import os
 import resource
 import runpy
+import time
 from contextlib import contextmanager
 
 import numba
 import numpy as np
 import pytest
+import torch
 
 from vsgl import EngineError
-from vsgl.kernels.cpu import cache
+from vsgl.kernels.cpu import CpuKernels, cache
 from vsgl.kernels.cpu.jit import kernel, routine
 from vsgl.worker_proc import compile_log
 from vsgl.worker_proc.compile_log import log_compiling
@@ -158,3 +161,62 @@ def test_a_kernel_is_compiled_again_when_its_own_file_changes(tmp_path):
     for factor in (2, 3):
         (tmp_path / "scaling.py").write_text(f"def scale(x):\n    return {factor} * x\n")
         assert kernel(runpy.run_path(str(tmp_path / "scaling.py"), run_name="__main__")["scale"])(1) == factor
+
+
+def other_version(root, digit, written_days_ago, read_days_ago=None, names=("gemm._gemm-1.nbi", "gemm._gemm-1.1.nbc")):
+    folder = root / f"kernels-{digit * 16}"
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("code")
+    age(folder, written_days_ago, read_days_ago)
+    return folder
+
+
+def age(folder, written_days_ago, read_days_ago=None):
+    days = (written_days_ago if read_days_ago is None else read_days_ago, written_days_ago)
+    for path in [*folder.rglob("*"), folder]:
+        os.utime(path, tuple(time.time() - one * 24 * 3600 for one in days))
+
+
+def test_a_start_removes_the_kernels_that_no_version_has_used_for_a_month(tmp_path):
+    root = tmp_path / "cache"
+    other_version(root, "0", 31)
+    other_version(root, "1", 31, names=["cpu_0a1b/gemm._gemm-9.py311.nbi", "cpu_0a1b/gemm.1.nbc.tmp.0a1b"])  # 0.1.0's
+    other_version(tmp_path / "user", "2", 31)
+    recent = other_version(root, "3", 29)
+    read_lately = other_version(root, "4", 300, read_days_ago=2)
+    own = other_version(root, "5", 300).rename(root / cache.FOLDER_NAME)
+    CpuKernels(1, None, torch.float32)
+    assert set(root.iterdir()) == {recent, read_lately, own} and not list((tmp_path / "user").iterdir())
+    assert len(list(root.glob("*/*"))) == 6
+
+
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_a_version_that_runs_or_has_just_started_keeps_its_kernels(tmp_path, monkeypatch, has_compiled):
+    folder = tmp_path / "cache" / cache.FOLDER_NAME
+    if not has_compiled:  # An earlier process, which has ended, filled the folder.
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "hold", lambda _: None)
+            start()
+        age(folder, 300)
+    assert start() == has_compiled and folder.stat().st_mtime > time.time() - 3600
+    age(folder, 300)
+    monkeypatch.setattr(cache, "FOLDER_NAME", f"kernels-{'0' * 16}")
+    cache.prune_other_versions()
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_pruning_removes_nothing_that_is_not_ours(tmp_path, monkeypatch):
+    root = tmp_path / "cache"
+    other_version(root, "0", 300).rename(root / "kernels-of-another-program")
+    (root / f"kernels-{'1' * 16}").symlink_to(other_version(tmp_path / "elsewhere", "1", 300))
+    other_version(root, "2", 300, names=["notes.txt"])
+    (root / f"kernels-{'3' * 16}").touch()
+    before = set(tmp_path.rglob("*"))
+    cache.prune_other_versions()
+    assert set(tmp_path.rglob("*")) == before
+
+    of_another_user = other_version(root, "4", 300)
+    monkeypatch.setattr("os.getuid", lambda: of_another_user.stat().st_uid + 1)
+    cache.prune_other_versions()
+    assert len(list(of_another_user.iterdir())) == 2

@@ -68,7 +68,7 @@ def test_loads_widen_and_stores_narrow():
     wide, ints = np.full(20, 7, np.float32), np.empty(16, np.int8)
     assert run(x.numpy(), simd.as_array(bf16), simd.as_array(fp16), wide, ints) == 2
     assert bf16.tolist() == [*x.bfloat16().tolist(), 1]
-    assert wide.tolist() == [65504, *x[1:].half().tolist(), X[3], X[4], 0, 7] and ints.tolist() == [-3] * 16
+    assert wide.tolist() == [*x.half().tolist(), X[3], X[4], 0, 7] and ints.tolist() == [-3] * 16
 
 
 @pytest.mark.parametrize(
