@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.kernels.interface import KVCache, StatePool
+from vsgl.kernels.interface import OVERFLOW_ADVICE, KVCache, StatePool
 from vsgl.protocol import messages
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
 from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit
@@ -27,7 +27,7 @@ from vsgl.worker_proc.sampler import Floats
 
 LOGITS_CHUNK = 64  # Logits are computed for this many positions at a time. A whole prompt's would take gigabytes.
 DEFERRED_PAUSE = 0.02  # If every row waits for its grammar, the worker leaves the CPU to that for this long.
-NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
+NOT_FINITE = f"the model's logits are not finite (NaN or infinity); {OVERFLOW_ADVICE}"
 
 
 class Task(Protocol):
@@ -68,7 +68,9 @@ class ModelRunner:
     def run(self, step: Step) -> StepResult:
         started = time.perf_counter()
         for request_id in step.left:
-            del self.tasks[request_id]
+            task = self.tasks.pop(request_id)
+            if self.grammars and isinstance(task, GenerateTask) and task.matcher:
+                self.grammars.leave(task.matcher)
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
         self.cache.release(step.release)
