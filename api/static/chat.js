@@ -2,12 +2,13 @@
 //
 // A turn has a question, a thought, an answer and a state: "running", "finished", "stopped", "cut" if it reached a
 // limit, or "failed". The model is sent every turn on the screen. Only the last can lack an answer, and then it says
-// that the next message will replace it.
+// that the next message will replace it, and its question is back in the message box.
 
 const DRAW_MS = 80; // A fast stream is drawn no more often than this.
 const FIELDS = { question: "value", system: "value", temperature: "value", thinking: "checked" };
 
 let turns = [];
+let clearedTurns = []; // The chat before this one, which can be brought back until this one has begun.
 let answering = null; // An AbortController, while an answer streams.
 let drawTimer = null;
 let following = true; // Whether the reader is at the end of the conversation, and so wants to stay there.
@@ -16,15 +17,13 @@ let lastScrollTop = 0;
 // Asking
 
 function send(question) {
-  turns = [...turns.filter((turn) => turn.answer), { question, thought: "", answer: "", state: "running" }];
-  if ($("question").value === question) $("question").value = "";
-  $("messages").scrollTop = $("messages").scrollHeight;
-  answerTurn(turns.at(-1));
+  turns = [...turns.filter((turn) => turn.answer), { question, thought: "", answer: "" }];
+  answerLastTurn();
 }
 
-function chatRequest() {
-  const system = $("system").value;
-  const messages = turns.flatMap(({ question, thought, answer }) => [
+// The request for an answer to the last of these turns.
+function chatRequest(history, system = $("system").value) {
+  const messages = history.flatMap(({ question, thought, answer }) => [
     { role: "user", content: question },
     { role: "assistant", content: answer, ...(thought && { reasoning_content: thought }) },
   ]);
@@ -37,9 +36,17 @@ function chatRequest() {
   };
 }
 
-async function answerTurn(turn) {
+// The turns before `firstKept` are not sent. They, and any answer that the last turn has, go only once a new answer
+// has begun, so a retry that fails loses nothing.
+async function answerLastTurn(firstKept = 0) {
+  const turn = turns.at(-1);
+  const kept = turns.slice(firstKept);
+  const fresh = { thought: "", answer: "", usage: null };
+  Object.assign(turn, { state: "running", error: null, overflow: null, hasTokens: false, isRenewed: false });
+  takeQuestion(turn);
   answering = new AbortController();
-  const options = { body: chatRequest(), signal: answering.signal };
+  const options = { body: chatRequest(kept), signal: answering.signal };
+  $("messages").scrollTop = $("messages").scrollHeight;
   drawChat();
   save();
   // The prompt's length tells which of the engine's prefills is this one. If counting fails, so will the request.
@@ -47,44 +54,143 @@ async function answerTurn(turn) {
     (counted) => Object.assign(turn, { promptTokens: counted.count, contextTokens: counted.max_model_len }),
     () => {},
   );
+  let ending;
   try {
     let finishReason;
     for await (const { choices, usage } of chunksOf(await call("v1/chat/completions", options))) {
-      turn.thought += choices[0]?.delta.reasoning_content ?? "";
-      turn.answer += choices[0]?.delta.content ?? "";
-      turn.usage = usage;
+      fresh.thought += choices[0]?.delta.reasoning_content ?? "";
+      fresh.answer += choices[0]?.delta.content ?? "";
+      fresh.usage = usage;
       finishReason = choices[0]?.finish_reason ?? finishReason;
+      turn.hasTokens = Boolean(fresh.thought || fresh.answer);
+      turn.isRenewed ||= Boolean(fresh.answer || (!turn.answer && (fresh.thought || usage)));
+      if (turn.isRenewed) Object.assign(turn, fresh);
+      if (fresh.answer && turns.length > kept.length) {
+        turns = kept;
+        drawChat();
+      }
       drawTimer ??= setTimeout(drawLastTurn, DRAW_MS);
     }
     await counting;
-    turn.state = finishReason === "length" ? "cut" : "finished";
+    ending = { state: finishReason === "length" ? "cut" : "finished" };
+    if (!turn.isRenewed) ending = { state: "failed", error: "The model gave no new answer." };
   } catch (error) {
-    Object.assign(turn, options.signal.aborted ? { state: "stopped" } : { state: "failed", error: reason(error) });
+    ending = options.signal.aborted ? { state: "stopped" } : { state: "failed", error: reason(error) };
   }
+  const isFull = ending.state === "cut" && fresh.usage.total_tokens >= turn.contextTokens;
+  if (isFull || isTooLong(ending.error)) ending.overflow = await findOverflow(turns, options.signal).catch(() => null);
+  Object.assign(turn, ending);
   answering = null;
-  if (turns.includes(turn) && !turn.answer) $("question").value ||= turn.question;
+  if (turns.includes(turn)) returnQuestion(turn);
   drawChat();
   save();
+}
+
+// A question with no answer goes back to the message box, ahead of anything that has been typed there since.
+function returnQuestion({ question, answer }) {
+  const box = $("question");
+  if (answer || leadingLength(question)) return;
+  if (box.value) box.setRangeText(`${question}\n\n`, 0, 0);
+  else box.value = question;
+}
+
+function takeQuestion({ question, answer }) {
+  if (!answer) $("question").setRangeText("", 0, leadingLength(question));
+}
+
+// How many of the message box's first characters are this question.
+function leadingLength(question) {
+  const { value } = $("question");
+  if (value === question) return question.length;
+  return value.startsWith(`${question}\n\n`) ? question.length + 2 : 0;
 }
 
 const ACTIONS = {
   copy: copyCode,
   retry() {
-    send(turns.pop().question);
+    answerLastTurn();
     $("question").focus();
   },
   shorten() {
-    turns = turns.slice(Math.floor(turns.length / 2));
-    ACTIONS.retry();
+    answerLastTurn(turns.at(-1).overflow.forget);
+    $("question").focus();
+  },
+  editMessage() {
+    $("question").focus();
+  },
+  editSystem() {
+    showSettings(true);
+    $("system").focus();
   },
   clear() {
     answering?.abort();
-    turns = [];
-    drawChat();
-    save();
-    $("question").focus();
+    if (turns.length) clearedTurns = turns;
+    showTurns([]);
+  },
+  bringBack() {
+    returnQuestion(clearedTurns.at(-1));
+    showTurns(clearedTurns);
   },
 };
+
+function showTurns(shown) {
+  turns = shown;
+  drawChat();
+  save();
+  $("question").focus();
+}
+
+// A chat that is too long for the context
+
+const isTooLong = (message) => Boolean(message?.includes("context_length_exceeded"));
+
+// Which `part` of the prompt is too long, by the server's own counts. If it is the history, `forget` is how many of
+// the oldest turns must go: half of them, or more if that is not enough.
+async function findOverflow(history, signal) {
+  const tokenize = (...prompt) => callForJson("tokenize", { body: chatRequest(...prompt), signal });
+  const tokensOf = (...prompt) =>
+    tokenize(...prompt).then(
+      (counted) => counted.count,
+      (error) => (isTooLong(error.message) ? Infinity : Promise.reject(error)), // The server counts only so far.
+    );
+  const shortest = [{ question: "." }];
+  const last = history.slice(-1);
+  const context = (await tokenize(shortest, "")).max_model_len;
+  const parts = { message: [last, ""], system: [shortest], both: [last] };
+  for (const [part, prompt] of Object.entries(parts)) {
+    const tokens = await tokensOf(...prompt);
+    if (tokens >= context) return { part, context, tokens };
+  }
+  let forget = Math.floor(history.length / 2);
+  while (forget < history.length - 1 && (await tokensOf(history.slice(forget))) >= context) {
+    forget += Math.ceil((history.length - 1 - forget) / 2);
+  }
+  return { part: "history", context, forget };
+}
+
+function overflowText({ part, context, tokens }) {
+  const holds = `the context holds ${count(context, "token")}, the answer included`;
+  const needs = Number.isFinite(tokens) ? `the prompt has ${count(tokens, "token")}, and ${holds}` : holds;
+  return {
+    message: `This message is too long by itself: ${needs}.`,
+    system: `The system prompt is too long by itself: ${needs}.`,
+    both: `This message and the system prompt are too long together: ${needs}.`,
+    history: `The earlier turns leave no room for this message: ${holds}.`,
+  }[part];
+}
+
+function waysOutOfOverflow({ part, forget }) {
+  const editMessage = actionButton("Shorten the message", "editMessage");
+  const editSystem = actionButton("Shorten the system prompt", "editSystem");
+  const isHalf = forget === Math.floor(turns.length / 2);
+  const shorten = actionButton(`Forget the ${isHalf ? "older half" : `oldest ${forget} turns`}, and retry`, "shorten");
+  return {
+    message: [editMessage],
+    system: [editSystem],
+    both: [editMessage, editSystem],
+    history: [forget > 0 && shorten, actionButton("New chat", "clear")],
+  }[part];
+}
 
 // Drawing
 
@@ -93,31 +199,25 @@ function progressOf(turn) {
   if (engine.phase !== "ready" && engine.phase !== "stopping") return PHASES[engine.phase];
   const prefill = engine.view?.prefills.find(({ prompt_tokens }) => prompt_tokens === turn.promptTokens);
   const done = prefill && `${number(prefill.computed)} of ${count(prefill.tokens, "token")}`;
-  if (turn.thought || turn.answer) return prefill?.tokens > turn.promptTokens ? `Reading it all again: ${done}.` : "";
+  if (turn.hasTokens && prefill?.tokens > turn.promptTokens) return `Reading it all again: ${done}.`;
+  if (turn.hasTokens) return turn.isRenewed ? "" : "Thinking. This answer stays until the new one begins.";
   if (prefill) return `Reading the prompt: ${done}.`;
   const queued = engine.stats?.current_queue_size;
   if (queued) return `Waiting: ${count(queued, "request")} in the queue.`;
   return turn.promptTokens ? `Working on a prompt of ${count(turn.promptTokens, "token")}.` : "Sending.";
 }
 
-const isOutOfContext = (turn) =>
-  turn.error?.includes("context_length_exceeded") ||
-  (turn.state === "cut" && turn.usage.total_tokens >= turn.contextTokens);
-
 // Why a turn is not a whole answer, or "" if it is one.
 function faultOf(turn) {
   if (turn.state === "stopped") return "Stopped.";
+  if (turn.state === "failed" && turn.overflow) return overflowText(turn.overflow);
   if (turn.state === "failed") return `Failed: ${turn.error.replace(/\.?$/, ".")}`;
-  if (isOutOfContext(turn)) return `Cut off: the chat has filled the context of ${count(turn.contextTokens, "token")}.`;
+  if (turn.overflow) return `Cut off: the chat has filled the context of ${count(turn.contextTokens, "token")}.`;
   if (turn.state === "cut") return `Cut off at the model's limit of ${count(turn.usage.completion_tokens, "token")}.`;
   return turn.answer ? "" : "The model gave no answer.";
 }
 
-function waysOut(turn) {
-  if (!isOutOfContext(turn)) return [actionButton("Retry", "retry")];
-  const shorten = turns.length > 1 && actionButton("Forget the older half, and retry", "shorten");
-  return [shorten, actionButton("New chat", "clear")];
-}
+const waysOut = (turn) => (turn.overflow ? waysOutOfOverflow(turn.overflow) : [actionButton("Retry", "retry")]);
 
 function noteOn(turn) {
   if (turn.state === "running") return element("p.note.progress", progressOf(turn));
@@ -162,6 +262,7 @@ function drawChat() {
   $("stop").disabled = !answering;
   keepingPlace(() => {
     $("welcome").hidden = turns.length > 0;
+    $("bring-back").hidden = turns.length > 0 || !clearedTurns.length;
     $("system-shown").hidden = !$("system").value.trim();
     showText("system-shown", `System: ${$("system").value}`);
     show($("turns"), turns.map(turnElement));
@@ -190,6 +291,7 @@ function restore() {
   const saved = JSON.parse(sessionStorage.getItem("chat")) ?? { turns: [], fields: [] };
   for (const [id, value] of saved.fields) $(id)[FIELDS[id]] = value;
   turns = saved.turns.map((turn) => (turn.state === "running" ? { ...turn, state: "stopped" } : turn));
+  if (saved.turns.at(-1)?.state === "running") returnQuestion(turns.at(-1));
   drawChat();
 }
 
@@ -218,6 +320,7 @@ $("stop").onclick = () => {
 };
 
 $("clear").onclick = ACTIONS.clear;
+$("bring-back").onclick = ACTIONS.bringBack;
 
 $("turns").onclick = ({ target, detail }) => {
   // The second click of a double click could land on the button of the answer that the first has just made.
@@ -227,7 +330,12 @@ $("turns").onclick = ({ target, detail }) => {
 $("settings-toggle").onclick = () => showSettings($("settings").hidden);
 $("temperature").oninvalid = () => showSettings(true);
 $("system").oninput = drawChat;
-// Leaving the page also breaks the stream, which must not be stored as a failure.
-addEventListener("beforeunload", () => answering?.abort());
+addEventListener("beforeunload", (event) => {
+  answering?.abort(); // Leaving the page also breaks the stream, which must not be stored as a failure.
+  save();
+  if (!$("unsaved").hidden) event.preventDefault(); // The browser then asks before it leaves.
+});
+// A browser may discard a hidden tab with no further event.
+document.addEventListener("visibilitychange", save);
 addEventListener("pagehide", save);
 restore();

@@ -52,6 +52,13 @@ def enter_key(tab, key):
     tab["#key"].press("Enter")
 
 
+def open_without_thinking(agent, tab):
+    enter_key(tab.open(agent, "locked"), KEY)
+    expect(tab["#state"]).to_have_text("ready")
+    tab["#settings-toggle"].click()
+    tab["#thinking"].uncheck()
+
+
 @contextmanager
 def stopped(pid):
     os.kill(pid, signal.SIGSTOP)
@@ -59,6 +66,17 @@ def stopped(pid):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def server_down(tab):
+    tab.page.route("**/*", lambda route: route.abort("connectionrefused"))
+    yield
+    tab.page.unroute("**/*")
+
+
+def offers(tab):
+    return tab[".note button"].all_inner_texts()
 
 
 def legend(tab):
@@ -204,10 +222,97 @@ def test_a_thought_is_folded_and_the_end_of_the_context_has_a_way_out(agent, tab
     expect(tab[".thought p"]).to_be_visible()
     assert tab[".thought p"].inner_text() == "hm" and [sent["enable_thinking"] for sent in tab.sent] == [True, False]
     tab.ask("again")
-    expect(tab[".note.error"]).to_contain_text("prompt is too long")
+    expect(tab[".note.error"]).to_contain_text("The earlier turns leave no room")
+    with server_down(tab):
+        tab.press("Forget the older half")
+        expect(tab[".note"].last).to_contain_text("connection to the server was lost")
+    assert tab["article"].count() == 3
+    tab.press("Retry")
     tab.press("Forget the older half")
     expect(tab[".answer"].last).to_have_text("Z" * 200)
     assert tab[".question"].all_inner_texts() == tab.last_sent[::2] == ["more", "again"]
+
+
+def test_a_retry_keeps_the_answer_until_a_new_one_has_begun(agent, tab):
+    open_without_thinking(agent, tab)
+    tab.chat("hello", "Z" * 20, max_tokens=3)
+    with server_down(tab):
+        tab.press("Retry")
+        expect(tab[".note"]).to_contain_text("connection to the server was lost. The model will see the answer as")
+    tab["#thinking"].check()
+    tab.script = {"regex": "<think>Y{20}", "logit_bias": {THINK: -100}, "max_tokens": 12}
+    tab.press("Retry")
+    expect(tab[".note"]).to_contain_text("no new answer")
+    tab.page.reload()
+    expect(tab[".answer"]).to_have_text("ZZZ")
+    expect(tab["#question"]).to_have_value("")
+    tab.script = {"regex": "yes", "logit_bias": {THINK: -100}}
+    tab.press("Retry")
+    expect(tab[".answer"]).to_have_text("yes")
+    assert tab.last_sent == ["hello"]
+
+
+@pytest.mark.parametrize(
+    ("system", "message", "words", "offered"),
+    [
+        (0, 6000, r"This message is too long by itself: the prompt has 6,0\d\d tokens", ["the message"]),
+        (0, 200_000, "This message is too long by itself: the context holds 5,000", ["the message"]),
+        (6000, 1, "The system prompt is too long by itself", ["the system prompt"]),
+        (3000, 3000, "are too long together", ["the message", "the system prompt"]),
+    ],
+)
+def test_the_part_that_is_too_long_is_named_and_the_chat_is_kept(agent, tab, system, message, words, offered):
+    open_without_thinking(agent, tab)
+    tab.chat("first", "yes")
+    tab["#system"].fill("~" * system)
+    tab.ask("~" * message)
+    expect(tab[".note.error"]).to_contain_text(re.compile(words))
+    assert offers(tab) == [f"Shorten {part}" for part in offered]
+    tab.press("Shorten")
+    expect(tab["#system" if system else "#question"]).to_be_focused()
+    expect(tab["#question"]).to_have_value("~" * message)
+    tab["#system"].fill("")
+    tab.chat("short", "no")
+    assert tab.last_sent == ["first", "yes", "short"]
+
+
+def test_more_than_half_is_forgotten_where_half_would_not_help(agent, tab):
+    open_without_thinking(agent, tab)
+    for question in ("one", "two", "~" * 3000, "four"):
+        tab.chat(question, "yes")
+    tab.ask("~" * 3000)
+    tab.press("Forget the oldest 3 turns")
+    expect(tab["article"]).to_have_count(2)
+    assert tab.last_sent == ["four", "yes", "~" * 3000]
+
+
+def test_a_question_with_no_answer_returns_ahead_of_a_draft(chat):
+    chat.ask("~" * 95_000)
+    chat["#question"].fill("draft")
+    chat["#stop"].click()
+    expect(chat["#question"]).to_have_value("~" * 95_000 + "\n\ndraft")
+    chat.press("Retry")
+    expect(chat["#question"]).to_have_value("draft")
+    chat.page.reload()
+    expect(chat["#question"]).to_have_value("~" * 95_000 + "\n\ndraft")
+
+
+def test_a_new_chat_can_be_undone(chat):
+    expect(chat["#bring-back"]).to_be_hidden()
+    chat.chat("first", "yes")
+    chat["#clear"].dblclick()
+    chat.press("Bring back the last chat")
+    chat.chat("second", "no")
+    assert chat.last_sent == ["first", "yes", "second"] and chat["#bring-back"].is_hidden()
+
+
+def test_the_browser_asks_before_it_leaves_a_chat_that_it_could_not_store(chat):
+    chat.page.evaluate("() => { Storage.prototype.setItem = () => { throw new Error('the quota is used up'); }; }")
+    chat.chat("first", "yes")
+    with chat.page.expect_event("dialog") as asked:
+        chat.page.evaluate("setTimeout(() => location.reload())")
+    asked.value.dismiss()
+    assert asked.value.type == "beforeunload" and chat[".answer"].inner_text() == "yes"
 
 
 def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(chat, client):
