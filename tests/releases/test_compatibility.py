@@ -13,7 +13,7 @@ from releases.surface import surface
 from vsgl import SamplingParams
 
 HERE = Path(__file__).parent
-COMMITS = {"0.1.0": "36cf59e"}
+COMMITS = {"0.1.0": "36cf59e", "0.2.0": "70f2b84"}
 OLD_CLIENT = """
 import asyncio, dataclasses, json, sys, vsgl
 assert vsgl.__file__.startswith(sys.argv[1])
