@@ -80,7 +80,7 @@ class TorchKVCache:
             # PyTorch's softmax may pass over a score that is not finite. Adding zero times K spoils V as well.
             stored[:, 1].add_(stored[:, 0], alpha=0)
             self.pool[layer, new_slots] = stored
-            y = q.flatten(1) * 0  # For the same reason, the output starts as NaN where a query is not finite.
+            y: Tensor = q.flatten(1) * 0  # For the same reason, the output starts as NaN where a query is not finite.
             outputs = []
             for slots, tokens, spans in rows:
                 cached = self.pool[layer, slots].to(q.dtype)  # [positions, K or V, kv heads, dim]

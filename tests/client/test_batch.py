@@ -165,7 +165,7 @@ def test_a_run_that_release_0_2_0_wrote_is_recognised(scene, count, asked):
 
 @pytest.mark.parametrize("succeeds", [True, False])
 def test_a_finished_run_says_so_with_no_server_and_is_not_touched(scene, capsys, succeeds):
-    scene.write(request("a"), request("b") if succeeds else 7)
+    scene.write(request("a") if succeeds else 7, request("b"))
     assert scene.run() == succeeds
     written = (scene.output.read_bytes(), scene.output.stat().st_mtime_ns)
     scene.remote = None

@@ -71,9 +71,9 @@ def test_a_batch_spares_its_output_if_the_server_is_not_ready_and_waits_if_it_is
     with mock_http(lambda path, _: replies[path].pop(0)) as port:
         remote = Remote("127.0.0.1", port, None)
         with pytest.raises(EngineError, match="its state is loading"):
-            run_batch_file(remote, source, output)
+            run_batch_file(remote, source, output, overwrite=True)
         assert output.read_text() == "earlier results"
-        assert run_batch_file(remote, source, output)
+        assert run_batch_file(remote, source, output, overwrite=True)
     assert json.loads(output.read_text())["response"]["request_id"] == "at last"
 
 

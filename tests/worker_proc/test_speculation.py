@@ -154,7 +154,7 @@ def test_a_slow_grammar_ends_a_verify_row_early(runners):
     runner.run(Step(joined=[submit]))
     matcher, gate = runner.tasks[0].matcher, threading.Event()
     matcher.mask.result()
-    matcher.thread.submit(gate.wait)
+    matcher.shared.thread.submit(gate.wait)
     try:
         (progress,) = runner.run(Step([Row(0, "verify", 0, [5, *tokens[:4]], [0], sample=True)])).progress
     finally:
