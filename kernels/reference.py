@@ -80,17 +80,18 @@ class TorchKVCache:
             # PyTorch's softmax may pass over a score that is not finite. Adding zero times K spoils V as well.
             stored[:, 1].add_(stored[:, 0], alpha=0)
             self.pool[layer, new_slots] = stored
-            y: Tensor = q.flatten(1) * 0  # For the same reason, the output starts as NaN where a query is not finite.
+            # For the same reason, zero times this is added to each token's output.
+            checks = q.sum((1, 2), dtype=torch.float32)
             outputs = []
             for slots, tokens, spans in rows:
                 cached = self.pool[layer, slots].to(q.dtype)  # [positions, K or V, kv heads, dim]
                 if (seen_by_all := batch.visible[tokens.start]) < len(slots):
-                    y[tokens].masked_fill_(_clear_spoilt(cached, seen_by_all, visible[tokens])[:, None], torch.nan)
+                    checks[tokens].masked_fill_(_clear_spoilt(cached, seen_by_all, visible[tokens]), torch.nan)
                 for span in spans:
                     sees_all = batch.visible[span.start] == len(slots)  # This is always so in decode.
                     mask = None if sees_all else torch.arange(len(slots), device=device) < visible[span, None]
                     outputs.append(_attention(q[span], cached, mask))
-            return y.add_(torch.cat(outputs))
+            return torch.cat(outputs).add_(checks[:, None], alpha=0)
 
         return attend
 
@@ -101,7 +102,7 @@ def _clear_spoilt(kv: Tensor, seen_by_all: int, visible: Tensor) -> Tensor:
     PyTorch's attention would carry such a value through its mask, to the tokens before it.
     """
     late = kv[seen_by_all:]
-    is_sound = late.isfinite().flatten(1).all(dim=1)
+    is_sound = late[:, 1].sum((1, 2), dtype=torch.float32).isfinite()  # A spoilt slot always shows in its V.
     late.nan_to_num_(0, 0, 0)
     return visible > seen_by_all + is_sound.cumprod(0).sum()
 
