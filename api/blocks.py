@@ -68,7 +68,7 @@ class BlockEncoder(Protocol):
         """`text` has been added to the block."""
 
     def block_ended(self, turn: Turn, block: Block) -> list[JsonObject]:
-        """The block is whole, or has been cut off."""
+        """The block is whole, or has been cut off. This raises an `EngineError` if the API has no shape for it."""
 
     def turn_ended(self, turn: Turn, error: EngineError | None) -> list[JsonObject]:
         """The last block has ended, or the request has failed."""
@@ -116,7 +116,7 @@ class BlockAnswer:
         return _written(self.encoder.keep_alive(self.turn))
 
     def ending(self, error: EngineError | None) -> str:
-        return _written(self.encoder.turn_ended(self.turn, error))
+        return _written(self.unsent + self.encoder.turn_ended(self.turn, error))
 
     def _add_event(self, event: ChatEvent) -> None:
         turn = self.turn

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from vsgl.protocol.errors import EngineError, InvalidRequestError, QueueFullError
 from vsgl.protocol.limits import LARGE_BYTES, MAX_MESSAGE_BYTES, parse_json
-from vsgl.protocol.params import Count
+from vsgl.protocol.params import Limit
 from vsgl.protocol.validation import JsonObject, Validated
 from vsgl.runtime import log
 
@@ -37,7 +37,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     timeout: float | None = Field(default=None, gt=0)
-    max_completion_tokens: Count | None = None  # It is checked here, so that an error has the name that was sent.
+    max_completion_tokens: Limit | None = None  # It is checked here, so that an error has the name that was sent.
 
 
 class BodyReader:

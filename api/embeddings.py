@@ -5,12 +5,13 @@ import base64
 import json
 import uuid
 from collections.abc import AsyncIterator, Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field, field_validator
 
+from vsgl.api.answer_fields import POOLING, one_value, refuse_unhonoured
 from vsgl.api.bodies import Body, BodyReader
 from vsgl.client.client import Client
 from vsgl.client.pooling import floats_of
@@ -24,30 +25,58 @@ CHARACTERS_PER_WRITE = 2**15
 WRITE_PAUSE = 0.001  # A token takes several turns of the event loop to reach its stream, so one turn is too little.
 
 
-class EmbeddingBody(Body):
-    input: list[Any]  # The engine checks each one.
+class PoolingBody(Body):
+    timeout: float | None = Field(default=None, gt=0)
+    cache_salt: str | None = None
+
+    @classmethod
+    def read(cls, fields: JsonObject) -> Self:
+        refuse_unhonoured(fields, POOLING, honoured=cls.model_fields)
+        return cls(**fields | {"cache_salt": one_value(fields, "cache_salt")})
+
+
+class EmbeddingBody(PoolingBody):
+    input: list[Any] = Field(default=[])  # The engine checks each one.
+    input_ids: list[Any] = Field(default=[])
     dimensions: Positive | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    timeout: float | None = Field(default=None, gt=0)
 
     @field_validator("input", mode="before")
     @classmethod
-    def _as_list_of_inputs(cls, value: Any) -> Any:
+    def _as_list_of_texts(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [value]
+        if not isinstance(value, list) or not value:
+            raise ValueError(f"it must be a text or a list of texts; got {abbreviate(value)}")
+        if any(isinstance(one, int | list) for one in value):
+            raise ValueError(
+                "it has token ids, which OpenAI's clients make with OpenAI's tokenizer; give LangChain's "
+                "OpenAIEmbeddings check_embedding_ctx_length=False, or send this model's own ids as input_ids"
+            )
+        return _within_limit(value)
+
+    @field_validator("input_ids", mode="before")
+    @classmethod
+    def _as_lists_of_ids(cls, value: Any) -> Any:
         match value:
-            case str() | [int(), *_]:
+            case [int(), *_]:
                 return [value]
-            case [_, *_]:
+            case [_, *_] if all(isinstance(one, list) for one in value):
                 return _within_limit(value)
-        raise ValueError(f"it must be a text, token ids, or a list of either; got {abbreviate(value)}")
+        raise ValueError(f"it must be token ids, or a list of lists of them; got {abbreviate(value)}")
+
+    def call(self) -> Embed:
+        if bool(self.input) == bool(self.input_ids):
+            raise InvalidRequestError("give either input or input_ids")
+        return Embed(self.input or self.input_ids, self.dimensions, self.timeout, cache_salt=self.cache_salt)
 
 
-class RerankBody(Body):
+class RerankBody(PoolingBody):
     query: str
     documents: list[str] = Field(fail_fast=True)
     instruction: str | None = None
-    top_n: Positive | None = None
+    top_n: int = Field(default=0, ge=0)  # As at vLLM, 0 asks for all.
     return_documents: bool = False
-    timeout: float | None = Field(default=None, gt=0)
 
     @field_validator("documents", mode="before")
     @classmethod
@@ -68,23 +97,25 @@ def embedding_routes(client: Client, bodies: BodyReader, config: EngineConfig) -
 
     @router.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
-        body = await bodies.read(request, lambda fields: EmbeddingBody(**fields))
-        replies = await _run(request, client, Embed(body.input, body.dimensions, body.timeout))
+        body = await bodies.read(request, EmbeddingBody.read)
+        replies = await _run(request, client, body.call())
         encode = _base64_of if body.encoding_format == "base64" else floats_of
         data = ({"object": "embedding", "index": one.index, "embedding": encode(one)} for one in replies)
         return _answer({"object": "list", "model": config.served_name, "usage": _usage(replies)}, "data", data)
 
+    @router.post("/rerank")
     @router.post("/v1/rerank")
+    @router.post("/v2/rerank")
     async def rerank(request: Request) -> Response:
-        body = await bodies.read(request, lambda fields: RerankBody(**fields))
-        call = Rerank(body.query, body.documents, body.instruction, body.timeout)
+        body = await bodies.read(request, RerankBody.read)
+        call = Rerank(body.query, body.documents, body.instruction, body.timeout, body.cache_salt)
         replies = await _run(request, client, call) if body.documents else []  # A search may well have found nothing.
         results: list[JsonObject] = [{"index": one.index, "relevance_score": floats_of(one)[0]} for one in replies]
         results.sort(key=lambda result: -result["relevance_score"])
         if body.return_documents:
             results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
         header = {"id": f"rerank-{uuid.uuid4().hex}", "model": config.served_name, "usage": _usage(replies)}
-        return _answer(header, "results", results[: body.top_n])
+        return _answer(header, "results", results[: body.top_n or None])
 
     return router
 

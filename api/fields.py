@@ -1,44 +1,40 @@
-"""The fields that say how to generate, under the names that OpenAI and other engines give them."""
+"""The fields that say how to generate and how to think, as `SamplingParams` and as a chat template's variables."""
 
-import json
-from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from vsgl.api.answer_fields import GENERATION, one_value, refuse_other_sampling, refuse_unhonoured
 from vsgl.api.bodies import Body, GenerationBody
-from vsgl.protocol.errors import InvalidRequestError
+from vsgl.api.constraints import constraint_params
 from vsgl.protocol.params import SamplingParams
-from vsgl.protocol.validation import JsonObject, abbreviate
-from vsgl.runtime import log
+from vsgl.protocol.validation import JsonObject
 
 EFFORTS_WITHOUT_THINKING = ("none", "minimal")
-# These would change the answer elsewhere, and vsgl cannot honour them. Each has the values that ask for nothing,
-# besides null and the empty ones.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["suffix", "audio", "web_search_options", "chat_template", "documents", "mcp_servers"], ()),
-    **dict.fromkeys(["bad_words", "allowed_token_ids", "logits_processors", "truncate_prompt_tokens"], ()),
-    **dict.fromkeys(["structural_tag", "guided_whitespace_pattern", "lora", "lora_path", "thinking_budget"], ()),
-    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim", "background"], (False,)),
-    **dict.fromkeys(["best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"], (1,)),
-    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "top_a", "dynatemp_range"], (0,)),
-    "skip_special_tokens": (True,),
-    "n_predict": (-1,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "truncation": ("disabled",),
-}
-UNSUPPORTED_OPTIONS = ("structural_tag", "whitespace_pattern", "disable_any_whitespace")  # In `structured_outputs`.
+# A route that honours one of these reads it itself, in its own API's shape.
+ROUTE_FIELDS = {"n", "logprobs", "prompt_logprobs"}
+CONSTRAINT_FIELDS = {"json_schema", "strict_schema", "regex", "grammar"}
+SHARED_FIELDS = [name for name in SamplingParams.model_fields if name not in ROUTE_FIELDS | CONSTRAINT_FIELDS]
+VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+
+Verbosity = Literal["low", "medium", "high"]
 
 
 class Reasoning(Body):
     effort: str | None = None
+    enabled: bool | None = None
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
 
 
 class TemplateBody(GenerationBody):
     """The fields that set a chat template's variables. Every chat API takes all of them."""
 
     enable_thinking: bool | None = None
+    think: bool | str | None = None  # This is Ollama's switch, or its effort.
+    thinking: Thinking = Thinking()
     reasoning_effort: str | None = None
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: JsonObject = Field(default={})
@@ -49,90 +45,46 @@ class TemplateBody(GenerationBody):
         """Some clients send `reasoning: true` to ask for the thought, which they get anyway."""
         return value if isinstance(value, dict) else {}
 
-    def template_kwargs(self, effort: str | None = None) -> JsonObject:
+    @field_validator("thinking", mode="before")
+    @classmethod
+    def _a_switch_is_a_type(cls, value: Any) -> Any:
+        return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
+
+    def template_kwargs(self) -> JsonObject:
         """Most templates know only a switch for thinking, so an effort sets that too."""
         kwargs: JsonObject = {}
-        if effort := self.reasoning_effort or self.reasoning.effort or effort:
+        effort = self.reasoning_effort or self.reasoning.effort or self.think
+        if effort and isinstance(effort, str):
             kwargs = {"enable_thinking": effort not in EFFORTS_WITHOUT_THINKING, "reasoning_effort": effort}
-        if self.enable_thinking is not None:
-            kwargs["enable_thinking"] = self.enable_thinking
+        by_type = {"enabled": True, "disabled": False}.get(self.thinking.type or "")
+        for switch in (by_type, self.reasoning.enabled, self.think, self.enable_thinking):
+            if isinstance(switch, bool):
+                kwargs["enable_thinking"] = switch
         return kwargs | self.chat_template_kwargs
 
-
-class StructuredOutputs(Body):
-    json_schema: Any = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
-    grammar: str | None = None
+    def fallback_kwargs(self) -> JsonObject:
+        """Adaptive thinking leaves the choice to the server."""
+        return {"enable_thinking": True} if self.thinking.type == "adaptive" else {}
 
 
-class Constraints(Body):
-    """vLLM's older and newer names for a constraint, and those of llama.cpp and SGLang."""
+def sampling_params(
+    fields: JsonObject, body: GenerationBody, max_tokens: int, constraints: dict[str, JsonObject], **own: Any
+) -> SamplingParams:
+    """Read the fields that all routes share, under all their names, and refuse those that this route cannot honour.
 
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Any = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
-    guided_grammar: str | None = None
-    grammar: str | None = None
-    ebnf: str | None = None
-
-    def as_params(self) -> list[tuple[str, Any]]:
-        newer = self.structured_outputs
-        grammars = [self.grammar, self.ebnf, self.guided_grammar, newer.grammar]
-        for choices in filter(None, [self.guided_choice, newer.choice]):
-            # The choices make one terminal, since llguidance allows a rule only 2,000 alternatives.
-            alternatives = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-            grammars.append(f"start: CHOICE\nCHOICE: {alternatives}")
-        schemas = [{"type": "object"} if newer.json_object else None, self.guided_json, newer.json_schema]
-        return [
-            *(("json_schema", schema) for schema in schemas),
-            *(("regex", regex) for regex in (self.guided_regex, newer.regex)),
-            *(("grammar", grammar) for grammar in grammars if grammar),  # llama.cpp's front ends send an empty one.
-        ]
+    `max_tokens` is the default. `constraints` and `own` are what the route has read from its API's own fields.
+    """
+    refuse_unhonoured(fields, GENERATION, honoured=type(body).model_fields)
+    given = {name: one_value(fields, name) for name in SHARED_FIELDS}
+    if body.max_completion_tokens is not None:  # As at OpenAI, it replaces the older name.
+        given["max_tokens"] = body.max_completion_tokens
+    elif given["max_tokens"] is None:
+        given["max_tokens"] = max_tokens
+    params = SamplingParams(**given, **constraint_params(fields, constraints), **own)
+    refuse_other_sampling(fields, params)
+    return params
 
 
-def sampling_params(fields: JsonObject, **defaults: Any) -> SamplingParams:
-    """Read the fields under all their names. Where a request has several for one thing, OpenAI's name wins."""
-    for name in fields.keys() & UNSUPPORTED.keys():
-        if fields[name] not in (None, "", [], {}, *UNSUPPORTED[name]):
-            warn_unsupported(f"the field {name}")
-    given = [
-        *((name, fields.get(name)) for name in SamplingParams.model_fields if name != "grammar"),
-        *Constraints(**fields).as_params(),
-        ("max_tokens", fields.get("max_completion_tokens")),
-        ("json_schema", _schema(fields.get("response_format"))),
-    ]
-    for name in filter((fields.get("structured_outputs") or {}).get, UNSUPPORTED_OPTIONS):
-        warn_unsupported(f"the field structured_outputs.{name}")
-    chosen: JsonObject = {name: value for name, value in given if value is not None}
-    return SamplingParams(**defaults | chosen)
-
-
-def placeholder(kind: str) -> str:
-    """The text that stands for an image or a file. An agent keeps it in its history, so a 400 would end the session."""
-    warn_unsupported("an image or a file")
-    return f"[The {kind} here was left out, since this model reads only text.]"
-
-
-@cache
-def warn_unsupported(what: str) -> None:
-    """Each thing is logged once. `what` must not come from the request."""
-    log.warning("a request had %s, which vsgl cannot honour and ignores", what)
-
-
-def _schema(response_format: object) -> JsonObject | None:
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # This is llama.cpp's place for it.
-            return schema
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise InvalidRequestError(
-        "response_format must have the type text, json_object, or json_schema with json_schema.schema, "
-        f"got {abbreviate(response_format)}"
-    )
+def verbosity_messages(verbosity: Verbosity) -> list[JsonObject]:
+    """No template has a variable for it, so it is an instruction to the model."""
+    return [{"role": "system", "content": VERBOSITY_NOTES[verbosity]}] if verbosity in VERBOSITY_NOTES else []

@@ -1,15 +1,16 @@
 """The encoder of `/v1/chat/completions`. It writes a chat's typed events as OpenAI's messages and deltas."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
-from vsgl.api.fields import TemplateBody, sampling_params
+from vsgl.api.answer_fields import one_value
+from vsgl.api.fields import TemplateBody, Verbosity, sampling_params, verbosity_messages
 from vsgl.api.logprobs import chat_logprobs
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.outputs import CompletionOutput, Finish, RequestOutput
-from vsgl.protocol.params import MAX_LOGPROBS, NO_LIMIT
+from vsgl.protocol.params import MAX_LOGPROBS
 from vsgl.protocol.validation import JsonObject, JsonObjects
 
 EMPTY_MESSAGE = {"role": "assistant", "content": ""}
@@ -20,10 +21,13 @@ class ChatBody(TemplateBody):
     tools: JsonObjects = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    verbosity: Verbosity = "medium"
+    n: Any = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    add_special_tokens: Literal[False] = False  # A template writes its own.
     functions: Any = None
 
     def chat(self) -> Chat:
@@ -34,17 +38,19 @@ class ChatBody(TemplateBody):
             "continue_final_message": self.continue_final_message,
             **self.template_kwargs(),
         }
-        return Chat(self.messages, template_kwargs, self.tools, self.tool_choice, self.parallel_tool_calls)
+        messages = verbosity_messages(self.verbosity) + self.messages
+        parallel = self.parallel_tool_calls
+        return Chat(messages, template_kwargs, self.tools, self.tool_choice, parallel, self.fallback_kwargs())
 
 
 class ChatEncoder:
     id_prefix = "chatcmpl"
 
-    def __init__(self, fields: JsonObject) -> None:
+    def __init__(self, fields: JsonObject, max_tokens: int) -> None:
         self.body = body = ChatBody(**fields)
         self.object = "chat.completion.chunk" if body.stream else "chat.completion"
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        self.params = sampling_params(fields | {"logprobs": logprobs, "prompt_logprobs": None}, max_tokens=NO_LIMIT)
+        self.params = sampling_params(fields, body, max_tokens, {}, n=one_value(fields, "n"), logprobs=logprobs)
         self.prompts = [body.chat()]
         self.started: set[int] = set()  # The choices whose first chunk has been written.
 

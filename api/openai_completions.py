@@ -1,7 +1,8 @@
 """The encoder of `/v1/completions`."""
 
-from typing import Any
+from typing import Any, Literal
 
+from vsgl.api.answer_fields import one_value
 from vsgl.api.bodies import GenerationBody
 from vsgl.api.fields import sampling_params
 from vsgl.api.logprobs import CompletionLogprobs
@@ -19,17 +20,22 @@ MAX_LOGPROBS_PER_TOKEN = 128  # For each token of the prompt, over all choices.
 class CompletionBody(GenerationBody):
     prompt: Any
     echo: bool = False
+    n: Any = None
+    logprobs: Any = None
+    prompt_logprobs: Any = None
+    add_special_tokens: Literal[True] = True  # A prompt of token ids gets none.
 
 
 class CompletionEncoder:
     id_prefix = "cmpl"
     object = "text_completion"
 
-    def __init__(self, fields: JsonObject, capacity: int) -> None:
-        self.body = CompletionBody(**fields)
-        self.lists_prompt_logprobs = fields.get("prompt_logprobs") is not None
-        echoed_logprobs = fields.get("logprobs") if self.body.echo else None
-        self.params = params = sampling_params(fields, max_tokens=DEFAULT_MAX_TOKENS, prompt_logprobs=echoed_logprobs)
+    def __init__(self, fields: JsonObject, capacity: int, max_tokens: int) -> None:
+        self.body = body = CompletionBody(**fields)
+        self.lists_prompt_logprobs = body.prompt_logprobs is not None
+        prompt_logprobs = body.logprobs if body.echo and not self.lists_prompt_logprobs else body.prompt_logprobs
+        own = {"n": one_value(fields, "n"), "logprobs": body.logprobs, "prompt_logprobs": prompt_logprobs}
+        self.params = params = sampling_params(fields, body, max_tokens, {}, **own)
         self.prompts = _list_prompts(self.body.prompt, params.n, capacity)
         self.logprobs_per_token = copies = (
             0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)

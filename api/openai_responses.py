@@ -6,28 +6,30 @@ import time
 from contextlib import suppress
 
 from vsgl.api.blocks import Block, Turn
+from vsgl.api.constraints import format_params
 from vsgl.api.errors import responses_error
-from vsgl.api.fields import sampling_params, warn_unsupported
-from vsgl.api.responses_request import THOUGHT_MARK, ResponsesBody
-from vsgl.protocol.errors import EngineError
-from vsgl.protocol.params import NO_LIMIT
+from vsgl.api.fields import sampling_params
+from vsgl.api.responses_request import THOUGHT_MARK, ResponsesBody, Tool
+from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.validation import JsonObject
 
 ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+ECHOED = ("instructions", "max_output_tokens", "metadata", "tools", "tool_choice", "parallel_tool_calls")
 
 
 class ResponsesEncoder:
-    def __init__(self, fields: JsonObject) -> None:
+    def __init__(self, fields: JsonObject, max_tokens: int) -> None:
         self.body = body = ResponsesBody(**fields)
         self.tools = body.callable_tools()
         self.chat = body.chat(self.tools)
-        if fields.get("top_logprobs") or "message.output_text.logprobs" in body.include:
-            warn_unsupported("a wish for logprobs from /v1/responses")
-        self.params = sampling_params(
-            fields | {"n": 1, "logprobs": None, "prompt_logprobs": None, "verbosity": body.text.verbosity},
-            max_tokens=NO_LIMIT if body.max_output_tokens is None else body.max_output_tokens,
-            json_schema=body.text.json_schema(),
-        )
+        constraints = {"text.format": format_params("text.format", body.text.format)}
+        self.params = sampling_params(fields, body, max_tokens, constraints)
+        self.echoed = {name: getattr(body, name) for name in ECHOED} | {"text": {"format": body.text.format}}
+        for name, value in self.echoed.items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except (ValueError, RecursionError) as error:
+                raise InvalidRequestError(f"{name} cannot be repeated in the answer, as JSON: {error}") from None
         self.created_at = int(time.time())
         self.sequence_numbers = itertools.count()
 
@@ -63,7 +65,7 @@ class ResponsesEncoder:
             return [self._event("reasoning_text.delta", **place, delta=text)]
         if block.kind == "text":
             return [self._event("output_text.delta", **place, delta=text, logprobs=[])]
-        if self._is_custom(block):  # Its text is still inside JSON, so it is sent when it is whole.
+        if self._tool(block).kind != "function":  # Its item holds what the JSON stands for, so that must be whole.
             return []
         return [self._event("function_call_arguments.delta", **place, delta=text)]
 
@@ -74,7 +76,9 @@ class ResponsesEncoder:
             events = [self._event("reasoning_text.done", **place, text=block.text)]
         elif block.kind == "text":
             events = [self._event("output_text.done", **place, text=block.text, logprobs=[])]
-        elif self._is_custom(block):
+        elif self._tool(block).kind == "tool_search":
+            events = []
+        elif self._tool(block).kind == "custom":
             events = [
                 self._event("custom_tool_call_input.delta", **place, delta=item["input"]),
                 self._event("custom_tool_call_input.done", **place, input=item["input"]),
@@ -99,7 +103,6 @@ class ResponsesEncoder:
         return {"type": f"response.{kind}", "sequence_number": next(self.sequence_numbers), **fields}
 
     def _response(self, turn: Turn, status: str) -> JsonObject:
-        body = self.body
         return {
             "id": f"resp_{turn.id}",
             "object": "response",
@@ -113,10 +116,8 @@ class ResponsesEncoder:
             "store": False,
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
-            "text": {"format": body.text.format},
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            **{name: getattr(body, name) for name in ("instructions", "max_output_tokens", "metadata")},
-            **{name: getattr(body, name) for name in ("tools", "tool_choice", "parallel_tool_calls")},
+            "reasoning": {"effort": self.body.reasoning.effort, "summary": None},
+            **self.echoed,
         }
 
     def _item(self, turn: Turn, block: Block) -> JsonObject:
@@ -127,16 +128,20 @@ class ResponsesEncoder:
             if "reasoning.encrypted_content" in self.body.include:
                 item["encrypted_content"] = THOUGHT_MARK + block.text
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        tool = self.tools[block.name]
-        item |= {"call_id": block.call_id, "name": tool.definition["name"]}
+        tool = self._tool(block)
+        item["call_id"] = block.call_id
+        if tool.kind == "tool_search":
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": _parsed(block.text)}
+        item["name"] = tool.name
         if tool.namespace:
             item["namespace"] = tool.namespace
-        if tool.is_custom:
+        if tool.kind == "custom":
             return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
         return item | {"type": "function_call", "arguments": block.text}
 
-    def _is_custom(self, call: Block) -> bool:
-        return self.tools[call.name].is_custom
+    def _tool(self, call: Block) -> Tool:
+        """A call to a name that is not listed goes to the client as it is, which then tells the model so."""
+        return self.tools.get(call.name) or Tool(None, call.name)
 
 
 def _item_id(turn: Turn, block: Block) -> str:
@@ -156,8 +161,15 @@ def _part(block: Block) -> JsonObject:
 
 def _custom_input(arguments: str) -> str:
     """The one string of a custom tool's call. If the model wrote anything else, the tool gets that as it is."""
+    match _parsed(arguments):
+        case {"input": str(text)}:
+            return text
+    return arguments
+
+
+def _parsed(arguments: str) -> object:
+    """Arguments that are not JSON stay the text that the model wrote."""
     with suppress(ValueError, RecursionError):
-        match json.loads(arguments, strict=False):
-            case {"input": str(text)}:
-                return text
+        json.dumps(value := json.loads(arguments), allow_nan=False)
+        return value
     return arguments

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 from starlette.exceptions import HTTPException
 
-from vsgl.api.anthropic_messages import MessagesBody
 from vsgl.api.bodies import Body, BodyReader, json_response
+from vsgl.api.messages_request import MessagesBody
 from vsgl.api.openai_chat import ChatBody
 from vsgl.client.client import Client
 from vsgl.protocol import calls

@@ -1,15 +1,18 @@
 """A request to OpenAI's `/v1/responses` as a `Chat`. The server keeps nothing, so each one brings its whole history."""
 
 import json
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from vsgl.api import foreign
 from vsgl.api.bodies import Body
-from vsgl.api.fields import TemplateBody, placeholder, warn_unsupported
+from vsgl.api.fields import TemplateBody, Verbosity, verbosity_messages
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.params import Count
+from vsgl.protocol.params import Limit
 from vsgl.protocol.validation import JsonObject, JsonObjects, abbreviate
 
 STATELESS = "this server stores nothing, so send the whole conversation in input"
@@ -17,35 +20,25 @@ STATELESS = "this server stores nothing, so send the whole conversation in input
 THOUGHT_MARK = "vsgl:"
 # A custom tool takes free text. The model sees it as a function of one string.
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+NO_PARAMETERS = {"type": "object", "properties": {}}
+SEARCH = "tool_search"  # The client's search for deferred tools has no name of its own.
+LOGPROBS = "message.output_text.logprobs"
 
 
-class Tool(NamedTuple):
+@dataclass(frozen=True)
+class Tool:
     """One of the request's tools that the model can call."""
 
     namespace: str | None
-    definition: JsonObject
-
-    @property
-    def is_custom(self) -> bool:
-        return bool(self.definition["type"] == "custom")
+    name: str
+    kind: Literal["function", "custom", "tool_search"] = "function"
+    definition: JsonObject = field(default_factory=dict)
+    is_deferred: bool = False
 
 
 class TextOptions(Body):
     format: JsonObject = Field(default={"type": "text"})
-    verbosity: Any = None
-
-    def json_schema(self) -> JsonObject | None:
-        match self.format:
-            case {"type": "text"}:
-                return None
-            case {"type": "json_object"}:
-                return {"type": "object"}
-            case {"type": "json_schema", "schema": dict(schema)}:
-                return schema
-        raise InvalidRequestError(
-            "text.format must have the type text, json_object, or json_schema with a schema, "
-            f"got {abbreviate(self.format)}"
-        )
+    verbosity: Verbosity = "medium"
 
 
 class ResponsesBody(TemplateBody):
@@ -55,7 +48,7 @@ class ResponsesBody(TemplateBody):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    max_output_tokens: Count | None = None
+    max_output_tokens: Limit | None = None
     include: list[str] = Field(default=[], fail_fast=True)
     metadata: dict[str, str] = Field(default={})
     previous_response_id: Any = None
@@ -73,32 +66,75 @@ class ResponsesBody(TemplateBody):
         if value:
             raise ValueError(STATELESS)
 
+    @field_validator("include")
+    @classmethod
+    def _refuse_logprobs(cls, value: list[str]) -> list[str]:
+        if LOGPROBS in value:
+            raise ValueError(f"{LOGPROBS} is not available here; ask /v1/chat/completions for logprobs")
+        return value
+
     def callable_tools(self) -> dict[str, Tool]:
         """The tools by the names that the model sees. A namespace's name goes in front of those of its tools."""
-        added = [item.get("tools") for item in self.input if item.get("type") == "additional_tools"]
-        return {name: tool for tools in [self.tools, *added] for name, tool in _flatten(tools, None)}
+        opening = self._opening_items()
+        at_top = [self.tools, *(item.get("tools") for item in opening if _adds_tools(item))]
+        tools = dict(pair for listed in at_top for pair in _flatten(listed, None))
+        foreign.refuse_only_hosted([tool.get("type") for tool in self.tools if _is_hosted(tool)], tools)
+        if not any(tool.kind == SEARCH for tool in tools.values()):  # Then nothing could find a deferred tool.
+            tools = {name: replace(tool, is_deferred=False) for name, tool in tools.items()}
+        # With no tools at all, as when Codex compacts its history, the answer is meant to be text.
+        for item in filter(_adds_tools, self.input[len(opening) :] if tools else []):
+            for name, tool in _flatten(item.get("tools"), None):
+                tools.setdefault(name, replace(tool, is_deferred=True))
+        return tools
 
     def chat(self, tools: dict[str, Tool]) -> Chat:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        opening = len(self._opening_items())
         for index, item in enumerate(self.input):
-            _add_item(messages, item, f"input[{index}]")
+            if index >= opening or not _adds_tools(item):
+                _add_item(messages, item, f"input[{index}]")
         if not messages:
             raise InvalidRequestError("input is empty")
-        kwargs = self.template_kwargs()
-        functions = [_function(name, tool) for name, tool in tools.items()]
-        return Chat(messages, kwargs, functions, _tool_choice(self.tool_choice), self.parallel_tool_calls)
+        return Chat(
+            verbosity_messages(self.text.verbosity) + messages,
+            self.template_kwargs(),
+            [_function(name, tool) | {"defer_loading": tool.is_deferred} for name, tool in tools.items()],
+            _tool_choice(self.tool_choice),
+            self.parallel_tool_calls,
+            self.fallback_kwargs(),
+        )
+
+    def _opening_items(self) -> list[JsonObject]:
+        """The items before the model's first. Tools that they add stand at the top, and later ones in their place."""
+        return list(takewhile(lambda item: item.get("role") not in (None, "assistant") or _is_added(item), self.input))
+
+
+def _is_added(item: JsonObject) -> bool:
+    return item.get("type") == "additional_tools"
+
+
+def _adds_tools(item: JsonObject) -> bool:
+    return _is_added(item) or item.get("type") == "tool_search_output"
+
+
+def _is_hosted(tool: JsonObject) -> bool:
+    is_clients_search = tool.get("type") == SEARCH and tool.get("execution") == "client"
+    return tool.get("type") not in ("function", "custom", "namespace") and not is_clients_search
 
 
 def _flatten(tools: Any, namespace: str | None) -> list[tuple[str, Tool]]:
     found = []
     for tool in tools if isinstance(tools, list) else [tools]:
         match tool:
-            case {"type": "function" | "custom", "name": str(name)} if name:
-                found.append((_full_name(namespace, name), Tool(namespace, tool)))
+            case {"type": str()} if _is_hosted(tool):
+                pass
+            case {"type": "function" | "custom" as kind, "name": str(name)} if name:
+                own = Tool(namespace, name, kind, tool, bool(tool.get("defer_loading")))
+                found.append((_full_name(namespace, name), own))
+            case {"type": "tool_search" as kind}:
+                found.append((SEARCH, Tool(None, SEARCH, kind, tool)))
             case {"type": "namespace", "name": str(name), "tools": list(inner)} if not namespace:
                 found += _flatten(inner, name)
-            case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
-                warn_unsupported("a hosted tool")  # Coding agents offer web search unasked, so it is no error.
             case _:
                 raise InvalidRequestError(
                     f'a tool must be {{"type": "function", "name": ..., "parameters": ...}}, got {abbreviate(tool)}'
@@ -116,11 +152,12 @@ def _function(name: str, tool: Tool) -> JsonObject:
     match definition:
         case {"type": "custom", "format": {"definition": str(grammar)}}:
             description = f"{description}\nThe input follows this grammar:\n{grammar}"
-    parameters = (
-        CUSTOM_PARAMETERS if tool.is_custom else definition.get("parameters") or {"type": "object", "properties": {}}
-    )
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function | ({"strict": True} if definition.get("strict") else {})}
+    parameters = CUSTOM_PARAMETERS if tool.kind == "custom" else definition.get("parameters") or NO_PARAMETERS
+    return foreign.function_tool(name, description, parameters, definition.get("strict"))
+
+
+def _definitions(item: JsonObject) -> str:
+    return foreign.definitions([_function(*pair) for pair in _flatten(item.get("tools"), None)])
 
 
 def _tool_choice(choice: Any) -> Any:
@@ -141,10 +178,9 @@ def _named_function(name: str) -> JsonObject:
 def _add_item(messages: list[JsonObject], item: JsonObject, path: str) -> None:
     match {"type": "message" if "role" in item else "item_reference"} | item:
         case {"type": "message", "role": "assistant"}:
-            text = _text_of(item.get("content"), f"{path}.content")
-            _assistant_turn(messages)["content"].append({"type": "text", "text": text})
+            _assistant_turn(messages)["content"] += _parts(item.get("content"), f"{path}.content")
         case {"type": "message", "role": "user" | "system" | "developer" as role}:
-            messages.append({"role": role, "content": _text_of(item.get("content"), f"{path}.content")})
+            messages.append({"role": role, "content": _parts(item.get("content"), f"{path}.content")})
         case {"type": "reasoning"}:
             messages.append({"role": "assistant", "content": [], "reasoning": _thought(item, path), "tool_calls": []})
         case {"type": "function_call", "name": str(name), "arguments": str(arguments)}:
@@ -152,14 +188,23 @@ def _add_item(messages: list[JsonObject], item: JsonObject, path: str) -> None:
         case {"type": "custom_tool_call", "name": str(name), "input": str(text)}:
             _add_call(messages, item, name, json.dumps({"input": text}, ensure_ascii=False))
         case {"type": "function_call_output" | "custom_tool_call_output"}:
-            content = _text_of(item.get("output"), f"{path}.output")
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+            _add_result(messages, item, _parts(item.get("output"), f"{path}.output"))
+        case {"type": "tool_search_call", "arguments": arguments}:
+            _add_call(messages, item, SEARCH, arguments)
+        case {"type": "tool_search_output"}:
+            _add_result(messages, item, _definitions(item))
         case {"type": "item_reference", "id": _}:
             raise InvalidRequestError(f"{path} refers to an earlier item, but {STATELESS}")
         case {"type": "additional_tools"}:
-            pass
+            messages.append({"role": "system", "content": _definitions(item)})
+        case {"type": "compaction"}:
+            raise InvalidRequestError(f"{path} is a history that only OpenAI's models can read; {STATELESS}")
         case {"type": str(kind)} if kind not in ("message", "function_call", "custom_tool_call", "item_reference"):
-            warn_unsupported("a kind of input item that only OpenAI's models read")
+            text = foreign.block_text(item)  # Such an item is a hosted tool's call, or its output.
+            if kind.endswith("_output"):
+                _add_result(messages, item, text)
+            elif text:
+                _assistant_turn(messages)["content"].append({"type": "text", "text": text})
         case _:
             raise InvalidRequestError(f"{path} lacks one of its fields, or has an unknown role: {abbreviate(item)}")
 
@@ -171,30 +216,33 @@ def _assistant_turn(messages: list[JsonObject]) -> JsonObject:
     return messages[-1]
 
 
-def _add_call(messages: list[JsonObject], item: JsonObject, name: str, arguments: str) -> None:
+def _add_call(messages: list[JsonObject], item: JsonObject, name: str, arguments: Any) -> None:
     function = {"name": _full_name(item.get("namespace"), name), "arguments": arguments}
     _assistant_turn(messages)["tool_calls"].append(
         {"id": item.get("call_id"), "type": "function", "function": function}
     )
 
 
+def _add_result(messages: list[JsonObject], item: JsonObject, content: str | list[JsonObject]) -> None:
+    messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+
+
 def _thought(item: JsonObject, path: str) -> str:
     match item:
         case {"encrypted_content": str(marked)} if marked.startswith(THOUGHT_MARK):
             return marked.removeprefix(THOUGHT_MARK)
-    return _text_of(item.get("content") or item.get("summary") or "", path)
+    return "\n".join(part.get("text", "") for part in _parts(item.get("content") or item.get("summary") or "", path))
 
 
-def _text_of(content: Any, path: str) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
+def _parts(content: Any, path: str) -> list[JsonObject]:
+    """A chat's parts: texts, and the bare type of each image or file."""
+    parts = []
     for part in content if isinstance(content, list) else [content]:
         match part:
-            case {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                parts.append({"type": "text", "text": text})
             case {"type": "input_image" | "input_file" | "input_audio" as kind}:
-                texts.append(placeholder(kind.removeprefix("input_")))
+                parts.append({"type": kind})
             case _:
                 raise InvalidRequestError(f"{path} must be text or a list of text parts, got {abbreviate(part)}")
-    return "\n".join(texts)
+    return parts

@@ -13,12 +13,13 @@ from vsgl.api.envelope import Envelope
 from vsgl.api.errors import error_response
 from vsgl.api.generation import respond
 from vsgl.api.openai_chat import ChatEncoder
-from vsgl.api.openai_completions import CompletionEncoder
+from vsgl.api.openai_completions import DEFAULT_MAX_TOKENS, CompletionEncoder
 from vsgl.api.openai_responses import ResponsesEncoder
 from vsgl.api.operations import Launcher, operation_routes
 from vsgl.api.page import page_routes
 from vsgl.client.client import Client
 from vsgl.protocol.errors import EngineError
+from vsgl.protocol.params import NO_LIMIT
 from vsgl.runtime.config import EngineConfig
 
 
@@ -26,6 +27,11 @@ def create_app(client: Client, launcher: Launcher, config: EngineConfig) -> ASGI
     app = FastAPI(openapi_url=None)
     bodies = BodyReader()
     model = config.served_name
+
+    def max_tokens(usual: int = NO_LIMIT) -> int:
+        """The limit of a request that gives none: the server's, or else its API's. The checkpoint's plays no part."""
+        own = config.sampling_defaults and config.sampling_defaults.max_tokens
+        return own if isinstance(own, int) else usual
 
     @app.exception_handler(EngineError)
     async def engine_error(request: Request, error: EngineError) -> Response:
@@ -42,21 +48,25 @@ def create_app(client: Client, launcher: Launcher, config: EngineConfig) -> ASGI
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await respond(request, client, Envelope(await bodies.read(request, ChatEncoder), model))
+        encoder = await bodies.read(request, lambda fields: ChatEncoder(fields, max_tokens()))
+        return await respond(request, client, Envelope(encoder, model))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        encoder = await bodies.read(request, lambda fields: CompletionEncoder(fields, config.capacity))
+        limit = max_tokens(DEFAULT_MAX_TOKENS)
+        encoder = await bodies.read(request, lambda fields: CompletionEncoder(fields, config.capacity, limit))
         await encoder.check_prompt_logprobs(client)
         return await respond(request, client, Envelope(encoder, model))
 
     @app.post("/v1/responses")
     async def responses(request: Request) -> Response:
-        return await respond(request, client, BlockAnswer(await bodies.read(request, ResponsesEncoder), model))
+        encoder = await bodies.read(request, lambda fields: ResponsesEncoder(fields, max_tokens()))
+        return await respond(request, client, BlockAnswer(encoder, model))
 
     @app.post("/v1/messages")
     async def messages(request: Request) -> Response:
-        return await respond(request, client, BlockAnswer(await bodies.read(request, MessagesEncoder), model))
+        encoder = await bodies.read(request, lambda fields: MessagesEncoder(fields, max_tokens()))
+        return await respond(request, client, BlockAnswer(encoder, model))
 
     app.include_router(embedding_routes(client, bodies, config))
     app.include_router(operation_routes(client, bodies, launcher, config))

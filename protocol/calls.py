@@ -11,7 +11,7 @@ from pydantic import Discriminator, Field, StrictInt, Tag
 
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import RequestOutput
-from vsgl.protocol.params import SamplingParams
+from vsgl.protocol.params import MAX_SALT_CHARACTERS, SamplingParams
 from vsgl.protocol.snapshot import Snapshot
 from vsgl.protocol.status import EngineStats, HealthStatus
 from vsgl.protocol.validation import JsonObject, JsonObjects
@@ -29,6 +29,7 @@ class Chat:
     tools: JsonObjects = field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    fallback_kwargs: JsonObject = field(default_factory=dict)  # An API's own defaults, which the server's come before.
 
     @property
     def must_call(self) -> bool:
@@ -36,6 +37,11 @@ class Chat:
             case "none" | "auto" | {"allowed_tools": {"mode": "auto"}}:
                 return False
         return True
+
+
+def left_out(kind: str) -> str:
+    """What stands for an image or a file in a chat's history. Agents send that again, so a 400 would end their work."""
+    return f"[The {kind} here was left out, since this model reads only text.]"
 
 
 def _prompt_kind(prompt: object) -> str:
@@ -49,6 +55,7 @@ def _prompt_kind(prompt: object) -> str:
 WireIds = Annotated[list[StrictInt], Field(fail_fast=True), Tag("[ids]")]
 WireText = Annotated[str, Tag("[text]")]
 WirePrompt = Annotated[WireIds | WireText | Annotated[Chat, Tag("[chat]")], Discriminator(_prompt_kind)]
+Salt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
 WireInput = Annotated[WireIds | WireText, Discriminator(lambda one: "[ids]" if isinstance(one, list) else "[text]")]
 
 
@@ -71,6 +78,7 @@ class Embed:
     dimensions: Annotated[int, Field(ge=1)] | None = None
     timeout: Annotated[float, Field(gt=0)] | None = None
     first_index: int = 0  # An error counts the inputs from this, for a client that has split a longer list.
+    cache_salt: Salt | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,7 @@ class Rerank:
     documents: Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
     instruction: str | None = None
     timeout: Annotated[float, Field(gt=0)] | None = None
+    cache_salt: Salt | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, get_args
 
 import msgpack
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import LARGE_BYTES
@@ -102,6 +102,8 @@ def _to_plain_data(value: Any) -> Any:
         return msgpack.ExtType(0, value.tobytes())
     if hasattr(value, "tolist"):  # Token ids often come as numpy or torch values.
         return value.tolist()
+    if isinstance(value, BaseModel):  # A field that was left out must stay so, since the server may have a default.
+        return {name: field for name, field in vars(value).items() if name in value.model_fields_set}
     if hasattr(value, "__dict__"):
         return vars(value)
     raise TypeError(f"{abbreviate(value)} is out of range, or is not plain data")

@@ -52,6 +52,14 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    tokens: int  # After this many tokens of a thought, the `closing` is forced.
+    closing: tuple[int, ...]
+    is_open: bool  # Whether the prompt has opened the thought. Otherwise the output may.
+    tags: tuple[str, str]  # What opens a thought, and what closes it.
+
+
+@dataclass(frozen=True)
 class Generation:
     """The task of an autoregressive model: to write one token after another."""
 
@@ -59,6 +67,7 @@ class Generation:
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     turn_ends: tuple[int, ...] = ()  # For a hybrid model, where the prompt's first turn and its last one end.
+    thinking_budget: ThinkingBudget | None = None
     kind: Literal["generate"] = "generate"
 
 
@@ -103,6 +112,7 @@ class Submit:
     sampling: Sampling
     task: TaskSpec = Generation()
     max_chunk: int | None = None  # The most tokens in one of its prefill rows.
+    salt: str = ""  # Requests with different salts share no pages.
     # The last three say how far a resumed request had come.
     output: list[int] = field(default_factory=list)
     prompt_logprobs_done: int = 0

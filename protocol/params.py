@@ -3,7 +3,7 @@
 from collections.abc import Sized
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from vsgl.protocol.limits import parse_json
 from vsgl.protocol.validation import Validated
@@ -14,17 +14,19 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_BLOCK_LENGTH = 1024
-NO_LIMIT = 2**63 - 1  # As `max_tokens`, this asks for all that fit, whatever `generation_config.json` says.
+MAX_SALT_CHARACTERS = 1024
+NO_LIMIT = 2**63 - 1  # As `max_tokens`, this asks for all that fit, whatever the defaults say.
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # This is the range that msgpack can carry.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Limit = Annotated[Count, BeforeValidator(lambda value: NO_LIMIT if value == -1 else value)]  # As in llama.cpp.
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
 class SamplingDefaults(Validated):
     """The fields for which a server or a model may have defaults."""
 
-    max_tokens: Count | None = None
+    max_tokens: Limit | None = None
     temperature: float | None = Field(default=None, ge=0)
     top_k: int | None = Field(default=None, ge=-1, lt=2**64)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -40,6 +42,8 @@ class SamplingParams(SamplingDefaults):
     min_tokens: Count = 0
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     seed: Integer | None = None
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[Integer, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     stop: list[StopString] | str = Field(default=[])
     stop_token_ids: list[Integer] = Field(default=[])
@@ -47,12 +51,21 @@ class SamplingParams(SamplingDefaults):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     json_schema: dict[str, Any] | None = None
+    strict_schema: bool = True  # If false, the parts of `json_schema` that cannot be enforced are skipped.
     regex: str | None = None
     grammar: str | None = None  # In Lark or in GBNF.
+    thinking_budget: Limit | None = None
+    cache_salt: str | None = Field(default=None, max_length=MAX_SALT_CHARACTERS)
     # The last three are for diffusion models.
     block_length: int | None = Field(default=None, ge=1, le=MAX_BLOCK_LENGTH)
     steps_per_block: int | None = Field(default=None, ge=1, lt=2**31)
     confidence_threshold: float | None = Field(default=None, ge=0, le=1)
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_random(cls, seed: int | None) -> int | None:
+        """The clients of llama.cpp and vLLM send it for that."""
+        return None if seed == -1 else seed
 
     @field_validator("json_schema", mode="before")
     @classmethod

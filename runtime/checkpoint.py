@@ -26,7 +26,7 @@ from vsgl.runtime.gguf_file import GgufHeader, read_header, shard_names
 from vsgl.runtime.model_config import ModelConfig, parse_config
 from vsgl.runtime.pooling_config import MODULE_CONFIGS, MODULES, USUAL_POOLING, PoolingConfig
 from vsgl.runtime.quantization_config import SIDE_FILES, check_side_file
-from vsgl.runtime.sampling_defaults import DISTRIBUTION_KEYS, PENALTY_KEYS, Default, model_defaults
+from vsgl.runtime.sampling_defaults import Default, model_defaults
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -48,7 +48,6 @@ SMALL_FILES = (
     "*.jinja",
     "additional_chat_templates/*.jinja",
 )
-SAMPLING_DEFAULTS = (*DISTRIBUTION_KEYS, *PENALTY_KEYS)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class DenoiseRequest(Request):
     def reusable_tokens(self) -> int:
         return 0 if self.full_attention else self.block.start
 
-    def page_key(self, start: int) -> Key:
+    def page_inputs(self, start: int) -> Key:
         """A page's KV depends on the block length, and on the tokens up to the end of the page's last block."""
         end = start + PAGE_SIZE
         end += -end % self.attention_block

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from vsgl.protocol.messages import PAGE_SIZE
 
-Key = tuple[int, ...]  # All that a page's KV depends on, given the pages before it. Usually that is its tokens.
+Key = tuple[int | str, ...]  # All that a page depends on, given the pages before it. Usually that is its tokens.
 
 
 @dataclass(eq=False, slots=True, repr=False)

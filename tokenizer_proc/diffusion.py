@@ -2,10 +2,12 @@
 
 import math
 
+from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import Denoising, DiffusionInfo, Sampling
 from vsgl.protocol.params import NO_LIMIT, SamplingParams
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.chat.functions import callable_functions
 
 APD_THRESHOLD = 0.9
 # This is LLaDA's usual length of an answer. Every pass runs all of it, so the whole context would be a poor default.
@@ -24,11 +26,15 @@ AUTOREGRESSIVE_ONLY = {
 }
 
 
-def check_params_suit_model(params: SamplingParams, must_call: bool, is_diffusion: bool) -> None:
+def check_params_suit_model(params: SamplingParams, chat: Chat | None, is_diffusion: bool) -> None:
     if is_diffusion:
         given = [name for name, off in AUTOREGRESSIVE_ONLY.items() if getattr(params, name) not in (None, off)]
-        if must_call:
+        if chat and chat.must_call:
             given.append("a forced tool_choice")
+        if chat and any(function.strict for function in callable_functions(chat).listed.values()):
+            given.append("a strict tool")
+        if params.thinking_budget not in (None, 0, NO_LIMIT):
+            given.append("thinking_budget")
         if params.max_tokens == 0:
             given.append("max_tokens 0")
         model = "a diffusion model, which does not write from left to right"

@@ -7,7 +7,8 @@ the supervisor's status. It runs on one event loop, and knows no sockets.
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import Protocol
 
 from vsgl.protocol import calls
 from vsgl.protocol.errors import (
@@ -23,19 +24,16 @@ from vsgl.protocol.status import EngineState, EngineStats, HealthStatus
 from vsgl.protocol.supervision import FrontendReport, SupervisorStatus, Totals
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.host import large_stack_executor
 from vsgl.tokenizer_proc.control import SchedulerControl
 from vsgl.tokenizer_proc.grammar import is_constrained
-from vsgl.tokenizer_proc.input_processor import InputProcessor, TokenizedRequest
+from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.jobs import Jobs
 from vsgl.tokenizer_proc.metrics import Metrics
 from vsgl.tokenizer_proc.pooling_request import AnyChoice, AnyRequest, PoolingInput, PoolingRequest
 from vsgl.tokenizer_proc.recovery import CRASHES_TO_FAIL, ReplayLog
 from vsgl.tokenizer_proc.request import Caller, OpenRequest
 
 LARGE_CALL_BYTES = 8192  # A larger request is tokenized on another thread, so that it stalls no stream.
-THREADS = 4  # With several, one request that is slow to prepare does not hold up the next.
-
-Result = TypeVar("Result")
 
 
 class SchedulerLink(Protocol):
@@ -67,8 +65,7 @@ class Frontend:
         self.requests: dict[tuple[bytes, str | bytes], AnyRequest] = {}
         self.open_choices = 0  # Each choice of each open request takes up one unit of `config.capacity`.
         self.activity = 0  # This grows whenever a request gets further, or is caught in a crash.
-        self.executor = large_stack_executor(THREADS)
-        self.jobs = 0  # How many are running or waiting in the executor.
+        self.jobs = Jobs(config.capacity)
 
     # Calls from clients
 
@@ -86,7 +83,7 @@ class Frontend:
                 await self._generate(OpenRequest(caller, call), size)
                 return None  # Its replies are sent as its tokens come.
             case calls.Embed() | calls.Rerank():
-                await self._pool(PoolingRequest(caller, call, self.config))
+                await self._pool(PoolingRequest(caller, call, self.config), size)
                 return None
             case calls.Cancel():
                 self._abort(lambda request: request.caller == caller)
@@ -96,7 +93,7 @@ class Frontend:
                 return calls.Done()
             case calls.Tokenize():
                 model = self._ready_model()
-                return await self._in_thread(lambda: self.inputs.tokenize(call, model))
+                return await self.jobs.run(self.jobs.lane(size), partial(self.inputs.tokenize, call, model))
             case calls.FlushCache():
                 self._ready_model()
                 await self.control.flush()
@@ -113,17 +110,16 @@ class Frontend:
 
     async def _generate(self, request: OpenRequest, size: int) -> None:
         """Open a request, tokenize its prompt, and submit its choices to the scheduler."""
-
-        def process() -> TokenizedRequest | None:
-            return None if request.closed else self.inputs.process(request.call, model)
-
         try:
             model = self._ready_model()
             self._open(request)
+            process = partial(self.inputs.process, request.call, model)
             # Even a short grammar can take long to compile, and it needs the other thread's large stack.
-            is_slow = size > LARGE_CALL_BYTES or is_constrained(request.call)
-            prompt = await self._in_thread(process) if is_slow else process()
-            if prompt and not request.closed:  # It may have been aborted or have timed out meanwhile.
+            if size > LARGE_CALL_BYTES or is_constrained(request.call):
+                prompt = await self.jobs.run(self.jobs.lane(size), process, lambda: request.closed)
+            else:
+                prompt = process()
+            if not request.closed:  # It may have been aborted or have timed out meanwhile.
                 request.start(prompt, self.inputs.tokenizer)
                 for choice in request.choices:
                     self.replay_log.add(choice)
@@ -131,24 +127,17 @@ class Frontend:
         except Exception as error:
             self._fail(request, _as_engine_error(error))
 
-    async def _pool(self, request: PoolingRequest) -> None:
+    async def _pool(self, request: PoolingRequest, size: int) -> None:
         """Open a request for embeddings or scores, tokenize all its inputs, and submit the first few."""
         try:
             model = self._ready_model()
             self._open(request)
-            request.inputs = await self._in_thread(lambda: request.tokenize(self.inputs.tokenizer, model))
+            lane = self.jobs.lane(request.text_bytes(size), is_bulk=True)
+            tokenize = partial(request.tokenize, self.inputs.tokenizer, model)
+            request.inputs = await self.jobs.run(lane, tokenize, lambda: request.closed)
             self.open_choices = request.refill(self.replay_log, self.open_choices)
         except Exception as error:
             self._fail(request, _as_engine_error(error))
-
-    async def _in_thread(self, work: Callable[[], Result]) -> Result:
-        if self.jobs >= self.config.capacity:
-            raise QueueFullError(f"{self.jobs} prompts are waiting to be tokenized; try again")
-        self.jobs += 1
-        try:
-            return await asyncio.wrap_future(self.executor.submit(work))
-        finally:
-            self.jobs -= 1
 
     # Tokens from the scheduler
 

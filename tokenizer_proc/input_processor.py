@@ -2,15 +2,17 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vsgl.protocol.calls import Chat, Generate, Tokenize, Tokenized
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.messages import PAGE_SIZE, Generation, Grammar, ModelInfo, Sampling, TaskSpec
-from vsgl.protocol.params import SamplingParams
-from vsgl.runtime.checkpoint import SAMPLING_DEFAULTS, Checkpoint
+from vsgl.protocol.messages import PAGE_SIZE, Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
+from vsgl.protocol.params import NO_LIMIT, SamplingDefaults, SamplingParams
+from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, opens_thought
 from vsgl.tokenizer_proc.diffusion import check_params_suit_model, denoising_task, fit_canvas
 from vsgl.tokenizer_proc.grammar import write_grammar
 from vsgl.tokenizer_proc.request_limits import (
@@ -20,20 +22,13 @@ from vsgl.tokenizer_proc.request_limits import (
     check_text_length,
     room_after,
 )
+from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 COUNTED_PAST_CONTEXT = 2**16  # A prompt that is too long is counted only this far, for the error's sake.
 MAX_TOKENIZED = 2**19  # The most tokens that a `Tokenize` call handles, unless the context is longer still.
 # These fields pass from `SamplingParams` to `Sampling` under the same names.
-COPIED_FIELDS = {
-    *SAMPLING_DEFAULTS,
-    "max_tokens",
-    "min_tokens",
-    "seed",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-}
+COPIED_FIELDS = {*SamplingDefaults.model_fields, "min_tokens", "seed", "logit_bias"}
 
 
 @dataclass(frozen=True)
@@ -49,19 +44,23 @@ class InputProcessor:
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         self.config = config
-        self.tokenizer = Tokenizer(checkpoint, config.chat_template)
-        self.defaults = checkpoint.sampling_defaults
+        self.tokenizer = Tokenizer(checkpoint)
+        if config.chat_template:
+            self.tokenizer.template.check(f"--chat-template {config.chat_template:.200}")
+        self.defaults = [checkpoint.sampling_defaults, config.sampling_defaults or SamplingDefaults()]
         self.eos_ids = {token for token in (*checkpoint.eos_ids, self.tokenizer.eos_id) if token is not None}
 
     def process(self, call: Generate, model: ModelInfo) -> TokenizedRequest:
         params = call.params
         chat = call.prompt if isinstance(call.prompt, Chat) else None
-        check_params_suit_model(params, bool(chat and chat.must_call), model.diffusion is not None)
+        check_params_suit_model(params, chat, model.diffusion is not None)
         check_params(params, model)
+        # The server's budget is for chats. A plain prompt is the caller's own business.
+        budget = self.config.thinking_budget if chat and params.thinking_budget is None else params.thinking_budget
         if isinstance(call.prompt, list):
             text, ids = None, call.prompt
         else:
-            text, ids = self._encode(call.prompt, model, model.context_length + COUNTED_PAST_CONTEXT)
+            text, ids = self._encode(self._with_defaults(call.prompt, budget), model, _counted_tokens(model))
         room = room_after(len(ids), params.max_tokens, model)
         check_ids("prompt", ids, model)
         check_prompt_logprobs(len(ids), params.prompt_logprobs)
@@ -70,7 +69,7 @@ class InputProcessor:
         packed = PackedIds("i", ids)
 
         eos_ids = self._eos_ids(model)
-        lark = write_grammar(params, chat, text, self.tokenizer)
+        lark = None if model.diffusion else write_grammar(params, chat, text, self.tokenizer)
         # Only EOS can follow a complete answer to a grammar, so it cannot be ignored there.
         stop_ids = params.stop_token_ids if params.ignore_eos and not lark else [*eos_ids, *params.stop_token_ids]
         sampling = self._sampling(params, stop_ids, room, model)
@@ -80,44 +79,66 @@ class InputProcessor:
             return TokenizedRequest(text, packed, replace(sampling, max_tokens=max_tokens), task)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
         turn_ends = _outer_turn_ends(ids, eos_ids) if model.state_slots or model.draft_state_slots else ()
-        generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends)
+        thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, text)
+        generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
         return TokenizedRequest(text, packed, sampling, generation)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
-        limit = max(MAX_TOKENIZED, model.context_length + COUNTED_PAST_CONTEXT)
+        limit = max(MAX_TOKENIZED, _counted_tokens(model))
         longest_request = min(model.context_length, model.pages * PAGE_SIZE)
         if not isinstance(call.prompt, list):
-            text, ids = self._encode(call.prompt, model, limit, call.add_special_tokens)
+            prompt = self._with_defaults(call.prompt, self.config.thinking_budget)
+            text, ids = self._encode(prompt, model, limit, call.add_special_tokens)
             return Tokenized(text, ids, longest_request)
         if len(call.prompt) > limit:
             raise InvalidRequestError(f"tokens has {len(call.prompt):,} ids, and the limit is {limit:,}")
         check_ids("tokens", call.prompt, model)
         return Tokenized(self.tokenizer.decode_long(call.prompt), call.prompt, longest_request)
 
+    def _with_defaults(self, prompt: str | Chat, thinking_budget: int | None) -> str | Chat:
+        """A chat's own variables come first, then the server's, and then those of its API."""
+        if isinstance(prompt, str):
+            return prompt
+        kwargs = prompt.fallback_kwargs | (self.config.chat_template_kwargs or {}) | prompt.template_kwargs
+        if thinking_budget == 0:  # The model knows its template's way of not thinking better than an empty thought.
+            kwargs["enable_thinking"] = False
+        return replace(prompt, template_kwargs=kwargs)
+
     def _encode(
         self, prompt: str | Chat, model: ModelInfo, max_tokens: int, add_special_tokens: bool = True
     ) -> tuple[str, list[int]]:
-        if isinstance(prompt, Chat):
-            text = self.tokenizer.template.render(prompt)
-            add_special_tokens = False  # A template writes its own.
-        else:
-            text = prompt
+        if isinstance(prompt, str):
+            check_text_length(prompt, max_tokens, self.tokenizer, model)
+            return prompt, self.tokenizer.encode(prompt, add_special_tokens) if prompt else []
+        escaped = self.tokenizer.template.render(prompt)
+        text = unescape(escaped)
         check_text_length(text, max_tokens, self.tokenizer, model)
-        return text, self.tokenizer.encode(text, add_special_tokens) if text else []
+        return text, self.tokenizer.special_tokens.encode(escaped)
+
+    def _thinking_budget(self, tokens: int, prompt: str) -> ThinkingBudget:
+        """The thought is closed as a template writes it, so that the next turn is a cache hit."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        before = encode("\n") if tokens else []  # This counts as a part of the thought.
+        closing = (*before, *encode(f"{END_THINK}\n\n"))
+        return ThinkingBudget(tokens - len(before), closing, opens_thought(prompt), (THINK, END_THINK))
 
     def _eos_ids(self, model: ModelInfo) -> list[int]:
         listed = self.eos_ids.union(model.diffusion.stop_ids if model.diffusion else [])
         return sorted(token for token in listed if 0 <= token < model.vocab_size)
 
     def _sampling(self, params: SamplingParams, stop_ids: list[int], room: int, model: ModelInfo) -> Sampling:
-        """The request's own values come first, then the checkpoint's defaults, and then ours."""
+        """The request's own values come first, then the server's defaults, then the checkpoint's, and then ours."""
         fields: dict[str, Any] = {"max_tokens": room, "seed": secrets.randbits(63)}
         if model.diffusion and model.diffusion.full_attention:  # LLaDA is meant to be greedy.
             fields["temperature"] = 0
-        for source in (self.defaults, params):
-            fields |= source.model_dump(include=COPIED_FIELDS, exclude_none=True)
+        for source in (*self.defaults, params):
+            fields |= source.model_dump(include=COPIED_FIELDS, exclude_none=True, exclude_unset=True)
         fields["max_tokens"] = min(fields["max_tokens"], room)
         return Sampling(tokenizer_size=self.tokenizer.size, stop_ids=stop_ids, **fields)
+
+
+def _counted_tokens(model: ModelInfo) -> int:
+    return model.context_length + COUNTED_PAST_CONTEXT
 
 
 def _outer_turn_ends(ids: list[int], eos_ids: list[int]) -> tuple[int, ...]:

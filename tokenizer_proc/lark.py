@@ -5,12 +5,15 @@ Each piece that comes from a request is compiled alone first, so that an error c
 
 import json
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
 from vsgl.tokenizer_proc.gbnf import gbnf_to_lark, is_gbnf
+from vsgl.tokenizer_proc.jobs import stop_if_abandoned
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_PATTERN_CHARACTERS = 10_000  # A pattern's cost in the worker can grow with the square of its length.
@@ -18,6 +21,11 @@ JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 # Strings and comments are matched only to be skipped, since they may hold slashes.
 STRING_COMMENT_OR_PATTERN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|(?://|#).*|/((?:[^/\\]|\\.)*)/?')
 WHITESPACE = r"[ \n]{1,20}"  # This is enough to indent. With no bound, a model that is unsure can write it for ever.
+
+
+class Piece(NamedTuple):
+    text: str
+    rules: Sequence[str] = ()  # The named rules that the text refers to.
 
 
 def literal(text: str) -> str:
@@ -80,6 +88,7 @@ def validated(name: str, piece: str) -> str:
 
 
 def _validate(name: str, rules: str) -> None:
+    stop_if_abandoned()
     # The first line keeps llguidance from taking rules that start with a brace for its own JSON format.
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"%llguidance {{}}\n{rules}")
     if failed:

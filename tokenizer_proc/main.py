@@ -18,8 +18,7 @@ from vsgl.tokenizer_proc.input_processor import InputProcessor
 def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     inbox = Inbox[ToTokenizer](args.address("tokenizer"), ToTokenizer)
     endpoint = Endpoint(args.endpoint, args.config.shared_key)
-    pinned = {"chat_template": args.config.chat_template and f"{args.checkpoint}/chat_template.jinja"}
-    inputs = InputProcessor(Checkpoint(args.checkpoint), args.config.model_copy(update=pinned))
+    inputs = InputProcessor(Checkpoint(args.checkpoint), args.config)
     frontend = Frontend(args.config, inputs, args.totals, Outbox[ToScheduler](), endpoint.send)
     uvloop.run(_run(inbox, endpoint, frontend, supervisor))
     endpoint.close()

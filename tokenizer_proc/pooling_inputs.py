@@ -3,7 +3,7 @@
 All inputs are checked before any runs, so that a fault in the last one wastes no work.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -12,7 +12,9 @@ from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_INTEGERS
 from vsgl.protocol.messages import ModelInfo, Pooling
+from vsgl.tokenizer_proc.jobs import stop_if_abandoned
 from vsgl.tokenizer_proc.request_limits import check_ids, check_task, check_text_length, room_after
+from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 COUNTED_PAST_CONTEXT = 2**12  # An input that is too long is counted only this far, for the error's sake.
@@ -38,21 +40,24 @@ def tokenize_inputs(call: Embed | Rerank, tokenizer: Tokenizer, model: ModelInfo
     check_task(model, "rerank" if isinstance(call, Rerank) else "embed")
     if isinstance(call, Rerank):
         labels = _labels(tokenizer, model)
-        prompts = _tokenize(_rerank_prompts(call), tokenizer, model, add_special_tokens=False)
+        prompts = _tokenize(_rerank_prompts(call, tokenizer), tokenizer.special_tokens.encode, tokenizer, model)
         return TokenizedInputs(prompts, Pooling(labels=labels, shared_tokens=_shared_tokens(prompts)))
     if call.dimensions and call.dimensions > model.hidden_size:
         raise InvalidRequestError(
             f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.hidden_size:,}"
         )
     inputs = ((f"input {index}", one) for index, one in enumerate(call.input, call.first_index))
-    prompts = _tokenize(inputs, tokenizer, model, add_special_tokens=True)
+    prompts = _tokenize(inputs, tokenizer.encode, tokenizer, model)
     return TokenizedInputs(prompts, Pooling(call.dimensions, shared_tokens=_shared_tokens(prompts)))
 
 
-def _rerank_prompts(call: Rerank) -> Iterator[tuple[str, str]]:
-    instruction = DEFAULT_INSTRUCTION if call.instruction is None else call.instruction
+def _rerank_prompts(call: Rerank, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """The texts are escaped, or a document could end the user's turn and answer "yes" for itself."""
+    escape = tokenizer.special_tokens.escape
+    instruction = escape(DEFAULT_INSTRUCTION if call.instruction is None else call.instruction)
+    query = escape(call.query)
     for index, document in enumerate(call.documents):
-        prompt = RERANK_PROMPT.format(instruction=instruction, query=call.query, document=document)
+        prompt = RERANK_PROMPT.format(instruction=instruction, query=query, document=escape(document))
         yield f"document {index}, with the query", prompt
 
 
@@ -70,18 +75,22 @@ def _labels(tokenizer: Tokenizer, model: ModelInfo) -> tuple[int, ...]:
 
 
 def _tokenize(
-    named: Iterator[tuple[str, str | list[int]]], tokenizer: Tokenizer, model: ModelInfo, add_special_tokens: bool
+    named: Iterator[tuple[str, str | list[int]]],
+    encode: Callable[[str], list[int]],
+    tokenizer: Tokenizer,
+    model: ModelInfo,
 ) -> list[PackedIds]:
     """Each input comes with the name by which an error calls it."""
     prompts = []
     total = 0
     for name, given in named:
+        stop_if_abandoned()
         if not given:
             raise InvalidRequestError(f"{name} is empty")
         try:
             if isinstance(given, str):
-                check_text_length(given, model.context_length + COUNTED_PAST_CONTEXT, tokenizer, model)
-            ids = tokenizer.encode(given, add_special_tokens) if isinstance(given, str) else given
+                check_text_length(unescape(given), model.context_length + COUNTED_PAST_CONTEXT, tokenizer, model)
+            ids = encode(given) if isinstance(given, str) else given
             room_after(len(ids), 0, model)
             check_ids("prompt", ids, model)
         except InvalidRequestError as error:

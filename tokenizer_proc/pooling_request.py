@@ -36,7 +36,7 @@ class PoolingInput:
     cached_tokens: int | None = None  # It is set when the input first runs.
 
     def to_submit(self, submit_id: int, max_chunk: int | None) -> Submit:
-        return Submit(submit_id, self.prompt, NO_SAMPLING, self.task, max_chunk)
+        return Submit(submit_id, self.prompt, NO_SAMPLING, self.task, max_chunk, self.request.call.cache_salt or "")
 
 
 class Submitter(Protocol):
@@ -65,10 +65,13 @@ class PoolingRequest:
     def finished(self) -> bool:
         return self.submitted == len(self.inputs) and not self.choices
 
+    def text_bytes(self, call_bytes: int) -> int:
+        """About how much text it has to tokenize. A reranker reads the query again with each document."""
+        repeated = len(self.call.query) * len(self.call.documents) if isinstance(self.call, Rerank) else 0
+        return call_bytes + repeated
+
     def tokenize(self, tokenizer: Tokenizer, model: ModelInfo) -> list[PoolingInput]:
         """This changes nothing, so it may run on another thread."""
-        if self.closed:
-            return []
         tokenized = tokenize_inputs(self.call, tokenizer, model)
         return [PoolingInput(self, index, prompt, tokenized.task) for index, prompt in enumerate(tokenized.prompts)]
 

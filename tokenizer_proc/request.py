@@ -9,6 +9,7 @@ from vsgl.protocol.calls import Chat, Generate
 from vsgl.protocol.codec import PackedList
 from vsgl.protocol.messages import Generation, Progress, Submit, TokenLogprobs
 from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logprob, RequestMetrics, RequestOutput
+from vsgl.tokenizer_proc.chat.reasoning import AnswerFinder
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
 from vsgl.tokenizer_proc.input_processor import TokenizedRequest
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
@@ -97,6 +98,7 @@ class Choice:
         self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist())
         self.stops = StopStrings(params.stop)
         chat = request.call.prompt
+        self.answer_finder = AnswerFinder(prompt.text) if params.stop and isinstance(chat, Chat) else None
         has_schema = params.json_schema is not None
         self.parser = tokenizer.template.parser(chat, prompt.text, has_schema) if isinstance(chat, Chat) else None
 
@@ -116,6 +118,7 @@ class Choice:
             self.sampling,
             self.task,
             max_chunk,
+            salt=self.params.cache_salt or "",
             output=list(self.tokens),
             prompt_logprobs_done=max(0, self.prompt_logprobs.count - 1),
             denoise_passes=self.denoise_passes,
@@ -150,11 +153,13 @@ class Choice:
             if self.stops.found:
                 return text
         if progress.finish_reason:
-            text += self._cut_at_stop(self.detokenizer.flush()) + self.stops.held
+            text += self._cut_at_stop(self.detokenizer.flush(), last=True) + self.stops.held
         return text
 
-    def _cut_at_stop(self, piece: str) -> str:
-        return piece if len(self.tokens) < self.sampling.min_tokens else self.stops.push(piece)
+    def _cut_at_stop(self, piece: str, last: bool = False) -> str:
+        """In a chat, stop strings apply to the answer and not to the thought."""
+        thought, answer = self.answer_finder.push(piece, last) if self.answer_finder else ("", piece)
+        return thought + (answer if len(self.tokens) < self.sampling.min_tokens else self.stops.push(answer))
 
     def _logprob(self, token: int, entry: TokenLogprobs) -> Logprob:
         top = [self.tokenizer.logprob(other, logprob) for other, logprob in entry.top]

@@ -21,14 +21,15 @@ PIECE_CHARACTERS = 2**15
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, template_file: str | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         if not (checkpoint.folder / TOKENIZER).exists():
             raise ModelLoadError(f"{checkpoint.origin} has no {TOKENIZER}")
         try:
             hf_tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
         except Exception as error:  # The Rust library raises plain Exceptions.
             raise ModelLoadError(f"cannot load the tokenizer in {checkpoint.origin}: {error}") from None
-        self.template = ChatTemplate(hf_tokenizer, template_file)
+        self.template = ChatTemplate(hf_tokenizer)
+        self.special_tokens = self.template.special_tokens
         self._backend = hf_tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()

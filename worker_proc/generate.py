@@ -1,6 +1,7 @@
 """An autoregressive request on a worker: the logprobs of its prompt, and each next token.
 
-The logits go through the bias, the penalties, `min_tokens` and the grammar here, and then to `sampler`.
+The logits go through the bias, the penalties, `min_tokens`, the thinking budget and the grammar here, and then to
+`sampler`.
 
 A verify row has logits after its last real token and after each draft. Each gives a token just as a decode row would,
 for as long as those tokens equal the drafts.
@@ -20,6 +21,7 @@ from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import Generation, Progress, Row, Submit
 from vsgl.worker_proc.grammar import DRAFT_MASK_SECONDS, MASK_SECONDS, Grammars
 from vsgl.worker_proc.sampler import LOGIT_LIMIT, SUPPRESSION_BIAS, Floats, sample_token, token_logprobs
+from vsgl.worker_proc.thinking import Thought
 
 
 class LogitAdjustment(NamedTuple):
@@ -41,6 +43,11 @@ class GenerateTask:
         self.output_counts = Counter(submit.output)  # For the frequency and presence penalties.
         self.seen = {*submit.prompt, *submit.output} if self.sampling.repetition_penalty != 1 else set()
         self.matcher = grammars.follow(self.spec.grammar, submit.output) if grammars and self.spec.grammar else None
+        self.thought = None
+        if grammars and grammars.vocabulary and self.spec.thinking_budget:
+            self.thought = Thought(self.spec.thinking_budget, grammars.vocabulary.decode_bytes)
+            for token in submit.output:
+                self.thought.append(token)
 
     def logit_positions(self, row: Row) -> list[int]:
         end = row.start + len(row.tokens)
@@ -119,6 +126,8 @@ class GenerateTask:
         self.seen.add(token)
         if self.matcher:
             self.matcher.advance([token])
+        if self.thought:
+            self.thought.append(token)
 
     def adjustments(self) -> Iterator[LogitAdjustment]:
         sampling = self.sampling
@@ -133,3 +142,5 @@ class GenerateTask:
             yield LogitAdjustment(2, indices(self.output_counts), bias=penalties)
         if len(self.output) < sampling.min_tokens:
             yield LogitAdjustment(3, indices(sampling.stop_ids), bias=SUPPRESSION_BIAS)
+        if self.thought and (forced := self.thought.forced_token) is not None:
+            yield LogitAdjustment(4, indices([forced]), bias=-SUPPRESSION_BIAS)

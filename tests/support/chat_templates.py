@@ -29,6 +29,22 @@ LLAMA = TOOLS_IN_SYSTEM + (
 )
 HERMES = AGENT_TEMPLATE.partition("<|im_start|>assistant\n")[0]
 HERMES += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+# As in Mistral's, an id must have nine characters. The calls are a list of objects, or in newer ones each has its tags.
+MISTRAL = TOOLS_IN_SYSTEM + (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% if m.role == 'tool' %} {{ raise_exception('id') if m.tool_call_id | length != 9 else m.tool_call_id }}"
+    "{% endif %}"
+    "{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 else '' }}CALL{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MISTRAL_LIST = MISTRAL.replace(
+    "CALL",
+    "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ (c.function | tojson)[:-1] }}"
+    """, "id": "{{ c.id }}"}{{ ']' if loop.last else '' }}""",
+)
+MISTRAL = MISTRAL.replace(
+    "CALL", "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}"
+)
 
 FILES = {
     QWEN_TOKENIZER / "chat_template.jinja": "hermes",
@@ -42,7 +58,7 @@ FILES = {
 
 def templates(*formats):
     """Parametrizes a test's `text` and `tool_format` with every template of these formats."""
-    ours = {"hermes": HERMES, "xml": XML, "llama": LLAMA}
+    ours = {"hermes": HERMES, "xml": XML, "llama": LLAMA, "mistral": MISTRAL, "mistral_list": MISTRAL_LIST}
     cases = [pytest.param(text, name, id=f"our {name}") for name, text in ours.items()]
     for path, name in FILES.items():
         absent = pytest.mark.skipif(not path.exists(), reason="needs the published templates")

@@ -131,6 +131,15 @@ def test_the_agent_apis_open_at_once_and_keep_their_streams_alive(impatient):
     assert list(responses)[-1][0] == "response.incomplete" and list(messages)[-1][0] == "message_stop"
 
 
+def test_an_empty_delta_keeps_a_messages_stream_alive_while_a_call_is_written(impatient):
+    regex = re.escape(call_text(arguments='{"a": "ENDLESS"}')).replace("ENDLESS", "a{90000}")
+    request = {"messages": [QUESTION], "tools": [{"name": "weather"}], "stream": True, "regex": regex}
+    connection = impatient.send("POST", "/v1/messages", request)
+    deltas = (event["delta"] for name, event in read_events(connection.getresponse()) if name == "content_block_delta")
+    assert [next(deltas), next(deltas)] == [{"type": "input_json_delta", "partial_json": ""}] * 2
+    connection.close()
+
+
 def test_a_completions_stream_opens_once_it_has_waited_long(impatient):
     request = {"prompt": "hello", "max_tokens": 5, "temperature": 0}
     expected = impatient.complete(**request)[1]["choices"][0]["text"]
@@ -172,6 +181,11 @@ def test_other_engines_constraints_are_enforced(server, fields, pattern):
     ("fields", "thinks"),
     [
         ({"enable_thinking": False}, False),
+        ({"think": False}, False),
+        ({"think": "high"}, True),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"thinking": True}, True),
+        ({"reasoning": {"enabled": False}}, False),
         ({"reasoning_effort": "none"}, False),
         ({"reasoning_effort": "high"}, True),
         ({"reasoning": {"effort": "minimal"}}, False),
@@ -187,19 +201,6 @@ def test_thinking_has_a_switch_and_an_effort(agent, fields, thinks):
     for route in ("/v1/responses", "/v1/messages"):
         usage = agent.call("POST", route, request)[1]["usage"]
         assert usage["input_tokens"] + usage.get("cache_read_input_tokens", 0) == len(tokens)
-
-
-def test_a_field_that_cannot_be_honoured_is_logged_once(server):
-    for _ in range(2):
-        assert server.complete(prompt="hello", suffix="my secret", best_of=1, lora=[])[0] == 200
-    assert server.log.count("the field suffix") == 1
-    assert "best_of" not in server.log and "lora" not in server.log and "secret" not in server.log
-
-
-def test_an_option_of_structured_outputs_that_cannot_be_honoured_is_logged(server):
-    options = {"structural_tag": "{}", "disable_any_whitespace": False}
-    assert server.complete(prompt="hello", structured_outputs=options)[0] == 200
-    assert "the field structured_outputs.structural_tag" in server.log and "disable_any" not in server.log
 
 
 @pytest.mark.parametrize("length", [5000, 100_000, 200_000])

@@ -165,6 +165,22 @@ def test_required_makes_valid_calls(chat, parallel):
         assert json.loads(call.arguments) == {} if call.name == "now" else Weather.model_validate_json(call.arguments)
 
 
+def test_a_strict_tool_keeps_to_its_schema_once_the_model_has_chosen_to_call_it(chat):
+    eager = {"logit_bias": {CALL: 100}, "max_tokens": 200, "extra_body": NO_THINKING}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
+    first = chat.create(**ASK, **eager, tools=TOOLS, tool_choice=choice).choices[0].message.tool_calls[0]
+    assert Weather.model_validate_json(first.function.arguments)
+    shy = eager | {"logit_bias": {CALL: -100}, "max_tokens": 9}
+    assert chat.create(**ASK, **shy, tools=TOOLS).choices[0].message.content
+
+
+def test_with_tool_choice_none_a_model_that_wants_to_call_answers_in_words(chat):
+    eager = {"logit_bias": {CALL: 100}, "max_tokens": 9, "extra_body": NO_THINKING, "tools": TOOLS[1:]}
+    assert "<tool_call>" in chat.create(**ASK, **eager).choices[0].message.content
+    message = chat.create(**ASK, **eager, tool_choice="none").choices[0].message
+    assert message.content and "<tool_call>" not in message.content and not message.tool_calls
+
+
 def test_a_response_format_leaves_room_for_a_call(chat):
     request = ASK | {"tools": TOOLS[:1], "response_format": Weather, "extra_body": NO_THINKING}
     assert chat.parse(**request, logit_bias={CALL: 100, IM_END: 100}).choices[0].message.tool_calls
@@ -218,12 +234,14 @@ def test_closing_a_stream_aborts_it(server, client):
         ),
         ({"chat_template_kwargs": {"chat_template": "mine"}}, "cannot replace"),
         ({"tools": [{"function": {"name": "f", "parameters": "any"}}]}, "tools[0]"),
-        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"functions": [{"name": "f"}]}, "use tools"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
         ({"tools": TOOLS * 200}, "limit is 256"),
         ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": "required", "regex": "a"}, "regex or a forced tool_choice"),
+        ({"tools": [UNENFORCEABLE]}, "of 'f'"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "'other'"),
         ({"tools": [UNENFORCEABLE], "tool_choice": "required"}, "of 'f'"),

@@ -141,12 +141,21 @@ def test_chat_abort_and_timeout_work(served):
 
 
 def test_what_has_no_meaning_or_cannot_fit_is_refused(served, server):
-    for name, value in {"logprobs": 0, "presence_penalty": 1, "regex": "a", "max_tokens": 0}.items():
+    for name, value in {
+        "logprobs": 0,
+        "presence_penalty": 1,
+        "regex": "a",
+        "max_tokens": 0,
+        "thinking_budget": 5,
+    }.items():
         status, body = served.complete(prompt="hello", **{name: value})
         assert status == 400 and name in body["error"]["message"] and "diffusion" in body["error"]["message"]
     tools = [{"type": "function", "function": {"name": "f"}}]
     status, body = served.chat(messages=[{"role": "user", "content": "a"}], tools=tools, tool_choice="required")
     assert status == 400 and "a forced tool_choice has no meaning" in body["error"]["message"]
+    tools[0]["function"]["strict"] = True
+    status, body = served.chat(messages=[{"role": "user", "content": "a"}], tools=tools)
+    assert status == 400 and "a strict tool has no meaning" in body["error"]["message"]
     status, body = server.complete(prompt="hello", block_length=4)
     assert status == 400 and "block_length has no meaning for an autoregressive" in body["error"]["message"]
     too_large = {"max_tokens": 639} if served.family == "llada" else {"block_length": 641}

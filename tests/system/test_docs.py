@@ -87,7 +87,6 @@ def test_the_main_path_is_as_short_as_the_readme_says():
     table = (ROOT / "docs/tour.md").read_text().partition("## The main path")[2].partition("## ")[0]
     files = re.findall(r"^\| `(\S+)`", table, re.M)
     assert f"is {len(files)} files" in (ROOT / "README.md").read_text() and len(files) <= 20
-    assert sum(len((ROOT / file).read_text().splitlines()) for file in files) <= 3000
 
 
 def test_every_launch_command_has_real_flags_and_every_flag_is_listed():

@@ -129,8 +129,8 @@ def test_the_openai_package_gets_transformers_embeddings(embedder, options):
 def test_an_input_is_a_text_or_ids_or_a_list_of_either(embedder):
     ids = [*embedder.encode("hello"), END_OF_TEXT]
     vector = embedder.client.embed("hello")
-    for given in ("hello", ["hello"], ids, [ids]):
-        assert [one.embedding for one in embedder.openai().embeddings.create(model="", input=given).data] == [vector]
+    for given in ({"input": "hello"}, {"input": ["hello"]}, {"input_ids": ids}, {"input_ids": [ids]}):
+        assert [one["embedding"] for one in embedder.call("POST", "/v1/embeddings", given)[1]["data"]] == [vector]
     assert embedder.client.embed(ids) == embedder.client.embed(np.array(ids)) == vector
     assert embedder.client.embed(one for one in ("hello", ids, np.array(ids))) == [vector] * 3
     assert embedder.client.embed([]) == [] and len(embedder.client.embed("hello", dimensions=5)) == 5
@@ -190,7 +190,7 @@ def test_a_killed_worker_costs_no_input_and_no_bit(embedder):
 def test_2048_inputs_are_one_request_that_generates_nothing(server, client):
     before = client.get_stats()
     prompts = [[3 + index % 200, 3 + index // 200] for index in range(2048)]
-    status, answer = server.call("POST", "/v1/embeddings", {"input": prompts})
+    status, answer = server.call("POST", "/v1/embeddings", {"input_ids": prompts})
     after = client.get_stats()
     assert status == 200 and [one["index"] for one in answer["data"]] == list(range(2048))
     counts = ("requests_processed", "requests_failed", "prompt_tokens", "tokens_generated", "draft_tokens")
@@ -222,7 +222,7 @@ def test_python_refuses_what_is_no_input(client, given):
 def test_a_disconnect_or_a_timeout_stops_the_work_and_others_run_meanwhile(embedder):
     client = embedder.client
     before = client.get_stats()
-    body = {"input": [[3 + index, *LONG[:1000]] for index in range(200)]}
+    body = {"input_ids": [[3 + index, *LONG[:1000]] for index in range(200)]}
     connection = embedder.send("POST", "/v1/embeddings", body)
     wait_until(lambda: client.get_stats().requests_running)
     assert asyncio.run(client.generate_async("hello", SamplingParams(max_tokens=3))).finished
@@ -236,15 +236,21 @@ def test_a_disconnect_or_a_timeout_stops_the_work_and_others_run_meanwhile(embed
 @pytest.mark.parametrize(
     ("route", "body", "message"),
     [
-        ("embeddings", {}, "input: Field required"),
-        ("embeddings", {"input": []}, "input: it must be a text, token ids, or a list of either"),
+        ("embeddings", {}, "give either input or input_ids"),
+        ("embeddings", {"input": "a", "input_ids": [5]}, "give either input or input_ids"),
+        ("embeddings", {"input": [[5, 6]]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": [5, 6]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input_ids": ["a"]}, "input_ids: it must be token ids"),
+        ("embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens is 5"),
+        ("embeddings", {"input": "a", "normalize": False}, "normalize is False"),
+        ("embeddings", {"input": []}, "input: it must be a text or a list of texts"),
         ("embeddings", {"input": ""}, "input 0 is empty"),
-        ("embeddings", {"input": ["a", []]}, "input 1 is empty"),
+        ("embeddings", {"input_ids": [[5], []]}, "input 1 is empty"),
         ("embeddings", {"input": ["a", None]}, "input.1: Input should be a valid string"),
-        ("embeddings", {"input": ["a", [5, 1.5]]}, "input.1.1: Input should be a valid integer"),
+        ("embeddings", {"input_ids": [[5], [5, 1.5]]}, "input.1.1: Input should be a valid integer"),
         ("embeddings", {"input": ["a", "\ud800"]}, "lone surrogate"),
-        ("embeddings", {"input": [[5], [5, 333]]}, "input 1: prompt has token id 333"),
-        ("embeddings", {"input": ["a", "b", [5] * 100_001]}, "input 2: prompt has 100,001 tokens but the context"),
+        ("embeddings", {"input_ids": [[5], [5, 333]]}, "input 1: prompt has token id 333"),
+        ("embeddings", {"input_ids": [[5], [5], [5] * 100_001]}, "input 2: prompt has 100,001 tokens but the context"),
         ("embeddings", {"input": ["a"] * 2049}, "input: 2,049 were given, and the limit is 2,048"),
         ("embeddings", {"input": "a", "dimensions": 97}, "dimensions is 97, but this model's embeddings have 96"),
         ("embeddings", {"input": "a", "dimensions": 0}, "dimensions: Input should be greater"),
@@ -253,13 +259,27 @@ def test_a_disconnect_or_a_timeout_stops_the_work_and_others_run_meanwhile(embed
         ("rerank", {"query": "q", "documents": "a"}, "documents: Input should be a valid list"),
         ("rerank", {"query": "q", "documents": ["a", {"image": "b"}]}, "documents.1: Input should be a valid string"),
         ("rerank", {"query": "q", "documents": ["a"] * 2049}, "documents: 2,049 were given"),
-        ("rerank", {"query": "q", "documents": ["a"], "top_n": 0}, "top_n: Input should be greater"),
+        ("rerank", {"query": "q", "documents": ["a"], "top_n": -1}, "top_n: Input should be greater"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_is_refused_by_name(server, route, body, message):
     status, answer = server.call("POST", f"/v1/{route}", body)
     assert status == 400 and message in answer["error"]["message"]
+
+
+def test_rerank_has_vllms_routes_and_top_n_0_is_all(reranker):
+    body = {"query": "fox", "documents": TEXTS}
+    expected = rerank(reranker, **body)["results"]
+    for route in ("/rerank", "/v2/rerank"):
+        assert reranker.call("POST", route, body | {"top_n": 0})[1]["results"] == expected
+
+
+def test_inputs_with_different_salts_share_nothing(embedder, reranker):
+    for server, route in [(embedder, "/v1/embeddings"), (reranker, "/v1/rerank")]:
+        body = {"input": TEXTS[2], "query": "fox", "documents": TEXTS[2:3]}
+        usages = [server.call("POST", route, body | {"cache_salt": salt})[1]["usage"] for salt in "aba"]
+        assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, False, True]
 
 
 def test_a_model_refuses_the_routes_that_it_is_not_made_for(agent, embedder, reranker):

@@ -23,7 +23,7 @@ def messages(agent):
         yield official.messages
 
 
-def whole_and_streamed(messages, **request):
+def whole_and_streamed(messages, /, **request):
     def gist(message):
         blocks = [block.model_dump(exclude={"id"}, exclude_none=True, warnings=False) for block in message.content]
         usage = message.usage
@@ -73,10 +73,56 @@ def test_why_it_stopped(messages):
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == ("one", "stop_sequence", " tw")
 
 
-@pytest.mark.parametrize("arguments", ['{"city": }', '{"city": 1e999}'])
-def test_the_input_of_a_call_is_always_an_object(messages, arguments):
-    (call,) = whole_and_streamed(messages, tools=[WEATHER], **saying(call_text(arguments=arguments))).content
-    assert call.input == {}
+@pytest.mark.parametrize("arguments", ['{"city": }', '{"city": 1e999}', '"[1]"'])
+def test_arguments_that_are_no_object_are_an_error_and_never_another_call(messages, arguments):
+    request = ASK | {"tools": [WEATHER]} | saying("So.\n" + call_text(arguments=arguments))
+    with pytest.raises(anthropic.InternalServerError, match="called weather with arguments that are not a JSON object"):
+        messages.create(**request)
+    events = []
+    with pytest.raises(anthropic.APIStatusError, match="not a JSON object"):
+        events.extend(messages.create(**request, stream=True))
+    assert [event.index for event in events if event.type == "content_block_stop"] in ([], [0])
+
+
+def test_a_call_that_is_cut_off_is_never_a_whole_one(messages):
+    request = ASK | {"tools": [WEATHER], "stop_sequences": ["slo"]} | saying(call_text())
+    (text,) = messages.create(**request).content
+    assert text.text == 'weather({"city": "O'
+    events = list(messages.create(**request, stream=True))
+    assert events[-3].delta.partial_json == '{"city": "O' and "content_block_stop" not in [one.type for one in events]
+
+
+def test_a_full_context_is_not_max_tokens(messages):
+    long = {"messages": [{"role": "user", "content": "~" * 4950}], "extra_body": {"ignore_eos": True, "seed": 0}}
+    assert whole_and_streamed(messages, **long).stop_reason == "model_context_window_exceeded"
+
+
+def test_every_block_that_holds_text_reaches_the_model(agent):
+    words = [{"type": "text", "text": "the quick brown fox"}]
+    binary = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
+    blocks = [
+        {"type": "search_result", "source": "https://a.example", "title": "A", "content": words},
+        {"type": "document", "title": "B", "context": "old", "source": {"type": "content", "content": words}},
+        {"type": "tool_reference", "tool_name": "other"},
+        {"type": "web_fetch_tool_result", "id": "1", "content": {"url": "b.example", "content": binary}},
+        binary,
+    ]
+    request = {"messages": [QUESTION, {"role": "user", "content": [{"type": "tool_result", "content": blocks}]}]}
+    lines = ["Title: A", "Source: https://a.example", words[0]["text"], "Title: B", "Context: old", words[0]["text"]]
+    lines.append('{"type": "tool_reference", "tool_name": "other"}')
+    lines.append(
+        '{"type": "web_fetch_tool_result", '
+        '"content": {"url": "b.example", "content": {"type": "document", "source": {"type": "base64"}}}}'
+    )
+    lines.append("[The document here was left out, since this model reads only text.]")
+    assert is_the_prompt_of(agent, request, [QUESTION, {"role": "tool", "content": "\n".join(lines)}], **NO_THINKING)
+
+
+def test_no_tool_is_deferred_where_the_search_would_be_the_servers(agent):
+    other = WEATHER | {"name": "other"}
+    tools = [{"type": "tool_search_tool_regex_20251119"}, WEATHER | {"defer_loading": True}, other]
+    shown = [AS_FUNCTION, {"type": "function", "function": AS_FUNCTION["function"] | {"name": "other"}}]
+    assert is_the_prompt_of(agent, {"messages": [QUESTION], "tools": tools}, [QUESTION], tools=shown, **NO_THINKING)
 
 
 def test_structured_output_and_forced_calls(messages):
@@ -138,7 +184,9 @@ def test_a_final_assistant_message_is_continued(server, hf_tokenizer):
         ({"system": 1}, "system"),
         ({"tools": [{"input_schema": {}}]}, "tools[0]"),
         ({"tool_choice": {"type": "some"}}, "tool_choice"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "has no 'web_search_20250305' tool"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "cannot take the image"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

@@ -14,6 +14,7 @@ from vsgl import SamplingParams
 
 ASK = {"model": "any", "input": "hello world"}
 WEATHER = {"type": "function", "name": "weather", "description": "Now.", "parameters": SCHEMA, "strict": True}
+NO_PARAMETERS = {"type": "object", "properties": {}}
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
@@ -39,7 +40,7 @@ def whole_and_streamed(responses, **request):
     assert [EVENT.validate_python(event.to_dict()).sequence_number for event in events] == list(range(len(events)))
     done = [event.item for event in events if event.type == "response.output_item.done"]
     assert done == events[-1].response.output
-    for item in done:
+    for item in (item for item in done if item.type != "tool_search_call"):  # That kind has no deltas.
         deltas = [event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id]
         text = item.content[0].text if hasattr(item, "content") else getattr(item, "arguments", None) or item.input
         assert "".join(deltas) == text
@@ -140,13 +141,45 @@ def test_a_thought_is_read_back_from_wherever_the_client_keeps_it(responses, age
     assert is_the_prompt_of(agent, {"input": [question, item, *rest]}, messages)
 
 
-def test_what_the_model_cannot_read_is_left_out_and_is_no_error(agent):
-    parts = [{"type": "input_image", "image_url": "data:,"}, {"type": "input_text", "text": "hello world " * 9}]
-    items = [{"type": "additional_tools", "tools": [WEATHER]}, {"type": "web_search_call", "id": "1"}]
-    request = {"input": [*items, {"role": "user", "content": parts}], "top_logprobs": 2, "store": True, "prompt": ""}
-    text = "[The image here was left out, since this model reads only text.]\n" + parts[1]["text"]
+def test_added_tools_and_the_items_of_hosted_ones_stand_where_they_came(agent):
+    question = {"role": "user", "content": "hello world " * 9}
+    later = {"type": "function", "name": "later"}
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [WEATHER]},
+        question,
+        {"type": "web_search_call", "id": "1"},
+        {"type": "shell_call", "id": "2", "status": "completed", "action": "ls"},
+        {"type": "shell_call_output", "output": "a.py"},
+        {"type": "additional_tools", "role": "developer", "tools": [later]},
+    ]
+    defined = {"type": "function", "function": {"name": "later", "description": "", "parameters": NO_PARAMETERS}}
+    messages = [
+        question,
+        {"role": "assistant", "content": '{"type": "shell_call", "action": "ls"}'},
+        {"role": "tool", "content": '{"type": "shell_call_output", "output": "a.py"}'},
+        {
+            "role": "system",
+            "content": f"You can now call these functions too:\n<tools>\n{json.dumps(defined)}\n</tools>",
+        },
+    ]
     tools = [{"type": "function", "function": {key: WEATHER[key] for key in list(WEATHER)[1:]}}]
-    assert is_the_prompt_of(agent, request, [{"role": "user", "content": text}], tools=tools)
+    assert is_the_prompt_of(agent, {"input": items, "store": True, "prompt": ""}, messages, tools=tools)
+
+
+def test_a_search_for_tools_is_an_item_of_its_own_and_what_it_found_can_be_called(responses):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {"type": "string"}}}}
+    (call,) = whole_and_streamed(
+        responses, tools=[search], **saying(call_text("tool_search", '{"query": "sky"}'))
+    ).output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "sky"})
+    found = [{"type": "namespace", "name": "sky", "description": "", "tools": [WEATHER | {"defer_loading": True}]}]
+    history = [
+        {"role": "user", "content": "?"},
+        call,
+        {"type": "tool_search_output", "call_id": call.call_id, "tools": found},
+    ]
+    (call,) = responses.create(model="any", input=history, tools=[search], **saying(call_text("sky.weather"))).output
+    assert (call.namespace, call.name, call.arguments) == ("sky", "weather", OSLO)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -164,7 +197,12 @@ def test_what_the_model_cannot_read_is_left_out_and_is_no_error(agent):
         ({"tool_choice": {"type": "function", "name": "f"}}, "'f'"),
         ({"text": {"format": {"type": "xml"}}}, "text.format"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "banana"}}}}, "banana"),
-        ({"max_output_tokens": -1}, "max_output_tokens"),
+        ({"max_output_tokens": -2}, "max_output_tokens"),
+        ({"tools": [{"type": "web_search"}]}, "has no 'web_search' tool"),
+        ({"tools": [WEATHER | {"parameters": {"default": float("nan")}}]}, "tools cannot be repeated"),
+        ({"text": {"format": {"type": "text", "name": float("inf")}}}, "text cannot be repeated"),
+        ({"input": [{"type": "compaction", "encrypted_content": "?"}]}, "only OpenAI's models can read"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "cannot take the image"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

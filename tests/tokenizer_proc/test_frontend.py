@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,9 +27,10 @@ from vsgl.protocol.snapshot import Branch, Snapshot
 from vsgl.protocol.supervision import SupervisorStatus, Totals
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.tokenizer_proc import control
-from vsgl.tokenizer_proc.frontend import THREADS, Frontend
+from vsgl.tokenizer_proc import control, lark
+from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.jobs import THREADS
 from vsgl.tokenizer_proc.request import Caller
 
 READY = SupervisorStatus(EngineState.READY, 0, model=MODEL, scheduler="first")
@@ -71,11 +73,11 @@ class Bench:
     def step(self, *progress, **more):
         self.frontend.on_tokens(TokenBatch(progress=list(progress), **more))
 
-    def hold_up_threads(self, count=THREADS):
+    def hold_up_threads(self, count=THREADS, size=LARGE, is_bulk=False):
         """Gives an event that lets the threads go on."""
         go = threading.Event()
         for _ in range(count):
-            self.frontend.executor.submit(go.wait, 30)
+            self.frontend.jobs.lane(size, is_bulk).submit(go.wait, 30)
         return go
 
 
@@ -136,6 +138,34 @@ async def test_a_request_that_is_slow_to_tokenize_holds_up_no_other(bench):
     await bench.settle()
     assert len(bench.sent) == 1
     go.set()
+
+
+async def test_a_small_job_does_not_queue_behind_large_ones(bench):
+    held = [bench.hold_up_threads(), bench.hold_up_threads(size=20_000, is_bulk=True)]
+    await bench.generate("a schema", json_schema={"type": "object"})
+    await bench.generate("over 8 KB", 20_000)
+    await bench.settle()
+    assert len(bench.sent) == 2
+    for go in held:
+        go.set()
+
+
+async def test_a_grammar_is_compiled_no_further_once_its_request_is_aborted(bench, monkeypatch):
+    compiled, loop = [], asyncio.get_running_loop()
+
+    def abort_at_once(rules):
+        compiled.append(rules)
+        asyncio.run_coroutine_threadsafe(bench.call("forced", calls.Cancel()), loop).result()
+        return False, []
+
+    bench.frontend.on_status(replace(READY, model=replace(MODEL, context_length=1000, pages=100)))
+    monkeypatch.setattr(lark, "LLMatcher", SimpleNamespace(validate_grammar_with_warnings=abort_at_once))
+    tools = [{"function": {"name": name, "parameters": {"properties": {"a": {}}}}} for name in "abc"]
+    replies = await bench.generate(
+        "forced", prompt=calls.Chat([{"role": "user", "content": ""}], {}, tools, "required")
+    )
+    await bench.settle()
+    assert len(compiled) == 1 and reasons(replies) == [(0, "abort")] and not bench.sent
 
 
 async def test_work_for_the_threads_is_bounded_even_if_its_requests_are_aborted(bench):

@@ -27,9 +27,10 @@ def xml(body, name="f"):
     return call(f"<function={name}>\n{body}\n</function>")
 
 
-def parse(pieces, opened=False, parallel=True, bare=False, reason="length", tools=TOOLS):
+def parse(pieces, opened=False, parallel=True, bare=False, reason="length", tools=TOOLS, form="hermes"):
     """Gives the thought, the text and the calls that the events add up to."""
-    parser = OutputParser(Chat([], tools=tools, parallel_tool_calls=parallel), "<think>\n" * opened, False, bare)
+    form = "llama" if bare else form
+    parser = OutputParser(Chat([], tools=tools, parallel_tool_calls=parallel), "<think>\n" * opened, False, form)
     events = [event for piece in pieces[:-1] for event in parser.push(piece, None)]
     *events, finish = events + parser.push(pieces[-1], reason)
     assert finish.reason in (reason, "tool_calls" if reason == "stop" else None)
@@ -98,7 +99,17 @@ def parse(pieces, opened=False, parallel=True, bare=False, reason="length", tool
         (call('[{"name": "f", "arguments": {}, "id": "}"},\n{"name": "g"}]'), ("", "", [("f", "{}"), ("g", "{}")])),
         (call('{"type": "function", "function": {"name": "g", "arguments": {}}}'), ("", "", [("g", "{}")])),
         (call(r'{"arguments": {"a": "\ud83d"}, "name": "f"}'), ("", "", [("f", r'{"a": "\ud83d"}')])),
-        (call('[{"name": "NAME"}, {"name": "g"}]'), ("", '{"name": "NAME"}', [("g", "{}")])),
+        (call('[{"name": 1}, {"name": "g"}]'), ("", '{"name": 1}', [("g", "{}")])),
+        (call('{"name": "h", "arguments": { "a": 1}}'), ("", "", [("h", '{ "a": 1}')])),
+        (call('{"name": "h"}'), ("", "", [("h", "{}")])),
+        (xml("<parameter=input>\n*** Patch\n</parameter>", "h"), ("", "", [("h", '{"input": "*** Patch"}')])),
+        (call('{"name": "f", "count": 1}'), ("", "", [("f", '{"count": 1}')])),
+        (call('{"name": "f", "arguments": {"a": "b\n\tc"}}'), ("", "", [("f", r'{"a": "b\n\tc"}')])),
+        (call('{"arguments": {"a": "b\n\tc"}, "name": "f"}'), ("", "", [("f", r'{"a": "b\n\tc"}')])),
+        (call('{"name": "f", "arguments": {"a": "b \\\nc"}}'), ("", "", [("f", r'{"a": "b \\\nc"}')])),
+        (call('{"name": "f", "arguments": "{\\"a\\": \\"b\nc\\"}"}'), ("", "", [("f", r'{"a": "b\nc"}')])),
+        (xml("<parameter=count>\n\n</parameter>\n<parameter=name>\n\n</parameter>"), ("", "", [("f", '{"name": ""}')])),
+        ("a[0] [TOOL_CALLS]g[ARGS]{}", ("", "a[0] [TOOL_CALLS]g[ARGS]{}", [])),
         (xml("<parameter=name>\na </parameter> b\n</parameter>"), ("", "", [("f", '{"name": "a </parameter> b"}')])),
         (xml("<parameter=name>\na\n<parameter=count>\n1"), ("", "", [("f", '{"name": "a", "count": 1}')])),
         (xml('<parameter="name">a<parameter=count>1'), ("", "", [("f", '{"name": "a", "count": 1}')])),
@@ -118,10 +129,32 @@ def test_text_is_split_into_thought_content_and_calls(text, expected):
 
 @pytest.mark.parametrize(
     "text",
-    [call('{"name": "NAME", "arguments": {...}}'), call('{"name": "h"}'), call('{"name": 1}'), xml("", "example")],
+    [call('{"name": "NAME", "arguments": {...}}'), call('{"name": ""}'), call('{"name": 1, "a": "\n"}'), xml("", "")],
 )
-def test_a_call_of_a_name_that_is_not_among_the_tools_is_text(text):
+def test_a_call_that_is_not_well_formed_is_text(text):
     assert parse(list(text)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        ('[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "a1b2c3d4e"}]', "", [("f", '{"a": 1}')]),
+        ('So [1].[TOOL_CALLS][{"name": "f"}, {"name": "h"}]', "So [1].", [("f", "{}"), ("h", "{}")]),
+        ('[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}', "", [("f", '{"a": 1}'), ("g", "{}")]),
+        ("[TOOL_CALLS] is a tag, as <tool_call> is", None, []),
+    ],
+)
+def test_mistrals_calls_are_read_in_both_of_its_formats(text, content, calls):
+    expected = ("", text if content is None else content, calls)
+    assert parse([text], form="mistral") == parse(list(text), form="mistral_list") == expected
+
+
+@pytest.mark.parametrize("kind", ["integer", "boolean", "array"])
+def test_an_empty_xml_value_that_cannot_be_a_string_is_left_out_or_is_null(kind):
+    for required, expected in [([], "{}"), (["a"], '{"a": null}')]:
+        parameters = {"properties": {"a": {"type": kind}}, "required": required}
+        tools = [{"function": {"name": "f", "parameters": parameters}}]
+        assert parse([xml("<parameter=a>\n\n</parameter>")], tools=tools) == ("", "", [("f", expected)])
 
 
 @pytest.mark.parametrize(
@@ -131,13 +164,14 @@ def test_a_call_of_a_name_that_is_not_among_the_tools_is_text(text):
         ('<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "", [("f", "{}")]),
         ('{"name": "f", "parameters": {}}; {"name": "g"}\nDone.', "Done.", [("f", "{}"), ("g", "{}")]),
         (call('{"name": "g"}'), "", [("g", "{}")]),
-        ('{"name": "h", "parameters": {}}', None, []),
+        ('{"name": "h", "parameters": {}}', "", [("h", "{}")]),
+        ('{"name": "Ada"}', None, []),
         ('{"name": "f", "age": 3} ', None, []),
         ('Write {"name": "f", "parameters": {}}', None, []),
         ("[1] {not JSON", None, []),
     ],
 )
-def test_bare_json_is_a_call_if_it_opens_the_answer_and_names_a_tool(text, content, calls):
+def test_bare_json_is_a_call_if_it_opens_the_answer_and_has_a_calls_keys(text, content, calls):
     assert parse([text], bare=True) == parse(list(text), bare=True) == ("", text if content is None else content, calls)
 
 
@@ -155,6 +189,7 @@ def test_bare_json_is_a_call_if_it_opens_the_answer_and_names_a_tool(text, conte
         ({"$ref": "#/type/nowhere"}, "90210", 90210),
         ({"maxLength": 5}, "90210", "90210"),
         ({"type": "array"}, "['a\\d', True, None]", ["a\\d", True, None]),
+        ({"type": "array"}, '[{"old": "a\nb"}]', [{"old": "a\nb"}]),
         ({"type": "array"}, "{1, 2}", "{1, 2}"),
         ({"type": "array"}, "[" * 5000, "[" * 5000),
         ({"type": "number"}, "NaN", "NaN"),
@@ -228,15 +263,17 @@ FRAGMENTS += ['<tool_call>\n{"name": "f", "arguments": {', '{"name": "g"}', "}}\
 XML_FRAGMENTS = ["<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=name>", "<parameter=count>"]
 XML_FRAGMENTS += ["</parameter>", "<function=f>\n<parameter=name>\n", "</think>", "\n", " ", "<", "1", '"', "</p"]
 BARE_FRAGMENTS = ['{"name": "f", "parameters": {', '{"name": "g"}', "<|python_tag|>", *'{}[],; \n"\\<a']
+MISTRAL_FRAGMENTS = ["[TOOL_CALLS]", "[TOOL_CALLS]f[ARGS]{", "[CALL_ID]", "[ARGS]", '{"name": "g"}', *'{}[], \n"\\f']
+ALPHABETS = {"hermes": FRAGMENTS, "xml": XML_FRAGMENTS, "llama": BARE_FRAGMENTS, "mistral": MISTRAL_FRAGMENTS}
 
 
-@pytest.mark.parametrize("alphabet", [FRAGMENTS, XML_FRAGMENTS, BARE_FRAGMENTS], ids=["hermes", "xml", "llama"])
+@pytest.mark.parametrize("form", ALPHABETS)
 @settings(max_examples=500)
 @given(st.data(), st.sets(st.integers(0, 120)), st.booleans(), st.sampled_from(["stop", "length"]))
-def test_where_the_stream_is_cut_changes_nothing(alphabet, data, cuts, opened, reason):
-    text = "".join(data.draw(st.lists(st.sampled_from(alphabet), max_size=14)))
+def test_where_the_stream_is_cut_changes_nothing(form, data, cuts, opened, reason):
+    text = "".join(data.draw(st.lists(st.sampled_from(ALPHABETS[form]), max_size=14)))
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
-    how = {"opened": opened, "bare": alphabet is BARE_FRAGMENTS, "reason": reason}
+    how = {"opened": opened, "form": form, "reason": reason}
     thought, content, calls = parse([text], **how)
     assert parse(pieces, **how) == parse([*text, ""], **how) == (thought, content, calls)
     if not calls and "think>" not in text:  # What is no call is not lost.

@@ -18,7 +18,6 @@ from vsgl.tokenizer_proc import pooling_inputs
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.input_processor import InputProcessor
 from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
-from vsgl.tokenizer_proc.pooling_request import PoolingRequest
 from vsgl.tokenizer_proc.request import Caller
 
 EMBEDDER = replace(MODEL, context_length=1000, pages=100, hidden_size=96, task="embed")
@@ -128,10 +127,17 @@ async def test_a_cancelled_request_gets_one_final_reply_and_leaves_nothing(input
     assert not (bench.has or bench.frontend.open_choices) and bench.frontend.metrics.totals.requests_aborted == 1
 
 
-def test_a_request_that_closed_while_it_waited_for_a_thread_is_not_tokenized(inputs):
-    request = PoolingRequest(Caller(b"", b""), numbered(3), EngineConfig())
-    request.closed = True
-    assert request.tokenize(inputs.tokenizer, EMBEDDER) == []
+async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch):
+    bench, encoded, loop = Bench(inputs), [], asyncio.get_running_loop()
+
+    def abort_at_once(text, *_):
+        encoded.append(text)
+        asyncio.run_coroutine_threadsafe(bench.call(calls.Cancel()), loop).result()
+        return [5]
+
+    monkeypatch.setattr(inputs.tokenizer, "encode", abort_at_once)
+    await bench.call(calls.Embed(["one", "two", "three"]))
+    assert encoded == ["one"] and len(bench.replies) == 1 and not bench.has
 
 
 @pytest.mark.parametrize(

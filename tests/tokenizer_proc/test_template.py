@@ -10,8 +10,11 @@ from vsgl import InvalidRequestError, ModelLoadError, SamplingParams
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.messages import Grammar
 from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 from vsgl.tokenizer_proc.grammar import write_grammar
+from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.grammar import Grammars
 
@@ -31,7 +34,7 @@ def template_of(text):
 
 
 def render(text, *args, **kwargs):
-    return template_of(text).render(Chat(*args, **kwargs))
+    return unescape(template_of(text).render(Chat(*args, **kwargs)))
 
 
 def history(arguments):
@@ -77,6 +80,8 @@ def test_an_earlier_call_whose_arguments_are_no_object_still_renders(text, tool_
     assert "cut of" in render(text, history('{"a": "cut of'), tools=TOOLS)
     for arguments in ("{", "[1]", "null", "no JSON", r'{"a": "\ud83d"}', "[" * 5000):
         assert b"seven" in render(text, history(arguments), tools=TOOLS).encode()
+    assert "no JSON" in render(text, history("no JSON"), tools=TOOLS)
+    assert re.search(r"one(\n|\\n)two", render(text, history('{"a": "one\ntwo"}'), tools=TOOLS))
 
 
 @templates()
@@ -92,7 +97,7 @@ def test_a_history_with_several_calls_in_a_message_renders(text, tool_format, id
     if tool_format == "llama":
         assert order == ["call_a", "result_a", "call_b", "result_b"]
     else:
-        assert order == ["call_a", "call_b", *(result["content"] for result in results)]
+        assert order == ["call_a", "call_b", "result_a", "result_b"]
 
 
 @templates()
@@ -137,42 +142,69 @@ def test_a_refusal_is_the_assistants_text():
         assert render("{{ messages[1].content }}", [QUESTION, refusal]) == "No."
 
 
-def test_an_effort_that_the_template_does_not_know_becomes_medium_or_is_left_out():
+@pytest.mark.parametrize(
+    ("known", "nearest"),
+    [
+        ("low medium xhigh", {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}),
+        ("minimal high", {"none": "minimal", "low": "minimal", "medium": "high", "xhigh": "high"}),
+        ("", {"high": ""}),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows_in_its_direction(known, nearest):
     text = (
-        "{% if reasoning_effort is defined and reasoning_effort != 'low' or broken %}{{ raise_exception('no') }}"
-        "{% endif %}{{ reasoning_effort }}:{{ enable_thinking }}"
+        f"{{% if reasoning_effort is defined and reasoning_effort not in {known.split()} %}}"
+        "{{ raise_exception('no') }}{% endif %}{{ reasoning_effort }}:{{ enable_thinking }}"
     )
-    assert render(text, [QUESTION], {"reasoning_effort": "low"}) == "low:"
-    assert render(text, [QUESTION], {"reasoning_effort": "high", "enable_thinking": True}) == ":True"
-    assert render(text.replace("low", "medium"), [QUESTION], {"reasoning_effort": "high"}) == "medium:"
+    for effort, expected in nearest.items():
+        assert render(text, [QUESTION], {"reasoning_effort": effort, "enable_thinking": True}) == f"{expected}:True"
     with pytest.raises(InvalidRequestError, match="refused these messages: no"):
-        render(text, [QUESTION], {"reasoning_effort": "high", "broken": True})
+        render(text, [QUESTION], {"reasoning_effort": "banana"})
 
 
-@pytest.mark.parametrize("own", [None, "own", {"default": "own", "tool_use": "own"}])
-def test_a_file_replaces_the_models_template(tmp_path, own):
-    wrapper = make_tokenizer()
-    wrapper.chat_template = own
-    (tmp_path / "chat.jinja").write_text("{{ messages[0].content + tools[0].function.name }}é", "utf-8")
-    template = ChatTemplate(wrapper, str(tmp_path / "chat.jinja"))
-    assert template.render(Chat([QUESTION], tools=TOOLS)) == "?fé"
+@templates()
+def test_a_history_with_no_question_renders(text, tool_format):
+    _, called, result = history("{}")
+    demanding = "{{ raise_exception('no') if 'user' not in messages | map(attribute='role') else '' }}" + text
+    for messages in ([say("system", "seven")], [called, result], [say("system", "one"), say("assistant", "seven")]):
+        assert "seven" in render(demanding, messages, tools=TOOLS)
+
+
+def test_a_system_message_that_a_template_drops_is_the_users():
+    text = "{% for m in messages if m.role != 'system' %}[{{ m.role }} {{ m.content }}]{% endfor %}"
+    assert render(text, [say("system", "a"), QUESTION]) == "[user a][user ?]"
+
+
+def test_a_result_is_shown_even_without_its_call_where_the_template_ignores_tools():
+    text = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+    assert "seven" in render(text, [QUESTION, say("tool", "seven")])
+
+
+@templates()
+def test_neither_tool_choice_nor_a_deferred_tool_changes_the_prompt(text, tool_format):
+    deferred = [{"type": "function", "function": {"name": f"g{n}"}, "defer_loading": True} for n in range(300)]
+    usual = render(text, history("{}"), tools=TOOLS)
+    assert render(text, history("{}"), tools=TOOLS, tool_choice="none") == usual
+    assert render(text, history("{}"), tools=[*deferred, *TOOLS]) == usual
+    assert "g0" in render(text, [QUESTION], tools=deferred[:1])  # With no other tool, nothing could find it.
 
 
 @pytest.mark.parametrize(
-    ("content", "named"),
+    ("text", "problem"),
     [
-        (None, "No such file"),
-        (b"\xff", "utf-8"),
-        (b"\n", "is empty"),
-        (b"\n{% if %}", "line 2"),
-        (b"{{ 1 | odd }}", "odd"),
+        ("chatml", "does not render the user's message"),
+        ("<html><body>Sign in</body></html>", "does not render the user's message"),
+        ("\n{% if %}", "Expected an expression"),
+        ("{{ 1 | odd }}", "odd"),
     ],
 )
-def test_a_bad_template_file_is_a_load_error(tiny, tmp_path, content, named):
-    if content:
-        (tmp_path / "chat.jinja").write_bytes(content)
-    with pytest.raises(ModelLoadError, match=f"--chat-template .*chat.jinja.*{named}"):
-        Tokenizer(Checkpoint(tiny), str(tmp_path / "chat.jinja"))
+def test_a_template_that_would_lose_the_users_words_is_refused_at_the_start(tiny, tmp_path, text, problem):
+    (copy_checkpoint(tiny, tmp_path) / "chat_template.jinja").write_text(text)
+    with pytest.raises(ModelLoadError, match=f"--chat-template mine is not a Jinja chat template: .*{problem}"):
+        InputProcessor(Checkpoint(tmp_path), EngineConfig(chat_template="mine"))
+
+
+def test_a_template_may_demand_a_system_message_and_tools():
+    template_of("{{ messages[1].content + tools[0].function.name }}").check("it")
 
 
 @pytest.mark.skipif(not QWEN_TOKENIZER.exists(), reason="needs Qwen3's tokenizer")

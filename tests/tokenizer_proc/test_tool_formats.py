@@ -134,7 +134,7 @@ def test_what_a_template_writes_is_parsed_and_can_be_forced(model):
 @templates()
 def test_whatever_is_forced_parses_to_valid_arguments(model):
     tools = [tool(Arguments.model_json_schema(), strict=True)]
-    matcher = model.matcher(tools)
+    matcher = model.matcher(tools, parallel=False)
     for seed in range(5):
         text = sample(matcher.deep_copy(), seed)
         content, [(name, arguments)] = model.reads(text, tools)
@@ -149,7 +149,7 @@ def test_a_forced_call_keeps_to_its_schema(model):
         assert not model.allows(model.writes((name, arguments)), tools)
 
 
-@templates("hermes", "xml")
+@templates("hermes", "xml", "mistral", "mistral_list")
 def test_several_calls_can_be_forced_unless_one_function_is_named(model):
     tools = [tool({}), tool({}, "g")]
     both = model.writes(("f", {}), ("g", {}))
@@ -163,7 +163,8 @@ def test_several_calls_can_be_forced_unless_one_function_is_named(model):
 def test_a_forced_call_with_no_parameters_has_an_empty_object(model, parameters):
     tools = [tool(parameters)]
     text = sample(model.matcher(tools), seed=0)
-    assert text == model.writes(("f", {})) and model.reads(text, tools) == ("", [("f", "{}")])
+    assert text == model.writes(("f", {})) or "mistral" in model.template.tool_format  # There an id may differ.
+    assert model.reads(text, tools) == ("", [("f", "{}")])
 
 
 UNENFORCEABLE = [
@@ -184,7 +185,7 @@ def test_a_function_that_is_not_strict_is_enforced_as_far_as_it_can_be(model):
             model.matcher(one_parameter(schema, strict=True))
 
 
-@templates()
+@templates("hermes", "xml", "llama")
 @pytest.mark.parametrize(
     "tools",
     [
@@ -236,9 +237,42 @@ def test_allowed_tools_narrow_the_calls_but_not_the_prompt(model):
     assert model.template.render(Chat([QUESTION], {}, tools, auto)) == model.template.render(
         Chat([QUESTION], {}, tools)
     )
-    assert write_grammar(SamplingParams(), Chat([QUESTION], {}, tools, auto), "", model) is None
+    assert model.allows(g, tools, auto) and model.allows("Neither.", tools, auto)
+    assert not model.allows(f, tools, auto) or model.template.tool_format == "llama"  # There it is only text.
     assert model.reads(f, tools, tool_choice=auto) == (f, []) and model.reads(g, tools, tool_choice=auto)[1]
     assert model.allows(g, tools, required) and not model.allows(f, tools, required)
+
+
+@templates()
+def test_under_auto_a_call_to_a_strict_function_keeps_to_its_schema_and_all_else_is_free(model, tool_format):
+    tools = [*one_parameter({"type": "integer"}, strict=True), tool({}, "free")]
+    good = model.writes(("f", {"a": 1}))
+    for text in [
+        "",
+        "Any [text], with <b> and {}.",
+        good,
+        *(model.writes((name, {"b": "c"})) for name in ("free", "fx")),
+    ]:
+        assert model.allows(text, tools, "auto"), text
+    for arguments in [{"a": "x"}, {}, {"a": 1, "b": 1}]:
+        assert not model.allows(model.writes(("f", arguments)), tools, "auto")
+    if tool_format != "llama":
+        both = "First.\n" + model.writes(("free", {}), ("f", {"a": 1})) + "\nDone."
+        assert model.allows(both, tools, "auto") and not model.allows(both.replace("1", "x"), tools, "auto")
+    assert write_grammar(SamplingParams(), Chat([QUESTION], {}, tools[1:]), "", model) is None
+
+
+@templates("xml")
+def test_a_strict_call_without_its_opening_tag_keeps_to_its_schema_too(model):
+    tools = one_parameter({"type": "integer"}, strict=True)
+    good, bad = (model.writes(("f", {"a": value})).removeprefix("<tool_call>\n") for value in (1, "x"))
+    assert model.allows(good, tools, "auto") and not model.allows(bad, tools, "auto")
+
+
+@templates()
+def test_under_none_the_model_cannot_write_a_call(model):
+    tools = [tool({})]
+    assert model.allows("Any text.", tools, "none") and not model.allows(model.writes(("f", {})), tools, "none")
 
 
 @templates()

@@ -1,31 +1,27 @@
-"""The functions that a chat offers, and what the parsers and the grammars need to know of their JSON schemas."""
+"""The functions that a chat offers: which the model is shown, and which it may call."""
 
 import json
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject, abbreviate
 from vsgl.tokenizer_proc import lark
+from vsgl.tokenizer_proc.schemas import ANY_OBJECT, COMBINATIONS, compiles, loosened
 
-MAX_TOOLS = 256
-MAX_BRANCHES = 256  # The parser looks at no more of a schema than this for one value, since it runs on the event loop.
-COMBINATIONS = ("anyOf", "oneOf", "allOf")
+MAX_TOOLS = 256  # Deferred tools do not count.
 # Each of these lets an object have properties that its schema does not list.
 UNLISTED = ("$ref", *COMBINATIONS, "patternProperties", "propertyNames", "required", "minProperties")
-NAMED_SCHEMAS = ("properties", "$defs", "definitions")
-NESTED_SCHEMAS = ("items", "prefixItems", "additionalProperties", *COMBINATIONS)
 
 
 @dataclass(frozen=True)
 class Function:
     name: str
     schema: JsonObject  # Of its arguments.
-    strict: bool  # A forced call must match all of the schema. Otherwise it matches what llguidance can enforce.
+    strict: bool  # Every call must match all of the schema. Otherwise a forced one matches what can be enforced.
 
     @property
     def takes_nothing(self) -> bool:
@@ -35,12 +31,9 @@ class Function:
     @cached_property
     def enforceable_schema(self) -> JsonObject:
         """The schema, or for a function that is not strict, as much of it as compiles."""
-        if not self.strict and not _compiles(self.schema):
-            with suppress(RecursionError):
-                if _compiles(loosened := _loosened(self.schema)):
-                    return dict(loosened)
-            return {"type": "object", "additionalProperties": True}
-        return self.schema
+        if self.strict:
+            return self.schema
+        return schema if compiles(schema := loosened(self.schema)) else ANY_OBJECT
 
     def grammar(self, schema: JsonObject) -> str:
         """The grammar of JSON that matches this schema, which is this function's or is made from it."""
@@ -54,17 +47,39 @@ class Function:
         return f"the parameters of {self.name!a:.80}"
 
 
-Functions = dict[str, Function]  # By name.
+@dataclass(frozen=True)
+class Functions:
+    """What the model may call. It is false if that is nothing."""
+
+    listed: dict[str, Function]  # By name.
+    # A call to a name that is not listed is still a call. The agent then tells the model so, and the model tries again.
+    allows_unlisted: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.listed)
+
+    def find(self, name: str) -> Function | None:
+        unlisted = Function(name, ANY_OBJECT, strict=False) if name and self.allows_unlisted else None
+        return self.listed.get(name, unlisted)
+
+
+def shown_tools(chat: Chat) -> list[JsonObject]:
+    """The tools at the top of the prompt. They do not depend on `tool_choice`, so that it costs no cache hit.
+
+    A deferred tool is callable, but its definition is in the result of the search that found it.
+    """
+    shown = [tool for tool in chat.tools if not tool.get("defer_loading")] or chat.tools
+    if len(shown) > MAX_TOOLS:
+        raise InvalidRequestError(f"there are {len(shown):,} tools, and the limit is {MAX_TOOLS}")
+    return [{key: value for key, value in tool.items() if key != "defer_loading"} for tool in shown]
 
 
 def callable_functions(chat: Chat) -> Functions:
     """The functions among the chat's tools that its `tool_choice` lets the model call."""
-    if len(chat.tools) > MAX_TOOLS:
-        raise InvalidRequestError(f"there are {len(chat.tools):,} tools, and the limit is {MAX_TOOLS}")
-    offered = {function.name: function for function in map(_function, chat.tools, range(MAX_TOOLS))}
+    offered = {function.name: function for function in map(_function, chat.tools, count())}
     match chat.tool_choice:
         case "none":
-            return {}
+            allowed = {}
         case "auto" | "required":
             allowed = offered
         case {"allowed_tools": {"mode": "auto" | "required", "tools": list(named)}}:
@@ -74,27 +89,7 @@ def callable_functions(chat: Chat) -> Functions:
             allowed = {function.name: function}
     if chat.must_call and not allowed:
         raise InvalidRequestError("tool_choice is 'required', but there are no tools")
-    return allowed
-
-
-def branches(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
-    """A schema, and all that it refers to or combines. They all describe the same value."""
-    pending = [schema]
-    seen: set[int] = set()
-    while pending and len(seen) < MAX_BRANCHES:
-        branch = pending.pop()
-        if isinstance(branch, dict) and id(branch) not in seen:
-            seen.add(id(branch))
-            yield branch
-            pending.append(_referred_to(branch.get("$ref"), root))
-            for keyword in COMBINATIONS:
-                if isinstance(options := branch.get(keyword), list):
-                    pending += options[:MAX_BRANCHES]
-
-
-def moved(schema: JsonObject, pointer: str) -> JsonObject:
-    """The schema with its references changed to suit a root that now lies at `pointer` inside another schema."""
-    return dict(json.loads(json.dumps(schema).replace('"$ref": "#', f'"$ref": "{pointer}')))
+    return Functions(allowed, allows_unlisted=chat.tool_choice == "auto")
 
 
 def to_json(value: Any) -> str:
@@ -116,7 +111,7 @@ def _function(tool: JsonObject, index: int) -> Function:
     )
 
 
-def _chosen(choice: Any, offered: Functions) -> Function:
+def _chosen(choice: Any, offered: dict[str, Function]) -> Function:
     match choice:
         case {"function": {"name": str(name)}}:
             if name not in offered:
@@ -126,37 +121,3 @@ def _chosen(choice: Any, offered: Functions) -> Function:
         'tool_choice must be none, auto, required, {"type": "function", "function": {"name": ...}} or '
         f'{{"type": "allowed_tools", "allowed_tools": {{"mode": ..., "tools": [...]}}}}, got {abbreviate(choice)}'
     )
-
-
-def _referred_to(reference: Any, root: JsonObject) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    target: Any = root
-    for step in reference.split("/", MAX_BRANCHES)[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
-
-
-def _compiles(schema: JsonObject) -> bool:
-    try:
-        lark.json_schema("a schema", schema, lenient=True)
-    except InvalidRequestError:
-        return False
-    return True
-
-
-def _loosened(schema: Any) -> Any:
-    """The schema without the keywords that do not compile even alone, such as a pattern that looks ahead."""
-    if isinstance(schema, list):
-        return [_loosened(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for keyword, value in schema.items():
-        if keyword in NAMED_SCHEMAS and isinstance(value, dict):
-            kept[keyword] = {name: _loosened(inner) for name, inner in value.items()}
-        elif keyword in NESTED_SCHEMAS:
-            kept[keyword] = _loosened(value)
-        elif (keyword == "$ref" and str(value).startswith("#")) or _compiles({keyword: value}):
-            kept[keyword] = value
-    return kept

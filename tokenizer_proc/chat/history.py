@@ -5,6 +5,8 @@ time, so they stay cache hits.
 """
 
 import secrets
+from collections import deque
+from collections.abc import Callable
 from itertools import groupby, takewhile
 
 from pydantic_core import from_json
@@ -12,11 +14,13 @@ from pydantic_core import from_json
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import parse_json
 from vsgl.protocol.validation import JsonObject
+from vsgl.tokenizer_proc.chat.tool_calls_hermes import escape_raw_controls
 
 # Qwen's templates drop all thoughts before the last user message, unless that message is between these tags. A system
 # message is no new question, so it wears them while the template runs. The random part lets us take off only our own.
 NONCE = secrets.token_hex(16)
 DISGUISE = (f"<tool_response>{NONCE}", f"{NONCE}</tool_response>")
+INVALID_ARGUMENTS = "invalid_json"
 
 
 def merge_leading_system(messages: list[JsonObject]) -> list[JsonObject]:
@@ -53,41 +57,40 @@ def merge_user_runs(messages: list[JsonObject]) -> list[JsonObject]:
     return merged
 
 
+def with_opening_question(messages: list[JsonObject]) -> list[JsonObject]:
+    """Put an empty question after the system's message. Compaction can leave none, and some templates demand one."""
+    start = int(messages[0]["role"] == "system")
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
 def one_call_a_message(messages: list[JsonObject]) -> list[JsonObject]:
     """Split each message of several calls into one message for each, with that call's result after it."""
-    written = []
-    position = 0
-    while position < len(messages):
-        message = messages[position]
-        position += 1
-        calls = message.get("tool_calls", [])
-        if len(calls) < 2:
-            written.append(message)
-            continue
-        start = position
-        while position < len(messages) and messages[position]["role"] == "tool":
-            position += 1
-        # Results may come in any order. One whose id names no call belongs to the call with its own position.
-        places = {call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)}
-        results: list[list[JsonObject]] = [[] for _ in calls]
-        for place, result in enumerate(messages[start:position]):
-            results[places.get(str(result.get("tool_call_id")), min(place, len(calls) - 1))].append(result)
-        for place, call in enumerate(calls):
-            words = {"role": message["role"], "content": ""} if place else message
-            written += [words | {"tool_calls": [call]}, *results[place]]
-    return written
+    written: list[JsonObject] = []
+    waiting: deque[JsonObject] = deque()
+    for message in messages:
+        if message["role"] != "tool":
+            written += waiting
+            first, *later = message.get("tool_calls", [None])
+            waiting = deque({"role": message["role"], "content": "", "tool_calls": [call]} for call in later)
+            written.append(message | {"tool_calls": [first]} if later else message)
+        else:
+            written += [message, waiting.popleft()] if waiting else [message]
+    return [*written, *waiting]
 
 
-def with_parsed_arguments(message: JsonObject) -> JsonObject:
+def with_parsed_arguments(message: JsonObject, escape: Callable[[JsonObject], JsonObject]) -> JsonObject:
+    """The arguments are escaped again, since JSON's own escapes can hide the spelling of a special token."""
+    calls = []
     for call in message.get("tool_calls", []):
-        function = call["function"]
-        if isinstance(function["arguments"], str):
-            function["arguments"] = _parse_arguments(function["arguments"].encode(errors="replace"))
-    return message
+        arguments = call["function"]["arguments"]
+        parsed = escape(_parse_arguments(arguments)) if isinstance(arguments, str) else arguments
+        calls.append(call | {"function": call["function"] | {"arguments": parsed}})
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _parse_arguments(data: bytes) -> JsonObject:
+def _parse_arguments(text: str) -> JsonObject:
     """As much of the object as can be read. A token limit can cut a call off, and clients send such calls back."""
+    data = escape_raw_controls(text).encode(errors="replace")
     try:
         parse_json(data)
     except InvalidRequestError:  # It has too many values.
@@ -97,5 +100,7 @@ def _parse_arguments(data: bytes) -> JsonObject:
     try:
         arguments = from_json(data, allow_partial="trailing-strings")
     except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
+        arguments = text
+    if isinstance(arguments, dict):
+        return arguments
+    return {INVALID_ARGUMENTS: text} if arguments else {}  # The model should see the mistake that it was told of.

@@ -5,11 +5,20 @@ This matters because a template such as Qwen3's silently drops a role or a conte
 
 from typing import Any
 
+from vsgl.protocol.calls import left_out
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject, abbreviate
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 MAX_MESSAGES = 20_000
+# The parts that a model cannot read, by their types in the three APIs.
+MEDIA = {
+    **dict.fromkeys(["image", "image_url", "input_image"], "image"),
+    **dict.fromkeys(["file", "input_file"], "file"),
+    **dict.fromkeys(["input_audio", "audio_url"], "audio"),
+    **dict.fromkeys(["video", "video_url"], "video"),
+    "document": "document",
+}
 
 
 def normalize_messages(messages: list[JsonObject]) -> list[JsonObject]:
@@ -17,7 +26,23 @@ def normalize_messages(messages: list[JsonObject]) -> list[JsonObject]:
         raise InvalidRequestError("messages is empty")
     if len(messages) > MAX_MESSAGES:
         raise InvalidRequestError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    return [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    normalized = [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _refuse_new_media([message for message in messages if ROLES[message["role"]] != "system"])
+    return normalized
+
+
+def _refuse_new_media(messages: list[JsonObject]) -> None:
+    """The model must not answer about a picture that it never got. Elsewhere a sentence takes the picture's place."""
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        messages = messages[:-1]  # This is the start of the answer.
+    match messages[-2:]:
+        case [{"role": "tool"}, _]:  # Some agents send what a tool has read as a user's message after its result.
+            return
+        case [*_, {"role": "user", "content": list(parts)}]:
+            for kind in filter(None, (MEDIA.get(part["type"]) for part in parts)):
+                raise InvalidRequestError(
+                    f"this model reads only text, so it cannot take the {kind} in the last user message; leave that out"
+                )
 
 
 def _normalize_message(message: JsonObject, path: str) -> JsonObject:
@@ -60,4 +85,6 @@ def _text_of(part: object, path: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": str(kind)} if kind in MEDIA:
+            return left_out(MEDIA[kind])
     raise InvalidRequestError(f"{path}.content may hold only text parts, got {abbreviate(part)}")

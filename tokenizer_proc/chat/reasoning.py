@@ -18,7 +18,7 @@ def thought_grammar(prompt: str, is_chat: bool, tag_ids: dict[str, int]) -> str:
     if THINK not in tag_ids or END_THINK not in tag_ids:
         return ""
     rest_of_thought = rf'THOUGHT {lark.tag(END_THINK, tag_ids)} "\n\n"'
-    if _ends_with(prompt, THINK):
+    if opens_thought(prompt):
         return rest_of_thought
     # A template turns thinking off by ending the prompt with an empty thought.
     if is_chat and not _ends_with(prompt, END_THINK):
@@ -33,7 +33,7 @@ class ReasoningParser:
     """
 
     def __init__(self, prompt: str) -> None:
-        is_open = _ends_with(prompt, THINK)  # Some templates write the opening tag themselves.
+        is_open = opens_thought(prompt)
         self.state: Literal["start", "thought", "answer"] = "thought" if is_open else "start"
         self.held = ""  # This text may turn out to be part of a tag.
         self.after_tag = is_open  # The newlines that follow a tag are layout, and are dropped.
@@ -74,6 +74,24 @@ class ReasoningParser:
         return text
 
 
+class AnswerFinder:
+    """Splits streamed text where the answer begins, and changes none of it. Stop strings apply only from there."""
+
+    def __init__(self, prompt: str) -> None:
+        self.parser = ReasoningParser(prompt)
+        self.undecided = ""  # The output may yet prove to open with a thought.
+
+    def push(self, piece: str, last: bool) -> tuple[str, str]:
+        """Returns the text that is now known to come before the answer, and the text that is known to be answer."""
+        _, answer = self.parser.push(piece, last)
+        text = self.undecided + piece
+        if self.parser.state == "start":
+            self.undecided = text
+            return "", ""
+        self.undecided = ""
+        return text.removesuffix(answer), answer
+
+
 def cut_before(tag: str, text: str, last: bool) -> tuple[str, str, bool]:
     """Split streamed text in front of a tag. Returns (before, rest, whether the tag was found).
 
@@ -90,6 +108,11 @@ def cut_before(tag: str, text: str, last: bool) -> tuple[str, str, bool]:
             end = len(text)
     before = text[:end].rstrip()
     return before, text[len(before) :], found
+
+
+def opens_thought(prompt: str) -> bool:
+    """Some templates write the opening tag themselves."""
+    return _ends_with(prompt, THINK)
 
 
 def _ends_with(prompt: str, tag: str) -> bool:

@@ -20,7 +20,7 @@ Sink = Callable[[str], None]
 
 EVERYTHING = re.compile(r".*", re.DOTALL)
 SPACES = re.compile(r"\s*")
-UP_TO_A_TAG = re.compile(r"[^<]*")
+UP_TO_A_BRACKET = re.compile(r"[^<\[]*")
 
 
 class TextStream:
@@ -83,11 +83,11 @@ class TextStream:
     def pour_until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass on the text in front of the next of the tags. Returns that tag, or "" at the end of the text."""
         while True:
-            yield from self.pour(UP_TO_A_TAG, sink)
+            yield from self.pour(UP_TO_A_BRACKET, sink)
             tag = yield from self.peek(*tags)
-            if tag or not (yield from self.take("<")):
+            if tag or not (bracket := (yield from self.take("<", "["))):
                 return tag
-            sink("<")
+            sink(bracket)
 
     def _advance(self, length: int) -> str:
         piece = self.text[self.position : self.position + length]

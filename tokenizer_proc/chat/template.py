@@ -5,27 +5,27 @@ rendering small probes and looking at the result, and then make up for what is m
 """
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
-from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
 
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc.chat import history
-from vsgl.tokenizer_proc.chat.functions import callable_functions
+from vsgl.tokenizer_proc.chat import history, tool_results
+from vsgl.tokenizer_proc.chat import tool_calls_mistral as mistral
+from vsgl.tokenizer_proc.chat.functions import callable_functions, shown_tools
 from vsgl.tokenizer_proc.chat.messages import normalize_messages
-from vsgl.tokenizer_proc.chat.output_parser import OutputParser
+from vsgl.tokenizer_proc.chat.output_parser import OutputParser, ToolFormat
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL
 from vsgl.tokenizer_proc.chat.tool_calls_xml import FUNCTION, PARAMETER
 from vsgl.tokenizer_proc.chat.tool_prompt import write_tools_into_messages
+from vsgl.tokenizer_proc.special_tokens import SpecialTokens, unescape
 
-ToolFormat = Literal["hermes", "xml", "llama"]
-
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 PROBE_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}
 QUESTION = {"role": "user", "content": "probe_question"}
 ANSWER = {"role": "assistant", "content": "probe_answer"}
@@ -35,36 +35,47 @@ LLAMA_CALL = re.compile(r'\{\s*"name":[^,{}]+,\s*"parameters":')
 
 
 class ChatTemplate:
-    def __init__(self, hf_tokenizer: PreTrainedTokenizerFast, file: str | None = None) -> None:
-        """The template in `file`, if one is given, replaces the tokenizer's own."""
+    def __init__(self, hf_tokenizer: PreTrainedTokenizerFast) -> None:
         self._hf_tokenizer = hf_tokenizer
-        if file is not None:
-            self._load(file)
+        self.special_tokens = SpecialTokens(hf_tokenizer.backend_tokenizer)
+
+    def check(self, name: str) -> None:
+        """Refuse a template that would lose the user's words. An error calls it `name`."""
+        problem = "it does not render the user's message"
+        # A sound template may refuse some chats, such as one with no system message.
+        for messages in ([QUESTION], [SYSTEM, QUESTION]):
+            for tools in (None, [PROBE_TOOL]):
+                try:
+                    if QUESTION["content"] in self._apply(messages, {"tools": tools}):
+                        return
+                except InvalidRequestError as error:
+                    problem = str(error.__cause__)
+        raise ModelLoadError(f"{name} is not a Jinja chat template: {problem:.300}")
 
     def render(self, chat: Chat) -> str:
-        tools = chat.tools if callable_functions(chat) else []
+        """The prompt, in which the client's text is escaped. `special_tokens` turns that into ids."""
+        callable_functions(chat)  # This refuses tools of the wrong shape.
         if not self._hf_tokenizer.chat_template:
             raise InvalidRequestError(
                 "this model has no chat template; send a plain prompt, or start the server with --chat-template"
             )
         if "chat_template" in chat.template_kwargs:
             raise InvalidRequestError("chat_template_kwargs cannot replace the model's chat_template")
-        messages = self._place_system_messages(normalize_messages(chat.messages))
-        if tools or any(message.get("tool_calls") for message in messages):
-            if self._shows_tools:
-                messages = self._fit_calls(messages)
-            else:
-                messages = self._fit_user_runs(write_tools_into_messages(messages, tools))
-                tools = []
-        options = {"tools": tools or None, **chat.template_kwargs}
-        if "reasoning_effort" in options:  # Each template knows its own few efforts, and may raise on the others.
-            for effort in (options.pop("reasoning_effort"), "medium"):
-                with suppress(InvalidRequestError):
-                    return self._apply(messages, options | {"reasoning_effort": effort})
-        return self._apply(messages, options)
+        messages = tool_results.in_order_of_calls(normalize_messages(chat.messages))
+        try:
+            messages, tools, options = self.special_tokens.escape([messages, shown_tools(chat), chat.template_kwargs])
+        except RecursionError:
+            raise InvalidRequestError("the messages or the tools are nested too deeply") from None
+        options = self._with_known_effort(options)
+        try:
+            return self._render(messages, tools, options)
+        except InvalidRequestError:
+            with suppress(InvalidRequestError):
+                return self._render(history.with_opening_question(messages), tools, options)
+            raise
 
     def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> OutputParser:
-        return OutputParser(chat, prompt, has_json_schema, bool(chat.tools) and self.tool_format == "llama")
+        return OutputParser(chat, prompt, has_json_schema, self.tool_format if chat.tools else "hermes")
 
     @cached_property
     def tool_format(self) -> ToolFormat:
@@ -72,9 +83,34 @@ class ChatTemplate:
         text = self._probe([QUESTION]) + self._probe([QUESTION, _calling({"probe_key": 1})])
         if not self._shows_tools:
             return "hermes"
+        if mistral.CALLS in text:
+            return "mistral" if mistral.ARGUMENTS in text else "mistral_list"
         if FUNCTION in text and PARAMETER in text:
             return "xml"
         return "llama" if CALL not in text and LLAMA_CALL.search(text) else "hermes"
+
+    def _render(self, messages: list[JsonObject], tools: list[JsonObject], options: JsonObject) -> str:
+        messages = self._place_system_messages(messages)
+        if tools or any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+            if self._shows_tools:
+                messages = self._fit_calls(messages)
+            else:
+                messages = self._fit_user_runs(write_tools_into_messages(messages, tools))
+                tools = []
+        if messages[0]["role"] == "system" and not self._shows_system_message:
+            messages = self._fit_user_runs([messages[0] | {"role": "user"}, *messages[1:]])
+        return self._apply(messages, {"tools": tools or None, **options})
+
+    def _with_known_effort(self, options: JsonObject) -> JsonObject:
+        """Each template knows its own few efforts, and may raise on the others. One that knows none gets none."""
+        if options.get("reasoning_effort") not in ("none", *EFFORTS):
+            return options
+        others = {key: value for key, value in options.items() if key != "reasoning_effort"}
+        probing = others | {"continue_final_message": False}
+        for effort in _nearest_efforts(options["reasoning_effort"]):
+            if self._probe([QUESTION], **probing, reasoning_effort=effort):
+                return others | {"reasoning_effort": effort}
+        return others
 
     def _place_system_messages(self, messages: list[JsonObject]) -> list[JsonObject]:
         """Late system messages stay where they are. Moved to the top, each would change all of the prompt after it."""
@@ -91,7 +127,9 @@ class ChatTemplate:
 
     def _fit_calls(self, messages: list[JsonObject]) -> list[JsonObject]:
         if not self._takes_arguments_as_text:
-            messages = [history.with_parsed_arguments(message) for message in messages]
+            messages = [history.with_parsed_arguments(message, self.special_tokens.escape) for message in messages]
+        if self.tool_format in ("mistral", "mistral_list"):
+            messages = tool_results.with_short_ids(messages)
         return messages if self._shows_several_calls else history.one_call_a_message(messages)
 
     @cached_property
@@ -110,6 +148,11 @@ class ChatTemplate:
         return "probe_call_1" in self._probe([QUESTION, _calling(arguments, count=2)])
 
     @cached_property
+    def _shows_system_message(self) -> bool:
+        alone = self._probe([QUESTION], tools=None)  # If it refuses even that, the other probe proves nothing.
+        return not alone or SYSTEM["content"] in self._probe([SYSTEM, QUESTION], tools=None)
+
+    @cached_property
     def _shows_several_system_messages(self) -> bool:
         text = self._probe([SYSTEM, NOTE, QUESTION])
         # With tools, Llama 3's template takes the second message for the user's, whatever its role.
@@ -124,10 +167,10 @@ class ChatTemplate:
     def _shows_user_runs(self) -> bool:
         return _in_order(self._probe([QUESTION, NOTE | {"role": "user"}]), QUESTION, NOTE)
 
-    def _probe(self, messages: list[JsonObject]) -> str:
+    def _probe(self, messages: list[JsonObject], /, **options: object) -> str:
         """What the template makes of these messages and one tool, or "" if it refuses them."""
         try:
-            return self._apply(messages, {"tools": [PROBE_TOOL]})
+            return self._apply(messages, {"tools": [PROBE_TOOL], **options})
         except InvalidRequestError:
             return ""
 
@@ -136,22 +179,15 @@ class ChatTemplate:
         try:
             return history.remove_disguises(cast(str, self._hf_tokenizer.apply_chat_template(messages, **options)))
         except Exception as error:  # A template can raise anything.
-            raise InvalidRequestError(f"the chat template refused these messages: {error}") from None
+            raise InvalidRequestError(f"the chat template refused these messages: {unescape(str(error))}") from error
 
-    def _load(self, file: str) -> None:
-        try:
-            text = Path(file).expanduser().read_text("utf-8-sig")
-        except (OSError, ValueError, RuntimeError) as error:
-            raise ModelLoadError(f"cannot read --chat-template {file!r:.200}: {error!s:.300}") from None
-        if not text.strip():
-            raise ModelLoadError(f"--chat-template {file} is empty; give a file that holds a Jinja template")
-        self._hf_tokenizer.chat_template = text
-        try:
-            self._hf_tokenizer.apply_chat_template([QUESTION], tokenize=False)
-        except TemplateSyntaxError as error:
-            raise ModelLoadError(f"--chat-template {file} is not Jinja, at line {error.lineno}: {error}") from None
-        except Exception:  # A sound template may refuse this chat, for example since it has no system message.
-            pass
+
+def _nearest_efforts(effort: str) -> Iterator[str]:
+    """The effort, then those that are further from medium on its side, and then the others from the nearest on."""
+    yield effort
+    place = EFFORTS.index(effort) if effort in EFFORTS else 0
+    lower, higher = EFFORTS[:place][::-1], EFFORTS[place:]
+    yield from (*lower, *higher) if place < EFFORTS.index("medium") else (*higher, *lower)
 
 
 def _calling(arguments: str | JsonObject, count: int = 1) -> JsonObject:

@@ -4,9 +4,9 @@
     {"name": "get_weather", "arguments": {"city": "Oslo"}}
     </tool_call>
 
-A call that opens like this one, with its name and then its arguments, is streamed as it comes, and its arguments keep
-the model's spelling. Any other object is read when it is complete. Models also put several calls in one block, with
-commas between them or as a JSON list.
+A call that opens like this one, with its name and then its arguments, is streamed as it comes. Its arguments keep the
+model's spelling, except that a raw newline or tab in a string is escaped. Any other object is read when it is complete.
+Models also put several calls in one block, with commas between them or as a JSON list.
 """
 
 import json
@@ -14,8 +14,9 @@ import re
 from typing import Any
 
 from vsgl.tokenizer_proc import lark
-from vsgl.tokenizer_proc.chat.functions import Function, to_json
+from vsgl.tokenizer_proc.chat.functions import Function, Functions, to_json
 from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, Sink, TextStream
+from vsgl.tokenizer_proc.schemas import ANY_OBJECT
 
 CALL = "<tool_call>"
 END_CALL = "</tool_call>"
@@ -23,6 +24,14 @@ STREAMABLE_OPENING = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:argume
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
 OUTSIDE_STRINGS = re.compile(r'[^"{}<]*')
 INSIDE_A_STRING = re.compile(r'[^"\\\n]*')
+STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
+CONTROL_CHARACTERS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
+
+# The same as `members_grammar`, for a call with any arguments and any name that the terminal `FREE_NAME` allows.
+FREE_ARGUMENTS = lark.json_schema("arguments", ANY_OBJECT)
+FREE_MEMBERS = f"FREE_OPENING {FREE_ARGUMENTS}"
+FREE_RULE = r'FREE_OPENING: "{\"name\": \"" FREE_NAME "\", \"arguments\": "'
 
 
 def read_json_calls(stream: TextStream, writer: EventWriter, tagged: bool = True) -> Reading[bool]:
@@ -46,27 +55,35 @@ def read_json_calls(stream: TextStream, writer: EventWriter, tagged: bool = True
 
 def _read_object(stream: TextStream, writer: EventWriter, tagged: bool) -> Reading[str]:
     """Write the object as a call, or else return its text."""
+    mark = stream.mark()
     pieces: list[str] = []
     depth = yield from _pour_json(stream, pieces.append, 0, until=(0, 2))
     opening = STREAMABLE_OPENING.fullmatch("".join(pieces))
-    if opening and opening[1] in writer.functions:
-        writer.start_call(opening[1])
-        writer.arguments("{")
-        if (yield from _pour_json(stream, writer.arguments, 2, until=(1,))) is None:
-            writer.is_cut_off = yield from stream.at_end()
-        yield from stream.read(BETWEEN_CALLS)
-        if (yield from stream.peek('"')):  # More keys follow, such as an id.
-            yield from _pour_json(stream, pieces.append, 1, until=(0,))
-        return ""
+    if opening and writer.functions.find(opening[1]):
+        pieces.append(spaces := (yield from stream.read(SPACES)))
+        # A model that explains the format writes something like {"name": "NAME", "arguments": {...}}.
+        if opening[1] in writer.functions.listed or (yield from stream.peek('"', "}")):
+            yield from pour_call(stream, writer, opening[1], "{" + spaces)
+            yield from stream.read(BETWEEN_CALLS)
+            if (yield from stream.peek('"')):  # More keys follow, such as an id.
+                yield from _pour_json(stream, pieces.append, 1, until=(0,))
+            return ""
     if depth:
         yield from _pour_json(stream, pieces.append, depth, until=(0,))
-    text = "".join(pieces)
-    call = _parse_call(text, tagged)
-    if not call or call[0] not in writer.functions:
-        return text
+    call = _parse_call("".join(pieces), writer.functions, tagged)
+    if not call:
+        return stream.since(mark)
     writer.start_call(call[0])
     writer.arguments(call[1])
     return ""
+
+
+def pour_call(stream: TextStream, writer: EventWriter, name: str, begun: str) -> Reading[None]:
+    """Write a call whose arguments have `begun` with their opening brace, and pass on the rest of them."""
+    writer.start_call(name)
+    writer.arguments(begun)
+    if (yield from _pour_json(stream, writer.arguments, 1, until=(0,))) is None:
+        writer.is_cut_off = yield from stream.at_end()
 
 
 def _pour_json(stream: TextStream, sink: Sink, depth: int, until: tuple[int, ...]) -> Reading[int | None]:
@@ -86,17 +103,19 @@ def _pour_json(stream: TextStream, sink: Sink, depth: int, until: tuple[int, ...
 def _pour_string(stream: TextStream, sink: Sink) -> Reading[bool]:
     """Pass on the rest of a string, and return whether it was closed."""
     while True:
-        yield from stream.pour(INSIDE_A_STRING, sink)
-        # A JSON string holds no raw newline. If the closing tag follows one, the model has left out a quote.
+        yield from stream.pour(INSIDE_A_STRING, lambda piece: sink(piece.translate(CONTROL_CHARACTERS)))
+        # If the closing tag follows a raw newline, the model has left out a quote.
         if (yield from stream.peek(f"\n{END_CALL}")):
             return False
         mark = yield from stream.take('"', '\\"', "\\\\", "\\", "\n")
-        sink(mark)
+        if mark == "\\" and (yield from stream.peek("\n", "\r", "\t")):  # The backslash escapes nothing, so it is text.
+            sink(mark)
+        sink(mark.translate(CONTROL_CHARACTERS))
         if mark in ('"', ""):
             return bool(mark)
 
 
-def _parse_call(text: str, tagged: bool) -> tuple[str, str] | None:
+def _parse_call(text: str, functions: Functions, tagged: bool) -> tuple[str, str] | None:
     """The function's name and its arguments as JSON text, if the object is a call."""
     try:
         call = json.loads(text)
@@ -105,10 +124,20 @@ def _parse_call(text: str, tagged: bool) -> tuple[str, str] | None:
     if isinstance(call.get("function"), dict):  # This is OpenAI's shape of a call.
         call = call["function"]
     # Without tags, an object such as {"name": "search", "age": 3} is an answer, even if a tool has that name.
-    is_data = not tagged and not call.keys() <= {"type", "id", "name", "arguments", "parameters"}
-    if is_data or not isinstance(call.get("name"), str):
+    is_data = not tagged and not call.keys() <= CALL_KEYS
+    if is_data or not isinstance(name := call.get("name"), str) or not functions.find(name):
         return None
-    return call["name"], json_text(call.get("arguments") or call.get("parameters") or {})
+    if not tagged and name not in functions.listed and not call.keys() & {"arguments", "parameters"}:
+        return None
+    # Some models write the arguments beside the name.
+    beside = {key: value for key, value in call.items() if key not in CALL_KEYS}
+    arguments = call.get("arguments") or call.get("parameters") or beside
+    return name, json_text(escape_raw_controls(arguments) if isinstance(arguments, str) else arguments)
+
+
+def escape_raw_controls(text: str) -> str:
+    """JSON text with the raw newlines and tabs in its strings escaped."""
+    return STRING.sub(lambda string: string[0].translate(CONTROL_CHARACTERS), text)
 
 
 def json_text(arguments: Any) -> str:
@@ -116,12 +145,7 @@ def json_text(arguments: Any) -> str:
     return arguments.encode(errors="backslashreplace").decode() if isinstance(arguments, str) else to_json(arguments)
 
 
-def call_grammar(function: Function, key: str = "arguments") -> str:
+def members_grammar(function: Function, key: str = "arguments") -> str:
+    """The grammar of a call's object, without its closing brace."""
     opening = lark.literal(f'{{"name": {to_json(function.name)}, "{key}": ')
-    return f'{opening} {function.arguments_grammar()} "}}"'
-
-
-def blocks_grammar(calls: list[str], parallel: bool, tag_ids: dict[str, int]) -> str:
-    """The grammar of any one of the calls between the tags, or with `parallel` of one or more."""
-    block = rf'{lark.tag(CALL, tag_ids)} "\n" ({" | ".join(calls)}) "\n" {lark.tag(END_CALL, tag_ids)}'
-    return rf'{block} ("\n" {block})*' if parallel else block
+    return f"{opening} {function.arguments_grammar()}"

@@ -2,13 +2,16 @@
 
     {"name": "get_weather", "parameters": {"city": "Oslo"}}
 
-No tag marks a call. So JSON is a call only if it opens the answer and names one of the tools, and JSON that the model
+No tag marks a call. So JSON is a call only if it opens the answer and has no keys but a call's, and JSON that the model
 quotes later in an answer is text. The objects are read as those of the Hermes format are.
 """
 
+import re
+
 from vsgl.tokenizer_proc.chat import tool_calls_hermes
-from vsgl.tokenizer_proc.chat.functions import Function, moved
+from vsgl.tokenizer_proc.chat.functions import Function
 from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, TextStream
+from vsgl.tokenizer_proc.schemas import moved
 
 PYTHON_TAG = "<|python_tag|>"  # Llama 3.1 may write this first. As a special token it never reaches the parser.
 
@@ -29,8 +32,14 @@ def calls_grammar(functions: list[Function], beside_json: bool) -> str:
     JSON instead, the call is written as a schema too.
     """
     if not beside_json:
-        return " | ".join(tool_calls_hermes.call_grammar(function, "parameters") for function in functions)
+        return " | ".join(f'{tool_calls_hermes.members_grammar(one, "parameters")} "}}"' for one in functions)
     return " | ".join(map(_call_as_a_schema, functions))
+
+
+def call_pattern(functions: list[Function], any_object: bool) -> str:
+    """A regex for how an answer opens if it may be read as a call to one of the functions, or else as any call."""
+    names = "|".join(re.escape(function.name) for function in functions)
+    return r"\s*\{" if any_object else rf'\s*({re.escape(PYTHON_TAG)})?\s*[\[{{].*"name"\s*:\s*"({names})"'
 
 
 def _call_as_a_schema(function: Function) -> str:

@@ -26,15 +26,17 @@ from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
 from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat import tool_calls_hermes
-from vsgl.tokenizer_proc.chat.functions import COMBINATIONS, Function, branches, moved, to_json
-from vsgl.tokenizer_proc.chat.streaming import SPACES, UP_TO_A_TAG, EventWriter, Reading, Sink, TextStream
+from vsgl.tokenizer_proc.chat.functions import Function, to_json
+from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, Sink, TextStream
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL, END_CALL
+from vsgl.tokenizer_proc.schemas import COMBINATIONS, branches, moved
 
 FUNCTION = "<function="
 END_FUNCTION = "</function>"
 PARAMETER = "<parameter="
 END_PARAMETER = "</parameter>"
 NAME = re.compile(r"[^<>\n]*")
+UP_TO_A_TAG = re.compile(r"[^<]*")
 AROUND_A_NAME = "\"' "  # Some models quote a name, as real XML would.
 
 TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -58,12 +60,15 @@ ENDS_A_VALUE = (
 STRING = f"/(?s:.*)/ & ~/(?s:({regex_to_lark('|'.join(ENDS_A_VALUE))}).*)/"
 AFTER_VALUE = f"\n{END_PARAMETER}\n"
 STRING_RULE = f"XML_STRING: ({STRING}) {lark.literal(AFTER_VALUE)}"
+# The same as `call_grammar`, for a call with any parameters and any name that the terminal `FREE_NAME` allows.
+FREE_CALL = f"FREE_FUNCTION (FREE_PARAMETER XML_STRING)* {lark.literal(END_FUNCTION)}"
+FREE_RULES = f'FREE_FUNCTION: FREE_NAME ">\\n"\nFREE_PARAMETER: {lark.literal(PARAMETER)} /[^<>\\n]+/ ">\\n"'
 
 
 def read_xml_call(stream: TextStream, writer: EventWriter) -> Reading[bool]:
     """Read one call, from its function's tag on. If it proves to be none, nothing has been written."""
     yield from stream.take(FUNCTION)
-    function = writer.functions.get((yield from _read_name(stream)))
+    function = writer.functions.find((yield from _read_name(stream)))
     yield from stream.read(SPACES)
     if not function or not (yield from stream.peek(PARAMETER, END_FUNCTION, END_CALL)):
         return False
@@ -77,13 +82,13 @@ def read_xml_call(stream: TextStream, writer: EventWriter) -> Reading[bool]:
         yield from stream.take(END_FUNCTION)
     while key is not None:
         unwritten.discard(key)
-        writer.arguments(f"{separator}{to_json(key)}: ")
-        separator = ", "
+        member = f"{separator}{to_json(key)}: "
         schema = schemas.get(key, function.schema.get("additionalProperties"))
         types = _types(schema, function.schema)
+        is_required = isinstance(required := function.schema.get("required"), list) and key in required
         pieces: list[str] = []
         if types == {"string"}:
-            writer.arguments('"')
+            writer.arguments(f'{member}"')
             key = yield from _pour_value(stream, writer, unwritten, lambda more: writer.arguments(to_json(more)[1:-1]))
         else:
             key = yield from _pour_value(stream, writer, unwritten, pieces.append)
@@ -92,8 +97,14 @@ def read_xml_call(stream: TextStream, writer: EventWriter) -> Reading[bool]:
         text = "".join(pieces)
         if types == {"string"}:
             writer.arguments('"')
+        elif text.strip() or not types or "string" in types:
+            value = text if _is_listed(text, schema, function.schema) else _typed_value(text, types)
+            writer.arguments(member + to_json(value))
+        elif is_required:  # Where no string is allowed, a model writes an empty value to give none.
+            writer.arguments(f"{member}null")
         else:
-            writer.arguments(to_json(text if _is_listed(text, schema, function.schema) else _typed_value(text, types)))
+            continue
+        separator = ", "
     writer.arguments("}")
     return True
 
@@ -201,7 +212,7 @@ def _parse_value(text: str, as_python_too: bool) -> Any:
     if as_python_too and text.lower() in WORDS:
         return WORDS[text.lower()]
     try:
-        return json.loads(text)
+        return json.loads(text, strict=False)  # A model writes a newline inside a string as it is.
     except ValueError:
         if not as_python_too or len(text) > MAX_PYTHON_LITERAL or not text.startswith(("[", "{")):
             raise
@@ -209,23 +220,23 @@ def _parse_value(text: str, as_python_too: bool) -> Any:
         return ast.literal_eval(text)
 
 
-def call_grammar(function: Function) -> str:
-    """The grammar of a call, with its parameters in the schema's order. It refers to `STRING_RULE`.
+def call_grammar(function: Function) -> str | None:
+    """The grammar of a call after `FUNCTION`, with its parameters in the schema's order. It refers to `STRING_RULE`.
 
-    Some schemas cannot be enforced on this format. Such a call is forced as JSON, which the parser reads too.
+    It is None if the schema cannot be enforced on this format.
     """
-    as_json = tool_calls_hermes.call_grammar(function)  # This also refuses what a strict function cannot have.
+    as_json = tool_calls_hermes.members_grammar(function)
     root = {} if function.takes_nothing else function.enforceable_schema
     if not _fits_xml(function, root):
-        return as_json
-    pieces = [lark.literal(f"{FUNCTION}{function.name}>\n")]
+        return None
+    pieces = [lark.literal(f"{function.name}>\n")]
     for key, schema in root.get("properties", {}).items():
         try:
             values = " | ".join(_value_grammars(schema, root, function))
         except InvalidRequestError:
-            return as_json
+            return None
         if len(values) + sum(map(len, pieces)) > MAX_GROWTH * len(as_json):
-            return as_json
+            return None
         opening = lark.literal(f"{PARAMETER}{key}>\n")
         pieces.append(f"({opening} ({values})){'' if key in root.get('required', []) else '?'}")
     return " ".join([*pieces, lark.literal(END_FUNCTION)])
