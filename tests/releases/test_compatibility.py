@@ -14,11 +14,6 @@ from vsgl import SamplingParams
 
 HERE = Path(__file__).parent
 COMMITS = {"0.1.0": "36cf59e", "0.2.0": "70f2b84"}
-# Each released line that was changed on purpose, with the one that holds in its place. The changelog has the steps.
-CHANGED = {
-    "SamplingParams.frequency_penalty = 0.0": "SamplingParams.frequency_penalty = None",
-    "SamplingParams.presence_penalty = 0.0": "SamplingParams.presence_penalty = None",
-}
 OLD_CLIENT = """
 import asyncio, dataclasses, json, sys, vsgl
 assert vsgl.__file__.startswith(sys.argv[1])
@@ -55,8 +50,7 @@ def test_every_released_name_argument_flag_route_and_message_is_still_there(serv
     assert (HERE / f"{version('vsgl')}.json").exists()
     for saved in HERE.glob("*.json"):
         for part, released in json.loads(saved.read_text()).items():
-            missing = [line for line in released if CHANGED.get(line, line) not in current[part]]
-            assert missing == [], f"{part} of {saved.stem}"
+            assert [line for line in released if line not in current[part]] == [], f"{part} of {saved.stem}"
 
 
 def test_a_released_client_gets_what_todays_does(release, server, client):
