@@ -51,7 +51,7 @@ GENERATION = {
     "add_generation_prompt": (True,),
     "function_call": ("none", "auto"),
     "tool_choice": ("none", "auto"),
-    "truncation": ("disabled",),
+    "truncation": ("disabled", "auto"),  # It matters only for a prompt that is too long, which is refused.
     "verbosity": ("medium",),
     "modalities": (["text"],),
     # How tokens are chosen.
@@ -68,7 +68,7 @@ GENERATION = {
     **_neutral((False,), "structured_outputs.disable_additional_properties"),
     # What comes back.
     **_neutral((False,), "echo", "include_stop_str_in_output", "no_stop_trim", "return_hidden_states", "background"),
-    **_neutral((True,), "skip_special_tokens", "separate_reasoning"),
+    **_neutral((True,), "skip_special_tokens", "separate_reasoning", "parse_tool_calls"),
     **_neutral((0,), "logprobs", "top_logprobs", "n_probs"),
     "prompt_logprobs": (),
     "reasoning_format": ("auto", "deepseek"),
@@ -107,9 +107,10 @@ def refuse_other_sampling(fields: JsonObject, params: SamplingParams) -> None:
 def one_value(fields: JsonObject, name: str) -> Any:
     """A field's value under any of its names, or None. Front ends send several, which must then agree."""
     given = [pair for other in (name, *OTHER_NAMES.get(name, ())) for pair in values_of(fields, other)]
+    given = [(path, value) for path, value in given if not _is_empty(value)]
     # A front end that sends a setting under one name often sends the other names with their defaults.
     default = 1 if name == "repetition_penalty" else -1
-    meant = [(path, value) for path, value in given if value != default and not _is_empty(value)] or given[:1]
+    meant = [(path, value) for path, value in given if value != default] or given[:1]
     for path, value in meant[1:]:
         if value != meant[0][1]:
             raise InvalidRequestError(f"{meant[0][0]} and {path} are the same setting, but differ; send one of them")

@@ -46,7 +46,7 @@ class Constraints(Body):
         }
         for name, schema in schemas.items():
             yield name, schema_params(schema, self.strict_schema)
-        yield "response_format", format_params("response_format", self.response_format)
+        yield "response_format", format_params("response_format", self.response_format or None)
         yield "format", schema_params(ANY_OBJECT if self.format == "json" else self.format or None, strict=False)
         regexes = {"regex": self.regex, "guided_regex": self.guided_regex, "structured_outputs.regex": newer.regex}
         for name, regex in regexes.items():
@@ -73,7 +73,7 @@ def constraint_params(fields: JsonObject, own: dict[str, JsonObject]) -> JsonObj
 
 
 def schema_params(schema: Any, strict: bool) -> JsonObject:
-    return {} if schema is None else {"json_schema": schema, "strict_schema": strict}
+    return {} if schema in (None, "") else {"json_schema": schema, "strict_schema": strict}
 
 
 def format_params(name: str, response_format: object) -> JsonObject:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from vsgl.api.answer_fields import one_value
 from vsgl.api.fields import TemplateBody, Verbosity, sampling_params, verbosity_messages
+from vsgl.api.foreign import refuse_only_hosted
 from vsgl.api.logprobs import chat_logprobs
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
@@ -14,6 +15,7 @@ from vsgl.protocol.params import MAX_LOGPROBS
 from vsgl.protocol.validation import JsonObject, JsonObjects
 
 EMPTY_MESSAGE = {"role": "assistant", "content": ""}
+NOT_HOSTED = (None, "function", "custom")  # The engine refuses any of these that it cannot read.
 
 
 class ChatBody(TemplateBody):
@@ -39,8 +41,11 @@ class ChatBody(TemplateBody):
             **self.template_kwargs(),
         }
         messages = verbosity_messages(self.verbosity) + self.messages
-        parallel = self.parallel_tool_calls
-        return Chat(messages, template_kwargs, self.tools, self.tool_choice, parallel, self.fallback_kwargs())
+        tools = [tool for tool in self.tools if tool.get("type") in NOT_HOSTED]
+        refuse_only_hosted([tool["type"] for tool in self.tools if tool.get("type") not in NOT_HOSTED], tools)
+        return Chat(
+            messages, template_kwargs, tools, self.tool_choice, self.parallel_tool_calls, self.fallback_kwargs()
+        )
 
 
 class ChatEncoder:

@@ -34,6 +34,7 @@ COPIED_FIELDS = {*SamplingDefaults.model_fields, "min_tokens", "seed", "logit_bi
 @dataclass(frozen=True)
 class TokenizedRequest:
     text: str  # The prompt, after the chat template.
+    last_turn: str  # Its end, from its last special token on. That says whether a thought is open.
     ids: PackedIds
     sampling: Sampling
     task: TaskSpec
@@ -66,22 +67,23 @@ class InputProcessor:
         check_prompt_logprobs(len(ids), params.prompt_logprobs)
         if text is None:
             text = self.tokenizer.decode_long(ids)
+        last_turn = self._last_turn(text, ids)
         packed = PackedIds("i", ids)
 
         eos_ids = self._eos_ids(model)
-        lark = None if model.diffusion else write_grammar(params, chat, text, self.tokenizer)
+        lark = None if model.diffusion else write_grammar(params, chat, last_turn, self.tokenizer)
         # Only EOS can follow a complete answer to a grammar, so it cannot be ignored there.
         stop_ids = params.stop_token_ids if params.ignore_eos and not lark else [*eos_ids, *params.stop_token_ids]
         sampling = self._sampling(params, stop_ids, room, model)
         if model.diffusion:
             task = denoising_task(params, model.diffusion, self.config, len(ids))
             max_tokens = fit_canvas(task, params, sampling, len(ids), room)
-            return TokenizedRequest(text, packed, replace(sampling, max_tokens=max_tokens), task)
+            return TokenizedRequest(text, last_turn, packed, replace(sampling, max_tokens=max_tokens), task)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
         turn_ends = _outer_turn_ends(ids, eos_ids) if model.state_slots or model.draft_state_slots else ()
-        thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, text)
+        thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
-        return TokenizedRequest(text, packed, sampling, generation)
+        return TokenizedRequest(text, last_turn, packed, sampling, generation)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         limit = max(MAX_TOKENIZED, _counted_tokens(model))
@@ -114,6 +116,10 @@ class InputProcessor:
         text = unescape(escaped)
         check_text_length(text, max_tokens, self.tokenizer, model)
         return text, self.tokenizer.special_tokens.encode(escaped)
+
+    def _last_turn(self, text: str, ids: list[int]) -> str:
+        last_special = next((token for token in reversed(ids) if token in self.tokenizer.special_ids), None)
+        return text if last_special is None else text.rpartition(self.tokenizer.decode([last_special]))[2]
 
     def _thinking_budget(self, tokens: int, prompt: str) -> ThinkingBudget:
         """The thought is closed as a template writes it, so that the next turn is a cache hit."""

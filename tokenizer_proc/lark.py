@@ -49,7 +49,9 @@ def regex(pattern: str) -> str:
 
 def json_schema(name: str, schema: JsonObject, lenient: bool = False) -> str:
     """If `lenient`, llguidance skips the keywords that it does not implement."""
-    text = schema_text(name, {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": lenient}})
+    # Without the last option, a model that has begun "\u00e9" could end it only as a control character.
+    options = {"whitespace_pattern": WHITESPACE, "lenient": lenient, "json_allow_general_unicode_escapes": True}
+    text = schema_text(name, {**schema, "x-guidance": options})
     longest_string = max(JSON_STRING.findall(text), key=len)  # Any string in a schema may be a pattern.
     _check_length(f"a string in {name}", longest_string, MAX_PATTERN_CHARACTERS)
     return validated(name, f" %json {text}")

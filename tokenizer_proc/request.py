@@ -98,9 +98,9 @@ class Choice:
         self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist())
         self.stops = StopStrings(params.stop)
         chat = request.call.prompt
-        self.answer_finder = AnswerFinder(prompt.text) if params.stop and isinstance(chat, Chat) else None
+        self.answer_finder = AnswerFinder(prompt.last_turn) if params.stop and isinstance(chat, Chat) else None
         has_schema = params.json_schema is not None
-        self.parser = tokenizer.template.parser(chat, prompt.text, has_schema) if isinstance(chat, Chat) else None
+        self.parser = tokenizer.template.parser(chat, prompt.last_turn, has_schema) if isinstance(chat, Chat) else None
 
         self.tokens: list[int] = []
         self.prompt_logprobs = PackedList()

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
+from vsgl.kernels.interface import OVERFLOW_ADVICE
 from vsgl.protocol.errors import Failure, GenerationError
 from vsgl.protocol.messages import Pooling, Progress, Row, Submit
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.sampler import Floats
 
 WIRE_FLOAT = "<f4"
-NOT_FINITE = Failure.of(GenerationError("the model's hidden state is not finite (NaN or infinity)"))
+NOT_FINITE = Failure.of(GenerationError(f"the model's hidden state is not finite (NaN or infinity); {OVERFLOW_ADVICE}"))
 
 
 class PoolTask:

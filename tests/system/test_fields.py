@@ -76,6 +76,7 @@ def test_neutral_values_and_fields_that_change_nothing_pass(server, route):
     neutral = {"lora": [], "suffix": "", "best_of": 1, "n": 1, "typical_p": 1.0, "mirostat": 0, "bad_words": None}
     neutral |= {"repeat_penalty": 1, "repeat_last_n": 64, "n_predict": -1, "echo": False, "logprobs": None}
     neutral |= {"samplers": "dry;top_k;typ_p;top_p;min_p;xtc;temperature", "dry_base": 1.75, "tools": [], "format": ""}
+    neutral |= {"logit_bias": [], "json_schema": "", "response_format": {}, "truncation": "auto"}
     harmless = {"user": "a", "store": True, "cache_prompt": True, "options": {"num_ctx": 9}, "new_this_year": 1}
     status, body = ask(server, route, **SHORT, **neutral, **harmless)
     assert status == 200 and counts(body)[1] == 8

@@ -39,6 +39,14 @@ def test_a_thought_that_ends_in_time_and_an_answer_with_none_are_left_alone(agen
     assert output.text == text
 
 
+def test_a_thought_that_the_client_began_is_capped_and_one_in_an_earlier_turn_is_not(agent):
+    params = SamplingParams(max_tokens=5, thinking_budget=3, logit_bias={LETTER: 100})
+    assert agent.client.generate("<think>\nOkay", params).outputs[0].token_ids.index(END_THINK) == 3
+    assert (
+        agent.client.chat([{"role": "user", "content": "<think>\nOkay"}], params).outputs[0].token_ids == [LETTER] * 5
+    )
+
+
 def test_a_budget_of_zero_turns_thinking_off(agent):
     params = SamplingParams(max_tokens=5, thinking_budget=0, **ENDLESS)
     assert agent.client.chat(QUESTION, params).prompt.endswith("<think>\n\n</think>\n\n")

@@ -133,6 +133,12 @@ def test_a_call_to_an_unlisted_tool_is_a_call(agent, api):
 
 
 @every_api
+def test_a_hosted_tool_among_others_is_left_out(agent, api):
+    _, tokens, _ = turn(agent, api, [user("Look it up.")])
+    assert turn(agent, api, [user("Look it up.")], tools=[{"type": "web_search"}, api.tool("stock")])[1] == tokens
+
+
+@every_api
 def test_a_raw_newline_in_a_string_is_escaped(agent, api):
     name_last = '<tool_call>\n{"arguments": {"text": "a\nb"}, "name": "stock"}\n</tool_call>'
     for said in (call_text("stock", '{"text": "a\nb"}'), name_last):
@@ -147,7 +153,7 @@ def test_an_image_is_refused_in_the_newest_question_and_is_a_sentence_elsewhere(
         assert status == 400 and "cannot take the image" in body["error"]["message"]
     for history in (
         lambda content: asked + api.results(a=content),
-        lambda content: [*asked, *api.results(a="Attached."), user(content)],
+        lambda content: [*asked, *api.results(a="Attached."), user(content), user(content)],
         lambda content: [user(content), {"role": "assistant", "content": "A cat."}, user("Thanks.")],
     ):
         assert have_one_prompt(agent, api, history([api.image]), history(LEFT_OUT))

@@ -262,6 +262,12 @@ def test_under_auto_a_call_to_a_strict_function_keeps_to_its_schema_and_all_else
     assert write_grammar(SamplingParams(), Chat([QUESTION], {}, tools[1:]), "", model) is None
 
 
+@templates("hermes")
+def test_a_string_may_have_unicode_escapes(model):
+    written = model.writes(("f", {"a": "é中"})).replace("é中", r"\u00e9\u4e2d")
+    assert model.allows(written, one_parameter({"type": "string"}))
+
+
 @templates("xml")
 def test_a_strict_call_without_its_opening_tag_keeps_to_its_schema_too(model):
     tools = one_parameter({"type": "integer"}, strict=True)

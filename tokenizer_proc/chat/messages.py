@@ -35,9 +35,11 @@ def _refuse_new_media(messages: list[JsonObject]) -> None:
     """The model must not answer about a picture that it never got. Elsewhere a sentence takes the picture's place."""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         messages = messages[:-1]  # This is the start of the answer.
-    match messages[-2:]:
-        case [{"role": "tool"}, _]:  # Some agents send what a tool has read as a user's message after its result.
-            return
+    before = next((message for message in reversed(messages) if message["role"] != "user"), None)
+    if before and before["role"] == "tool":  # Some agents send what a tool has read as a user's message after that.
+        return
+    # Only the very last message counts. A client keeps a refused one, and the user must be able to go on after it.
+    match messages:
         case [*_, {"role": "user", "content": list(parts)}]:
             for kind in filter(None, (MEDIA.get(part["type"]) for part in parts)):
                 raise InvalidRequestError(

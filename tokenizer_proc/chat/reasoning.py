@@ -111,8 +111,11 @@ def cut_before(tag: str, text: str, last: bool) -> tuple[str, str, bool]:
 
 
 def opens_thought(prompt: str) -> bool:
-    """Some templates write the opening tag themselves."""
-    return _ends_with(prompt, THINK)
+    """Some templates write the opening tag themselves, and a client may begin the thought.
+
+    Here and in the parsers, `prompt` is the prompt's last turn, since a tag in an earlier one is only text.
+    """
+    return _ends_with(prompt, THINK) or f"\n{THINK}" in f"\n{prompt}".rpartition(END_THINK)[2]
 
 
 def _ends_with(prompt: str, tag: str) -> bool:
