@@ -12,7 +12,6 @@ from vsgl.api.messages_request import MessagesBody
 from vsgl.api.openai_chat import ChatBody
 from vsgl.client.client import Client
 from vsgl.protocol import calls
-from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.protocol.status import HealthStatus
 from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.protocol.validation import JsonObject
@@ -56,7 +55,7 @@ def operation_routes(client: Client, bodies: BodyReader, launcher: Launcher, con
     def card() -> JsonObject:
         """Clients know the context's length by vLLM's name or by OpenRouter's. It is null while the model loads."""
         model = launcher.status.model
-        length = model and min(model.context_length, model.pages * PAGE_SIZE)
+        length = model and model.longest_request
         identity = {"id": config.served_name, "object": "model", "created": created, "owned_by": "vsgl"}
         return identity | {"max_model_len": length, "context_length": length}
 

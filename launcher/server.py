@@ -139,5 +139,5 @@ def _log_model(config: EngineConfig, model: ModelInfo) -> None:
         source = f"prompt lookup and {config.draft_model}" if config.draft_model else "prompt lookup"
         log.info("speculative decoding with up to %d drafts a step, from %s", model.max_drafts, source)
     log.info("KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}")
-    if model.state_slots:
-        log.info("%d slots for recurrent state, which running requests and snapshots share", model.state_slots)
+    if slots := model.state_slots():
+        log.info("%d slots for recurrent state, which running requests and snapshots share", slots)

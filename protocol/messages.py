@@ -158,22 +158,28 @@ class Row:
     # or at position 0 from zeros, and writes the others. A slot that is there twice is updated in place.
     states: dict[int, int] = field(default_factory=dict)
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def drafts(self) -> int:
+        return len(self.tokens) - 1 if self.kind == "verify" else 0
+
 
 @dataclass(frozen=True)
 class Step:
     rows: list[Row] = field(default_factory=list)
     joined: list[Submit] = field(default_factory=list)  # The requests that start or resume in this step.
     left: list[int] = field(default_factory=list)  # The requests that workers forget before the step.
-    release: list[int] = field(default_factory=list)  # The free pages whose memory goes back to the system first.
+    # By the name of their `CacheSpec`, the free pages and slots whose memory goes back to the system first.
+    release: dict[str, list[int]] = field(default_factory=dict)
     # The draft model runs these first. After a row that samples, it makes the drafts for that request's verify row.
     draft_rows: list[Row] = field(default_factory=list)
-    # As with `release`, the memory of these free state slots goes back: the served model's, and the draft model's.
-    release_states: list[int] = field(default_factory=list)
-    release_draft_states: list[int] = field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rows or self.left or self.release or self.release_states or self.release_draft_states)
+        return not (self.rows or self.left or self.release)
 
     @property
     def is_planned_ahead(self) -> bool:
@@ -244,6 +250,22 @@ class DiffusionInfo:
     stop_ids: list[int]  # These end a turn, as EOS does.
 
 
+CacheOwner = Literal["model", "drafter"]
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """One pool of memory in the workers. The scheduler has a `CacheGroup` for each."""
+
+    kind: Literal["attention", "state"]  # Pages of KV, or slots of recurrent state.
+    size: int
+    owner: CacheOwner = "model"
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner} {self.kind}"
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """A worker's first message, which says what it has loaded."""
@@ -253,16 +275,27 @@ class ModelInfo:
     threads: int  # The compute threads of one rank.
     vocab_size: int
     context_length: int
-    pages: int
+    caches: tuple[CacheSpec, ...]  # The served model's attention comes first.
     experts: int = 0
     diffusion: DiffusionInfo | None = None
     attention_doubles_at: float = 2048  # At this position, attention costs a token as much as all its GEMMs do.
     max_drafts: int = 0  # The most that one row may have.
-    state_slots: int = 0  # Only a model with recurrent layers has any.
-    draft_state_slots: int = 0
     hidden_size: int = 0
     head: HeadKind = "vocabulary"
     task: ModelTask = "generate"
+
+    @property
+    def pages(self) -> int:
+        return self.caches[0].size
+
+    @property
+    def longest_request(self) -> int:
+        """The most tokens that both the context and the KV pool hold."""
+        return min(self.context_length, self.pages * PAGE_SIZE)
+
+    def state_slots(self, owner: CacheOwner = "model") -> int:
+        """Only a model with recurrent layers has any."""
+        return sum(spec.size for spec in self.caches if (spec.kind, spec.owner) == ("state", owner))
 
 
 FromWorker = ModelInfo | StepResult

@@ -17,7 +17,7 @@ from dataclasses import replace
 from vsgl.protocol.messages import PAGE_SIZE, Denoising, Progress, Row, Submit
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.status import RowKind
-from vsgl.scheduler_proc.radix_cache import Key, Node
+from vsgl.scheduler_proc.cache.radix_tree import Key, Node
 from vsgl.scheduler_proc.request import Request
 
 
@@ -78,7 +78,7 @@ class DenoiseRequest(Request):
         is_pass = end == len(self.tokens)
         kind: RowKind = "denoise" if is_pass else "prefill"
         tokens = self.tokens[self.computed : end].tolist()
-        return Row(self.id, kind, self.computed, tokens, self.pages_up_to(end), is_pass, self.attention_block)
+        return Row(self.id, kind, self.computed, tokens, pages=[], sample=is_pass, block_length=self.attention_block)
 
     def advance(self, row: Row, progress: Progress) -> Progress:
         if row.kind == "prefill":

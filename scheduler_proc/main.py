@@ -1,6 +1,7 @@
 """The scheduler process: the engine's main loop, and its sockets to the workers on this host and on others."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 from vsgl.protocol.messages import FromWorker, ModelInfo, SnapshotRequest, Step, StepResult, ToScheduler
 from vsgl.protocol.supervision import Loaded, ToTokenizer
@@ -15,8 +16,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     tokenizer = Outbox[ToTokenizer](args.address("tokenizer"))
     workers = Workers(args, supervisor)
     model = workers.wait_until_loaded()
-    slots = (model.state_slots, model.draft_state_slots)
-    scheduler = Scheduler(args.config, model.pages, model.attention_doubles_at, model.max_drafts, *slots)
+    scheduler = Scheduler(args.config, model.caches, model.attention_doubles_at, model.max_drafts)
     snapshots = SnapshotRecorder(scheduler)
     supervisor.send(Loaded(model))
 
@@ -66,14 +66,11 @@ class Workers:
             # A worker of an earlier engine core may still be calling, and is ignored.
             callers = self.hub.drain(HEARTBEAT_SECONDS)
             self.remote |= {peer: info for peer, info in callers if self.args.is_in_engine_core(peer)}
-        # A page has the same number on every rank, so the smallest pool decides how many there are.
-        loaded += self.remote.values()
-        return replace(
-            loaded[0],
-            pages=min(info.pages for info in loaded),
-            state_slots=min(info.state_slots for info in loaded),
-            draft_state_slots=max(info.draft_state_slots for info in loaded),  # Only rank 0 has the draft model.
-        )
+        # A page or a slot has the same number on every rank, so the smallest pool decides how many there are.
+        specs = [spec for info in [*loaded, *self.remote.values()] for spec in info.caches]
+        names = dict.fromkeys(spec.name for spec in specs)  # Only rank 0 has the drafter's.
+        smallest = (min((spec for spec in specs if spec.name == name), key=attrgetter("size")) for name in names)
+        return replace(loaded[0], caches=tuple(smallest))
 
     def start(self, step: Step | None) -> Step | None:
         """Send a step, if there is one, to every worker. Returns that step."""

@@ -12,7 +12,7 @@ from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.runtime import log
 from vsgl.runtime.child import POLICY_ORIGIN_SUFFIX
 from vsgl.runtime.config import EngineConfig
-from vsgl.scheduler_proc.radix_cache import Key, Node
+from vsgl.scheduler_proc.cache.radix_tree import Key, Node
 from vsgl.scheduler_proc.request import Request
 
 MAX_OVERTAKEN = 64  # Once this many later requests have started, a waiting request lets no more pass.

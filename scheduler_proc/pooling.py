@@ -24,7 +24,7 @@ class PoolRequest(Request):
         end = self.computed + count
         kind: RowKind = "pool" if end == len(self.tokens) else "prefill"
         tokens = self.tokens[self.computed : end].tolist()
-        return Row(self.id, kind, self.computed, tokens, self.pages_up_to(end), sample=False)
+        return Row(self.id, kind, self.computed, tokens, pages=[], sample=False)
 
     def advance(self, row: Row, progress: Progress) -> Progress:
         self.computed += len(row.tokens)

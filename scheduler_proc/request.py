@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Progress, Row, Submit
 from vsgl.protocol.status import RowKind
-from vsgl.scheduler_proc.radix_cache import Key, Node
+from vsgl.scheduler_proc.cache.radix_tree import Key, Node
 
 
 class Request(ABC):
@@ -57,8 +57,7 @@ class Request(ABC):
         return self.pages[: math.ceil(end / PAGE_SIZE)]
 
     def drop_kv(self) -> None:
-        """Forget the request's pages, after it has been preempted or has finished."""
-        self.pages = []
+        """Forget how far its KV reaches, after it has been preempted or has finished."""
         self.computed = 0
         self.matched = self.prefix
         self.matched_at = -1
@@ -97,7 +96,7 @@ class Request(ABC):
 
     @abstractmethod
     def row(self, count: int) -> Row:
-        """The row of its next `count` tokens."""
+        """The row of its next `count` tokens. The cache then assigns its pages."""
 
     @abstractmethod
     def advance(self, row: Row, progress: Progress) -> Progress:
@@ -136,7 +135,7 @@ class GenerateRequest(Request):
         sample = end == len(self.tokens) and end < self.max_length  # With `max_tokens` 0, the prompt is only scored.
         kind: RowKind = "decode" if sample and count == 1 else "prefill"
         tokens = self.tokens[self.computed : end].tolist()
-        return Row(self.id, kind, self.computed, tokens, self.pages_up_to(end), sample)
+        return Row(self.id, kind, self.computed, tokens, pages=[], sample=sample)
 
     def advance(self, row: Row, progress: Progress) -> Progress:
         self.tokens.extend(progress.tokens)

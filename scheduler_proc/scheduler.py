@@ -12,13 +12,16 @@ import itertools
 import math
 import time
 from bisect import insort
+from collections.abc import Sequence
 from operator import attrgetter
+from typing import assert_never
 
 from vsgl.protocol.errors import Failure, GenerationError
 from vsgl.protocol.messages import (
     PLACEHOLDER,
     Abort,
     Admission,
+    CacheSpec,
     Denoising,
     Flush,
     Generation,
@@ -32,8 +35,8 @@ from vsgl.protocol.messages import (
     TokenBatch,
 )
 from vsgl.runtime.config import EngineConfig
+from vsgl.scheduler_proc.cache.cache import Cache
 from vsgl.scheduler_proc.denoise import DenoiseRequest
-from vsgl.scheduler_proc.page_table import PageTable
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN, make_policy
 from vsgl.scheduler_proc.pooling import PoolRequest
 from vsgl.scheduler_proc.request import GenerateRequest, Request
@@ -52,7 +55,7 @@ MAX_OVERLAP_SECONDS = 0.1
 
 
 class Scheduler:
-    """Owns the queue, the running requests and the page table.
+    """Owns the queue, the running requests and the cache.
 
     `plan` needs every earlier step to be committed. But a message may arrive while a step that was planned ahead runs,
     so `commit` can get rows whose requests have gone.
@@ -61,17 +64,15 @@ class Scheduler:
     def __init__(
         self,
         config: EngineConfig,
-        pages: int,
+        caches: Sequence[CacheSpec],
         attention_doubles_at: float = math.inf,
         max_drafts: int = 0,
-        state_slots: int = 0,
-        draft_state_slots: int = 0,
     ) -> None:
         self.max_concurrent = config.max_concurrent
         self.policy = make_policy(config)
         self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000, attention_doubles_at)
-        self.table = PageTable(config, pages, state_slots, draft_state_slots)
-        self.speculator = Speculator(max_drafts, config.uses_draft_model, self.table, self.budget)
+        self.cache = Cache(config, caches)
+        self.speculator = Speculator(max_drafts, self.cache, self.budget)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
         self.running: list[Request] = []
@@ -87,14 +88,16 @@ class Scheduler:
     def receive(self, message: Submit | Abort | Flush) -> None:
         match message:
             case Submit():
-                request = REQUEST_TYPES[type(message.task)](message, next(self.arrivals), self.table.tree.root)
+                request = REQUEST_TYPES[type(message.task)](message, next(self.arrivals), self.cache.tree.root)
                 self.requests[request.id] = request
                 self.waiting.append(request)
             case Abort():
                 self._abort(message.id)
-            case _:  # The message is a Flush.
-                self.table.flush(self.next_step)
+            case Flush():
+                self.next_step.release.update(self.cache.flush())
                 self.pending_output.flushes += 1
+            case unknown:
+                assert_never(unknown)
 
     def plan(self) -> Step | None:
         if self._grow_running():  # After a preemption pages are short, so no request starts in this step.
@@ -102,9 +105,8 @@ class Scheduler:
         step = self.next_step
         step.rows.extend(self._make_rows())
         self.speculator.add_drafts(step, self.running)
-        if states := self.table.states:
-            for row in step.rows:
-                states.assign(self.requests[row.id], row, drafts=len(row.tokens) - 1 if row.kind == "verify" else 0)
+        for row in step.rows:
+            self.cache.served.assign(self.requests[row.id], row, row.drafts)
         self.next_step = Step()
         return None if step.is_empty else step
 
@@ -121,11 +123,9 @@ class Scheduler:
         for row, request in zip(step.rows, self.running, strict=True):
             position = len(request.tokens)
             goes_on = row.kind == "decode" and row.start + 1 == position and position + 1 < request.max_length
-            states = self.table.states.in_place_after(request, row) if self.table.states else {}
-            if not goes_on or states is None or not self.table.grow(request, ahead=1):
+            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], pages=[], sample=True))
+            if not goes_on or not self.cache.served.assign_ahead(request, row, rows[-1]):
                 return None
-            pages = request.pages_up_to(position + 1)
-            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], pages, sample=True, states=states))
         # Drafts follow from the token that is not known yet. If they look likely to pay, the next step waits for it.
         return Step(rows) if rows and not self.speculator.choose(self.running) else None
 
@@ -144,33 +144,30 @@ class Scheduler:
                 continue
             self.pending_output.sampled |= row.sample and not progress.deferred
             if row.kind == "verify":
-                self.pending_output.draft_tokens += len(row.tokens) - 1
+                self.pending_output.draft_tokens += row.drafts
                 self.pending_output.draft_tokens_accepted += accepted_drafts(progress)
             if not progress.error:
                 progress = request.advance(row, progress)
-                self.table.share(request)
-                if self.table.states:
-                    self.table.states.commit(request, row)
+                self.cache.commit(request, row)
+                self.speculator.commit(request)
             ended = progress.finish_reason or progress.error
             if ended:
                 self._finish(request)
             if ended or progress.tokens or progress.prompt_logprobs:
                 self.pending_output.progress.append(progress)
-        self.speculator.commit_draft_states(step, self.requests)
 
     def take_output(self) -> TokenBatch:
         output = self.pending_output
         self.pending_output = TokenBatch()
-        output.load = SchedulerLoad(
-            len(self.running), self.table.pool.total, self.table.pool.free, self.table.tree.size
-        )
+        pages = self.cache.pages.pool
+        output.load = SchedulerLoad(len(self.running), pages.total, pages.free, self.cache.tree.size)
         return output
 
     def _grow_running(self) -> bool:
-        """Give each running request the pages for its new tokens, oldest first. Returns whether all of them fit."""
+        """Give each running request the room for its new tokens, oldest first. Returns whether all of them fit."""
         were_running = len(self.running)
         for request in self.running:
-            while not self.table.grow(request):
+            while not self.cache.served.reserve(request):
                 # Preempt the newest request. The oldest then never loses its pages, so some request always finishes.
                 victim = self.running[-1]
                 self._preempt(victim)
@@ -185,11 +182,11 @@ class Scheduler:
         budget = self.budget.for_prefill(self.running)
         if budget.tokens <= 0:
             return
-        self.table.match_all(self.waiting)
+        self.cache.match(self.waiting)
         claims = [budget.whole_share(request) for request in self.running if request.prefilling]
         for request in self.policy.order(tuple(self.waiting), tuple(self.running)):
             # One page is left over for each running request, so that this admission causes no preemption at once.
-            if self._has_budget(request, budget, claims) and self.table.attach(request, spare=len(self.running)):
+            if self._has_budget(request, budget, claims) and self.cache.admit(request, spare_pages=len(self.running)):
                 self._admit(request)
                 claims.append(budget.whole_share(request))
             elif request.overtaken >= MAX_OVERTAKEN:
@@ -242,7 +239,7 @@ class Scheduler:
 
     def _stop_running(self, request: Request) -> None:
         self.running.remove(request)
-        self.table.detach(request)
+        self.cache.release(request)
         self.next_step.left.append(request.id)
 
     def _retry_smaller(self, tokens: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Container
 
 from vsgl.protocol.messages import PAGE_SIZE, Step, StepResult
 from vsgl.protocol.snapshot import SNAPSHOT_STEPS, Branch, PageCounts, Prefill, RowSummary, Snapshot, StepSummary
-from vsgl.scheduler_proc.radix_cache import Node, RadixTree
+from vsgl.scheduler_proc.cache.radix_tree import Node, RadixTree
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.scheduler_proc.speculation import accepted_drafts
 
@@ -40,14 +40,16 @@ class SnapshotRecorder:
         """A snapshot, if one has been requested since the last."""
         if not self.requested:
             return None
-        table = self.scheduler.table
+        cache = self.scheduler.cache
         prefills = [
             Prefill(request.prompt_tokens, request.computed, len(request.tokens))
             for request in self.scheduler.running
             if request.prefilling
         ]
-        pages = PageCounts(table.pool.total - table.available, len(table.tree.unlocked), table.pool.free)
-        tree = list_branches(table.tree, table.states.snapshots if table.states else ())
+        pages = PageCounts(
+            cache.pages.pool.total - cache.pages.available, len(cache.tree.unlocked), cache.pages.pool.free
+        )
+        tree = list_branches(cache.tree, cache.snapshots)
         snapshot = Snapshot(list(self.steps), tree, prefills, pages)
         self.steps.clear()
         self.requested = False

@@ -9,13 +9,13 @@ recurrent state is stored after each draft, and the request goes on from the sta
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from operator import mul
 
 from vsgl.protocol.messages import Progress, Row, Step, StepResult
-from vsgl.scheduler_proc.page_table import PageTable
+from vsgl.scheduler_proc.cache.cache import Cache
 from vsgl.scheduler_proc.proposers import MAX_CHANCE, DraftModel, PromptLookup, Proposal, Proposer
 from vsgl.scheduler_proc.request import Request
 from vsgl.scheduler_proc.step_cost import StepCost
@@ -29,16 +29,17 @@ MIN_CATCH_UP_TOKENS = 4
 
 
 class Speculator:
-    def __init__(self, max_drafts: int, has_draft_model: bool, table: PageTable, budget: TokenBudget) -> None:
+    def __init__(self, max_drafts: int, cache: Cache, budget: TokenBudget) -> None:
         self.max_drafts = max_drafts
         self.proposer_types: list[Callable[[Sequence[int]], Proposer]] = [PromptLookup]
-        if has_draft_model:
+        if cache.drafter.groups:
             self.proposer_types.append(DraftModel)
-        self.table = table
+        self.cache = cache
         self.budget = budget
         self.cost = StepCost()
         self.proposers: dict[int, list[Proposer]] = {}  # By request id.
         self.chosen: dict[Request, Proposal] = {}  # The drafts for the step that was planned last.
+        self.draft_rows: dict[Request, Row] = {}  # The draft model's rows in that step.
 
     def choose(self, running: list[Request]) -> dict[Request, Proposal]:
         """The drafts that are worth their time, if the next step decodes these requests."""
@@ -61,45 +62,39 @@ class Speculator:
         for request_id in step.left:
             self.proposers.pop(request_id, None)
         self.chosen = self.choose(running)
+        self.draft_rows = {}
         catch_up = CATCH_UP_TOKENS
         for row, request in zip(step.rows, running, strict=False):  # If any has drafts, every request has a row.
             proposal = self.chosen.get(request)
-            if not (proposal and self.table.grow(request, ahead=len(proposal.drafts))):
-                continue
-            if self.table.states and not self.table.states.reserve(request, extra=len(proposal.drafts)):
+            if not (proposal and self.cache.served.reserve(request, len(proposal.drafts))):
                 continue
             if proposal.needs_draft_model:
                 draft_row = self._draft_row(request, max(MIN_CATCH_UP_TOKENS, catch_up))
-                if not self._assign_draft_states(request, draft_row, len(proposal.drafts)):
+                if not self._assign(request, draft_row, len(proposal.drafts)):
                     continue
+                self.draft_rows[request] = draft_row
                 step.draft_rows.append(draft_row)
                 catch_up -= len(draft_row.tokens)
                 if not draft_row.sample:
                     continue
             row.kind = "verify"
             row.tokens += proposal.drafts
-            row.pages = request.pages_up_to(row.start + len(row.tokens))
 
     def record(self, step: Step, rows: list[Row], result: StepResult) -> None:
-        """Learn from a step's result. Call this before the requests take it in, while they have the same pages."""
+        """Learn from a step's result what drafts cost, and how often they are accepted."""
         if self.max_drafts:
             self.cost.record(step, rows, result)
-        for row in step.draft_rows:
-            self.table.mark_drafted(row.pages, row.start, row.start + len(row.tokens))
         proposals = {request.id: proposal for request, proposal in self.chosen.items()}
         for row, progress in zip(rows, result.progress, strict=True):
             if row.kind == "verify" and progress.tokens:
                 proposal = proposals[row.id]
                 accepted = accepted_drafts(progress)
                 proposal.proposer.record([index < accepted for index in range(min(accepted + 1, len(proposal.drafts)))])
-                if proposal.needs_draft_model:  # The draft model has run each draft but the last.
-                    self.table.mark_drafted(row.pages, row.start, row.start + min(accepted + 1, len(proposal.drafts)))
 
-    def commit_draft_states(self, step: Step, requests: Mapping[int, Request]) -> None:
-        """Call this once the requests have taken in the step's result."""
-        for row in step.draft_rows:
-            if self.table.draft_states and row.id in requests:
-                self.table.draft_states.commit(requests[row.id], row)
+    def commit(self, request: Request) -> None:
+        """Call this once the request has taken in its row's result."""
+        if row := self.draft_rows.pop(request, None):
+            self.cache.drafter.commit(request, row)
 
     def _best_proposal(self, request: Request, requests: int) -> Proposal:
         """Lookup costs nothing to propose, so a good match wins over the draft model."""
@@ -107,7 +102,7 @@ class Speculator:
             self.proposers[request.id] = [make(request.tokens) for make in self.proposer_types]
         # The step gives one token more than the drafts, and a quarantined request keeps its rows small.
         limit = 0 if request.submit.max_chunk else min(self.max_drafts, request.max_length - len(request.tokens) - 1)
-        limit = min([limit, *(states.pool.free for states in self.table.state_tables)])  # Each draft takes a slot.
+        limit = min(limit, self.cache.most_drafts)
         proposals = [proposer.propose(max(0, limit)) for proposer in self.proposers[request.id]]
         usable = [one for one in proposals if not one.needs_draft_model or self._can_catch_up(request)]
         return max(usable, key=lambda proposal: self._best_counts([proposal], requests)[0])
@@ -143,26 +138,22 @@ class Speculator:
 
     def _draft_start(self, request: Request) -> int:
         """The position from which the draft model can go on."""
-        start = min(self.table.drafted_tokens(request), len(request.tokens) - 1)
-        return self.table.draft_states.latest_position(request, start) if self.table.draft_states else start
+        return self.cache.drafter.match(request, request.prefix, len(request.tokens) - 1)
 
-    def _assign_draft_states(self, request: Request, row: Row, drafts: int) -> bool:
-        """Give a hybrid draft model its state slots, if there are enough. It runs each of its drafts but the last."""
-        states = self.table.draft_states
-        if not states:
-            return True
-        extra = drafts - 1 if row.sample else 0
-        if not (states.move_to(request, row.start) and states.reserve(request, extra)):
-            return False
-        states.assign(request, row, extra)
-        return True
+    def _assign(self, request: Request, row: Row, drafts: int) -> bool:
+        """Give the draft model's row its memory, if there is enough. It runs each of its drafts but the last."""
+        drafter = self.cache.drafter
+        run_drafts = drafts - 1 if row.sample else 0
+        if has_room := drafter.start(request, row.start) and drafter.reserve(request, run_drafts):
+            drafter.assign(request, row, run_drafts)
+        return has_room
 
     def _draft_row(self, request: Request, most: int) -> Row:
         """The next tokens that the draft model lacks. It drafts only once it has reached the request's last one."""
         start = self._draft_start(request)
         end = min(start + most, len(request.tokens))
         tokens = request.tokens[start:end].tolist()
-        return Row(request.id, "prefill", start, tokens, request.pages_up_to(end), sample=end == len(request.tokens))
+        return Row(request.id, "prefill", start, tokens, pages=[], sample=end == len(request.tokens))
 
 
 def accepted_drafts(progress: Progress) -> int:

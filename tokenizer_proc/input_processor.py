@@ -8,7 +8,7 @@ from typing import Any
 from vsgl.protocol.calls import Chat, Generate, Tokenize, Tokenized
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.messages import PAGE_SIZE, Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
+from vsgl.protocol.messages import Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
 from vsgl.protocol.params import NO_LIMIT, SamplingDefaults, SamplingParams
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
@@ -80,22 +80,21 @@ class InputProcessor:
             max_tokens = fit_canvas(task, params, sampling, len(ids), room)
             return TokenizedRequest(text, last_turn, packed, replace(sampling, max_tokens=max_tokens), task)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
-        turn_ends = _outer_turn_ends(ids, eos_ids) if model.state_slots or model.draft_state_slots else ()
+        turn_ends = _outer_turn_ends(ids, eos_ids) if any(spec.kind == "state" for spec in model.caches) else ()
         thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
         return TokenizedRequest(text, last_turn, packed, sampling, generation)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         limit = max(MAX_TOKENIZED, _counted_tokens(model))
-        longest_request = min(model.context_length, model.pages * PAGE_SIZE)
         if not isinstance(call.prompt, list):
             prompt = self._with_defaults(call.prompt, self.config.thinking_budget)
             text, ids = self._encode(prompt, model, limit, call.add_special_tokens)
-            return Tokenized(text, ids, longest_request)
+            return Tokenized(text, ids, model.longest_request)
         if len(call.prompt) > limit:
             raise InvalidRequestError(f"tokens has {len(call.prompt):,} ids, and the limit is {limit:,}")
         check_ids("tokens", call.prompt, model)
-        return Tokenized(self.tokenizer.decode_long(call.prompt), call.prompt, longest_request)
+        return Tokenized(self.tokenizer.decode_long(call.prompt), call.prompt, model.longest_request)
 
     def _with_defaults(self, prompt: str | Chat, thinking_budget: int | None) -> str | Chat:
         """A chat's own variables come first, then the server's, and then those of its API."""

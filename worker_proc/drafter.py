@@ -27,11 +27,6 @@ class Drafter:
     served_vocab_size: int
     states: StatePool | None = None  # A hybrid draft model has slots of its own.
 
-    def release(self, step: Step) -> None:
-        self.cache.release(step.release)
-        if self.states:
-            self.states.release(step.release_draft_states)
-
     def propose(self, step: Step, tasks: Mapping[int, object]) -> dict[int, list[int]]:
         """Run a step's `draft_rows`. Each row that samples then decodes, until its verify row has all its drafts."""
         verify_rows = {row.id: row for row in step.rows}

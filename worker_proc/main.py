@@ -30,7 +30,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     if draft_checkpoint and draft_model:
         vocab_size = draft_checkpoint.config.vocab_size
         cache = draft_model.new_cache(info.pages)
-        states = draft_model.new_states(info.draft_state_slots)
+        states = draft_model.new_states(info.state_slots("drafter"))
         runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info
@@ -61,6 +61,5 @@ def max_step_seconds(step: Step, token_seconds: float, attention_doubles_at: flo
     """The time that the watchdog allows a step. It counts each token as if it ran alone, which is ample."""
     seconds = 0.0
     for row in step.rows + step.draft_rows:
-        end = row.start + len(row.tokens)
-        seconds += token_seconds * len(row.tokens) * (1 + end / attention_doubles_at)
+        seconds += token_seconds * len(row.tokens) * (1 + row.end / attention_doubles_at)
     return seconds

@@ -64,6 +64,14 @@ class ModelRunner:
     tasks: dict[int, Task] = field(default_factory=dict)
     next_tokens: dict[int, int] = field(default_factory=dict)  # What the last step chose for the requests that go on.
 
+    @property
+    def pools(self) -> dict[str, KVCache | StatePool | None]:
+        """This rank's pools of memory, by the names of their `CacheSpec`s."""
+        own = {"model attention": self.cache, "model state": self.states}
+        if not self.drafter:
+            return own
+        return own | {"drafter attention": self.drafter.cache, "drafter state": self.drafter.states}
+
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
         started = time.perf_counter()
@@ -73,11 +81,9 @@ class ModelRunner:
                 self.grammars.leave(task.matcher)
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
-        self.cache.release(step.release)
-        if self.states:
-            self.states.release(step.release_states)
-        if self.drafter:
-            self.drafter.release(step)
+        for name, free in step.release.items():
+            if pool := self.pools.get(name):
+                pool.release(free)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
         if not rows:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import ModelInfo, Row
+from vsgl.protocol.messages import CacheOwner, CacheSpec, ModelInfo, Row
 from vsgl.qwen3.families import diffusion_info
 from vsgl.qwen3.loader import Loader
 from vsgl.qwen3.model import Decoder
@@ -69,23 +69,29 @@ def load_model(
     backend = choose_backend(config, device)
     max_drafts = 0 if diffusion else count_drafts(config, backend)
     state_slots = count_state_slots(config, model, draft_model, max_drafts)
+    pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots)
+    caches = _cache_specs(model, "model", pages, state_slots)
+    caches += _cache_specs(draft_model, "drafter", pages, state_slots) if draft_model else []
     return model, ModelInfo(
         device=device.type,
         backend=backend,
         threads=threads,
         vocab_size=shape.vocab_size,
         context_length=context_length,
-        pages=pages or count_pages(config, model, group, context_length, draft_model, state_slots),
+        caches=tuple(caches),
         experts=shape.num_experts,
         diffusion=diffusion,
         attention_doubles_at=attention_doubles_at(shape),
         max_drafts=max_drafts,
-        state_slots=state_slots if model.recurrent_mixers else 0,
-        draft_state_slots=state_slots if draft_model and draft_model.recurrent_mixers else 0,
         hidden_size=shape.hidden_size,
         head=purpose.head,
         task=purpose.task,
     )
+
+
+def _cache_specs(model: Decoder, owner: CacheOwner, pages: int, state_slots: int) -> list[CacheSpec]:
+    states = [CacheSpec("state", state_slots, owner)] if model.recurrent_mixers else []
+    return [CacheSpec("attention", pages, owner), *states]
 
 
 def load_draft_model(
@@ -128,7 +134,7 @@ def make_runner(
         graphs = DecodeGraphs(model, padded, info.pages, config.max_concurrent, info.context_length)
         return ModelRunner(model, padded, graphs.forward, sample, group)
     cache = model.new_cache(info.pages)
-    states = model.new_states(info.state_slots)
+    states = model.new_states(info.state_slots())
 
     def forward(rows: list[Row]) -> Tensor:
         return model.forward(Batch.of(rows), cache, states)

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from vsgl import Engine, SamplingParams
-from vsgl.protocol.messages import PAGE_SIZE, Progress, Sampling, StepResult, Submit
+from vsgl.protocol.messages import PAGE_SIZE, CacheSpec, Progress, Sampling, StepResult, Submit
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.scheduler import Scheduler
 
@@ -70,11 +70,12 @@ def gap(checkpoint: str, quantization: str | None) -> None:
 def scheduler() -> None:
     """64 running and 256 waiting, on 100,000 cached pages. A request ends, and another starts, in most steps."""
     for prompt_tokens in (512, 5120):
-        planner = Scheduler(EngineConfig(step_target_ms=0), pages=100_000 + 64 * (prompt_tokens // PAGE_SIZE + 8))
+        pages = 100_000 + 64 * (prompt_tokens // PAGE_SIZE + 8)
+        planner = Scheduler(EngineConfig(step_target_ms=0), [CacheSpec("attention", pages)])
         submitted = 0
         times = []
         while len(times) < 2000:
-            full = planner.table.tree.size >= 100_000
+            full = planner.cache.tree.size >= 100_000
             while len(planner.requests) < 320:
                 prompt = [submitted % 8] * (prompt_tokens // 2) + [submitted] * (prompt_tokens // 2)
                 planner.receive(Submit(submitted, prompt, Sampling(32 + submitted % 64 if full else 1, 10)))

@@ -208,7 +208,7 @@ def test_states_take_at_most_half_of_the_pools_memory(tiny_hybrid, monkeypatch):
     def sizes(free):
         monkeypatch.setattr(pool_sizes, "free_memory", lambda: free)
         _, info = load_model(EngineConfig(backend="torch", device="cpu", dtype="float32"), Checkpoint(tiny_hybrid))
-        return info.state_slots, info.pages
+        return info.state_slots(), info.pages
 
     assert sizes(40 * slot_bytes) == (10, 10 * slot_bytes // page_bytes)
     assert sizes(10**12)[0] == 2 * 64 + 64 and sizes(4 * slot_bytes) == (3, 1)

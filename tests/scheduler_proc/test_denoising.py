@@ -1,3 +1,4 @@
+from support.stand_ins import kv_pages
 from vsgl.protocol.messages import Denoising, Progress, Sampling, StepResult, Submit
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.scheduler import Scheduler
@@ -6,7 +7,7 @@ MASK = 9
 
 
 def with_canvases(count, length, **settings):
-    scheduler = Scheduler(EngineConfig(**settings), pages=1000)
+    scheduler = Scheduler(EngineConfig(**settings), kv_pages(1000))
     plan = Denoising(MASK, True, origin=length - 8, block_length=8, steps_per_block=8, threshold=2, prefix_cache=True)
     for index in range(count):
         scheduler.receive(Submit(index, [1] * (length - 8), Sampling(8, 10), plan))
@@ -33,7 +34,7 @@ def test_a_pass_too_large_for_memory_fails_in_the_end():
 
 
 def test_a_request_that_catches_up_keeps_what_it_released_and_counts_no_pass_twice():
-    scheduler = Scheduler(EngineConfig(), pages=9)
+    scheduler = Scheduler(EngineConfig(), kv_pages(9))
     plan = Denoising(MASK, False, origin=0, block_length=4, steps_per_block=4, threshold=2)
     scheduler.receive(Submit(0, [1] * 4, Sampling(4, 10), plan, output=[5, 6], denoise_passes=2))
     for block in ([7, MASK, MASK, MASK], [7, 7, MASK, MASK], [7, 7, MASK, 3], [7, 7, 2, 3]):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.simulation import VOCABULARY, Simulation, text
 from vsgl.protocol.messages import PAGE_SIZE, Pooling
-from vsgl.scheduler_proc.state_table import SNAPSHOT_INTERVAL
+from vsgl.scheduler_proc.cache.state import SNAPSHOT_INTERVAL
 
 
 def pool(simulation, prompt, **task):

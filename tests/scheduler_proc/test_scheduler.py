@@ -112,7 +112,7 @@ def test_a_request_fails_if_not_even_one_token_fits_in_memory():
     simulation.memory = 0
     simulation.submit(text(0, 4))
     assert [len(simulation.step().rows[0].tokens) for _ in range(3)] == [4, 2, 1]
-    assert not simulation.scheduler.requests and simulation.scheduler.table.pool.free == 10
+    assert not simulation.scheduler.requests and simulation.cache.pages.pool.free == 10
 
 
 def test_the_least_recently_used_leaves_are_evicted_first():

@@ -1,7 +1,8 @@
+from support.stand_ins import kv_pages
 from vsgl.protocol.messages import Progress, Sampling, StepResult, Submit
 from vsgl.protocol.snapshot import Branch, PageCounts, Prefill, RowSummary
 from vsgl.runtime.config import EngineConfig
-from vsgl.scheduler_proc.radix_cache import RadixTree
+from vsgl.scheduler_proc.cache.radix_tree import RadixTree
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.scheduler_proc.snapshot import MAX_BRANCHES, SnapshotRecorder, list_branches
 
@@ -15,7 +16,7 @@ def read(tree, *pages):
 
 
 def test_a_shared_prefix_ends_where_its_readers_part():
-    tree = RadixTree()
+    tree = RadixTree(on_evicted=lambda node: None)
     first = read(tree, *range(7))
     for _ in range(7):
         read(tree, *range(6))
@@ -23,7 +24,7 @@ def test_a_shared_prefix_ends_where_its_readers_part():
 
 
 def test_running_requests_come_first_and_then_what_was_used_last():
-    tree = RadixTree()
+    tree = RadixTree(on_evicted=lambda node: None)
     oldest = read(tree, "chat", 1, 2)
     for burst in range(10):
         for ending in range(8):
@@ -37,7 +38,7 @@ def test_running_requests_come_first_and_then_what_was_used_last():
 
 
 def test_steps_are_recorded_only_for_a_watcher_with_their_accepted_drafts():
-    scheduler = Scheduler(EngineConfig(chunked_prefill_size=32), pages=9, max_drafts=3)
+    scheduler = Scheduler(EngineConfig(chunked_prefill_size=32), kv_pages(9), max_drafts=3)
     recorder = SnapshotRecorder(scheduler)
 
     def run(*tokens):

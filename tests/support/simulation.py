@@ -13,6 +13,7 @@ from vsgl.protocol.messages import (
     PAGE_SIZE,
     PLACEHOLDER,
     Abort,
+    CacheSpec,
     Denoising,
     Generation,
     Pooling,
@@ -80,7 +81,16 @@ class Simulation:
     def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, state_slots=0, draft_slots=0, **settings):
         self.memory = math.inf  # A step with more tokens than this runs out of it.
         config = EngineConfig(**{"step_target_ms": 0} | settings)
-        self.scheduler = Scheduler(config, pages, attention_doubles_at, max_drafts, state_slots, draft_slots)
+        caches = [CacheSpec("attention", pages), CacheSpec("state", state_slots)]
+        if config.uses_draft_model:
+            caches += [CacheSpec("attention", pages, "drafter"), CacheSpec("state", draft_slots, "drafter")]
+        caches = [spec for spec in caches if spec.size]
+        self.scheduler = Scheduler(config, caches, attention_doubles_at, max_drafts)
+        self.cache = self.scheduler.cache
+        self.state_group, self.draft_state_group = (
+            self.cache.groups.get(f"{one} state") for one in ("model", "drafter")
+        )
+        self.state_groups = [group for group in (self.state_group, self.draft_state_group) if group]
         self.states, self.draft_states = {}, {}  # slot -> digest
         self.kv, self.draft_kv = {}, {}  # (page, offset) -> digest
         self.right_drafts, self.random = 1.0, Random(0)  # The share of the draft model's drafts that are right.
@@ -142,10 +152,8 @@ class Simulation:
         # Invariants 2 and 4: nothing is left behind.
         assert not self.known and not self.scheduler.waiting and not self.scheduler.running
         assert not self.scheduler.speculator.proposers and not self.scheduler.speculator.chosen
-        assert (
-            self.scheduler.table.pool.free + len(self.scheduler.table.tree.unlocked) == self.scheduler.table.pool.total
-        )
-        assert not any(table.states or table.provisional for table in self.scheduler.table.state_tables)
+        assert self.cache.pages.available == self.cache.pages.pool.total
+        assert not any(table.states or table.provisional for table in self.state_groups)
         # Invariant 1: whatever was not aborted has ended, with no gap or repeat.
         assert self.finished.keys() == self.submits.keys() - self.aborted
         for request_id, submit in self.submits.items():
@@ -168,7 +176,7 @@ class Simulation:
             assert self.overtaken[request.id] < MAX_OVERTAKEN + self.scheduler.max_concurrent
 
     def _nodes(self):
-        nodes = list(self.scheduler.table.tree.root.children.values())
+        nodes = list(self.cache.tree.root.children.values())
         for node in nodes:
             nodes.extend(node.children.values())
         return nodes
@@ -180,12 +188,12 @@ class Simulation:
             assert submit.id not in self.known
             is_canvas = isinstance(submit.task, Denoising)
             self.known[submit.id] = (submit, canvas_of(submit) if is_canvas else submit.prompt + submit.output)
-        self.kv = {slot: digest for slot, digest in self.kv.items() if slot[0] not in step.release}
-        self.draft_kv = {slot: digest for slot, digest in self.draft_kv.items() if slot[0] not in step.release}
-        self.states = {slot: digest for slot, digest in self.states.items() if slot not in step.release_states}
-        self.draft_states = {
-            slot: one for slot, one in self.draft_states.items() if slot not in step.release_draft_states
-        }
+        for name, memory in {"model attention": self.kv, "drafter attention": self.draft_kv}.items():
+            for slot in [slot for slot in memory if slot[0] in step.release.get(name, ())]:
+                del memory[slot]
+        for name, memory in {"model state": self.states, "drafter state": self.draft_states}.items():
+            for slot in step.release.get(name, ()):
+                memory.pop(slot, None)
         rows, chosen, self.next_tokens = step.rows, self.next_tokens, {}
         if step.is_planned_ahead:
             assert all(row.tokens == [PLACEHOLDER] for row in rows)
@@ -201,7 +209,7 @@ class Simulation:
             real = row.tokens[:1] if row.kind == "verify" else row.tokens
             assert real == tokens[row.start : end] and PLACEHOLDER not in row.tokens
             hashes = digests(tokens[: row.start] + row.tokens)
-            self._carry_state(self.scheduler.table.states, self.states, row, hashes)
+            self._carry_state(self.state_group, self.states, row, hashes)
             # With full attention, `prefix_cache` accepts stale KV. So only a slot's own prefix has to be right.
             reach = 1 if getattr(submit.task, "full_attention", False) else row.block_length
             for position in range(end):
@@ -230,7 +238,7 @@ class Simulation:
             is_wrong = self.random.random() >= self.right_drafts
             guessed.append((choose(guessed, digests(guessed)[-1]) + is_wrong) % VOCABULARY)
         hashes = digests(guessed[:-1] if row.sample else guessed)
-        self._carry_state(self.scheduler.table.draft_states, self.draft_states, row, hashes)
+        self._carry_state(self.draft_state_group, self.draft_states, row, hashes)
         for position, digest in enumerate(hashes):
             slot = (verify.pages[position // PAGE_SIZE], position % PAGE_SIZE)
             if position >= row.start:
@@ -258,7 +266,7 @@ class Simulation:
         end = row.start + len(row.tokens)
         scored = range(max(row.start, submit.prompt_logprobs_done), min(end, len(submit.prompt) - 1))
         scores = [TokenLogprobs(position, []) for position in scored if submit.task.prompt_logprobs is not None]
-        can_be_late = submit.task.grammar or not self.scheduler.table.state_tables
+        can_be_late = submit.task.grammar or not self.state_groups
         deferred = row.sample and bool(can_be_late) and self.is_late()
         chosen = []
         for draft in [*drafts, None] if row.sample and not deferred else []:
@@ -288,15 +296,15 @@ class Simulation:
     def _check_pages(self):
         """Invariant 2: free, owned and cached pages partition the pool, and the locks count the readers."""
         scheduler, nodes = self.scheduler, self._nodes()
-        pool, tree = scheduler.table.pool, scheduler.table.tree
+        pool, tree = self.cache.pages.pool, self.cache.tree
         free = [*pool.returned, *range(pool.fresh, pool.total)]
         owned = [page for request in scheduler.running for page in request.pages[request.prefix.length // PAGE_SIZE :]]
         assert sorted(free + owned + [node.page for node in nodes]) == list(range(pool.total))
         readers = Counter(node for request in scheduler.running for node in request.prefix.path())
         assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
-        assert tree.size == len(nodes) and (tree.size <= scheduler.table.max_cached or not tree.unlocked)
+        assert tree.size == len(nodes) and (tree.size <= self.cache.max_cached or not tree.unlocked)
         assert len(scheduler.running) <= scheduler.max_concurrent
-        for table in scheduler.table.state_tables:  # The same goes for state slots.
+        for table in self.state_groups:  # The same goes for state slots.
             free = [*table.pool.returned, *range(table.pool.fresh, table.pool.total)]
             owned = [slot for state in table.states.values() for slot in state.slots]
             assert sorted([*free, *owned, *table.snapshots.values()]) == list(range(table.pool.total))

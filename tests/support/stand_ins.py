@@ -13,13 +13,19 @@ from vsgl.launcher import child_process
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import UserFiles
 from vsgl.launcher.supervisor import Supervisor
-from vsgl.protocol.messages import ModelInfo
+from vsgl.protocol.messages import CacheSpec, ModelInfo
 from vsgl.protocol.supervision import FrontendReport, Loaded, Totals
 from vsgl.protocol.transport import Outbox
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 
-MODEL = ModelInfo("cpu", "cpu", threads=1, vocab_size=333, context_length=100, pages=9)
+
+def kv_pages(count):
+    """The caches of a model that has only attention."""
+    return (CacheSpec("attention", count),)
+
+
+MODEL = ModelInfo("cpu", "cpu", threads=1, vocab_size=333, context_length=100, caches=kv_pages(9))
 
 
 def use_sleepers(monkeypatch):

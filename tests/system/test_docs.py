@@ -7,6 +7,7 @@ import pytest
 
 from support.checkpoints import SMOLLM, copy_checkpoint, edit_json
 from support.servers import Launched
+from support.stand_ins import kv_pages
 from vsgl import SamplingParams
 from vsgl.kernels.batch import Batch
 from vsgl.launcher.cli import parse_flags
@@ -72,7 +73,7 @@ def test_the_tours_worked_step_is_the_one_that_the_scheduler_plans():
     shared = [1, 9690, 198, 2683, 359, 253, 5356, 5646, 11173, 3365, 3511, 308, 34519, 28, 7018, 411]
     shared += [407, 19712, 8182, 2, 198, 1, 4093, 198]
     turn = [2, 198, 1, 520, 9531, 198]
-    scheduler = Scheduler(EngineConfig(), pages=9)
+    scheduler = Scheduler(EngineConfig(), kv_pages(9))
     scheduler.receive(Submit(0, [*shared, 4898, 314, 260, 6376, 4461, 47, *turn], Sampling(9, 49152)))
     scheduler.commit(scheduler.plan(), StepResult([Progress(0, [504])], seconds=0.1))
     scheduler.receive(Submit(1, [*shared, 5820, 253, 7302, 30, *turn], Sampling(9, 49152)))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.stand_ins import MODEL
+from support.stand_ins import MODEL, kv_pages
 from vsgl import EngineState, SamplingParams
 from vsgl.protocol import calls
 from vsgl.protocol.codec import decode, encode
@@ -158,7 +158,7 @@ async def test_a_grammar_is_compiled_no_further_once_its_request_is_aborted(benc
         asyncio.run_coroutine_threadsafe(bench.call("forced", calls.Cancel()), loop).result()
         return False, []
 
-    bench.frontend.on_status(replace(READY, model=replace(MODEL, context_length=1000, pages=100)))
+    bench.frontend.on_status(replace(READY, model=replace(MODEL, context_length=1000, caches=kv_pages(100))))
     monkeypatch.setattr(lark, "LLMatcher", SimpleNamespace(validate_grammar_with_warnings=abort_at_once))
     tools = [{"function": {"name": name, "parameters": {"properties": {"a": {}}}}} for name in "abc"]
     replies = await bench.generate(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from support.checkpoints import NO, YES, write_embedder
-from support.stand_ins import MODEL
+from support.stand_ins import MODEL, kv_pages
 from vsgl import EngineState, InvalidRequestError, SamplingParams
 from vsgl.protocol import calls
 from vsgl.protocol.messages import Abort, Admission, DiffusionInfo, Progress, Submit, TokenBatch
@@ -20,7 +20,7 @@ from vsgl.tokenizer_proc.input_processor import InputProcessor
 from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
 from vsgl.tokenizer_proc.request import Caller
 
-EMBEDDER = replace(MODEL, context_length=1000, pages=100, hidden_size=96, task="embed")
+EMBEDDER = replace(MODEL, context_length=1000, caches=kv_pages(100), hidden_size=96, task="embed")
 RERANKER = replace(EMBEDDER, task="rerank")
 READY = SupervisorStatus(EngineState.READY, 0, model=EMBEDDER, scheduler="first")
 RERANK = calls.Rerank("a query", ["one", "other"])

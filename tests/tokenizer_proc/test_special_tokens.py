@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from support.chat_templates import FILES, HERMES, LLAMA, XML
 from support.checkpoints import QWEN_TOKENIZER, TEMPLATE, make_agent_tokenizer, write_reranker
-from support.stand_ins import MODEL
+from support.stand_ins import MODEL, kv_pages
 from vsgl import InvalidRequestError
 from vsgl.protocol.calls import Chat, Rerank
 from vsgl.runtime.checkpoint import Checkpoint
@@ -141,7 +141,7 @@ def reranker(tmp_path_factory):
 @given(HOSTILE, HOSTILE, HOSTILE)
 def test_no_text_in_a_rerank_yields_a_special_token(reranker, query, document, instruction):
     ours, wrapper = reranker
-    model = replace(MODEL, task="rerank", context_length=1000, pages=100)
+    model = replace(MODEL, task="rerank", context_length=1000, caches=kv_pages(100))
     (ids,) = tokenize_inputs(Rerank(query, [document], instruction), ours, model).prompts
     assert wrapper.decode(specials(wrapper, ids)) == "<|im_start|><|im_end|>" * 2 + "<|im_start|>"
     assert f"<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>" in wrapper.decode(list(ids))

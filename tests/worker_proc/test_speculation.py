@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from support.checkpoints import MOE, ROWS, TOKENS, write_checkpoint
 from support.oracle import random_tokens
-from vsgl.protocol.messages import Generation, Grammar, Row, Sampling, Step, Submit
+from support.stand_ins import kv_pages
+from vsgl.protocol.messages import CacheSpec, Generation, Grammar, Row, Sampling, Step, Submit
 from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.proposers import Proposal
@@ -87,7 +88,7 @@ def scripted(submits, answers, is_right, pages=40):
         def record(self, outcomes):
             pass
 
-    scheduler = Scheduler(CONFIG, pages, max_drafts=7)
+    scheduler = Scheduler(CONFIG, kv_pages(pages), max_drafts=7)
     scheduler.speculator.proposer_types = [Scripted]
     scheduler.speculator.cost.record = lambda *_: None  # The number of drafts then does not depend on the clock.
     return scheduler
@@ -106,7 +107,7 @@ def test_any_drafts_give_the_bits_of_plain_decoding(runners, random, requests, r
         Submit(index, random_tokens(random.choice([1, 14, 60, 120]), seed=index), *request)
         for index, request in enumerate(requests)
     ]
-    plain, _, _ = serve(runner, submits, Scheduler(CONFIG, 40))
+    plain, _, _ = serve(runner, submits, Scheduler(CONFIG, kv_pages(40)))
     scheduler = scripted(submits, plain, lambda: random.random() < right, pages)
     speculated, drafted, accepted = serve(runner, submits, scheduler)
     assert speculated == plain
@@ -118,20 +119,20 @@ def test_any_drafts_give_the_bits_of_plain_decoding(runners, random, requests, r
         for one, result in zip(submits, plain, strict=True)
     ]
     scheduler.speculator.max_drafts = 0
-    assert serve(runner, longer, scheduler) == serve(runner, longer, Scheduler(CONFIG, 40))
+    assert serve(runner, longer, scheduler) == serve(runner, longer, Scheduler(CONFIG, kv_pages(40)))
 
 
 def test_right_drafts_are_all_accepted_also_by_the_sampler_of_a_gpu(runners):
     runner = replace(runners[0], sample=sample_on_device)
     submits = [Submit(0, [5, 6], Sampling(25, TOKENS, seed=3))]
-    plain, _, _ = serve(runner, submits, Scheduler(CONFIG, 40))
+    plain, _, _ = serve(runner, submits, Scheduler(CONFIG, kv_pages(40)))
     assert serve(runner, submits, scripted(submits, plain, lambda: True)) == (plain, 21, 21)
 
 
 def test_the_tokens_before_an_error_still_come(tiny):
     runner = runner_of(tiny, CONFIG.model_copy(update={"backend": "torch"}))
     submits = [Submit(0, [5, 6], Sampling(25, TOKENS, seed=3))]
-    whole, _, _ = serve(runner, submits, Scheduler(CONFIG, 40))
+    whole, _, _ = serve(runner, submits, Scheduler(CONFIG, kv_pages(40)))
     tokens = whole[0][0]
     head = runner.model.lm_head
 
@@ -142,7 +143,7 @@ def test_the_tokens_before_an_error_still_come(tiny):
     row = Row(0, "prefill", 0, [5, 6, *tokens[:4]], [0], sample=True)
     marker = int(head(runner.forward([row]))[-1].argmax())
     runner = replace(runner, model=replace(runner.model, lm_head=spoilt_head))
-    plain, _, _ = serve(runner, submits, Scheduler(CONFIG, 40))
+    plain, _, _ = serve(runner, submits, Scheduler(CONFIG, kv_pages(40)))
     assert plain[0][0] == tokens[:4] and "not finite" in plain[0][-1].message
     assert serve(runner, submits, scripted(submits, whole, lambda: True))[0] == plain
 
@@ -150,7 +151,7 @@ def test_the_tokens_before_an_error_still_come(tiny):
 def test_a_slow_grammar_ends_a_verify_row_early(runners):
     runner = runners[0]
     submit = Submit(0, [5], Sampling(30, TOKENS), Generation(grammar=WORDS))
-    [(tokens, *_)], _, _ = serve(runner, [submit], Scheduler(CONFIG, 40))
+    [(tokens, *_)], _, _ = serve(runner, [submit], Scheduler(CONFIG, kv_pages(40)))
     runner.run(Step(joined=[submit]))
     matcher, gate = runner.tasks[0].matcher, threading.Event()
     matcher.mask.result()
@@ -166,7 +167,7 @@ def with_drafter(runner, folder, served):
     config = CONFIG.model_copy(update={"draft_model": str(folder)})
     checkpoint = Checkpoint(folder)
     model = load_draft_model(config, checkpoint, Checkpoint(served))
-    scheduler = Scheduler(config, 40, max_drafts=7)
+    scheduler = Scheduler(config, [*kv_pages(40), CacheSpec("attention", 40, "drafter")], max_drafts=7)
     scheduler.speculator.cost.record = lambda *_: None
     return replace(runner, drafter=Drafter(model, model.new_cache(40), checkpoint.config.vocab_size, ROWS)), scheduler
 
@@ -175,7 +176,7 @@ def with_drafter(runner, folder, served):
 def test_the_model_as_its_own_drafter_draws_every_token_right(runners, tiny, temperature):
     sampling = Sampling(60, TOKENS, temperature=temperature, top_p=0.9, logit_bias={9: 2})
     submits = [Submit(index, random_tokens(90, seed=index), replace(sampling, seed=index)) for index in range(2)]
-    plain, _, _ = serve(runners[0], submits, Scheduler(CONFIG, 40))
+    plain, _, _ = serve(runners[0], submits, Scheduler(CONFIG, kv_pages(40)))
     runner, scheduler = with_drafter(runners[0], tiny, tiny)
     del scheduler.speculator.proposer_types[0]  # Lookup's drafts could be wrong.
     speculated, drafted, accepted = serve(runner, submits, scheduler)
@@ -186,7 +187,7 @@ def test_the_model_as_its_own_drafter_draws_every_token_right(runners, tiny, tem
 def test_a_drafter_of_another_shape_or_one_that_overflows_changes_nothing(runners, tiny, tmp_path, changes):
     sampling = Sampling(20, TOKENS, top_p=0.9, repetition_penalty=1.2)
     submits = [Submit(0, [5, ROWS - 1, 6], sampling, Generation(1))]
-    plain, _, _ = serve(runners[0], submits, Scheduler(CONFIG, 40))
+    plain, _, _ = serve(runners[0], submits, Scheduler(CONFIG, kv_pages(40)))
     runner, scheduler = with_drafter(runners[0], write_checkpoint(tmp_path, **changes), tiny)
     if "rms_norm_eps" in changes:
         runner.drafter.model.norm.weight[:] = float("nan")

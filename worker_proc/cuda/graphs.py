@@ -33,7 +33,9 @@ def can_capture(model: Decoder, info: ModelInfo, config: EngineConfig) -> bool:
     A diffusion model has no decode steps.
     """
     routes_on_host = info.experts and not isinstance(model.expert_counters, DeviceExpertCounters)
-    return info.backend == "triton" and not (config.no_compile or routes_on_host or info.state_slots or info.diffusion)
+    return info.backend == "triton" and not (
+        config.no_compile or routes_on_host or info.state_slots() or info.diffusion
+    )
 
 
 def bucket_sizes(max_rows: int) -> list[int]:

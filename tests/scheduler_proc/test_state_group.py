@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.simulation import STOP, VOCABULARY, Simulation, text
 from vsgl.protocol.messages import PAGE_SIZE, Flush, Generation, Grammar
-from vsgl.scheduler_proc.state_table import SNAPSHOT_INTERVAL
+from vsgl.scheduler_proc.cache.state import SNAPSHOT_INTERVAL
 
 GRAMMAR = Grammar("start: /.*/", (STOP,))
 
@@ -25,7 +25,7 @@ def cached(simulation, prompt, max_tokens=3, turn_ends=()):
 
 
 def snapshots(simulation):
-    return sorted(node.length for node in simulation.scheduler.table.states.snapshots)
+    return sorted(node.length for node in simulation.state_group.snapshots)
 
 
 @settings(max_examples=150)
@@ -133,7 +133,7 @@ def test_a_lasting_snapshot_is_not_pushed_out_by(settings, prompts):
     for prompt in prompts:
         simulation.submit(prompt, max_tokens=200)
     while simulation.step() and not simulation.finished.keys() - {0}:
-        assert [node.key for node in simulation.scheduler.table.states.snapshots].count(tuple(range(16, 32))) == 1
+        assert [node.key for node in simulation.state_group.snapshots].count(tuple(range(16, 32))) == 1
     assert simulation.accepted > 50 or "max_drafts" not in settings
 
 

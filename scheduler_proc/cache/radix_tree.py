@@ -31,9 +31,17 @@ class Node:
             yield node
             node = node.parent
 
+    def up_to(self, length: int) -> "Node":
+        """The deepest node on this one's path that has at most so many tokens, or else the root."""
+        node = self
+        while node.parent and node.length > length:
+            node = node.parent
+        return node
+
 
 class RadixTree:
-    def __init__(self) -> None:
+    def __init__(self, on_evicted: Callable[[Node], None]) -> None:
+        self.on_evicted = on_evicted
         self.root = Node()
         self.size = 0  # In pages.
         self.clock = 0  # It ticks whenever the tree changes.
@@ -68,9 +76,8 @@ class RadixTree:
         self._lock_one(last.children[key])
         return last.children[key]
 
-    def evict(self, count: int) -> list[Node]:
-        """Remove up to `count` of the pages that have gone unused longest, and return them."""
-        nodes = []
+    def evict(self, count: int) -> None:
+        """Remove up to `count` of the pages that have gone unused longest."""
         for _ in range(min(count, len(self.unlocked))):
             node, _unused = self.unlocked.popitem(last=False)
             assert node.parent is not None and not node.children
@@ -78,8 +85,7 @@ class RadixTree:
             node.evicted = True
             self.size -= 1
             self._touch(node)
-            nodes.append(node)
-        return nodes
+            self.on_evicted(node)
 
     def _lock_one(self, node: Node) -> None:
         node.locks += 1

@@ -1,4 +1,4 @@
-"""Recurrent state: which slots each request has, and the state snapshots that hang on the radix tree.
+"""The cache group of recurrent state: which slots each request has, and the snapshots on the radix tree.
 
 A recurrent layer's state sums up all the tokens so far, and cannot be rewound. So a cached prefix is of use only as far
 as its last snapshot, however much KV matches beyond that. A snapshot takes as much memory as the KV of 2,000 tokens or
@@ -12,8 +12,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Pooling, Row
-from vsgl.scheduler_proc.pool import Pool
-from vsgl.scheduler_proc.radix_cache import Node
+from vsgl.scheduler_proc.cache.group import CacheGroup
+from vsgl.scheduler_proc.cache.pool import Pool
+from vsgl.scheduler_proc.cache.radix_tree import Node
 from vsgl.scheduler_proc.request import Request
 
 SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept at each multiple of this position.
@@ -35,7 +36,7 @@ class RequestState:
         return 1 + self.may_defer
 
 
-class StateTable:
+class StateGroup(CacheGroup):
     def __init__(self, slots: int, max_snapshots: int) -> None:
         self.pool = Pool(slots)
         self.max_snapshots = min(max_snapshots, int(slots * SNAPSHOT_SHARE))
@@ -46,66 +47,23 @@ class StateTable:
         # only a free slot, and does not count toward `max_snapshots`. This maps each to its request's id.
         self.provisional: dict[Node, int] = {}
 
-    def last_snapshot(self, node: Node, limit: int) -> Node:
-        """The deepest node on the path to this one that has a snapshot and at most `limit` tokens, or else the root."""
-        while node.parent and not (node.length <= limit and node in self.snapshots):
-            node = node.parent
-        return node
+    @property
+    def most_drafts(self) -> int:
+        return self.pool.free  # Each draft takes a slot.
 
-    def attach(self, request: Request, node: Node) -> bool:
-        """Let a request go on from the root or from a node's snapshot, if there are slots for it."""
-        task = request.submit.task
-        assert isinstance(task, Generation | Pooling)
-        foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
-        may_defer = isinstance(task, Generation) and task.grammar is not None
-        # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
-        # beyond the snapshot, two requests have branched already.
-        points = {*foreseen, request.prompt_tokens - 1, request.matched.length}
-        state = RequestState({point - point % PAGE_SIZE for point in points}, may_defer)
-        state.position = node.length
-        state.source = self.snapshots.get(node)
-        earlier = self.states.get(request.id)  # A draft model may have to go back to a snapshot.
-        state.slots = earlier.slots if earlier else []
-        self.states[request.id] = state
-        if not self.reserve(request, may_evict=True):
-            self.detach(request)
-            return False
-        for one in reversed(list(node.path())):  # A chat that goes on also keeps its system prompt's snapshot fresh.
-            if one in self.snapshots and (one is node or one.length in state.branch_points):
-                self._keep(one)
-        return True
-
-    def latest_position(self, request: Request, limit: int) -> int:
-        """The last position up to `limit` for which there is a state. A draft model's state may lag far behind."""
+    def match(self, request: Request, node: Node, limit: int) -> int:
+        """That is a snapshot's position, or the request's own. A drafter's state may lag far behind."""
         state = self.states.get(request.id)
         own = state.position if state and state.position <= limit else 0
-        return max(own, self.last_snapshot(request.prefix, limit).length)
+        return max(own, self._last_snapshot(node, limit).length)
 
-    def move_to(self, request: Request, position: int) -> bool:
-        """Let a request go on from a position that `latest_position` gave, if there are slots for it."""
+    def start(self, request: Request, position: int) -> bool:
         state = self.states.get(request.id)
         is_there = state is not None and state.position == position
-        return is_there or self.attach(request, self.last_snapshot(request.prefix, position))
+        return is_there or self._attach(request, request.prefix.up_to(position))
 
-    def detach(self, request: Request) -> None:
-        """Free the slots that a request owns. Its last snapshot stays, for whatever follows its output."""
-        if state := self.states.pop(request.id, None):
-            self.pool.release(state.slots)
-            for node in [node for node, owner in self.provisional.items() if owner == request.id]:
-                self._keep(node)
-
-    def reserve(self, request: Request, extra: int = 0, may_evict: bool = False) -> bool:
-        """Give a request the slots that it needs and `extra` more, if there are enough."""
-        state = self.states[request.id]
-        missing = state.least_slots + extra - len(state.slots)
-        if (lacking := missing - self.pool.free) > 0:
-            victims = self._evictable()[:lacking] if may_evict else []
-            if len(victims) < lacking:
-                return False
-            for node in victims:
-                self.forget(node)
-        state.slots += [self.pool.take() for _ in range(missing)]
-        return True
+    def reserve(self, request: Request, drafts: int = 0) -> bool:
+        return self._take_slots(request, drafts)
 
     def assign(self, request: Request, row: Row, drafts: int = 0) -> None:
         """Tell a row which slots to read and write. The slots for its drafts must have been reserved.
@@ -113,27 +71,27 @@ class StateTable:
         The state is stored at each position from which the request might go on, so a rejected draft needs no undoing.
         """
         state = self.states[request.id]
-        last = len(request.tokens) if row.sample else row.start + len(row.tokens)
+        last = len(request.tokens) if row.sample else row.end
         outcomes = range(last - (state.may_defer and row.sample), last + drafts + 1)
         snapshots = self._lasting_positions(state, row.start, outcomes.start)
-        while snapshots and not self.reserve(request, drafts + len(snapshots), may_evict=True):
+        while snapshots and not self._take_slots(request, drafts + len(snapshots), may_evict=True):
             snapshots.pop()
         last_page = outcomes.start - outcomes.start % PAGE_SIZE
         if self.max_snapshots and row.start < last_page < outcomes.start and last_page not in snapshots:
             snapshots.append(last_page)
-            self.reserve(request, drafts + len(snapshots))  # If no slot is free, `zip` below leaves this one out.
+            self._take_slots(request, drafts + len(snapshots))  # If no slot is free, `zip` below leaves this one out.
         writable = [slot for slot in state.slots if slot != state.source or row.start not in outcomes]
         positions = [position for position in (*outcomes, *snapshots) if position > row.start]
         row.states = dict(zip(positions, writable, strict=False))
         if state.source is not None:
             row.states[row.start] = state.source
 
-    def in_place_after(self, request: Request, row: Row) -> dict[int, int] | None:
-        """The slots for a decode row that is planned while this one runs, unless they depend on this one's result."""
-        end = row.start + len(row.tokens)
-        if self.states[request.id].may_defer or end % PAGE_SIZE == 0:
-            return None
-        return dict.fromkeys((end, end + 1), row.states[end])
+    def assign_ahead(self, request: Request, row: Row, next_row: Row) -> bool:
+        """The next row updates this one's slot in place. A late grammar or a snapshot would need that slot as it is."""
+        if self.states[request.id].may_defer or row.end % PAGE_SIZE == 0:
+            return False
+        next_row.states = dict.fromkeys((row.end, row.end + 1), row.states[row.end])
+        return True
 
     def commit(self, request: Request, row: Row) -> None:
         """Move a request's state on, once it has taken in its row's result and shared its pages."""
@@ -148,11 +106,60 @@ class StateTable:
         self.pool.release(state.slots[state.least_slots :])
         del state.slots[state.least_slots :]
 
-    def forget(self, node: Node) -> None:
+    def release(self, request: Request) -> None:
+        """Free the slots that a request owns. Its last snapshot stays, for whatever follows its output."""
+        if state := self.states.pop(request.id, None):
+            self.pool.release(state.slots)
+            for node in [node for node, owner in self.provisional.items() if owner == request.id]:
+                self._keep(node)
+
+    def evict(self, node: Node) -> None:
         """Drop a node's snapshot, if it has one."""
         if node in self.snapshots:
             self.pool.release([self.snapshots.pop(node)])
             self.provisional.pop(node, None)
+
+    def _last_snapshot(self, node: Node, limit: int) -> Node:
+        """The deepest node on the path to this one that has a snapshot and at most `limit` tokens, or else the root."""
+        while node.parent and not (node.length <= limit and node in self.snapshots):
+            node = node.parent
+        return node
+
+    def _attach(self, request: Request, node: Node) -> bool:
+        """Let a request go on from the root or from a node's snapshot, if there are slots for it."""
+        task = request.submit.task
+        assert isinstance(task, Generation | Pooling)
+        foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
+        may_defer = isinstance(task, Generation) and task.grammar is not None
+        # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
+        # beyond the snapshot, two requests have branched already.
+        points = {*foreseen, request.prompt_tokens - 1, request.matched.length}
+        state = RequestState({point - point % PAGE_SIZE for point in points}, may_defer)
+        state.position = node.length
+        state.source = self.snapshots.get(node)
+        earlier = self.states.get(request.id)  # A drafter may have to go back to a snapshot.
+        state.slots = earlier.slots if earlier else []
+        self.states[request.id] = state
+        if not self._take_slots(request, may_evict=True):
+            self.release(request)
+            return False
+        for one in reversed(list(node.path())):  # A chat that goes on also keeps its system prompt's snapshot fresh.
+            if one in self.snapshots and (one is node or one.length in state.branch_points):
+                self._keep(one)
+        return True
+
+    def _take_slots(self, request: Request, extra: int = 0, may_evict: bool = False) -> bool:
+        """Give a request the slots that it needs and `extra` more, if there are enough."""
+        state = self.states[request.id]
+        missing = state.least_slots + extra - len(state.slots)
+        if (lacking := missing - self.pool.free) > 0:
+            victims = self._evictable()[:lacking] if may_evict else []
+            if len(victims) < lacking:
+                return False
+            for node in victims:
+                self.evict(node)
+        state.slots += [self.pool.take() for _ in range(missing)]
+        return True
 
     def _lasting_positions(self, state: RequestState, start: int, end: int) -> list[int]:
         """The positions between these two at which a snapshot is worth keeping. The branch points come first."""
@@ -164,8 +171,8 @@ class StateTable:
         state = self.states[request.id]
         is_lasting = node.length in state.branch_points or node.length % SNAPSHOT_INTERVAL == 0
         for earlier in [earlier for earlier, owner in self.provisional.items() if owner == request.id]:
-            self.forget(earlier)
-        if node not in self.snapshots and self.reserve(request, extra=1, may_evict=is_lasting):
+            self.evict(earlier)
+        if node not in self.snapshots and self._take_slots(request, extra=1, may_evict=is_lasting):
             state.slots.remove(slot)
             self.snapshots[node] = slot
             self.provisional[node] = request.id
@@ -178,7 +185,7 @@ class StateTable:
         self.provisional.pop(node, None)
         lasting = [one for one in self._evictable() if one not in self.provisional]
         for victim in lasting[: max(0, len(self.snapshots) - len(self.provisional) - self.max_snapshots)]:
-            self.forget(victim)
+            self.evict(victim)
 
     def _evictable(self) -> list[Node]:
         """The snapshots that no request will start from: the provisional ones, and then the least recently used."""
