@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from vsgl.api.bodies import GenerationBody, json_pieces, sse_event
 from vsgl.api.generation import Deltas
+from vsgl.api.http.bodies import GenerationBody, json_pieces, sse_event
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.outputs import CallArguments, CallStart, ChatEvent, Finish, Text, Thought

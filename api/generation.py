@@ -10,7 +10,7 @@ from typing import Protocol
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from vsgl.api.bodies import GenerationBody
+from vsgl.api.http.bodies import GenerationBody
 from vsgl.client.client import Client, Prompt
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput

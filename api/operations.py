@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 from starlette.exceptions import HTTPException
 
-from vsgl.api.bodies import Body, BodyReader, json_response
-from vsgl.api.messages_request import MessagesBody
-from vsgl.api.openai_chat import ChatBody
+from vsgl.api.completions.chat import ChatBody
+from vsgl.api.http.bodies import Body, BodyReader, json_response
+from vsgl.api.messages.request import MessagesBody
 from vsgl.client.client import Client
 from vsgl.protocol import calls
 from vsgl.protocol.status import HealthStatus

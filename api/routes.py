@@ -5,18 +5,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from vsgl.api.anthropic_messages import MessagesEncoder
 from vsgl.api.blocks import BlockAnswer
-from vsgl.api.bodies import BodyReader
-from vsgl.api.embeddings import embedding_routes
-from vsgl.api.envelope import Envelope
-from vsgl.api.errors import error_response
+from vsgl.api.completions.chat import ChatEncoder
+from vsgl.api.completions.envelope import Envelope
+from vsgl.api.completions.text import DEFAULT_MAX_TOKENS, CompletionEncoder
+from vsgl.api.embeddings.routes import embedding_routes
 from vsgl.api.generation import respond
-from vsgl.api.openai_chat import ChatEncoder
-from vsgl.api.openai_completions import DEFAULT_MAX_TOKENS, CompletionEncoder
-from vsgl.api.openai_responses import ResponsesEncoder
+from vsgl.api.http.bodies import BodyReader
+from vsgl.api.http.errors import error_response
+from vsgl.api.messages.encoder import MessagesEncoder
 from vsgl.api.operations import Launcher, operation_routes
-from vsgl.api.page import page_routes
+from vsgl.api.page.routes import page_routes
+from vsgl.api.responses.encoder import ResponsesEncoder
 from vsgl.client.client import Client
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.params import NO_LIMIT

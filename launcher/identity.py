@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
-from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.runtime.child import ChildArgs
 
 # These are the settings that workers act on together. The others are each node's own, or matter only on node 0.

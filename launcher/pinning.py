@@ -12,11 +12,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vsgl.checkpoint.checkpoint import PIN, Checkpoint, HeldFile, Pin
+from vsgl.checkpoint.template_file import read_template
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.runtime.checkpoint import PIN, Checkpoint, HeldFile, Pin
 from vsgl.runtime.child import POLICY_ORIGIN_SUFFIX, ChildArgs
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.template_file import read_template
 
 
 @dataclass(frozen=True)

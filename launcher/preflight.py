@@ -4,18 +4,18 @@ import subprocess
 import sys
 from functools import partial
 
+from vsgl.checkpoint.checkpoint import GENERATION_CONFIG, Checkpoint
+from vsgl.checkpoint.config_keys import other_samplers
+from vsgl.checkpoint.footprint import GgufSize, check_file_fits, check_fit
+from vsgl.checkpoint.hub import fetch
+from vsgl.checkpoint.model_config import ModelConfig
+from vsgl.checkpoint.model_task import check_pooling
+from vsgl.checkpoint.sampling_defaults import Default, describe
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
-from vsgl.runtime.checkpoint import GENERATION_CONFIG, Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.config_keys import other_samplers
-from vsgl.runtime.footprint import GgufSize, check_file_fits, check_fit
 from vsgl.runtime.host import free_memory
-from vsgl.runtime.hub import fetch
-from vsgl.runtime.model_config import ModelConfig
-from vsgl.runtime.model_task import check_pooling
-from vsgl.runtime.sampling_defaults import Default, describe
 
 # The launcher never loads torch, so a process of its own prints the bytes of each GPU.
 LIST_GPUS = """

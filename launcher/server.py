@@ -115,8 +115,8 @@ class Server:
 
     def _serve_http(self, listener: socket.socket) -> None:
         # FastAPI is slow to import, and an `Engine` with no port does not need it.
+        from vsgl.api.http.server import serving
         from vsgl.api.routes import create_app
-        from vsgl.api.server import serving
 
         app = create_app(self.client, self, self.config)
         self._resources.enter_context(serving(listener, app, self.config))

@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import Leader
@@ -26,7 +27,6 @@ from vsgl.protocol.status import EngineState
 from vsgl.protocol.supervision import FrontendReport, Loaded, NodeCommand, SupervisorStatus, ToTokenizer
 from vsgl.protocol.transport import Outbox
 from vsgl.runtime import log
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.child import ChildArgs
 
 MEMORY_POLL_SECONDS = 2.0

@@ -8,11 +8,11 @@ so there most ranks need every key head. Keeping the file's order means that no 
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.hybrid_config import HybridConfig
 from vsgl.kernels.interface import CONV_HISTORY, DeltaHeads
 from vsgl.kernels.quantized_weight import Part, Weight, join
 from vsgl.qwen3.sharding import ProcessGroup, partition
 from vsgl.qwen3.weights import Weights
-from vsgl.runtime.hybrid_config import HybridConfig
 
 
 class DeltaNetWeights:

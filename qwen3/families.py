@@ -1,13 +1,13 @@
-"""What the decoder does differently for each `model_type`. `runtime/model_config.py` has how each spells its config."""
+"""What the decoder does differently for each `model_type`. `checkpoint/model_config.py` reads their configs."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.hybrid_config import HYBRID_TYPES
+from vsgl.checkpoint.model_config import ModelConfig
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import DiffusionInfo
-from vsgl.runtime.checkpoint import Checkpoint
-from vsgl.runtime.hybrid_config import HYBRID_TYPES
-from vsgl.runtime.model_config import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import kernel
-from vsgl.kernels.cpu.quantize import quantize
-from vsgl.kernels.cpu.simd import start_of
+from vsgl.kernels.cpu.ops.quantize import quantize
+from vsgl.kernels.cpu.vector.simd import start_of
 from vsgl.kernels.quantized_weight import Format, Layout, QuantizedWeight, Quants
 
 Bytes = NDArray[np.uint8]

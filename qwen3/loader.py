@@ -6,6 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.gguf_model import YES_NO_HEAD
+from vsgl.checkpoint.model_config import ModelConfig
+from vsgl.checkpoint.model_task import SCORE_HEAD
 from vsgl.kernels.interface import Heads, Kernels, Matrix, through_torch
 from vsgl.kernels.quantized_weight import Part, Weight, join
 from vsgl.protocol.errors import ModelLoadError
@@ -19,9 +22,6 @@ from vsgl.qwen3.sharding import ProcessGroup, RowParallel, VocabParallel, partit
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.gguf_model import YES_NO_HEAD
-from vsgl.runtime.model_config import ModelConfig
-from vsgl.runtime.model_task import SCORE_HEAD
 from vsgl.runtime.progress import with_progress
 
 COMPARED_ROWS = 4096

@@ -20,11 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vsgl.checkpoint.quantization_config import Packing
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.quantized_weight import GROUP_SIZE, SUPERBLOCK, Format, Layout, QuantizedWeight, Quants
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.gguf_blocks import Bytes, split_bytes
-from vsgl.runtime.quantization_config import Packing
 
 AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble of a word in which AWQ keeps each of its eight outputs.
 FLOATS = ("F16", "BF16", "F32")

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.rope_config import RopeConfig
 from vsgl.kernels.batch import Indices
-from vsgl.runtime.rope_config import RopeConfig
 
 
 class RotaryEmbedding:

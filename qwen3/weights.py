@@ -13,16 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vsgl.checkpoint.checkpoint import Checkpoint, TensorLocation
+from vsgl.checkpoint.download_gaps import find_gap
+from vsgl.checkpoint.model_task import BARE_NORM, stored_head
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.quantize import quantize
+from vsgl.kernels.cpu.ops.quantize import quantize
 from vsgl.kernels.quantized_weight import SUPERBLOCK, Part, QuantizedWeight, widen
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.families import FAMILIES
 from vsgl.qwen3.gguf_blocks import read_blocks
 from vsgl.qwen3.packed_weights import read_packed
-from vsgl.runtime.checkpoint import Checkpoint, TensorLocation
-from vsgl.runtime.download_gaps import find_gap
-from vsgl.runtime.model_task import BARE_NORM, stored_head
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}

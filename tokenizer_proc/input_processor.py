@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Generate, Tokenize, Tokenized
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
 from vsgl.protocol.params import NO_LIMIT, SamplingDefaults, SamplingParams
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, opens_thought
 from vsgl.tokenizer_proc.diffusion import check_params_suit_model, denoising_task, fit_canvas

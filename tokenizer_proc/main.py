@@ -4,11 +4,11 @@ import asyncio
 
 import uvloop
 
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import TokenBatch, ToScheduler
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.supervision import ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.tokenizer_proc.endpoint import Endpoint
 from vsgl.tokenizer_proc.frontend import Frontend

@@ -6,9 +6,9 @@ from typing import cast
 
 from transformers import PreTrainedTokenizerFast  # Unlike AutoTokenizer, this does not import torch.
 
+from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.outputs import Logprob
-from vsgl.runtime.checkpoint import TOKENIZER, Checkpoint
 from vsgl.tokenizer_proc.chat.output_parser import TAGS
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 

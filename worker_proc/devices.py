@@ -5,7 +5,7 @@ import os
 import torch
 
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.target import has_fast_bf16_dot, has_int8_dot, lacks_f16c
+from vsgl.kernels.cpu.vector.target import has_fast_bf16_dot, has_int8_dot, lacks_f16c
 from vsgl.kernels.interface import Kernels
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.errors import ModelLoadError

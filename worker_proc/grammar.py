@@ -17,9 +17,9 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import Grammar
-from vsgl.runtime.checkpoint import TOKENIZER, Checkpoint
 from vsgl.runtime.host import large_stack_executor
 
 MASK_SECONDS = 0.05  # A step waits for a mask until this long after it was asked for.

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, Step
 from vsgl.protocol.transport import Inbox, Outbox, Receiver, Spoke
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device

@@ -14,7 +14,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from vsgl.kernels.cpu.sampling import block_totals, search, softmax_weights, top_p_boundary
+from vsgl.kernels.cpu.ops.sampling import block_totals, search, softmax_weights, top_p_boundary
 from vsgl.protocol.messages import Sampling, TokenLogprobs
 
 Floats = NDArray[np.float32]

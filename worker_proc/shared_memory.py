@@ -1,7 +1,7 @@
 """Collectives for CPU ranks on one host: data goes through shared memory, and signals through Unix sockets.
 
-`kernels/cpu/exchange.py` has the method, and the all-reduce that runs inside a step. This file connects the ranks, and
-has the collectives on tensors. The buffers have no name, so nothing is left behind however a rank ends.
+`kernels/cpu/ops/exchange.py` has the method, and the all-reduce that runs inside a step. This file connects the ranks,
+and has the collectives on tensors. The buffers have no name, so nothing is left behind however a rank ends.
 """
 
 import math
@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.exchange import Exchange, PeerLostError
-from vsgl.kernels.cpu.step_plan import Value
+from vsgl.kernels.cpu.ops.exchange import Exchange, PeerLostError
+from vsgl.kernels.cpu.plan.step_plan import Value
 from vsgl.kernels.interface import Values
 
 ROUND_BYTES = 2**20  # A rank can publish this much at a time. A larger tensor takes several rounds.

@@ -10,6 +10,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.footprint import attention_doubles_at
+from vsgl.checkpoint.model_task import choose_task
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import CacheOwner, CacheSpec, ModelInfo, Row
@@ -19,11 +22,8 @@ from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime import log
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
-from vsgl.runtime.footprint import attention_doubles_at
 from vsgl.runtime.host import usable_cpu_cores
-from vsgl.runtime.model_task import choose_task
 from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device

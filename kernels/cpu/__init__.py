@@ -17,18 +17,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.kernels.cpu import pointwise
 from vsgl.kernels.cpu.cache import prune_other_versions
-from vsgl.kernels.cpu.gemm import FloatPanels
 from vsgl.kernels.cpu.jit import Array
-from vsgl.kernels.cpu.kv_cache import PagedCache
-from vsgl.kernels.cpu.linear import PackedMatrices, PackedMatrix
-from vsgl.kernels.cpu.memory import WeightMemory
-from vsgl.kernels.cpu.quantized_panels import QuantizedPanels
-from vsgl.kernels.cpu.recurrence import StripedStatePool
-from vsgl.kernels.cpu.routing import SortedRoutes
-from vsgl.kernels.cpu.simd_int import fills_bytes
-from vsgl.kernels.cpu.step_plan import Planner
+from vsgl.kernels.cpu.ops import pointwise
+from vsgl.kernels.cpu.ops.gemm import FloatPanels
+from vsgl.kernels.cpu.ops.kv_cache import PagedCache
+from vsgl.kernels.cpu.ops.linear import PackedMatrices, PackedMatrix
+from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
+from vsgl.kernels.cpu.ops.recurrence import StripedStatePool
+from vsgl.kernels.cpu.ops.routing import SortedRoutes
+from vsgl.kernels.cpu.plan.memory import WeightMemory
+from vsgl.kernels.cpu.plan.step_plan import Planner
+from vsgl.kernels.cpu.vector.simd_int import fills_bytes
 from vsgl.kernels.interface import DeltaHeads, Heads, Values
 from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
 from vsgl.protocol.errors import ModelLoadError

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import load
 
-from vsgl.runtime.checkpoint import Checkpoint
-from vsgl.runtime.footprint import count_layer_weights
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.footprint import count_layer_weights
 
 
 def measure_limits() -> dict[str, float]:

@@ -22,15 +22,15 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.cpu import step_plan
 from vsgl.kernels.cpu.jit import Array
-from vsgl.kernels.cpu.simd import I64, emit_call, lowering
-from vsgl.kernels.cpu.system import call_operation
-from vsgl.kernels.cpu.work_stealing import ADDRESS, ARGUMENTS, TASKS
+from vsgl.kernels.cpu.plan import step_plan
+from vsgl.kernels.cpu.plan.system import call_operation
+from vsgl.kernels.cpu.plan.work_stealing import ADDRESS, ARGUMENTS, TASKS
+from vsgl.kernels.cpu.vector.simd import I64, emit_call, lowering
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.qwen3.model import Decoder
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
 

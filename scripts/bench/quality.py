@@ -22,11 +22,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.hub import SMALL_MODEL, fetch
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import PAGE_SIZE, Row
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.hub import SMALL_MODEL, fetch
 from vsgl.worker_proc import devices
 from vsgl.worker_proc.startup import load_model
 

@@ -19,8 +19,8 @@ import floors
 import load
 from servers import LAUNCH_PLAIN, running
 
-from vsgl.runtime.checkpoint import Checkpoint
-from vsgl.runtime.footprint import QUANTIZED_BYTES, count_parameters
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.footprint import QUANTIZED_BYTES, count_parameters
 
 # llama.cpp's fastest setting of those tried. Its slots do not share a prefix, so there one slot wins.
 SLOTS = {"single": 1, "batch": 16, "prefix": 1, "long": 1}

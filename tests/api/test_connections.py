@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from support.servers import wait_until
-from vsgl.api import bodies, connections, routes
-from vsgl.api.server import serving
+from vsgl.api import routes
+from vsgl.api.http import bodies, connections
+from vsgl.api.http.server import serving
 from vsgl.protocol.calls import Tokenized
 from vsgl.runtime.config import EngineConfig
 

@@ -2,7 +2,7 @@ import pytest
 from fastapi import Response
 from starlette.testclient import TestClient
 
-from vsgl.api.guards import check_origin
+from vsgl.api.http.guards import check_origin
 
 LISTED = ("https://app.example", "chrome-extension://abc")
 

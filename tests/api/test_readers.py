@@ -11,10 +11,10 @@ import pytest
 from fastapi import Response
 
 from support.servers import wait_until
-from vsgl.api import connections
-from vsgl.api.envelope import Envelope
+from vsgl.api.completions.envelope import Envelope
+from vsgl.api.http import connections
+from vsgl.api.http.server import serving
 from vsgl.api.routes import create_app
-from vsgl.api.server import serving
 from vsgl.runtime.config import EngineConfig
 
 

@@ -15,8 +15,8 @@ from support.logits import assert_same_logits, our_logits
 from support.servers import ENDLESS, wait_until
 from support.stand_ins import make_args
 from vsgl import Engine, EngineState, EngineUnavailableError, ModelLoadError, SamplingParams
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.pinning import pin_checkpoints
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support.checkpoints import MOE, write_checkpoint
 from support.gpu import DEVICE, needs_triton
 from support.oracle import TOLERANCE, random_tokens, reference_logits, reference_model
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import Row, Sampling, Submit
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.cuda.graphs import bucket_sizes
 from vsgl.worker_proc.cuda.sampler import next_tokens

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.cpu import CpuKernels, kv_cache
-from vsgl.kernels.cpu.attention_tasks import END, MEMBER_COUNT, START, cut_attention
+from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.ops import kv_cache
+from vsgl.kernels.cpu.ops.attention_tasks import END, MEMBER_COUNT, START, cut_attention
 from vsgl.kernels.interface import Heads
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import PAGE_SIZE, Row

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from vsgl.kernels.cpu.target import FEATURES, list_features
+from vsgl.kernels.cpu.vector.target import FEATURES, list_features
 
 AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx512bf16"
 PRINT_ASSEMBLY = """
 import json, sys, numba
 from llvmlite import binding
 from numba import float32, int8, int16, int32, int64, uint8, uint16
-from vsgl.kernels.cpu import gemm, gemm_quantized
+from vsgl.kernels.cpu.ops import gemm
+from vsgl.kernels.cpu.ops import gemm_quantized
 from vsgl.kernels.cpu.jit import ConstantType
 from vsgl.kernels.quantized_weight import Format
 

@@ -13,10 +13,11 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from vsgl.kernels.cpu import simd, simd_int, simd_tile, system, target
 from vsgl.kernels.cpu.jit import Constant, address_of
-from vsgl.kernels.cpu.microkernel import for_each_panel
-from vsgl.kernels.cpu.simd_int import COLUMNS
+from vsgl.kernels.cpu.ops.microkernel import for_each_panel
+from vsgl.kernels.cpu.plan import system
+from vsgl.kernels.cpu.vector import simd, simd_int, simd_tile, target
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS
 from vsgl.kernels.quantized_weight import Format
 from vsgl.qwen3.gguf_blocks import IQ4_LEVELS
 

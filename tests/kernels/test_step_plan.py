@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from vsgl.kernels.cpu import CpuKernels, step_plan
+from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.plan import step_plan
 from vsgl.kernels.interface import Routing, through_torch
 from vsgl.kernels.reference import TorchKernels
 
@@ -18,7 +19,7 @@ PRINT_LOGITS = """
 import hashlib, sys, torch
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import Row
-from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
 

@@ -7,10 +7,10 @@ import pytest
 from support.checkpoints import QWEN_TOKENIZER, copy_checkpoint, edit_json
 from support.logits import assert_same_logits
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.model_config import parse_config
 from vsgl.launcher.preflight import find_checkpoint
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.model_config import parse_config
 
 ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 256}

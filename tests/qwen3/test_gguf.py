@@ -15,12 +15,12 @@ from support.gguf_files import LOSSLESS, MIX, SHAPES, Type, random_blocks, write
 from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.quantized_weight import widen
 from vsgl.launcher.preflight import find_checkpoint
 from vsgl.protocol.calls import Chat
 from vsgl.qwen3.gguf_blocks import read_blocks
 from vsgl.qwen3.weights import Weights
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.startup import load_model

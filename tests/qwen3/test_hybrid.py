@@ -23,11 +23,11 @@ from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits, reference_model
 from support.ranks import on_every_rank
 from vsgl import Engine, InvalidRequestError, ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.footprint import count_parameters
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import Row
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.footprint import count_parameters
 from vsgl.worker_proc import pool_sizes
 from vsgl.worker_proc.startup import CPU, load_model
 

@@ -13,11 +13,11 @@ from support.checkpoints import MOE, ROWS, copy_checkpoint, edit_json, edit_tens
 from support.diffusion import write_diffusion
 from support.logits import assert_same_logits
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.reference import TorchKernels
 from vsgl.qwen3.loader import Loader
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime import progress
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 
 EMBEDDING = "model.embed_tokens.weight"

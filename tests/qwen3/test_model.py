@@ -22,8 +22,8 @@ from support.diffusion import write_diffusion
 from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.qwen3.weights import Weights
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import devices
 from vsgl.worker_proc.startup import load_model

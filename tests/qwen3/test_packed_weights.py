@@ -9,9 +9,9 @@ from support.checkpoints import HYBRID_MOE, MOE, edit_json, edit_tensors, write_
 from support.logits import assert_same_logits, our_logits
 from support.packed_checkpoints import CONFIGS, GPTQ, compressed_tensors, random_layer, write_packed
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.quantized_weight import widen
 from vsgl.qwen3.weights import Weights
-from vsgl.runtime.checkpoint import Checkpoint
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "data_type": "int"}

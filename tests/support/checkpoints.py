@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from vsgl import ModelLoadError
-from vsgl.kernels.cpu.quantize import quantize
+from vsgl.checkpoint.hub import fetch
+from vsgl.kernels.cpu.ops.quantize import quantize
 from vsgl.kernels.quantized_weight import widen
-from vsgl.runtime.hub import fetch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "Qwen/Qwen3-0.6B"

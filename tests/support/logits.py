@@ -5,9 +5,9 @@ import itertools
 import torch
 
 from support.oracle import TOLERANCE, random_tokens, reference_logits
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import Row
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
 

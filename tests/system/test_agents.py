@@ -16,8 +16,8 @@ from support.checkpoints import QWEN_TOKENIZER, THINK, copy_checkpoint
 from support.servers import KEY, Launched, wait_until
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.api import generation
+from vsgl.api.http.server import serving
 from vsgl.api.routes import create_app
-from vsgl.api.server import serving
 from vsgl.runtime.config import EngineConfig
 
 QUESTION = {"role": "user", "content": "hello world"}

@@ -10,6 +10,7 @@ import pytest
 
 from support.stand_ins import MODEL, kv_pages
 from vsgl import EngineState, SamplingParams
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol import calls
 from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.messages import (
@@ -25,7 +26,6 @@ from vsgl.protocol.messages import (
 )
 from vsgl.protocol.snapshot import Branch, Snapshot
 from vsgl.protocol.supervision import SupervisorStatus, Totals
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc import control, lark
 from vsgl.tokenizer_proc.frontend import Frontend

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.checkpoints import QWEN_TOKENIZER
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.outputs import CallArguments, CallStart, Finish, Text, Thought
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.tokenizer_proc.chat.output_parser import OutputParser
 from vsgl.tokenizer_proc.chat.reasoning import ReasoningParser
 from vsgl.tokenizer_proc.chat.streaming import TextStream

@@ -9,10 +9,10 @@ import pytest
 from support.checkpoints import NO, YES, write_embedder
 from support.stand_ins import MODEL, kv_pages
 from vsgl import EngineState, InvalidRequestError, SamplingParams
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol import calls
 from vsgl.protocol.messages import Abort, Admission, DiffusionInfo, Progress, Submit, TokenBatch
 from vsgl.protocol.supervision import SupervisorStatus, Totals
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc import pooling_inputs
 from vsgl.tokenizer_proc.frontend import Frontend

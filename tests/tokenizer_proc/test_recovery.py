@@ -1,9 +1,9 @@
 import pytest
 
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Generate
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.messages import Abort, Generation, Sampling
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.tokenizer_proc.input_processor import TokenizedRequest
 from vsgl.tokenizer_proc.recovery import QUARANTINE_CHUNK, ReplayLog
 from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest

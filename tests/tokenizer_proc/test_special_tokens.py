@@ -14,8 +14,8 @@ from support.chat_templates import FILES, HERMES, LLAMA, XML
 from support.checkpoints import QWEN_TOKENIZER, TEMPLATE, make_agent_tokenizer, write_reranker
 from support.stand_ins import MODEL, kv_pages
 from vsgl import InvalidRequestError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Rerank
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.tokenizer_proc import tokenizer
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs

@@ -7,9 +7,9 @@ import pytest
 from support.chat_templates import templates
 from support.checkpoints import QWEN_TOKENIZER, TINY, copy_checkpoint, make_tokenizer
 from vsgl import InvalidRequestError, ModelLoadError, SamplingParams
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.messages import Grammar
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 from vsgl.tokenizer_proc.grammar import write_grammar

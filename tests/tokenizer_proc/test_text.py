@@ -9,9 +9,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from support.checkpoints import QWEN_TOKENIZER, ROWS, copy_checkpoint, edit_json
 from support.stand_ins import MODEL
 from vsgl import InvalidRequestError, ModelLoadError, SamplingParams
-from vsgl.api.logprobs import CompletionLogprobs, chat_logprobs
+from vsgl.api.completions.logprobs import CompletionLogprobs, chat_logprobs
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Generate
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
 from vsgl.tokenizer_proc.input_processor import InputProcessor

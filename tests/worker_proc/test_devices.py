@@ -11,7 +11,7 @@ from numba.core import config as numba_config
 from support.servers import Launched
 from vsgl import ModelLoadError, SamplingParams
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.target import lacks_f16c
+from vsgl.kernels.cpu.vector.target import lacks_f16c
 from vsgl.qwen3.sharding import SingleRank
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.devices import choose_device, default_dtype, make_kernels

@@ -8,8 +8,8 @@ import pytest
 from support.checkpoints import IM_END, copy_checkpoint
 from support.servers import wait_until
 from vsgl import InvalidRequestError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import Generation, Grammar, Row, Sampling, Step, Submit
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.grammar import GRAMMARS_KEPT, LANE_THREADS, Grammars
 from vsgl.worker_proc.startup import load_model, make_runner

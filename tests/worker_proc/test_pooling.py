@@ -12,8 +12,8 @@ from support.checkpoints import NO, YES, copy_checkpoint, edit_tensors, rounded_
 from support.gguf_files import write_gguf
 from support.oracle import random_tokens, reference_embedding, reference_score
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import Generation, Pooling, Row, Sampling, Step, Submit
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.cuda.sampler import sample_on_device

@@ -6,10 +6,10 @@ import torch
 
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from support.ranks import on_every_rank
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import PLACEHOLDER, Generation, Row, Sampling, Step, Submit
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import VocabParallel
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.cuda.sampler import sample_on_device
 from vsgl.worker_proc.runner import LOGITS_CHUNK

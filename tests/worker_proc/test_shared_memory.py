@@ -11,7 +11,7 @@ import torch
 
 from support.ranks import on_every_rank
 from support.servers import wait_until
-from vsgl.kernels.cpu.step_plan import Planner
+from vsgl.kernels.cpu.plan.step_plan import Planner
 from vsgl.worker_proc.shared_memory import ROUND_BYTES, SharedMemoryGroup
 
 

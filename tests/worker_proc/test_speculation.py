@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support.checkpoints import MOE, ROWS, TOKENS, write_checkpoint
 from support.oracle import random_tokens
 from support.stand_ins import kv_pages
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import CacheSpec, Generation, Grammar, Row, Sampling, Step, Submit
-from vsgl.runtime.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.proposers import Proposal
 from vsgl.scheduler_proc.scheduler import Scheduler

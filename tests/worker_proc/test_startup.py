@@ -10,7 +10,7 @@ from torch.distributed import FileStore
 from support.servers import free_ports
 from support.stand_ins import make_args
 from vsgl import EngineError, ModelLoadError
-from vsgl.runtime.checkpoint import Checkpoint
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import main
 from vsgl.worker_proc.collectives import join_group

@@ -1,0 +1,1 @@
+"""The fields of a request that all APIs share."""

@@ -1,0 +1,1 @@
+"""The HTTP server: its connections, its guards, and bodies and errors in JSON."""

@@ -1,0 +1,1 @@
+"""A model's files, without torch: finding them, their formats, and what each family's config means."""

@@ -1,0 +1,233 @@
+"""Finding a model: a folder or a GGUF file as it is, or a download from the Hugging Face hub.
+
+`config.json` is downloaded first, so that a model that cannot run is refused before its weights come. A model that is
+whole in the cache starts even when the hub does not answer. huggingface_hub is slow to import and a folder does not
+need it, so each function here imports what it uses.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from vsgl.checkpoint.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, WEIGHTS_INDEX, Checkpoint
+from vsgl.checkpoint.footprint import GgufSize
+from vsgl.checkpoint.gguf_file import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
+from vsgl.checkpoint.gguf_model import check_architecture
+from vsgl.protocol.errors import EngineError, ModelLoadError
+from vsgl.runtime import log
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAIN = "main"
+WEIGHTS = "model.safetensors"
+# The hub has this long to name its latest commit. It gets less if the cache has a model to start from.
+ANSWER_SECONDS = 30.0
+CACHED_ANSWER_SECONDS = 3.0
+LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+Check = Callable[[Checkpoint | GgufSize], None]
+
+
+def fetch(model: str, check: Check = lambda _: None, revision: str | None = None) -> Path:
+    """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights."""
+    folder = Path(model).expanduser()
+    if revision and folder.exists():
+        raise ModelLoadError(f"--revision {revision} is for a model on the hub, but {model} is local; leave it out")
+    if folder.is_file():
+        return folder.absolute()  # A link is not followed, since a model's other files lie beside the link.
+    if folder.is_dir():
+        files = [str(path.relative_to(folder)) for path in [*folder.iterdir(), *folder.glob("*/*.gguf")]]
+        if _has_only_gguf(files):
+            return folder.resolve() / _choose(model, files, "")
+        if CONFIG not in files:
+            raise _cannot_load(model, "that folder has no config.json")
+        return folder.resolve()
+    name, _, gguf_type = model.partition(":")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
+        raise _cannot_load(model, "there is no such folder or file, and a name on the hub is OWNER/REPO[:TYPE]")
+    revision = revision or MAIN
+    cached = None
+    try:
+        cached = (None if gguf_type else _find_cached(name, revision)) or _find_cached_gguf(name, revision, gguf_type)
+        info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
+        files = [file.rfilename for file in info.siblings]
+        if gguf_type or _has_only_gguf(files):
+            return _download_gguf(name, revision, info, _choose(model, files, gguf_type), cached, check)
+        cached = _find_cached(name, revision)  # A GGUF file of the same repository is not the model that is wanted.
+        return _download(name, revision, info, cached, check)
+    except EngineError:
+        raise
+    except Exception as error:  # The hub's client, its HTTP library and the disk each have errors of their own.
+        if not cached:
+            raise _cannot_load(model, _explain(name, revision, error)) from None
+        log.info("using the cached copy of %s, since the hub did not supply it (%s)", model, _root_cause(error))
+        return cached
+
+
+def _find_cached(name: str, revision: str) -> Path | None:
+    """The cache's folder for this model, if it is whole."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, CONFIG, revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    shards = Checkpoint(folder).shards
+    return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
+
+
+def _find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
+    """The cache's whole copy of this revision.
+
+    Each type is downloaded by itself, so `main` may have moved on since this one was. The latest copy that belongs to
+    no other branch or tag then stands in for it.
+    """
+    refs = _cached_refs(name)
+    copies = {}
+    for commit in _cache_folder(name).glob("snapshots/*"):
+        files = [str(path.relative_to(commit)) for path in commit.rglob("*.gguf")]
+        if (first := choose_gguf(files, gguf_type)) and set(shard_names(first)) <= set(files):
+            copies[commit.name] = commit / first
+    if (exact := copies.get(refs.get(revision, revision))) or revision != MAIN:
+        return exact
+    unnamed = [path for commit, path in copies.items() if commit not in refs.values()]
+    return max(unnamed, key=lambda path: path.lstat().st_mtime, default=None)
+
+
+def _cached_refs(name: str) -> dict[str, str]:
+    """The commit that each branch and tag had when a file was last downloaded by its name."""
+    refs = _cache_folder(name) / "refs"
+    return {str(path.relative_to(refs)): path.read_text() for path in refs.rglob("*") if path.is_file()}
+
+
+def _cache_folder(name: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
+def _has_only_gguf(files: list[str]) -> bool:
+    """Such a repository may have a `config.json` too, for the hub's own use."""
+    return bool(gguf_models(files)) and not any(file.endswith(".safetensors") for file in files)
+
+
+def _choose(model: str, files: list[str], gguf_type: str) -> str:
+    if first := choose_gguf(files, gguf_type):
+        return first
+    wanted = gguf_type or DEFAULT_TYPE
+    if not (models := gguf_models(files)):
+        raise _cannot_load(model, f"that repository has no GGUF file, so it has no {wanted}")
+    raise ModelLoadError(
+        f"cannot load {model}: it has no GGUF file of the type {wanted}. Give a file's path, or a repository's name "
+        f"with :TYPE or :FILE after it. It has {', '.join(models)}"
+    )
+
+
+def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path | None, check: Check) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    shards = shard_names(first)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings}
+    if lacking := [shard for shard in shards if shard not in sizes]:
+        raise _cannot_load(name, f"that repository has no {lacking[0]}")
+    if not cached:
+        described = info.gguf or {}
+        if described.get("architecture") == "clip":  # The hub describes one of the files, here a vision projector.
+            described = {}
+        if "architecture" in described:
+            try:
+                check_architecture(described["architecture"])
+            except ValueError as error:
+                raise _cannot_load(name, str(error)) from None
+        check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0), first))
+    if not cached or info.sha not in cached.parts:
+        log.info("downloading %s", ", ".join(shards))
+    paths = [Path(hf_hub_download(name, shard, revision=info.sha)) for shard in shards]
+    if _cached_refs(name).get(revision, revision) != info.sha:
+        hf_hub_download(name, first, revision=revision)  # The file is there, so this only records the branch's commit.
+    return paths[0]
+
+
+def _download(name: str, revision: str, info: Any, cached: Path | None, check: Check) -> Path:
+    """Files come one at a time on this thread, where Ctrl-C can stop the download."""
+    from huggingface_hub import hf_hub_download
+
+    files = [file.rfilename for file in info.siblings]
+    if CONFIG not in files:
+        raise _cannot_load(name, f"that repository has no {CONFIG}, and no GGUF file")
+    folder = Path(hf_hub_download(name, CONFIG, revision=info.sha)).parent
+    _ = Checkpoint(folder).config  # Reading it refuses a model that cannot run.
+    # Weights that have no index are one file, which some tools give a name of their own.
+    single = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    single = [WEIGHTS] if WEIGHTS in single else single
+    if WEIGHTS_INDEX not in files and len(single) != 1:
+        raise _cannot_load(name, f"that repository has no {WEIGHTS}, and no GGUF file")
+    if TOKENIZER not in files:
+        raise _cannot_load(name, f"that repository has no {TOKENIZER}")
+    for file in files:
+        if any(fnmatch(file, pattern) for pattern in SMALL_FILES):
+            hf_hub_download(name, file, revision=info.sha)
+    missing = [file for file in Checkpoint(folder).indexed_shards or single if not (folder / file).exists()]
+    if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
+        check(Checkpoint(folder))
+    for number, file in enumerate(missing, 1):
+        log.info("downloading %s, weights file %d of %d", file, number, len(missing))
+        hf_hub_download(name, file, revision=info.sha)
+    if folder != cached:
+        # Asking by branch or tag records this commit under that name in the cache. That comes last, so a download
+        # that fails halfway leaves the earlier commit there to start from.
+        hf_hub_download(name, CONFIG, revision=revision)
+    return folder
+
+
+def _ask_hub(name: str, revision: str, seconds: float) -> Any:
+    """The revision's latest commit and its files.
+
+    An HTTP timeout covers neither a name look-up nor an answer that trickles in, so a thread asks and may be abandoned.
+    """
+    from huggingface_hub import model_info
+
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(model_info(name, revision=revision, timeout=2 * seconds, files_metadata=True))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, name="vsgl-hub", daemon=True).start()
+    if not wait([answer], seconds).done:
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    return answer.result()
+
+
+def _explain(name: str, revision: str, error: Exception) -> str:
+    from huggingface_hub.constants import ENDPOINT
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        said = error.server_message or _root_cause(error)
+        return f'it is gated, and the hub says "{said}". Ask for access at {ENDPOINT}/{name}, then {LOG_IN}'
+    if isinstance(error, RepositoryNotFoundError):
+        return f"it is not a folder, and the Hugging Face hub shows no such model. If it is private, {LOG_IN}"
+    if isinstance(error, RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision!r}. Choose a --revision from {ENDPOINT}/{name}"
+    if revision != MAIN:
+        return f"--revision {revision} is not in the cache, and the hub did not supply it ({_root_cause(error)})"
+    return f"it is not a folder, and the Hugging Face hub did not supply it ({_root_cause(error)})"
+
+
+def _root_cause(error: BaseException) -> str:
+    """The first line of the innermost error, which names the status code or the network's fault."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{str(error).strip() or type(error).__name__}".splitlines()[0][:200]
+
+
+def _cannot_load(model: str, reason: str) -> ModelLoadError:
+    advice = f"To try a small model: vsgl-launch --model {SMALL_MODEL}"
+    if model == SMALL_MODEL:
+        advice = "Check the network, or give a folder: vsgl-launch --model FOLDER"
+    return ModelLoadError(f"cannot load {model}: {reason}.\n{advice}")

@@ -1,0 +1,1 @@
+"""The operations that a step is made of."""

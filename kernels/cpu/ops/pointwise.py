@@ -1,0 +1,200 @@
+"""The small kernels between the matrix products: RMSNorm, RoPE, SwiGLU, biases and gates.
+
+Each has a Python function that checks its arguments and records it, and an operation that takes one token at a time.
+The vector `exp` here also serves attention, routing and sampling.
+"""
+
+import math
+
+import numpy as np
+
+from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
+from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value, checked
+from vsgl.kernels.cpu.vector.simd import (
+    LANES,
+    Vector,
+    as_exponent,
+    fma,
+    load_first,
+    maximum,
+    minimum,
+    reduce_sum,
+    splat,
+    store_first,
+)
+from vsgl.kernels.interface import Heads
+
+# The `split` of an operation with a task for each KV head of each token. A task also has that head's query heads.
+BY_KV_HEAD = "kv head"
+
+LOG2_E = math.log2(math.e)
+# ln(2) in two parts. The first has so few bits that its product with a small integer is exact.
+LN2_HIGH = 0.693359375
+LN2_LOW = math.log(2) - LN2_HIGH
+# Adding this to an fp32 rounds it to an integer n, and leaves n + 127, the exponent field of 2^n, in the low bits.
+EXPONENT_ROUNDING_BIAS = 1.5 * 2**23 + 127
+TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))  # For e^r, from the highest power down.
+
+
+def norm(x: Value, weight: Value | Array, eps: float) -> Value:
+    tokens, width = x.shape
+    y = x.recording.empty(tokens, width)
+    arguments = (checked(x, tokens, width), checked(weight, width), np.array([eps]), y, width)
+    x.recording.add(_norm, tokens, arguments, BY_ROW)
+    return y
+
+
+def norm_and_rope(qkv: Value, heads: Heads, rotation: Value, norms: Value | Array | None, eps: float) -> Value:
+    tokens = len(qkv)
+    checked(qkv, tokens, (heads.query + 2 * heads.kv) * heads.dim)
+    rotary_dim = min(heads.dim, rotation.shape[1])
+    checked(rotation, tokens, rotary_dim)
+    weights = np.empty(0, np.float32) if norms is None else checked(norms, 2, heads.dim)
+    sizes = (tokens, heads.query // heads.kv, heads.kv, heads.dim, rotary_dim)
+    arguments = (qkv, rotation, int(norms is not None), weights, np.array([eps]), *sizes)
+    qkv.recording.add(_norm_and_rope, heads.kv * tokens, arguments, BY_KV_HEAD)
+    return qkv
+
+
+def swiglu(x: Value) -> Value:
+    rows = len(x)
+    width = x.shape[1] // 2
+    y = x.recording.empty(rows, width)
+    x.recording.add(_swiglu, rows, (checked(x, rows, 2 * width), y, width), BY_ROW)
+    return y
+
+
+def add_bias(x: Value, bias: Value | Array) -> Value:
+    tokens, width = x.shape
+    y = x.recording.empty(tokens, width)
+    x.recording.add(_add_bias, tokens, (checked(x, tokens, width), checked(bias, width), y, width), BY_ROW)
+    return y
+
+
+def sigmoid_gate(x: Value, gate: Value) -> Value:
+    tokens, width = x.shape
+    gate_width = 1 if gate.shape[1] == 1 else width
+    y = x.recording.empty(tokens, width)
+    arguments = (checked(x, tokens, width), checked(gate, tokens, gate_width), y, width, gate_width)
+    x.recording.add(_sigmoid_gate, tokens, arguments, BY_ROW)
+    return y
+
+
+def gated_norm(x: Value, gate: Value, weight: Value | Array, eps: float) -> Value:
+    tokens = len(x)
+    dim = len(weight)
+    width = x.shape[1] // dim * dim
+    y = x.recording.empty(tokens, width)
+    inputs = (checked(x, tokens, width), checked(gate, tokens, width), checked(weight, dim), np.array([eps]))
+    x.recording.add(_gated_norm, tokens, (*inputs, y, width, dim), BY_ROW)
+    return y
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """e^x, after clamping x to ±80 so that the result is a normal fp32.
+
+    Write x as n * ln(2) + r, with n an integer and r within ln(2) / 2 of zero. Then e^x is 2^n * e^r. The first factor
+    is made directly from its bits, and a short Taylor series gives the second.
+    """
+    x = minimum(maximum(x, splat(-80.0)), splat(80.0))
+    biased = fma(x, splat(LOG2_E), splat(EXPONENT_ROUNDING_BIAS))
+    n = biased - splat(EXPONENT_ROUNDING_BIAS)
+    r = fma(n, splat(-LN2_HIGH), x)
+    r = fma(n, splat(-LN2_LOW), r)
+    series = splat(TAYLOR[0])
+    for term in range(1, len(TAYLOR)):
+        series = fma(series, r, splat(TAYLOR[term]))
+    return series * as_exponent(biased)
+
+
+@inlined
+def silu(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inlined
+def _rms_norm(x: Pointer, weight: Pointer, eps: float, y: Pointer, width: int) -> None:
+    """Normalise one token or one head. y may be x."""
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        values = load_first(x, i, width - i)
+        squares = fma(values, values, squares)
+    scale = splat(1 / math.sqrt(reduce_sum(squares) / width + eps))
+    for i in range(0, width, LANES):
+        left = width - i
+        store_first(y, i, load_first(x, i, left) * scale * load_first(weight, i, left), left)
+
+
+@operation
+def _norm(token: int, _thread: int, x: Pointer, weight: Pointer, eps: Pointer, y: Pointer, width: int) -> None:
+    _rms_norm(x + token * width, weight, eps[0], y + token * width, width)
+
+
+@operation
+def _norm_and_rope(
+    task: int,
+    _thread: int,
+    qkv: Pointer,
+    rotation: Pointer,
+    has_norms: int,
+    norms: Pointer,
+    eps: Pointer,
+    tokens: int,
+    group: int,
+    kv_heads: int,
+    dim: int,
+    rotary_dim: int,
+) -> None:
+    """Normalise and rotate one key head and its group of query heads, in place."""
+    kv_head, token = divmod(task, tokens)
+    half = rotary_dim // 2
+    for member in range(group + 1):
+        is_key = member == group
+        head = kv_heads * group + kv_head if is_key else kv_head * group + member
+        x = qkv + (token * kv_heads * (group + 2) + head) * dim
+        if has_norms:
+            _rms_norm(x, norms + is_key * dim, eps[0], x, dim)
+        for i in range(0, half, LANES):
+            left = half - i
+            cos = load_first(rotation, token * rotary_dim + i, left)
+            sin = load_first(rotation, token * rotary_dim + half + i, left)
+            low = load_first(x, i, left)
+            high = load_first(x, half + i, left)
+            store_first(x, i, low * cos - high * sin, left)
+            store_first(x, half + i, high * cos + low * sin, left)
+
+
+@operation
+def _swiglu(row: int, _thread: int, x: Pointer, y: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        left = width - i
+        gate = load_first(x, 2 * row * width + i, left)
+        up = load_first(x, (2 * row + 1) * width + i, left)
+        store_first(y, row * width + i, silu(gate) * up, left)
+
+
+@operation
+def _add_bias(token: int, _thread: int, x: Pointer, bias: Pointer, y: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        left = width - i
+        store_first(y, token * width + i, load_first(x, token * width + i, left) + load_first(bias, i, left), left)
+
+
+@operation
+def _sigmoid_gate(token: int, _thread: int, x: Pointer, gates: Pointer, y: Pointer, width: int, columns: int) -> None:
+    end = (token + 1) * width
+    for i in range(token * width, end, LANES):
+        gate = splat(gates[token]) if columns == 1 else load_first(gates, i, end - i)
+        store_first(y, i, load_first(x, i, end - i) / (splat(1.0) + exp(splat(0.0) - gate)), end - i)
+
+
+@operation
+def _gated_norm(
+    token: int, _thread: int, x: Pointer, gate: Pointer, weight: Pointer, eps: Pointer, y: Pointer, width: int, dim: int
+) -> None:
+    end = (token + 1) * width
+    for head in range(token * width, end, dim):
+        _rms_norm(x + head, weight, eps[0], y + head, dim)
+    for i in range(token * width, end, LANES):
+        store_first(y, i, load_first(y, i, end - i) * silu(load_first(gate, i, end - i)), end - i)

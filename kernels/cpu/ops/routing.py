@@ -1,0 +1,137 @@
+"""Routing tokens to experts inside the step plan: top-k, a counting sort by expert, and the copies there and back.
+
+A route is one token's choice of one expert, and its number is token * top_k + choice. The sort gives each route a row,
+so that an expert's rows lie together for the grouped GEMM.
+"""
+
+import numpy as np
+
+from vsgl.kernels.cpu.jit import Pointer, operation
+from vsgl.kernels.cpu.ops.pointwise import exp
+from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value, checked
+from vsgl.kernels.cpu.vector.simd import LANES, first_lanes, fma, lane, load_first, reduce_sum, splat, store_first
+from vsgl.kernels.interface import Routing
+
+
+class SortedRoutes:
+    def __init__(self, logits: Value, routing: Routing) -> None:
+        recording = logits.recording
+        self.tokens, experts = logits.shape
+        self.top_k = routing.top_k
+        self.routes = self.tokens * self.top_k
+        chosen = recording.empty(self.routes, dtype=np.int64)
+        self.weights = recording.empty(self.routes)
+        choice = (logits, experts, self.top_k, int(routing.normalize), chosen, self.weights)
+        recording.add(_choose_experts, self.tokens, choice, BY_ROW)
+
+        held = len(routing.held)
+        local_ids = np.full(experts, held)  # Other ranks' experts share one id, after those of this rank's.
+        local_ids[routing.held] = range(held)
+        self.counts = recording.empty(held, dtype=np.int64)
+        self.row_of_route = recording.empty(self.routes, dtype=np.int64)  # It is negative for another rank's route.
+        self.route_of_row = recording.empty(self.routes, dtype=np.int64)
+        next_rows = recording.empty(held + 1, dtype=np.int64)
+        load = checked(routing.load.numpy(), experts, dtype=np.int64)
+        results = (self.counts, self.row_of_route, self.route_of_row, load)
+        recording.add(_sort_routes, 1, (chosen, self.routes, local_ids, held, next_rows, *results))
+
+    def dispatch(self, x: Value) -> Value:
+        width = x.shape[1]
+        y = x.recording.empty(self.routes, width)
+        arguments = (checked(x, self.tokens, width), self.route_of_row, self.top_k, y, width)
+        x.recording.add(_dispatch, self.routes, arguments, BY_ROW, reads_other_rows=True)
+        return y
+
+    def combine(self, outputs: Value) -> Value:
+        width = outputs.shape[1]
+        y = outputs.recording.empty(self.tokens, width)
+        arguments = (checked(outputs, self.routes, width), self.row_of_route, self.weights, self.top_k, y, width)
+        outputs.recording.add(_combine, self.tokens, arguments, BY_ROW, reads_other_rows=True)
+        return y
+
+
+@operation
+def _choose_experts(
+    token: int,
+    _thread: int,
+    all_logits: Pointer,
+    experts: int,
+    top_k: int,
+    normalize: int,
+    all_chosen: Pointer,
+    all_weights: Pointer,
+) -> None:
+    logits = all_logits + token * experts
+    chosen = all_chosen + token * top_k
+    weights = all_weights + token * top_k
+    # This is an insertion sort that keeps only the best. It gives distinct experts even if the logits are NaN.
+    for expert in range(experts):
+        place = min(expert, top_k)
+        while place and logits[expert] > logits[chosen[place - 1]]:
+            if place < top_k:
+                chosen[place] = chosen[place - 1]
+            place -= 1
+        if place < top_k:
+            chosen[place] = expert
+
+    peak = splat(logits[chosen[0]])
+    totals = splat(0.0)
+    for i in range(0, experts, LANES):
+        totals = totals + first_lanes(exp(load_first(logits, i, experts - i) - peak), experts - i, splat(0.0))
+    total = reduce_sum(totals)
+    chosen_total = total * np.float32(0)  # It starts as NaN if any logit is one, so that the token's request fails.
+    for choice in range(top_k):
+        weights[choice] = lane(exp(splat(logits[chosen[choice]]) - peak), 0)
+        chosen_total += weights[choice]
+    for choice in range(top_k):
+        weights[choice] /= chosen_total if normalize else total
+
+
+@operation
+def _sort_routes(
+    _task: int,
+    _thread: int,
+    chosen: Pointer,
+    routes: int,
+    local_ids: Pointer,
+    held: int,
+    next_rows: Pointer,
+    counts: Pointer,
+    row_of_route: Pointer,
+    route_of_row: Pointer,
+    load: Pointer,
+) -> None:
+    for expert in range(held):
+        counts[expert] = 0
+    for route in range(routes):
+        load[chosen[route]] += 1
+        if local_ids[chosen[route]] < held:
+            counts[local_ids[chosen[route]]] += 1
+    next_rows[0] = 0
+    for expert in range(held):
+        next_rows[expert + 1] = next_rows[expert] + counts[expert]
+    for route in range(routes):
+        expert = local_ids[chosen[route]]
+        row = next_rows[expert]
+        next_rows[expert] += 1
+        route_of_row[row] = route
+        row_of_route[route] = row if expert < held else -1
+
+
+@operation
+def _dispatch(row: int, _thread: int, x: Pointer, route_of_row: Pointer, top_k: int, y: Pointer, width: int) -> None:
+    token = route_of_row[row] // top_k
+    for i in range(0, width, LANES):
+        store_first(y, row * width + i, load_first(x, token * width + i, width - i), width - i)
+
+
+@operation
+def _combine(
+    token: int, _thread: int, x: Pointer, row_of_route: Pointer, weights: Pointer, top_k: int, y: Pointer, width: int
+) -> None:
+    for i in range(0, width, LANES):
+        total = splat(0.0)
+        for route in range(token * top_k, (token + 1) * top_k):
+            if row_of_route[route] >= 0:
+                total = fma(splat(weights[route]), load_first(x, row_of_route[route] * width + i, width - i), total)
+        store_first(y, token * width + i, total, width - i)

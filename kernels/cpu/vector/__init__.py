@@ -1,0 +1,1 @@
+"""The vector layer: SIMD types and instructions for numba, and which of them this CPU has."""

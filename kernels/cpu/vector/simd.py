@@ -1,0 +1,393 @@
+"""A SIMD vector of 16 floats for numba, and the operations on it.
+
+numba has no vector type, and LLVM's auto-vectoriser neither keeps a tile of sums in registers nor promises an order of
+addition. So the kernels are written on this explicit vector. LLVM maps it to the host's registers: one with AVX-512,
+two with AVX2, and four with NEON.
+
+Each operation is a numba `intrinsic`, a function that runs at compile time. It receives the types of its arguments,
+after a typing context that none here needs, and returns a signature and a function that emits LLVM instructions.
+
+Loads and stores take a pointer or an array, and a flat index. They check no bounds: the Python callers check shapes and
+page numbers.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from vsgl.kernels.cpu.jit import Array
+from vsgl.kernels.cpu.vector import target
+
+LANES = 16
+# How many such vectors the host's registers hold: 32 with AVX-512, and 8 with AVX2 or NEON.
+REGISTERS = 32 if target.has("avx512f") else 8
+
+# numba has no 16-bit floats, so these integer types stand for them.
+BF16 = types.uint16
+FP16 = types.int16
+
+# LLVM's types.
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+I32_VECTOR = ir.VectorType(I32, LANES)
+F16_VECTOR = ir.VectorType(F16, LANES)
+F32_VECTOR = ir.VectorType(F32, LANES)
+
+Vector = Any  # This name is for annotations. A vector exists only in compiled code.
+Emit = Callable[..., Any]  # (builder, *arguments) -> result, where the arguments and the result are LLVM values.
+
+
+class BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM's type for a bf16, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    """numba's type for a vector."""
+
+
+vector = VectorType("vector")
+register_model(VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, F32_VECTOR))
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """View a tensor as an array, with the stand-ins for 16-bit floats."""
+    stand_ins = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+    return tensor.view(stand_ins.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+# Building blocks for intrinsics
+
+
+def lowering(signature: Any, emit: Emit) -> Any:
+    """Make what an intrinsic returns to numba. `emit` gets each array as a pointer to its first element."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        arguments = [
+            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        result = emit(builder, *arguments)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    return signature, generate
+
+
+def pointer(builder: Any, data: Any, index: Any, pointee: Any) -> Any:
+    """The address of data[index], as a pointer to the LLVM type `pointee`."""
+    return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
+
+
+def i32_constants(*values: int) -> Any:
+    return ir.Constant(ir.VectorType(I32, len(values)), values)
+
+
+def filled(like: Any, value: float) -> Any:
+    """A constant of the LLVM type `like`: the value itself, or a vector of it."""
+    return ir.Constant(like, [value] * like.count if isinstance(like, ir.VectorType) else value)
+
+
+def emit_call(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's built-in functions, or one of the C library's, by its name."""
+    function_type = ir.FunctionType(result_type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), arguments)
+
+
+def emit_slice(builder: Any, x: Any, lanes: range) -> Any:
+    """A shorter vector, made of the given lanes of x."""
+    return builder.shuffle_vector(x, x, i32_constants(*lanes))
+
+
+def emit_join(builder: Any, parts: list[Any]) -> Any:
+    """One vector made of 1, 2 or 4 shorter ones."""
+    if len(parts) == 1:
+        return parts[0]
+    low = emit_join(builder, parts[: len(parts) // 2])
+    high = emit_join(builder, parts[len(parts) // 2 :])
+    return builder.shuffle_vector(low, high, i32_constants(*range(2 * low.type.count)))
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    in_lane_zero = builder.insert_element(empty, value, I32(0))
+    return builder.shuffle_vector(in_lane_zero, in_lane_zero, i32_constants(*[0] * LANES))
+
+
+def emit_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    return emit_call(builder, f"llvm.fma.v{LANES}f32", F32_VECTOR, x, y, z)
+
+
+def emit_maximum(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", x, y), y, x)
+
+
+def emit_minimum(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, y), y, x)
+
+
+def emit_prefetch(builder: Any, data: Any, index: Any) -> None:
+    address = pointer(builder, data, index, I8)
+    # The three constants mean: for reading, into every level of the cache, as data.
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+def emit_pin(builder: Any, x: Any) -> Any:
+    """Pass a vector through empty assembly code, a register at a time, which fixes when it is computed.
+
+    Otherwise LLVM reorders an unrolled loop of dot products, and runs out of registers.
+    """
+    registers = 1 if target.has("avx512f") else 2 if target.has("avx2") else 4
+    constraint = "=w,0" if not target.IS_X86 else "=v,0" if registers == 1 else "=x,0"
+    words = builder.bitcast(x, I32_VECTOR)
+    size = LANES // registers
+    parts = [emit_slice(builder, words, range(first, first + size)) for first in range(0, LANES, size)]
+    kind = ir.FunctionType(parts[0].type, [parts[0].type])
+    pinned = [builder.asm(kind, "", constraint, [part], side_effect=True) for part in parts]
+    return builder.bitcast(emit_join(builder, pinned), x.type)
+
+
+def emit_first_lanes_mask(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", i32_constants(*range(LANES)), emit_splat(builder, builder.trunc(count, I32)))
+
+
+def emit_load(builder: Any, data: Any, index: Any, dtype: Any) -> Any:
+    if dtype == FP16:
+        return builder.fpext(builder.load(pointer(builder, data, index, F16_VECTOR), align=2), F32_VECTOR)
+    return builder.load(pointer(builder, data, index, F32_VECTOR), align=4)
+
+
+def emit_narrow(builder: Any, x: Any, dtype: Any) -> Any:
+    """Round a float, or a vector of them, to the nearest value of `dtype`."""
+
+    def shaped(element: Any) -> Any:
+        return ir.VectorType(element, LANES) if x.type == F32_VECTOR else element
+
+    if dtype == FP16:
+        return builder.fptrunc(x, shaped(F16))
+    if dtype == BF16 and x.type == F32_VECTOR and target.has("avx512bf16"):
+        narrowed = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", shaped(BFloatType()), x)
+        return builder.bitcast(narrowed, shaped(I16))
+    if dtype == BF16:
+        # A bf16 is the top half of an fp32. Adding just under half of its last place, and one more if that place is
+        # odd, rounds ties to even. A NaN that arithmetic has made has no low bits to carry, and stays a NaN.
+        bits = builder.bitcast(x, shaped(I32))
+        odd = builder.and_(builder.lshr(bits, filled(bits.type, 16)), filled(bits.type, 1))
+        rounded = builder.add(bits, builder.add(odd, filled(bits.type, 0x7FFF)))
+        return builder.trunc(builder.lshr(rounded, filled(bits.type, 16)), shaped(I16))
+    return x
+
+
+# Memory
+
+
+@type_callable(operator.add)
+def _pointer_plus_integer(_context: Any) -> Any:
+    return lambda p, offset: p if isinstance(p, types.CPointer) and isinstance(offset, types.Integer) else None
+
+
+@lower_builtin(operator.add, types.CPointer, types.Integer)
+def _advance_pointer(_context: Any, builder: Any, _signature: Any, operands: Any) -> Any:
+    return builder.gep(operands[0], [operands[1]])
+
+
+@intrinsic
+def start_of(_: Any, array: Any) -> Any:
+    """A pointer to an array's first element. Indexing it spares numba's check for a negative index."""
+    return lowering(types.CPointer(array.dtype)(array), lambda _builder, data: data)
+
+
+@intrinsic
+def itemsize(_: Any, data: Any) -> Any:
+    """The bytes of an element. It is a constant, so a branch on it costs nothing."""
+    return lowering(types.intp(data), lambda _builder, _data: I64(data.dtype.bitwidth // 8))
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """Load 16 elements of fp32 or fp16, as fp32."""
+    return lowering(vector(array, types.intp), partial(emit_load, dtype=array.dtype))
+
+
+@intrinsic
+def load_first(_: Any, array: Any, index: Any, count: Any) -> Any:
+    """Load `count` fp32 elements, or 16 if it is more. The other lanes are zero, and their memory is not read."""
+
+    def emit(builder: Any, data: Any, index: Any, count: Any) -> Any:
+        address = pointer(builder, data, index, F32_VECTOR)
+        result = cgutils.alloca_once(builder, F32_VECTOR)
+        with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(address, align=4), result)
+            with part:
+                operands = (address, I32(4), emit_first_lanes_mask(builder, count), filled(F32_VECTOR, 0))
+                builder.store(emit_call(builder, "llvm.masked.load.v16f32.p0", F32_VECTOR, *operands), result)
+        return builder.load(result)
+
+    return lowering(vector(array, types.intp, types.intp), emit)
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Store a vector, or one float, as fp32, fp16 or bf16."""
+
+    def emit(builder: Any, data: Any, index: Any, x: Any) -> None:
+        x = emit_narrow(builder, x, array.dtype)
+        builder.store(x, pointer(builder, data, index, x.type), align=2)
+
+    return lowering(types.void(array, types.intp, vector if value == vector else types.float32), emit)
+
+
+@intrinsic
+def store_first(_: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
+    """Store a vector's first `count` lanes as fp32, or all 16 if it is more."""
+
+    def emit(builder: Any, data: Any, index: Any, x: Any, count: Any) -> None:
+        address = pointer(builder, data, index, F32_VECTOR)
+        with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(x, address, align=4)
+            with part:
+                mask = emit_first_lanes_mask(builder, count)
+                emit_call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), x, address, I32(4), mask)
+
+    return lowering(types.void(array, types.intp, vector, types.intp), emit)
+
+
+@intrinsic
+def store_ints(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Store a vector whose lanes hold whole numbers in an array of 8- or 16-bit integers."""
+
+    def emit(builder: Any, data: Any, index: Any, x: Any) -> None:
+        stored_type = ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES)
+        narrowed = builder.trunc(builder.fptosi(x, I32_VECTOR), stored_type)
+        builder.store(narrowed, pointer(builder, data, index, stored_type), align=1)
+
+    return lowering(types.void(array, types.intp, vector), emit)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask the CPU to start loading an element's cache line. An index beyond the array is harmless."""
+    return lowering(types.void(array, types.intp), emit_prefetch)
+
+
+# Arithmetic, lane by lane
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    """Make a Python operator on two vectors compile to one LLVM instruction."""
+
+    def result_type(x: Any, y: Any) -> Any:
+        return vector if x == y == vector else None
+
+    def generate(_context: Any, builder: Any, _signature: Any, operands: Any) -> Any:
+        return getattr(builder, instruction)(*operands)
+
+    type_callable(function)(lambda _context: result_type)
+    lower_builtin(function, VectorType, VectorType)(generate)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """A vector with one value in every lane."""
+    return lowering(vector(types.float32), emit_splat)
+
+
+@intrinsic
+def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """Fused multiply-add: x * y + z, rounded once."""
+    return lowering(vector(vector, vector, vector), emit_fma)
+
+
+@intrinsic
+def maximum(_: Any, x: Any, y: Any) -> Any:
+    """The larger of x and y. If either is NaN the result is x, so the order of the arguments matters."""
+    return lowering(vector(vector, vector), emit_maximum)
+
+
+@intrinsic
+def minimum(_: Any, x: Any, y: Any) -> Any:
+    """The smaller of x and y. If either is NaN the result is x."""
+    return lowering(vector(vector, vector), emit_minimum)
+
+
+@intrinsic
+def if_greater(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where x > y, and `otherwise` in the rest."""
+
+    def emit(builder: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", x, y), then, otherwise)
+
+    return lowering(vector(vector, vector, vector, vector), emit)
+
+
+@intrinsic
+def as_exponent(_: Any, x: Any) -> Any:
+    """Shift each lane's low bits into its exponent field. Low bits of n + 127 give the float 2^n."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        shifted = builder.shl(builder.bitcast(x, I32_VECTOR), i32_constants(*[23] * LANES))
+        return builder.bitcast(shifted, F32_VECTOR)
+
+    return lowering(vector(vector), emit)
+
+
+@intrinsic
+def first_lanes(_: Any, x: Any, count: Any, rest: Any) -> Any:
+    """The first `count` lanes of x, followed by the other lanes of `rest`."""
+
+    def emit(builder: Any, x: Any, count: Any, rest: Any) -> Any:
+        return builder.select(emit_first_lanes_mask(builder, count), x, rest)
+
+    return lowering(vector(vector, types.intp, vector), emit)
+
+
+# From a vector to one float
+
+
+@intrinsic
+def lane(_: Any, x: Any, index: Any) -> Any:
+    """The float in one lane of x."""
+    return lowering(types.float32(vector, types.intp), lambda builder, x, index: builder.extract_element(x, index))
+
+
+def _reduction(combine: Emit) -> Any:
+    """Combine a vector's two halves until one lane is left. The order is the same on every host."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        while half := x.type.count // 2:
+            low = emit_slice(builder, x, range(half))
+            high = emit_slice(builder, x, range(half, 2 * half))
+            x = combine(builder, low, high)
+        return builder.extract_element(x, I32(0))
+
+    return lowering(types.float32(vector), emit)
+
+
+@intrinsic
+def reduce_sum(_: Any, x: Any) -> Any:
+    return _reduction(lambda builder, x, y: builder.fadd(x, y))
+
+
+@intrinsic
+def reduce_max(_: Any, x: Any) -> Any:
+    return _reduction(emit_maximum)
