@@ -25,7 +25,7 @@ SHARED_SETTINGS = (
     "max_concurrent",
 )
 # These folders hold all the code that a worker runs. It is compared, since two checkouts can have the same version.
-WORKER_FOLDERS = ("protocol", "runtime", "kernels", "qwen3", "worker_proc")
+WORKER_FOLDERS = ("protocol", "runtime", "checkpoint", "kernels", "qwen3", "worker_proc")
 # Reading whole weights files could take minutes, so evenly spaced samples of each are compared.
 SAMPLES = 64
 SAMPLE_BYTES = 4096
