@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from typing import assert_never
 
 from vsgl.api.blocks import Block, Turn
 from vsgl.api.fields.constraints import schema_params
@@ -82,6 +83,8 @@ class MessagesEncoder:
                 return {"stop_reason": "stop_sequence", "stop_sequence": stop_string}
             case Finish():
                 reason = "end_turn"
+            case unknown:
+                assert_never(unknown)
         return {"stop_reason": reason, "stop_sequence": None}
 
 

@@ -127,7 +127,8 @@ async def test_a_cancelled_request_gets_one_final_reply_and_leaves_nothing(input
     assert not (bench.has or bench.frontend.open_choices) and bench.frontend.metrics.totals.requests_aborted == 1
 
 
-async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch):
+@pytest.mark.parametrize("texts", [["one"], ["one", "two", "three"]])
+async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch, texts):
     bench, encoded, loop = Bench(inputs), [], asyncio.get_running_loop()
 
     def abort_at_once(text, *_):
@@ -136,7 +137,7 @@ async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch)
         return [5]
 
     monkeypatch.setattr(inputs.tokenizer, "encode", abort_at_once)
-    await bench.call(calls.Embed(["one", "two", "three"]))
+    await bench.call(calls.Embed(texts))
     assert encoded == ["one"] and len(bench.replies) == 1 and not bench.has
 
 
