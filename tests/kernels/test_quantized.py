@@ -10,7 +10,7 @@ import torch
 from support.gguf_files import LOSSLESS, Type, random_blocks
 from vsgl.kernels import quantized_weight
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.ops.quantize import quantize
+from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import join, widen
 from vsgl.qwen3.gguf_blocks import read_blocks
 

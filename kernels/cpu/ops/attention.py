@@ -29,7 +29,6 @@ from vsgl.kernels.cpu.ops.attention_tasks import (
     VISIBLE,
 )
 from vsgl.kernels.cpu.ops.microkernel import TILE_PANELS, TILE_ROWS, Panels, for_each_panel, make_tile_loop, microkernel
-from vsgl.kernels.cpu.ops.pointwise import exp
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
     first_lanes,
@@ -45,6 +44,7 @@ from vsgl.kernels.cpu.vector.simd import (
     store,
     store_first,
 )
+from vsgl.kernels.cpu.vector.simd_math import exp
 from vsgl.kernels.cpu.vector.simd_tile import Sums, as_inputs_for, row_starts, store_tile
 from vsgl.protocol.messages import PAGE_SIZE
 

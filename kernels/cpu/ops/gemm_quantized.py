@@ -13,7 +13,6 @@ import numpy as np
 from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.ops.gemm_tasks import locate_task
 from vsgl.kernels.cpu.ops.microkernel import TILE_PANELS, for_each_panel, make_tile_loop, prefetch_range
-from vsgl.kernels.cpu.ops.quantize import TINY, largest_magnitude, rounded
 from vsgl.kernels.cpu.vector.simd import LANES, REGISTERS, itemsize, load, load_first, reduce_sum, splat
 from vsgl.kernels.cpu.vector.simd_int import (
     INPUT_TERMS,
@@ -26,6 +25,7 @@ from vsgl.kernels.cpu.vector.simd_int import (
     sizes_of,
     store_inputs,
 )
+from vsgl.kernels.cpu.vector.simd_math import TINY, largest_magnitude, rounded
 from vsgl.kernels.cpu.vector.simd_tile import Sums, row_starts, store_tile
 from vsgl.kernels.quantized_weight import Format
 

@@ -1,7 +1,6 @@
 """The small kernels between the matrix products: RMSNorm, RoPE, SwiGLU, biases and gates.
 
 Each has a Python function that checks its arguments and records it, and an operation that takes one token at a time.
-The vector `exp` here also serves attention, routing and sampling.
 """
 
 import math
@@ -12,28 +11,17 @@ from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
 from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value, checked
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
-    Vector,
-    as_exponent,
     fma,
     load_first,
-    maximum,
-    minimum,
     reduce_sum,
     splat,
     store_first,
 )
+from vsgl.kernels.cpu.vector.simd_math import exp, silu
 from vsgl.kernels.interface import Heads
 
 # The `split` of an operation with a task for each KV head of each token. A task also has that head's query heads.
 BY_KV_HEAD = "kv head"
-
-LOG2_E = math.log2(math.e)
-# ln(2) in two parts. The first has so few bits that its product with a small integer is exact.
-LN2_HIGH = 0.693359375
-LN2_LOW = math.log(2) - LN2_HIGH
-# Adding this to an fp32 rounds it to an integer n, and leaves n + 127, the exponent field of 2^n, in the low bits.
-EXPONENT_ROUNDING_BIAS = 1.5 * 2**23 + 127
-TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))  # For e^r, from the highest power down.
 
 
 def norm(x: Value, weight: Value | Array, eps: float) -> Value:
@@ -88,29 +76,6 @@ def gated_norm(x: Value, gate: Value, weight: Value | Array, eps: float) -> Valu
     inputs = (checked(x, tokens, width), checked(gate, tokens, width), checked(weight, dim), np.array([eps]))
     x.recording.add(_gated_norm, tokens, (*inputs, y, width, dim), BY_ROW)
     return y
-
-
-@inlined
-def exp(x: Vector) -> Vector:
-    """e^x, after clamping x to ±80 so that the result is a normal fp32.
-
-    Write x as n * ln(2) + r, with n an integer and r within ln(2) / 2 of zero. Then e^x is 2^n * e^r. The first factor
-    is made directly from its bits, and a short Taylor series gives the second.
-    """
-    x = minimum(maximum(x, splat(-80.0)), splat(80.0))
-    biased = fma(x, splat(LOG2_E), splat(EXPONENT_ROUNDING_BIAS))
-    n = biased - splat(EXPONENT_ROUNDING_BIAS)
-    r = fma(n, splat(-LN2_HIGH), x)
-    r = fma(n, splat(-LN2_LOW), r)
-    series = splat(TAYLOR[0])
-    for term in range(1, len(TAYLOR)):
-        series = fma(series, r, splat(TAYLOR[term]))
-    return series * as_exponent(biased)
-
-
-@inlined
-def silu(x: Vector) -> Vector:
-    return x / (splat(1.0) + exp(splat(0.0) - x))
 
 
 @inlined

@@ -17,9 +17,9 @@ import torch
 
 from vsgl.kernels.batch import NO_SLOT, Batch, indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
-from vsgl.kernels.cpu.ops.pointwise import silu
 from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Planner, Value, Variable, checked
 from vsgl.kernels.cpu.vector.simd import LANES, Vector, as_array, fma, load, prefetch, reduce_sum, splat, store
+from vsgl.kernels.cpu.vector.simd_math import silu
 from vsgl.kernels.host_pool import HostPool
 from vsgl.kernels.interface import CONV_HISTORY, L2_EPS, DeltaHeads, Values
 

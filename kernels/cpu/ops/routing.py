@@ -7,9 +7,9 @@ so that an expert's rows lie together for the grouped GEMM.
 import numpy as np
 
 from vsgl.kernels.cpu.jit import Pointer, operation
-from vsgl.kernels.cpu.ops.pointwise import exp
 from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, first_lanes, fma, lane, load_first, reduce_sum, splat, store_first
+from vsgl.kernels.cpu.vector.simd_math import exp
 from vsgl.kernels.interface import Routing
 
 

@@ -8,8 +8,8 @@ Top-p and min-p both come down to a threshold, `least`, and the draw leaves out 
 import numpy as np
 
 from vsgl.kernels.cpu.jit import Array, inlined, kernel
-from vsgl.kernels.cpu.ops.pointwise import exp
 from vsgl.kernels.cpu.vector.simd import LANES, Vector, if_greater, lane, load, reduce_sum, splat, store
+from vsgl.kernels.cpu.vector.simd_math import exp
 
 BLOCK_SIZE = 16 * LANES  # Weights are added up in blocks of this many, so that a draw has to search only one block.
 # Positive floats sort as their bits do, so a weight's top bits can number its bucket in the histogram. This shift keeps
