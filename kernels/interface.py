@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.batch import Batch, Indices
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Weight
 
 # Activations: a tensor, or inside `Kernels.run` whatever the backend puts in its place. The model may only hand these
@@ -161,6 +162,14 @@ class StatePool(Protocol):
 
 class Kernels(Protocol):
     """What a backend implements."""
+
+    @property
+    def backend(self) -> str:
+        """The backend's name, as `--backend` has it."""
+
+    @property
+    def precision(self) -> Precision:
+        """The number types of the weights, the KV cache and the activations."""
 
     @property
     def device(self) -> torch.device:

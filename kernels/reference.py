@@ -14,6 +14,7 @@ from torch.nn import functional
 from vsgl.kernels.batch import Batch, Indices
 from vsgl.kernels.host_pool import HostPool
 from vsgl.kernels.interface import Attend, DeltaHeads, Heads
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Weight, widen
 from vsgl.kernels.reference_recurrence import TorchStatePool
 from vsgl.protocol.messages import PAGE_SIZE
@@ -124,9 +125,18 @@ def _attention(q: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
 @dataclass(frozen=True)
 class TorchKernels:
     device: torch.device
-    dtype: torch.dtype  # The type of weights and activations.
-    kv_dtype: torch.dtype
+    precision: Precision
+    backend = "torch"
     route = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of weights and activations."""
+        return self.precision.weights or torch.float32
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.precision.kv
 
     def run(self, function: Callable[..., Tensor], *arguments: object) -> Tensor:
         return function(*arguments)
@@ -146,8 +156,8 @@ class TorchKernels:
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> TorchKVCache:
         shape = (layers, pages, PAGE_SIZE, 2, heads.kv, heads.dim)
-        host = HostPool(shape, self.kv_dtype) if self.device.type == "cpu" else None
-        pool = host.tensor if host else torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+        host = HostPool(shape, self.precision.kv) if self.device.type == "cpu" else None
+        pool = host.tensor if host else torch.empty(shape, dtype=self.precision.kv, device=self.device)
         return TorchKVCache(pool.flatten(1, 2), heads, host)
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> TorchStatePool:

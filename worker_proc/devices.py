@@ -1,19 +1,18 @@
-"""Choosing a worker's device, kernel backend and number type, from the settings and from what the hardware can do."""
+"""Choosing a worker's device and kernel backend, from the settings and from what the hardware can do."""
 
 import os
 
 import torch
 
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.vector.target import has_fast_bf16_dot, has_int8_dot, lacks_f16c
+from vsgl.kernels.cpu.vector.target import ISA, Isa
 from vsgl.kernels.interface import Kernels
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+from vsgl.worker_proc.precision import choose_precision
 
 
 def choose_device(config: EngineConfig, rank: int) -> torch.device:
@@ -56,11 +55,11 @@ def _why_cuda_cannot_start() -> str | None:
     return None
 
 
-def choose_backend(config: EngineConfig, device: torch.device) -> str:
+def choose_backend(config: EngineConfig, device: torch.device, isa: Isa = ISA) -> str:
     """`triton` is not the default on CUDA until `scripts/gpu.sh` has passed on a GPU."""
     if config.backend != "auto":
         return config.backend
-    return "cpu" if device.type == "cpu" and not lacks_f16c() else "torch"
+    return "cpu" if device.type == "cpu" and isa.converts_fp16 else "torch"
 
 
 def default_dtype(config: EngineConfig, device: torch.device, stored_dtype: str, group: ProcessGroup) -> str:
@@ -77,31 +76,29 @@ def default_dtype(config: EngineConfig, device: torch.device, stored_dtype: str,
 
 
 def make_kernels(
-    config: EngineConfig, device: torch.device, stored_dtype: str, threads: int, is_quantized: bool = False
+    config: EngineConfig,
+    device: torch.device,
+    stored_dtype: str,
+    threads: int,
+    is_quantized: bool = False,
+    isa: Isa = ISA,
 ) -> Kernels:
-    backend = choose_backend(config, device)
-    asked = DTYPES.get(config.dtype)  # It is None for "auto".
-    # Without F16C, compiling a kernel that converts fp16 would kill the process. Quantised weights have fp16 scales.
-    if backend == "cpu" and (config.dtype != "float32" or stored_dtype == "float16" or is_quantized) and lacks_f16c():
-        raise ModelLoadError("--backend cpu needs F16C instructions that this CPU lacks; use --backend torch")
-    if config.backend == "auto" and device.type == "cpu" and backend == "torch":
-        log.warning("using the slower torch backend, since the cpu backend needs F16C instructions that this CPU lacks")
+    """Choose the backend and the precision. Everything else learns of both from the result."""
+    backend = choose_backend(config, device, isa)
+    precision = choose_precision(config, backend, device, stored_dtype, isa)
     if backend == "cpu":
-        if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
-            return CpuKernels(threads, None, torch.float32)
-        # Activations are rounded further only where the CPU has a dot product that makes it pay.
-        is_bf16 = (asked or DTYPES.get(stored_dtype)) == torch.bfloat16
-        kv_dtype = torch.bfloat16 if is_bf16 and has_fast_bf16_dot() else torch.float16
-        return CpuKernels(threads, asked, kv_dtype, has_int8_dot())
+        # Without F16C, compiling a kernel that converts fp16 kills the process. Quantised weights have fp16 scales.
+        may_have_fp16 = precision.kv != torch.float32 or stored_dtype == "float16" or is_quantized
+        if may_have_fp16 and not isa.converts_fp16:
+            raise ModelLoadError("--backend cpu needs F16C instructions that this CPU lacks; use --backend torch")
+        return CpuKernels(threads, precision)
+    if config.backend == "auto" and device.type == "cpu":
+        log.warning("using the slower torch backend, since the cpu backend needs F16C instructions that this CPU lacks")
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN makes a new plan for each length of KV, so in every step.
-    if asked is None and device.type == "cpu":
-        kernels = TorchKernels(device, torch.float32, torch.float16)
-    else:
-        chosen = asked or DTYPES.get(stored_dtype, torch.float32)
-        kernels = TorchKernels(device, chosen, chosen)
     if is_quantized:
         log.warning("the %s backend holds quantised weights widened, so they save no memory", backend)
+    kernels = TorchKernels(device, precision)
     return _with_triton(kernels) if backend == "triton" else kernels
 
 

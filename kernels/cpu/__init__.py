@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,24 +27,20 @@ from vsgl.kernels.cpu.ops.recurrence import StripedStatePool
 from vsgl.kernels.cpu.ops.routing import SortedRoutes
 from vsgl.kernels.cpu.plan.memory import WeightMemory
 from vsgl.kernels.cpu.plan.step_plan import Planner
+from vsgl.kernels.cpu.vector.simd import array_type
 from vsgl.kernels.cpu.vector.simd_int import fills_bytes
 from vsgl.kernels.interface import DeltaHeads, Heads, Values
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
 from vsgl.protocol.errors import ModelLoadError
 
 
 class CpuKernels:
+    backend = "cpu"
     device = torch.device("cpu")
     route = SortedRoutes
 
-    def __init__(
-        self, threads: int, weight_dtype: torch.dtype | None, kv_dtype: torch.dtype, int8_dot: bool = False
-    ) -> None:
-        """Float weights keep the checkpoint's type if `weight_dtype` is None.
-
-        The type of the KV cache also says how far activations are rounded. With fp32, none are. With bf16, so are the
-        inputs to attention and to bf16 weights. With `int8_dot`, the inputs to 8-bit weights are int8 and not int16.
-        """
+    def __init__(self, threads: int, precision: Precision) -> None:
         if sys.platform == "darwin":
             # On macOS, two OpenMP runtimes in one process can crash it. torch has loaded one already, so numba must
             # use its own thread pool. The choice counts only until `set_num_threads` first starts the threads.
@@ -56,9 +51,8 @@ class CpuKernels:
         numba.set_num_threads(self.planner.threads)
         torch.set_num_threads(1)
         self.memory = WeightMemory()
-        self.weight_dtype = weight_dtype
-        self.kv_dtype = kv_dtype
-        self.int8_dot = int8_dot
+        self.precision = precision
+        self.kv_dtype = precision.kv
         self.loaders = ThreadPoolExecutor(self.planner.threads)
 
     def native(self, tensor: Tensor) -> Array:
@@ -80,17 +74,16 @@ class CpuKernels:
         return PackedMatrices(stored, shape, self.planner)
 
     def _new_panels(self, first: Part, count: int, exact: bool) -> FloatPanels | QuantizedPanels:
+        inputs = self.precision.inputs
         if isinstance(first, Tensor):
-            dtype = self.weight_dtype or first.dtype
-            bf16_inputs = self.kv_dtype == torch.bfloat16 and not exact
-            return FloatPanels((count, *first.shape), dtype, self.memory, bf16_inputs)
-        input_type: type = np.int16 if fills_bytes(first.layout.format) and not self.int8_dot else np.int8
-        if self.kv_dtype == torch.float32:
-            input_type = np.float32
-        return QuantizedPanels(first, count, self.memory, np.dtype(input_type), self.loaders)
+            dtype = self.precision.weights or first.dtype
+            input_type = inputs.bf16_weights if dtype == torch.bfloat16 and not exact else torch.float32
+            return FloatPanels((count, *first.shape), dtype, self.memory, array_type(input_type))
+        input_type = inputs.byte_weights if fills_bytes(first.layout.format) else inputs.narrow_weights
+        return QuantizedPanels(first, count, self.memory, array_type(input_type), self.loaders)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
-        return PagedCache(layers, pages, heads, self.kv_dtype, self.planner)
+        return PagedCache(layers, pages, heads, self.precision.kv, self.planner)
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StripedStatePool:
         return StripedStatePool(layers, slots, heads, self.planner)

@@ -19,6 +19,7 @@ from vsgl.kernels.triton.experts import GroupedMatrices, TensorRoutes
 
 
 class TritonKernels:
+    backend = "triton"
     route = TensorRoutes
     norm = staticmethod(pointwise.norm)
     swiglu = staticmethod(pointwise.swiglu)
@@ -27,6 +28,7 @@ class TritonKernels:
         """`plain` is the `torch` backend on the same device. It stores the weights and runs the dense products."""
         self.plain = plain
         self.device = plain.device
+        self.precision = plain.precision
         self.kv_dtype = plain.kv_dtype
         self.run = plain.run
         self.native = plain.native
@@ -44,4 +46,4 @@ class TritonKernels:
         return GroupedMatrices(self.plain.matrices(weights, shape).weights)
 
     def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
-        return PagedCache(layers, pages, heads, self.kv_dtype, self.device)
+        return PagedCache(layers, pages, heads, self.precision.kv, self.device)

@@ -10,6 +10,7 @@ from vsgl.kernels.cpu import CpuKernels
 from vsgl.kernels.cpu.ops import kv_cache
 from vsgl.kernels.cpu.ops.attention_tasks import END, MEMBER_COUNT, START, cut_attention
 from vsgl.kernels.interface import Heads
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import PAGE_SIZE, Row
 
@@ -19,7 +20,8 @@ SCATTERED = random.Random(0).sample(range(POOL), POOL)
 
 
 def backends(kv_dtype=torch.float32):
-    return CpuKernels(2, None, kv_dtype), TorchKernels(torch.device("cpu"), torch.float32, kv_dtype)
+    precision = Precision(kv=kv_dtype)
+    return CpuKernels(2, precision), TorchKernels(torch.device("cpu"), precision)
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,11 @@ from contextlib import contextmanager
 import numba
 import numpy as np
 import pytest
-import torch
 
 from vsgl import EngineError
 from vsgl.kernels.cpu import CpuKernels, cache
 from vsgl.kernels.cpu.jit import kernel, routine
+from vsgl.kernels.precision import Precision
 from vsgl.worker_proc import compile_log
 from vsgl.worker_proc.compile_log import log_compiling
 
@@ -186,7 +186,7 @@ def test_a_start_removes_the_kernels_that_no_version_has_used_for_a_month(tmp_pa
     recent = other_version(root, "3", 29)
     read_lately = other_version(root, "4", 300, read_days_ago=2)
     own = other_version(root, "5", 300).rename(root / cache.FOLDER_NAME)
-    CpuKernels(1, None, torch.float32)
+    CpuKernels(1, Precision())
     assert set(root.iterdir()) == {recent, read_lately, own} and not list((tmp_path / "user").iterdir())
     assert len(list(root.glob("*/*"))) == 6
 

@@ -7,14 +7,15 @@ import torch
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu import CpuKernels
 from vsgl.kernels.interface import Heads
+from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import Row
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 
 
-def backends(kv_dtype=torch.float32, threads=2):
-    return CpuKernels(threads, None, kv_dtype), TorchKernels(torch.device("cpu"), torch.float32, kv_dtype)
+def backends(threads=2):
+    return CpuKernels(threads, Precision()), TorchKernels(torch.device("cpu"), Precision())
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def test_linear_and_embedding_match_torch(dtype, shape):
 def test_bf16_dot_products_are_those_of_the_rounded_inputs_in_any_batch(shape):
     weight, x = (torch.randn(shape) / shape[1] ** 0.5).bfloat16(), torch.randn(29, shape[1])
     x[4, 0] = torch.nan
-    kernels = backends(torch.bfloat16)[0]
+    kernels = CpuKernels(2, Precision(inputs=InputTypes(bf16_weights=torch.bfloat16)))
     matrix = kernels.matrix(weight)
     alone = torch.cat([matrix(row[None]) for row in x])
     torch.testing.assert_close(alone, x.bfloat16().float() @ weight.float().T, **CLOSE, equal_nan=True)

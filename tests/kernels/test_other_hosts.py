@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from vsgl.kernels.cpu.vector.target import FEATURES, list_features
+from vsgl.kernels.cpu.vector.target import ISA, list_features
 
 AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx512bf16"
 PRINT_ASSEMBLY = """
@@ -50,9 +50,10 @@ MULTIPLY_ON_A_MAC = """
 from unittest import mock
 import numba, torch
 from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.precision import Precision
 
 with mock.patch("sys.platform", "darwin"):
-    kernels = CpuKernels(2, None, torch.float32)
+    kernels = CpuKernels(2, Precision())
 torch.manual_seed(0)
 weight = (torch.randn(150, 130) / 130**0.5).bfloat16()
 x = torch.randn(13, 130)
@@ -104,7 +105,7 @@ def test_the_micro_kernels_are_vector_code(tmp_path, features, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("+avx512f" not in FEATURES, reason="needs AVX-512")
+@pytest.mark.skipif(not ISA.has("avx512f"), reason="needs AVX-512")
 def test_the_kernels_for_avx2_pass_the_same_tests(tmp_path):
     host = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     files = ["test_kernels.py", "test_quantized.py", "test_attention.py"]

@@ -10,6 +10,7 @@ import torch
 from support.gguf_files import LOSSLESS, Type, random_blocks
 from vsgl.kernels import quantized_weight
 from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import join, widen
 from vsgl.qwen3.gguf_blocks import read_blocks
@@ -24,7 +25,8 @@ def seeded(monkeypatch):
 
 
 def kernels_for(input_bits, threads=2):
-    return CpuKernels(threads, None, torch.float32 if input_bits == 32 else torch.float16, int8_dot=input_bits == 8)
+    dtype = {32: torch.float32, 16: torch.int16, 8: torch.int8}[input_bits]
+    return CpuKernels(threads, Precision(inputs=InputTypes(byte_weights=dtype, narrow_weights=dtype)))
 
 
 def rounded(weight, bits):

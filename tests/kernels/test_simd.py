@@ -6,6 +6,7 @@ The kernels' own code usually comes from the disk cache, so only these tests are
 import re
 import socket
 import time
+from dataclasses import replace
 
 import numba
 import numpy as np
@@ -18,6 +19,7 @@ from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.plan import system
 from vsgl.kernels.cpu.vector import simd, simd_int, simd_tile, target
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS
+from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.quantized_weight import Format
 from vsgl.qwen3.gguf_blocks import IQ4_LEVELS
 
@@ -28,6 +30,10 @@ X, Y, Z = (10 * RANDOM.standard_normal((3, 16))).astype(np.float32)
 @numba.njit
 def call(address, arguments):
     system.call_operation(address, 1, 2, arguments)
+
+
+def host_without(prefixes):
+    return replace(target.ISA, features=frozenset(one for one in target.ISA.features if not one.startswith(prefixes)))
 
 
 def test_arithmetic_goes_lane_by_lane():
@@ -86,7 +92,7 @@ def test_a_tile_adds_each_rows_two_inputs_times_their_weights(monkeypatch, x_typ
         simd_tile.prefetch_each(panels, 0)
         simd_tile.store_tile(simd_tile.multiply_add((ones,), x_rows, 0, panels, 0), y_rows)
 
-    monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
+    monkeypatch.setattr(target, "ISA", host_without(without))
     x, w = torch.from_numpy(X[:4]).view(2, 2).to(x_type), torch.from_numpy(np.stack([Y, Z])).to(w_type)
     out = np.empty((2, 16), np.float32)
     run(simd.as_array(x), simd.as_array(w.T.contiguous() if w_type == torch.bfloat16 else w), out)
@@ -134,7 +140,7 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
         tile = simd_int.add_scaled_rows(form, for_each_panel(ones, ones), dots, x_rows, 0, scales, subscales)
         simd_tile.store_tile(tile, (out, out + COLUMNS))
 
-    monkeypatch.setattr(target, "FEATURES", [name for name in target.FEATURES if not name.startswith(without)])
+    monkeypatch.setattr(target, "ISA", host_without(without))
     x = RANDOM.integers(-127, 128, (2, form.group_size))
     codes = RANDOM.integers(0, 2**form.bits, (form.group_size, COLUMNS))
     x[1], codes[:, 0], codes[:, 1] = -127, 0, 2**form.bits - 1  # These come nearest to overflowing.
@@ -174,7 +180,7 @@ def assembly(triple, features, emit, result_type, operand_type):
     ],
 )
 def test_products_of_bytes_use_the_instruction_that_a_cpu_has_for_them(monkeypatch, cpu, features, instruction):
-    monkeypatch.setattr(target, "FEATURES", features)
+    monkeypatch.setattr(target, "ISA", Isa(cpu == "x86_64", frozenset(features)))
     types = simd_int.I16_VECTOR if simd_int.sums_in_int16(Format(4), 8) else simd.I32_VECTOR, simd_int.I8_VECTOR
     assert re.search(instruction, assembly(f"{cpu}-linux-gnu", features, simd_int._add_byte_products, *types))
 
@@ -192,8 +198,7 @@ def test_a_table_is_a_shuffle_and_int16_products_are_vector_code(monkeypatch, cp
         levels = simd_int._look_up(builder, IQ4_LEVELS, codes)
         return simd_int._add_products(builder, total, builder.bitcast(levels, simd_int.I16_VECTOR), inputs)
 
-    monkeypatch.setattr(target, "FEATURES", features)
-    monkeypatch.setattr(target, "IS_X86", cpu == "x86_64")
+    monkeypatch.setattr(target, "ISA", Isa(cpu == "x86_64", frozenset(features)))
     code = assembly(f"{cpu}-linux-gnu", features, emit, simd.I32_VECTOR, simd_int.I8_VECTOR)
     assert re.search(instructions, code, re.DOTALL)
 
@@ -203,13 +208,13 @@ def test_rounding_to_bf16_uses_the_instruction_for_it(monkeypatch):
         return simd.emit_narrow(builder, x, simd.BF16)
 
     features = ["+avx512f", "+avx512bf16"]
-    monkeypatch.setattr(target, "FEATURES", features)
+    monkeypatch.setattr(target, "ISA", Isa(True, frozenset(features)))
     assert "vcvtneps2bf16" in assembly("x86_64-linux-gnu", features, emit, ir.VectorType(simd.I16, 16), simd.F32_VECTOR)
 
 
 def test_products_of_bf16_use_the_instruction_for_them(monkeypatch):
     features = ["+avx512f", "+avx512bf16"]
-    monkeypatch.setattr(target, "FEATURES", features)
+    monkeypatch.setattr(target, "ISA", Isa(True, frozenset(features)))
     code = assembly("x86_64-linux-gnu", features, simd_tile.emit_bf16_dot, simd.F32_VECTOR, simd.I32_VECTOR)
     assert re.search("vdpbf16ps.*zmm", code)
 

@@ -11,10 +11,11 @@ import torch
 from vsgl.kernels.cpu import CpuKernels
 from vsgl.kernels.cpu.plan import step_plan
 from vsgl.kernels.interface import Routing, through_torch
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.reference import TorchKernels
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
-TORCH = TorchKernels(torch.device("cpu"), torch.float32, torch.float32)
+TORCH = TorchKernels(torch.device("cpu"), Precision())
 PRINT_LOGITS = """
 import hashlib, sys, torch
 from vsgl.kernels.batch import Batch
@@ -38,7 +39,7 @@ for threads in (1, 2, 7):
 @pytest.fixture
 def kernels():
     torch.manual_seed(0)
-    return CpuKernels(2, None, torch.float32)
+    return CpuKernels(2, Precision())
 
 
 def residual_blocks(kernels, count, between=lambda x: x):

@@ -11,10 +11,12 @@ from numba.core import config as numba_config
 from support.servers import Launched
 from vsgl import ModelLoadError, SamplingParams
 from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.cpu.vector.target import lacks_f16c
+from vsgl.kernels.cpu.vector.target import Isa, probe_isa
+from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.qwen3.sharding import SingleRank
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.devices import choose_device, default_dtype, make_kernels
+from vsgl.worker_proc.precision import choose_precision
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
@@ -84,7 +86,7 @@ def test_a_gpu_without_bf16_gets_fp16_by_default(gpu_of_capability, caplog, majo
     gpu_of_capability(major)
     config = EngineConfig(dtype=asked)
     kernels = make_kernels(config, CUDA, default_dtype(config, CUDA, stored, SingleRank()), 1)
-    assert kernels.dtype == kernels.kv_dtype == expected
+    assert kernels.dtype == kernels.precision.kv == expected
     assert ("using float16" in caplog.text) == (expected == torch.float16)
 
 
@@ -94,11 +96,43 @@ def test_a_new_gpu_follows_an_old_one_in_its_group(gpu_of_capability):
     assert default_dtype(EngineConfig(), CUDA, "bfloat16", beside_an_old_gpu) == "float16"
 
 
+ZEN_3 = Isa(True, frozenset({"+avx2", "+sse4a"}))
+ZEN_4 = Isa(True, ZEN_3.features | {"+avx512f", "+avx512bf16", "+avx512vnni"})
+XEON = Isa(True, ZEN_4.features - {"+sse4a"})
+
+
+def test_a_register_is_as_wide_as_the_widest_that_the_cpu_has():
+    neon = Isa(False, frozenset({"+neon"}))
+    assert [isa.register_bits for isa in (neon, ZEN_3, ZEN_4)] == [128, 256, 512]
+
+
+@pytest.mark.parametrize(
+    ("isa", "stored", "kv", "inputs"),
+    [
+        (ZEN_3, "bfloat16", torch.float16, InputTypes(torch.float32, torch.int16, torch.int8)),
+        (ZEN_4, "bfloat16", torch.bfloat16, InputTypes(torch.bfloat16, torch.int8, torch.int8)),
+        (ZEN_4, "float16", torch.float16, InputTypes(torch.float32, torch.int8, torch.int8)),
+        (XEON, "bfloat16", torch.float16, InputTypes(torch.float32, torch.int8, torch.int8)),
+    ],
+)
+def test_activations_are_rounded_for_the_dot_products_that_a_cpu_runs_fast(isa, stored, kv, inputs):
+    expected = Precision(kv=kv, inputs=inputs, fp8_as=torch.bfloat16)
+    assert choose_precision(EngineConfig(), "cpu", CPU, stored, isa) == expected
+    assert choose_precision(EngineConfig(dtype="float32"), "cpu", CPU, stored, isa) == Precision()
+
+
+@pytest.mark.parametrize("settings", [{"dtype": "float16"}, {"quantization": "int4"}])
+def test_fp8_that_will_be_rounded_again_is_widened_to_fp32(settings):
+    precision = choose_precision(EngineConfig(**settings), "cpu", CPU, "bfloat16", ZEN_3)
+    assert (precision.fp8_as, precision.quantization) == (torch.float32, settings.get("quantization"))
+
+
 @pytest.fixture
 def target(monkeypatch):
     def install(name, features=None):
         monkeypatch.setattr(numba_config, "CPU_NAME", name)
         monkeypatch.setattr(numba_config, "CPU_FEATURES", features)
+        return probe_isa()
 
     return install
 
@@ -117,14 +151,13 @@ def target(monkeypatch):
     ],
 )
 def test_f16c_follows_from_the_name_and_the_features(target, name, features, lacks):
-    target(name, features)
-    assert lacks_f16c() == lacks
+    assert target(name, features).converts_fp16 != lacks
 
 
 @on_x86
 def test_without_f16c_auto_is_the_torch_backend_and_says_why(target, caplog):
-    target("nehalem")
-    assert not isinstance(make_kernels(EngineConfig(), CPU, "bfloat16", 1), CpuKernels)
+    isa = target("nehalem")
+    assert not isinstance(make_kernels(EngineConfig(), CPU, "bfloat16", 1, isa=isa), CpuKernels)
     assert "torch backend" in caplog.text and "F16C" in caplog.text
 
 
@@ -138,15 +171,17 @@ def test_without_f16c_auto_is_the_torch_backend_and_says_why(target, caplog):
     ],
 )
 def test_without_f16c_settings_that_need_it_are_refused(target, settings, stored, named):
-    target("nehalem")
+    isa = target("nehalem")
     with pytest.raises(ModelLoadError, match=named):
-        make_kernels(EngineConfig(**settings), CPU, stored, 1, is_quantized="quantization" in settings)
+        make_kernels(EngineConfig(**settings), CPU, stored, 1, is_quantized="quantization" in settings, isa=isa)
 
 
 @on_x86
 def test_without_f16c_the_cpu_backend_can_be_had_where_nothing_is_fp16(target):
-    target("nehalem")
-    assert isinstance(make_kernels(EngineConfig(backend="cpu", dtype="float32"), CPU, "bfloat16", 1), CpuKernels)
+    isa = target("nehalem")
+    assert isinstance(
+        make_kernels(EngineConfig(backend="cpu", dtype="float32"), CPU, "bfloat16", 1, isa=isa), CpuKernels
+    )
 
 
 @on_x86

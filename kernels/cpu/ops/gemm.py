@@ -26,7 +26,7 @@ from vsgl.kernels.cpu.ops.microkernel import (
 )
 from vsgl.kernels.cpu.plan.memory import CACHE_LINE, WeightMemory
 from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value
-from vsgl.kernels.cpu.vector.simd import LANES, as_array, load_first, splat, store
+from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array, load_first, splat, store
 from vsgl.kernels.cpu.vector.simd_tile import Sums, row_starts, store_tile
 from vsgl.kernels.quantized_weight import Part
 
@@ -37,16 +37,14 @@ GEMV_PANELS = 4 if TILE_PANELS == 1 else 1
 class FloatPanels:
     """Matrices of one shape, packed as [matrices, panels, depth, 16 outputs]."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, memory: WeightMemory, bf16_inputs: bool) -> None:
-        """With `bf16_inputs`, the inputs to bf16 weights are rounded to bf16 too."""
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, memory: WeightMemory, input_type: np.dtype) -> None:
+        """The inputs are rounded to `input_type`, which is fp32, or for bf16 weights perhaps bf16."""
         count, self.outputs, self.inputs = shape
         self.panel_count = math.ceil(self.outputs / LANES / TILE_PANELS) * TILE_PANELS
         self.depth = self.inputs + self.inputs % 2
         self.dtype = dtype
-        self.panels = memory.zeros(
-            (count, self.panel_count, self.depth, LANES), as_array(torch.empty(0, dtype=dtype)).dtype
-        )
-        self.input_type = np.dtype(np.uint16 if bf16_inputs and self.dtype == torch.bfloat16 else np.float32)
+        self.panels = memory.zeros((count, self.panel_count, self.depth, LANES), array_type(dtype))
+        self.input_type = input_type
 
     def takes(self, weight: Part) -> bool:
         return isinstance(weight, Tensor) and weight.shape == (self.outputs, self.inputs)

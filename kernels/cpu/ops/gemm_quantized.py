@@ -13,7 +13,7 @@ import numpy as np
 from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.ops.gemm_tasks import locate_task
 from vsgl.kernels.cpu.ops.microkernel import TILE_PANELS, for_each_panel, make_tile_loop, prefetch_range
-from vsgl.kernels.cpu.vector.simd import LANES, REGISTERS, itemsize, load, load_first, reduce_sum, splat
+from vsgl.kernels.cpu.vector.simd import LANES, itemsize, load, load_first, reduce_sum, splat
 from vsgl.kernels.cpu.vector.simd_int import (
     INPUT_TERMS,
     SCALE,
@@ -27,12 +27,13 @@ from vsgl.kernels.cpu.vector.simd_int import (
 )
 from vsgl.kernels.cpu.vector.simd_math import TINY, largest_magnitude, rounded
 from vsgl.kernels.cpu.vector.simd_tile import Sums, row_starts, store_tile
+from vsgl.kernels.cpu.vector.target import ISA
 from vsgl.kernels.quantized_weight import Format
 
 # The tile is shorter than that for floats, since it needs registers for a group's dot products beside its sums.
-TILE_ROWS = 4 if REGISTERS <= 8 else 6
+TILE_ROWS = 6 if ISA.has_wide_registers else 4
 # Memory serves a Zen 3 core four streams faster than one. A Zen 5 core, which has AVX-512, does best with one.
-STRIPES = 4 if REGISTERS <= 8 else 1
+STRIPES = 1 if ISA.has_wide_registers else 4
 SPARE_BLOCKS = 19  # Any small odd number would do.
 # Without a dot product of bytes, a lane keeps two int16 sums. Of each four inputs, the first two go to the first sum.
 FIRST_PAIRS = np.tile(np.array([1, 1, 0, 0], np.float32), LANES // 4)

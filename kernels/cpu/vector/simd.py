@@ -16,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -26,8 +27,6 @@ from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.vector import target
 
 LANES = 16
-# How many such vectors the host's registers hold: 32 with AVX-512, and 8 with AVX2 or NEON.
-REGISTERS = 32 if target.has("avx512f") else 8
 
 # numba has no 16-bit floats, so these integer types stand for them.
 BF16 = types.uint16
@@ -67,6 +66,11 @@ def as_array(tensor: torch.Tensor) -> Array:
     """View a tensor as an array, with the stand-ins for 16-bit floats."""
     stand_ins = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
     return tensor.view(stand_ins.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def array_type(dtype: torch.dtype) -> np.dtype[Any]:
+    """The type of the array that `as_array` makes of such a tensor."""
+    return as_array(torch.empty(0, dtype=dtype)).dtype
 
 
 # Building blocks for intrinsics
@@ -149,8 +153,9 @@ def emit_pin(builder: Any, x: Any) -> Any:
 
     Otherwise LLVM reorders an unrolled loop of dot products, and runs out of registers.
     """
-    registers = 1 if target.has("avx512f") else 2 if target.has("avx2") else 4
-    constraint = "=w,0" if not target.IS_X86 else "=v,0" if registers == 1 else "=x,0"
+    registers = 32 * LANES // target.ISA.register_bits
+    x86_class = "v" if registers == 1 else "x"
+    constraint = f"={x86_class if target.ISA.is_x86 else 'w'},0"
     words = builder.bitcast(x, I32_VECTOR)
     size = LANES // registers
     parts = [emit_slice(builder, words, range(first, first + size)) for first in range(0, LANES, size)]
@@ -177,7 +182,7 @@ def emit_narrow(builder: Any, x: Any, dtype: Any) -> Any:
 
     if dtype == FP16:
         return builder.fptrunc(x, shaped(F16))
-    if dtype == BF16 and x.type == F32_VECTOR and target.has("avx512bf16"):
+    if dtype == BF16 and x.type == F32_VECTOR and target.ISA.has("avx512bf16"):
         narrowed = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", shaped(BFloatType()), x)
         return builder.bitcast(narrowed, shaped(I16))
     if dtype == BF16:

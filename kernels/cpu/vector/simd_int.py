@@ -75,7 +75,7 @@ def _middle(form: Format) -> int:
 
 def _takes_signed_bytes(form: Format, input_bits: int) -> bool:
     """ARM's `sdot` takes signed bytes, and so does the code that stands in for a dot product."""
-    return input_bits == 8 and fills_bytes(form) and not target.has_vnni()
+    return input_bits == 8 and fills_bytes(form) and not target.ISA.has_vnni
 
 
 def zero_point(form: Format, input_bits: int) -> int:
@@ -89,14 +89,14 @@ def sums_in_int16(form: Format, input_bits: int) -> bool:
     They may wrap on the way, but their final values fit. Each has half of a group's products, and the most that those
     can add up to is 16 * 16 * 127 at 5 bits, and 8 * 32 * 127 at 6.
     """
-    return input_bits == 8 and not fills_bytes(form) and not target.has_int8_dot()
+    return input_bits == 8 and not fills_bytes(form) and not target.ISA.has_int8_dot
 
 
 def _multiply_add_pairs(builder: Any, x: Any, y: Any) -> Any:
     """Multiply at twice the width, and add neighbouring products. For int16 this is x86's `pmaddwd`."""
-    if x.type == I16_VECTOR and target.has("avx512bw"):
+    if x.type == I16_VECTOR and target.ISA.has("avx512bw"):
         return emit_call(builder, "llvm.x86.avx512.pmaddw.d.512", I32_VECTOR, x, y)
-    if x.type == I16_VECTOR and target.has("avx2"):
+    if x.type == I16_VECTOR and target.ISA.has("avx2"):
         return _by_registers(builder, "llvm.x86.avx2.pmadd.wd", 2, I32_VECTOR, x, y)
     wide = ir.VectorType(ir.IntType(2 * x.type.element.width), x.type.count)
     products = builder.mul(builder.sext(x, wide), builder.sext(y, wide))
@@ -120,12 +120,12 @@ def _by_registers(builder: Any, name: str, registers: int, result_type: Any, *op
 
 def _look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
     """Replace each byte with its entry in a table of 16, plus 128. That is one shuffle for each register."""
-    if target.has("avx512bw"):
+    if target.ISA.has("avx512bw"):
         name, registers = "llvm.x86.avx512.pshuf.b.512", 1
-    elif target.has("avx2"):
+    elif target.ISA.has("avx2"):
         name, registers = "llvm.x86.avx2.pshuf.b", 2
     else:
-        name, registers = "llvm.x86.ssse3.pshuf.b.128" if target.IS_X86 else "llvm.aarch64.neon.tbl1.v16i8", 4
+        name, registers = "llvm.x86.ssse3.pshuf.b.128" if target.ISA.is_x86 else "llvm.aarch64.neon.tbl1.v16i8", 4
     entries = ir.Constant(I8_VECTOR, [level + 128 for level in table] * 4)
     return _by_registers(builder, name, registers, I8_VECTOR, entries, codes)
 
@@ -155,20 +155,20 @@ def _add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) -> A
 
     LLVM does not find the instructions for this, so they are called by name.
     """
-    if target.has_vnni():
-        bits = 512 if target.has("avx512vnni") else 256
+    if target.ISA.has_vnni:
+        bits = 512 if target.ISA.has("avx512vnni") else 256
         words = [builder.bitcast(x, I32_VECTOR) for x in (weights, inputs)]
         return _by_registers(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", 512 // bits, I32_VECTOR, total, *words)
-    if target.has("dotprod"):
+    if target.ISA.has("dotprod"):
         return _by_registers(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, I32_VECTOR, total, weights, inputs)
     if total.type == I32_VECTOR:
         # The engine gives int8 inputs to 8-bit weights only where it has a dot product. This lets the tests run on any
         # CPU. Two products fit an int16, since no input is -128.
         pairs = _multiply_add_pairs(builder, weights, inputs)
         return builder.add(total, _multiply_add_pairs(builder, pairs, filled(I16_VECTOR, 1)))
-    if target.has("avx512bw"):
+    if target.ISA.has("avx512bw"):
         pairs = emit_call(builder, "llvm.x86.avx512.pmaddubs.w.512", I16_VECTOR, weights, inputs)
-    elif target.has("avx2"):
+    elif target.ISA.has("avx2"):
         pairs = _by_registers(builder, "llvm.x86.avx2.pmadd.ub.sw", 2, I16_VECTOR, weights, inputs)
     else:
         pairs = _multiply_add_pairs(builder, weights, inputs)

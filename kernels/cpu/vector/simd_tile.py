@@ -63,7 +63,7 @@ def _load_line(builder: Any, panel: Any, index: Any, half: int, dtype: Any) -> A
 
 def emit_bf16_dot(builder: Any, sums: Any, x: Any, w: Any) -> Any:
     """Add the two products of each lane's pairs of bf16s to its sum."""
-    if target.has("avx512bf16"):
+    if target.ISA.has("avx512bf16"):
         return emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", F32_VECTOR, sums, w, x)
     # The engine rounds its inputs to bf16 only where it has the instruction. This lets the tests run on any CPU.
     for half in (1, 0):

@@ -1,8 +1,10 @@
-"""What the CPU that numba compiles for can do: its dot-product instructions, and whether it can convert fp16.
+"""The instruction set of the CPU that numba compiles for: its registers, its dot products, and fp16.
 
-The KV cache and the scales of quantised weights are fp16. On an x86 CPU without the F16C instructions, LLVM converts
-them by calling a library that numba does not link, and the process dies. The sampler's kernels use only fp32.
+numba fixes its target once in a process, and so `ISA` is probed once. The intrinsics choose their instructions by it,
+the micro-kernels their register tiles, and a worker its `Precision`.
 """
+
+from dataclasses import dataclass
 
 from llvmlite import binding
 from numba.core import config
@@ -26,6 +28,43 @@ define i32 @dot(<16 x i8> %x, <16 x i8> %y) {
 """
 
 
+@dataclass(frozen=True)
+class Isa:
+    is_x86: bool
+    features: frozenset[str]  # As LLVM lists them: "+avx2" if the CPU has AVX2, and "-avx2" or nothing if not.
+    # The KV cache and the scales of quantised weights are fp16. On an x86 CPU without the F16C instructions, LLVM
+    # converts them by calling a library that numba does not link, and the process dies. The sampler uses only fp32.
+    converts_fp16: bool = True
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features
+
+    @property
+    def register_bits(self) -> int:
+        if self.has("avx512f"):
+            return 512
+        return 256 if self.has("avx2") else 128
+
+    @property
+    def has_wide_registers(self) -> bool:
+        """Whether the registers hold 32 vectors of 16 floats, as AVX-512's do. Those of AVX2 and NEON hold 8."""
+        return self.register_bits == 512
+
+    @property
+    def has_fast_bf16_dot(self) -> bool:
+        """AMD's CPUs, which alone have SSE4a, run `vdpbf16ps` as fast as an FMA. On Intel's it is slower than two."""
+        return self.has("avx512bf16") and self.has("sse4a")
+
+    @property
+    def has_vnni(self) -> bool:
+        return self.has("avx512vnni") or self.has("avxvnni")
+
+    @property
+    def has_int8_dot(self) -> bool:
+        """Whether one instruction adds four products of bytes to an int32: x86's `vpdpbusd`, or ARM's `sdot`."""
+        return self.has_vnni or self.has("dotprod")
+
+
 def _assembly(source: str, triple: str, name: str, features: str) -> str:
     """A CPU's name implies features, and so do other features. This shows which instructions LLVM would really use."""
     binding.initialize_all_targets()
@@ -40,43 +79,21 @@ def list_features(triple: str, name: str, features: str) -> list[str]:
     return [*features.split(","), "+dotprod" if has_sdot else "-dotprod"]
 
 
-IS_X86 = binding.get_process_triple().startswith("x86")
-FEATURES = list_features(
-    binding.get_process_triple(),
-    config.CPU_NAME or binding.get_host_cpu_name(),
-    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
-)
-
-
-def has(*features: str) -> bool:
-    """Whether the CPU has any of these features, by LLVM's names for them."""
-    return any(f"+{name}" in FEATURES for name in features)
-
-
-def has_fast_bf16_dot() -> bool:
-    """AMD's CPUs, which alone have SSE4a, run `vdpbf16ps` as fast as an FMA. On Intel's it is slower than two FMAs."""
-    return has("avx512bf16") and has("sse4a")
-
-
-def has_vnni() -> bool:
-    return has("avx512vnni", "avxvnni")
-
-
-def has_int8_dot() -> bool:
-    """Whether one instruction adds four products of bytes to an int32: x86's `vpdpbusd`, or ARM's `sdot`."""
-    return has_vnni() or has("dotprod")
-
-
-def lacks_f16c() -> bool:
-    """Whether the target is an x86 CPU without F16C. It is the host, unless numba's settings name another."""
-    name = config.CPU_NAME or binding.get_host_cpu_name()
-    if config.CPU_FEATURES is not None:
-        return _lacks_f16c(name, config.CPU_FEATURES)
-    # numba adds the host's features to a CPU that is only named. Such a CPU is also judged by its own.
-    return _lacks_f16c(name, get_host_cpu_features()) or (bool(config.CPU_NAME) and _lacks_f16c(name, ""))
-
-
-def _lacks_f16c(name: str, features: str) -> bool:
-    """With F16C, LLVM widens by `vcvtph2ps`. On a CPU that has AVX512-FP16 as well, it prefers `vcvtsh2ss`."""
+def probe_isa() -> Isa:
+    """The target is the host, unless numba's settings name another CPU or other features."""
     triple = binding.get_process_triple()
-    return triple.startswith("x86") and "vcvt" not in _assembly(WIDEN_FP16, triple, name, features)
+    name = config.CPU_NAME or binding.get_host_cpu_name()
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    converts_fp16 = _converts_fp16(triple, name, features)
+    if config.CPU_NAME and config.CPU_FEATURES is None:
+        # numba adds the host's features to a CPU that is only named. Such a CPU is also judged by its own.
+        converts_fp16 &= _converts_fp16(triple, name, "")
+    return Isa(triple.startswith("x86"), frozenset(list_features(triple, name, features)), converts_fp16)
+
+
+def _converts_fp16(triple: str, name: str, features: str) -> bool:
+    """With F16C, LLVM widens by `vcvtph2ps`. On a CPU that has AVX512-FP16 as well, it prefers `vcvtsh2ss`."""
+    return not triple.startswith("x86") or "vcvt" in _assembly(WIDEN_FP16, triple, name, features)
+
+
+ISA = probe_isa()
