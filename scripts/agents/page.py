@@ -1,11 +1,11 @@
-"""Reading the set-up from the code blocks of docs/clients.md, so that what is run is what a user is told to write."""
+"""Reading the set-up from the code blocks of docs/guide/clients.md, so that we run what a user is told to write."""
 
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-PAGE = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guide/clients.md").read_text()
 
 
 @dataclass(frozen=True)

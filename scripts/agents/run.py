@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run the real coding agents against vsgl, set up as docs/clients.md says, and print a table of what passed.
+"""Run the real coding agents against vsgl, set up as docs/guide/clients.md says, and print a table of what passed.
 
     npm install --prefix AGENTS @openai/codex @anthropic-ai/claude-code opencode-ai @qwen-code/qwen-code
     scripts/agents/make_model.py MODEL

@@ -16,15 +16,20 @@ from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.scheduler import Scheduler
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+TOUR = ROOT / "docs/internals/tour.md"
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [README, *DOCS]
+LAUNCH = r"^(?:ExecStart=\S*/)?vsgl-launch (?!--help)([^#\n]*)"
+SOURCE_FILE = r"`([\w/]+\.(?:py|sh))`"
 SKY, COLOUR, HI = ([{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Name a colour.", "Hi!"))
 # What each of the docs' Python snippets should print, as worked out through the Python client.
 PRINTS = {
     "README-0": lambda client: text_of(client.chat, SKY, max_tokens=100),
-    "api-0": lambda client: (
+    "python-0": lambda client: (
         text_of(client.generate, "The capital of France is", max_tokens=8) + "\n" + text_of(client.chat, COLOUR)
     ),
-    "api-1": lambda client: text_of(client.chat, HI, max_tokens=50) + "\n",
+    "start-0": lambda client: text_of(client.chat, HI, max_tokens=50) + "\n",
     "protocol-0": lambda client: text_of(client.generate, "Once upon", max_tokens=8),
 }
 
@@ -78,34 +83,46 @@ def test_the_tours_worked_step_is_the_one_that_the_scheduler_plans():
     scheduler.commit(scheduler.plan(), StepResult([Progress(0, [504])], seconds=0.1))
     scheduler.receive(Submit(1, [*shared, 5820, 253, 7302, 30, *turn], Sampling(9, 49152)))
     other, ours = scheduler.plan().rows
-    slots, tour = Batch.of([other, ours]).slots, (ROOT / "docs/tour.md").read_text()
+    slots = Batch.of([other, ours]).slots
+    tour = TOUR.read_text()
     shown = f"{ours.tokens[0]}, {ours.tokens[1]}, … {ours.tokens[-1]} ({len(ours.tokens)} in all)"
     for row, tokens, written in [(other, other.tokens[0], slots[0]), (ours, shown, f"{slots[1]} to {slots[-1]}")]:
         assert f"| {row.kind} | {row.start} | {tokens} | {str(row.pages)[1:-1]} | {written} |" in tour
 
 
 def test_the_main_path_is_as_short_as_the_readme_says():
-    table = (ROOT / "docs/tour.md").read_text().partition("## The main path")[2].partition("## ")[0]
+    table = TOUR.read_text().partition("## The main path")[2].partition("## ")[0]
     files = re.findall(r"^\| `(\S+)`", table, re.M)
-    assert f"is {len(files)} files" in (ROOT / "README.md").read_text() and len(files) <= 20
+    assert f"is {len(files)} files" in README.read_text() and len(files) <= 20
 
 
 def test_every_launch_command_has_real_flags_and_every_flag_is_listed():
-    commands = [found for page in PAGES for found in re.findall(r"^vsgl-launch ([^#\n]*)", page.read_text(), re.M)]
+    commands = [found for page in PAGES for found in re.findall(LAUNCH, page.read_text(), re.M)]
     assert len(commands) > 5 and all(parse_flags(command.split()) for command in commands)
-    listed = (ROOT / "docs/api.md").read_text()
+    listed = (ROOT / "docs/guide/flags.md").read_text()
     assert [name for name in EngineConfig.model_fields if f"`--{name.replace('_', '-')}`" not in listed] == []
 
 
 def test_every_file_and_heading_that_the_docs_name_is_there():
     names = {path.name for path in ROOT.glob("[a-z]*/**/*.*")}
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         text = page.read_text()
-        for path in re.findall(r"`([\w/]+\.(?:py|sh))`", text):
+        for path in re.findall(SOURCE_FILE, text):
             assert (ROOT / path).exists() if "/" in path else path in names, (page.name, path)
-        for target, heading in re.findall(r"\]\(([\w/.]*)(?:#([\w-]+))?\)", text):
+        for target, heading in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", text):
             linked = page.parent / target if target else page
             assert linked.exists(), (page.name, target)
             if heading:
                 titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
                 assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], heading
+
+
+def test_the_readme_links_to_every_page():
+    assert [page for page in DOCS if f"]({page.relative_to(ROOT)})" not in README.read_text()] == []
+
+
+def test_a_page_of_the_guide_starts_with_a_command_and_names_no_source_file():
+    for page in ROOT.glob("docs/guide/*.md"):
+        text = page.read_text()
+        assert "```" in text.partition("\n## ")[0], page.name
+        assert re.findall(SOURCE_FILE, text) == [], page.name
