@@ -7,7 +7,7 @@ holds them only as the opaque `Matrix`, `Matrices`, `KVCache` and `StatePool`.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,8 +31,7 @@ def through_torch(function: Callable[[Tensor], Tensor]) -> Callable[[Values], Va
     return lambda x: function(x) if isinstance(x, Tensor) else x.on_host(function)
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     """The numbers of attention heads, and their width.
 
     A token's fused QKV holds `query` query heads, then `kv` key heads, then `kv` value heads, of `dim` values each.
@@ -41,6 +40,29 @@ class Heads:
     query: int
     kv: int
     dim: int
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.query // self.kv
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query + 2 * self.kv) * self.dim
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The attention of the layers that share a KV cache. A backend picks its layout and kernels by this."""
+
+    layers: int
+    heads: Heads
+    kv_dtype: torch.dtype
+
+    @property
+    def head_bytes(self) -> int:
+        """The memory that one token's K and V take, for one KV head in all the layers."""
+        return self.layers * 2 * self.heads.dim * self.kv_dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -198,7 +220,7 @@ class Kernels(Protocol):
         `shape` is (count, outputs, inputs), any of which may be zero.
         """
 
-    def kv_cache(self, layers: int, pages: int, heads: Heads) -> KVCache:
+    def kv_cache(self, spec: AttentionSpec, pages: int) -> KVCache:
         """Make a pool whose memory is not touched until its pages are written."""
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StatePool:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from vsgl.kernels.batch import Batch, Indices
 from vsgl.kernels.host_pool import HostPool
-from vsgl.kernels.interface import Attend, DeltaHeads, Heads
+from vsgl.kernels.interface import Attend, AttentionSpec, DeltaHeads, Heads
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Weight, widen
 from vsgl.kernels.reference_recurrence import TorchStatePool
@@ -154,10 +154,11 @@ class TorchKernels:
             stack[expert] = widen(weight)
         return TorchMatrices(stack)
 
-    def kv_cache(self, layers: int, pages: int, heads: Heads) -> TorchKVCache:
-        shape = (layers, pages, PAGE_SIZE, 2, heads.kv, heads.dim)
-        host = HostPool(shape, self.precision.kv) if self.device.type == "cpu" else None
-        pool = host.tensor if host else torch.empty(shape, dtype=self.precision.kv, device=self.device)
+    def kv_cache(self, spec: AttentionSpec, pages: int) -> TorchKVCache:
+        heads = spec.heads
+        shape = (spec.layers, pages, PAGE_SIZE, 2, heads.kv, heads.dim)
+        host = HostPool(shape, spec.kv_dtype) if self.device.type == "cpu" else None
+        pool = host.tensor if host else torch.empty(shape, dtype=spec.kv_dtype, device=self.device)
         return TorchKVCache(pool.flatten(1, 2), heads, host)
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> TorchStatePool:

@@ -15,7 +15,18 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Attend, DeltaHeads, Heads, Kernels, KVCache, Matrix, Recurrence, StatePool, Values
+from vsgl.kernels.interface import (
+    Attend,
+    AttentionSpec,
+    DeltaHeads,
+    Heads,
+    Kernels,
+    KVCache,
+    Matrix,
+    Recurrence,
+    StatePool,
+    Values,
+)
 from vsgl.qwen3.device_moe import DeviceExpertCounters
 from vsgl.qwen3.moe import ExpertCounters
 from vsgl.qwen3.rope import RotaryEmbedding
@@ -166,8 +177,13 @@ class Decoder:
     def recurrent_mixers(self) -> list[GatedDeltaNet]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
 
+    @property
+    def attention_spec(self) -> AttentionSpec:
+        layers = sum(isinstance(layer.mixer, Attention) for layer in self.layers)
+        return AttentionSpec(layers, self.heads, self.kernels.precision.kv)
+
     def new_cache(self, pages: int) -> KVCache:
-        return self.kernels.kv_cache(len(self.layers) - len(self.recurrent_mixers), pages, self.heads)
+        return self.kernels.kv_cache(self.attention_spec, pages)
 
     def new_states(self, slots: int) -> StatePool | None:
         mixers = self.recurrent_mixers

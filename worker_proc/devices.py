@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.vector.target import ISA, Isa
 from vsgl.kernels.interface import Kernels
 from vsgl.kernels.reference import TorchKernels
@@ -110,7 +110,7 @@ def _with_triton(plain: TorchKernels) -> Kernels:
             )
         os.environ["TRITON_INTERPRET"] = "1"
     try:
-        from vsgl.kernels.triton import TritonKernels  # Triton is optional, so it is imported only here.
+        from vsgl.kernels.triton.backend import TritonKernels  # Triton is optional, so it is imported only here.
     except ModuleNotFoundError as error:
         raise ModelLoadError(f"--backend triton needs {error.name}; install vsgl with its gpu extra") from None
     return TritonKernels(plain)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.ops.exchange import Exchange, PeerLostError
-from vsgl.kernels.cpu.plan.step_plan import Value
+from vsgl.kernels.cpu.plan.recording import Value
 from vsgl.kernels.interface import Values
 
 ROUND_BYTES = 2**20  # A rank can publish this much at a time. A larger tensor takes several rounds.

@@ -4,6 +4,7 @@ Every compiled function in this folder has one of the five decorators below, whi
 may do. Compiling is slow, so `cache.py` keeps the machine code on disk for later starts.
 """
 
+import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -41,7 +42,7 @@ kernel = _cached_compiler(nogil=True)
 parallel_kernel = _cached_compiler(nogil=True, parallel=True)
 
 # An `operation` is an entry of a step plan, which calls it by its address. It takes the numbers of a task and a thread,
-# and then only integers, pointers and constants.
+# and then only integers, pointers, constants, and named tuples of those.
 operation = _cached_compiler(no_cpython_wrapper=True, _nrt=False)
 
 # Only compiled code calls these two kinds. Like operations they make no arrays, which spares them numba's reference
@@ -68,20 +69,35 @@ class ConstantType(numba.types.Type):  # type: ignore[misc]
 register_model(ConstantType)(models.OpaqueModel)
 
 
-def _numba_type(kind: np.dtype[Any] | Constant | None) -> Any:
+# What an argument is: the type that it points to, the constant that it is, or None for an integer.
+Kind = np.dtype[Any] | Constant | None
+
+
+def _numba_type(kind: Kind) -> Any:
     if isinstance(kind, Constant):
         return ConstantType(kind.value)
     return numba.int64 if kind is None else numba.types.CPointer(numba.from_dtype(kind))
 
 
-@cache
-def address_of(function: Any, kinds: tuple[np.dtype[Any] | Constant | None, ...]) -> int:
-    """Compile an operation, and return the address at which it can be called as a C function.
+def signature_of(function: Any, kinds: tuple[Kind, ...]) -> tuple[Any, ...]:
+    """`kinds` has an entry for each argument after the task and the thread, or for each field of a named tuple."""
+    types = iter([numba.int64, numba.int64, *map(_numba_type, kinds)])
+    signature = []
+    for parameter in inspect.signature(function.py_func).parameters.values():
+        if fields := getattr(parameter.annotation, "_fields", None):
+            # Left to itself, numba would make an array of a tuple whose fields have one type. ARM passes an array
+            # in another way than its elements, so this asks for a struct.
+            signature.append(numba.types.NamedTuple([next(types) for _ in fields], parameter.annotation))
+        else:
+            signature.append(next(types))
+    assert next(types, None) is None
+    return tuple(signature)
 
-    `kinds` has an entry for each argument after the task and the thread: the type that it points to, None for an
-    integer, or the constant that it is.
-    """
-    signature = (numba.int64, numba.int64, *map(_numba_type, kinds))
+
+@cache
+def address_of(function: Any, kinds: tuple[Kind, ...]) -> int:
+    """Compile an operation for such arguments, and return the address at which it can be called as a C function."""
+    signature = signature_of(function, kinds)
     function.compile(signature)
     compiled = function.overloads[signature]
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))

@@ -1,49 +1,5 @@
 """The `triton` backend, for CUDA: cuBLAS through torch for dense products, and our own kernels for the rest.
 
 No kernel makes the host wait for the GPU, so a decode step can be captured in a CUDA graph. For tests on a CPU, the
-kernels run in Triton's interpreter. `TRITON_INTERPRET=1` must then be set before this package is imported.
-
-What only Qwen2 and the hybrid models need is left to the `torch` backend.
+kernels run in Triton's interpreter. `TRITON_INTERPRET=1` must then be set before they are imported.
 """
-
-from collections.abc import Iterable
-
-from torch import Tensor
-
-from vsgl.kernels.interface import Heads
-from vsgl.kernels.quantized_weight import Weight
-from vsgl.kernels.reference import TorchKernels
-from vsgl.kernels.triton import pointwise
-from vsgl.kernels.triton.attention import PagedCache
-from vsgl.kernels.triton.experts import GroupedMatrices, TensorRoutes
-
-
-class TritonKernels:
-    backend = "triton"
-    route = TensorRoutes
-    norm = staticmethod(pointwise.norm)
-    swiglu = staticmethod(pointwise.swiglu)
-
-    def __init__(self, plain: TorchKernels) -> None:
-        """`plain` is the `torch` backend on the same device. It stores the weights and runs the dense products."""
-        self.plain = plain
-        self.device = plain.device
-        self.precision = plain.precision
-        self.kv_dtype = plain.kv_dtype
-        self.run = plain.run
-        self.native = plain.native
-        self.matrix = plain.matrix
-        self.state_pool = plain.state_pool
-        self.add_bias = plain.add_bias
-        self.sigmoid_gate = plain.sigmoid_gate
-        self.gated_norm = plain.gated_norm
-
-    def norm_and_rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
-        kernel = pointwise.norm_and_rope if rotation.shape[1] == heads.dim else self.plain.norm_and_rope
-        return kernel(qkv, heads, rotation, norms, eps)
-
-    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> GroupedMatrices:
-        return GroupedMatrices(self.plain.matrices(weights, shape).weights)
-
-    def kv_cache(self, layers: int, pages: int, heads: Heads) -> PagedCache:
-        return PagedCache(layers, pages, heads, self.precision.kv, self.device)

@@ -16,7 +16,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Attend, Heads
+from vsgl.kernels.interface import Attend, AttentionSpec
 from vsgl.protocol.messages import PAGE_SIZE
 
 MIN_DOT_SIZE = 16  # `tl.dot` needs each side of its operands to be at least this long.
@@ -25,11 +25,11 @@ BLOCK_SLOTS = 64  # The positions that a program reads at a time, from a 16-bit 
 
 
 class PagedCache:
-    def __init__(self, layers: int, pages: int, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
-        self.heads = heads
+    def __init__(self, spec: AttentionSpec, pages: int, device: torch.device) -> None:
+        self.heads = spec.heads
         self.pages = pages
-        # [layers, slots, K or V, kv heads, dim]
-        self.pool = torch.empty((layers, pages * PAGE_SIZE, 2, heads.kv, heads.dim), dtype=dtype, device=device)
+        shape = (spec.layers, pages * PAGE_SIZE, 2, spec.heads.kv, spec.heads.dim)  # The axis of 2 is K or V.
+        self.pool = torch.empty(shape, dtype=spec.kv_dtype, device=device)
 
     def release(self, pages: Sequence[int]) -> None:
         """A pool on a GPU keeps its memory."""
@@ -43,12 +43,18 @@ class PagedCache:
             raise IndexError(f"pages from {batch.pages.min()} to {batch.pages.max()} are not all among {self.pages}")
         heads = self.heads
         tokens = len(batch.tokens)
-        group = heads.query // heads.kv
+        group = heads.group
         decoding = tokens == len(batch.bounds) - 1
         block_rows = max(triton.next_power_of_2(group), MIN_DOT_SIZE if decoding else PREFILL_ROWS)
-        block_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(heads.dim))
-        block_slots = BLOCK_SLOTS * 2 // self.pool.itemsize  # Half as many in fp32, so that they fit in shared memory.
-        sizes = (heads.query, heads.kv, heads.dim, block_dim, block_rows, block_slots, PAGE_SIZE)
+        sizes = {
+            "QUERY_HEADS": heads.query,
+            "KV_HEADS": heads.kv,
+            "DIM": heads.dim,
+            "BLOCK_DIM": max(MIN_DOT_SIZE, triton.next_power_of_2(heads.dim)),
+            "BLOCK_ROWS": block_rows,
+            "BLOCK_SLOTS": BLOCK_SLOTS * 2 // self.pool.itemsize,  # Half as many in fp32, to fit in shared memory.
+            "PAGE": PAGE_SIZE,
+        }
         kv_width = 2 * heads.kv * heads.dim
         largest = torch.finfo(self.pool.dtype).max
         scale = 1 / math.sqrt(heads.dim)
@@ -64,7 +70,7 @@ class PagedCache:
             pool = self.pool[layer]
             block_width = triton.next_power_of_2(kv_width)
             store_kernel[(tokens,)](qkv, pool, metadata, largest, qkv.shape[1], kv_width, block_width)
-            attend_kernel[(len(spans), heads.kv)](qkv, pool, metadata, y, tokens, len(spans), scale, *sizes)
+            attend_kernel[(len(spans), heads.kv)](qkv, pool, metadata, y, tokens, len(spans), scale, **sizes)
             return y
 
         return attend

@@ -52,8 +52,17 @@ class GroupedMatrices:
         if y.numel() and self.weights.numel():
             block_rows = 16 if len(x) <= 16 * count else 64  # Short blocks waste less when experts have few rows.
             grid = (triton.cdiv(outputs, BLOCK_OUTPUTS), count)
-            sizes = (outputs, inputs, block_rows, BLOCK_OUTPUTS, BLOCK_INPUTS)
-            grouped_kernel[grid](x.contiguous(), self.weights, ends, y, *sizes)
+            grouped_kernel[grid](
+                x.contiguous(),
+                self.weights,
+                ends,
+                y,
+                OUTPUTS=outputs,
+                INPUTS=inputs,
+                BLOCK_ROWS=block_rows,
+                BLOCK_OUTPUTS=BLOCK_OUTPUTS,
+                BLOCK_INPUTS=BLOCK_INPUTS,
+            )
         return y
 
 

@@ -25,12 +25,20 @@ def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def norm_and_rope(qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
     qkv = qkv.contiguous()
     half = heads.dim // 2
-    block_heads = triton.next_power_of_2(heads.query + heads.kv)
-    block_half = triton.next_power_of_2(half)
-    sizes = (heads.query, heads.kv, half, block_heads, block_half)
     # Without norms the kernel still takes a pointer in their place, but never reads it.
     weights = rotation if norms is None else norms
-    rope_kernel[(len(qkv),)](qkv, rotation, weights, eps, norms is not None, *sizes)
+    rope_kernel[(len(qkv),)](
+        qkv,
+        rotation,
+        weights,
+        eps,
+        NORMED=norms is not None,
+        QUERY_HEADS=heads.query,
+        KV_HEADS=heads.kv,
+        HALF=half,
+        BLOCK_HEADS=triton.next_power_of_2(heads.query + heads.kv),
+        BLOCK_HALF=triton.next_power_of_2(half),
+    )
     return qkv
 
 

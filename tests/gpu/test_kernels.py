@@ -12,7 +12,7 @@ import torch
 
 from support.gpu import DEVICE, needs_gpu, needs_triton
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Heads
+from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.protocol.messages import Row
 from vsgl.qwen3.device_moe import DeviceExpertCounters, DeviceMoe
 from vsgl.qwen3.moe import AllReduceMoe, ExpertCounters, Experts, Router
@@ -83,7 +83,7 @@ def test_attention_for_chunks_decode_and_denoising_on_a_pool_full_of_nan(backend
     inputs = [backends.random(len(batch.tokens), (heads.query + 2 * heads.kv) * heads.dim) for batch in batches]
 
     def run(kernels):
-        cache = kernels.kv_cache(2, 9, heads)
+        cache = kernels.kv_cache(AttentionSpec(2, heads, kernels.precision.kv), 9)
         cache.pool.fill_(torch.nan)
         return torch.cat([cache.plan(batch)(1, qkv) for batch, qkv in zip(batches, inputs, strict=True)])
 
@@ -92,7 +92,7 @@ def test_attention_for_chunks_decode_and_denoising_on_a_pool_full_of_nan(backend
 
 def test_a_page_past_the_pool_is_refused():
     with pytest.raises(IndexError, match="not all among 2"):
-        Backends("float32").both[0].kv_cache(1, 2, Heads(1, 1, 16)).plan(
+        Backends("float32").both[0].kv_cache(AttentionSpec(1, Heads(1, 1, 16), torch.float32), 2).plan(
             Batch.of([Row(0, "prefill", 0, [0], [2], False)])
         )
 

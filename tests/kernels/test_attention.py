@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.ops import kv_cache
 from vsgl.kernels.cpu.ops.attention_tasks import END, MEMBER_COUNT, START, cut_attention
-from vsgl.kernels.interface import Heads
+from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import PAGE_SIZE, Row
@@ -39,7 +39,7 @@ def row_of(start, tokens, pages, block=1):
 
 def attend_in_chunks(kernels, heads, qkv, chunks, block=1):
     """One sequence on scattered pages of a pool that an earlier request filled with NaN."""
-    cache = kernels.kv_cache(2, POOL, heads)
+    cache = kernels.kv_cache(AttentionSpec(2, heads, kernels.precision.kv), POOL)
     poison = torch.full((POOL * PAGE_SIZE, qkv.shape[1]), torch.nan)
     cache.plan(Batch.of([row_of(0, len(poison), SCATTERED)]))(1, poison)
     outputs, start = [], 0
@@ -77,7 +77,7 @@ def test_rows_on_a_shared_prefix_have_the_bits_that_they_have_alone(monkeypatch,
     monkeypatch.setattr(kv_cache, "PARTIALS_BYTES", room)
     heads, kernels = Heads(16, 1, 16), backends()[0]
     prefix, tails = random_qkv(272, heads), [random_qkv(count, heads) for count in (1, 3, 1, 16, 1)]
-    cache = kernels.kv_cache(1, POOL, heads)
+    cache = kernels.kv_cache(AttentionSpec(1, heads, kernels.precision.kv), POOL)
     cache.plan(Batch.of([row_of(0, 272, SCATTERED)]))(0, prefix)
     rows = [row_of(272, len(tail), [*SCATTERED[:17], page]) for tail, page in zip(tails, SCATTERED[17:], strict=False)]
     together = cache.plan(Batch.of(rows))(0, torch.cat(tails))
@@ -106,7 +106,10 @@ def test_a_token_sees_to_the_end_of_its_block(block):
 def test_releasing_pages_spares_those_beside_them(heads):
     qkv, row = torch.randn(33, 3 * heads.kv * heads.dim), Row(0, "prefill", 0, [0] * 32, [20, 3, 41], False)
     for kernels in backends():
-        cache, last = kernels.kv_cache(2, 50, heads), Batch.of([Row(0, "prefill", 32, [0], row.pages, False)])
+        cache, last = (
+            kernels.kv_cache(AttentionSpec(2, heads, kernels.precision.kv), 50),
+            Batch.of([Row(0, "prefill", 32, [0], row.pages, False)]),
+        )
         cache.plan(Batch.of([row]))(1, qkv[:32])
         expected = cache.plan(last)(1, qkv[32:])
         cache.release([page for page in range(50) if page not in (20, 3)])

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from vsgl import EngineError
-from vsgl.kernels.cpu import CpuKernels, cache
+from vsgl.kernels.cpu import cache
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.jit import kernel, routine
 from vsgl.kernels.precision import Precision
 from vsgl.worker_proc import compile_log

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.cpu import CpuKernels
-from vsgl.kernels.interface import Heads
+from vsgl.kernels.cpu.backend import CpuKernels
+from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import Row
@@ -89,7 +89,10 @@ def test_rope_matches_torch(heads, normed):
 
 def test_what_would_read_out_of_bounds_is_refused():
     kernels = backends()[0]
-    matrix, cache = kernels.matrix(torch.randn(20, 8)), kernels.kv_cache(1, 2, Heads(1, 1, 16))
+    matrix, cache = (
+        kernels.matrix(torch.randn(20, 8)),
+        kernels.kv_cache(AttentionSpec(1, Heads(1, 1, 16), kernels.precision.kv), 2),
+    )
     with pytest.raises(ValueError, match="8"):
         matrix(torch.randn(1, 7))
     with pytest.raises(ValueError, match="3 rows"):

@@ -18,26 +18,26 @@ AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx512bf16"
 PRINT_ASSEMBLY = """
 import json, sys, numba
 from llvmlite import binding
-from numba import float32, int8, int16, int32, int64, uint8, uint16
+from numpy import dtype
 from vsgl.kernels.cpu.ops import gemm
 from vsgl.kernels.cpu.ops import gemm_quantized
-from vsgl.kernels.cpu.jit import ConstantType
+from vsgl.kernels.cpu.jit import Constant, signature_of
 from vsgl.kernels.quantized_weight import Format
 
-to = numba.types.CPointer
-weights = (to(uint8), to(int16), to(int8), int64, int64)
+float32, int8, int16, int64, uint8, uint16 = map(dtype, ["f4", "i1", "i2", "i8", "u1", "u2"])
+weights = (uint8, int16, int8, None, None)
 cases = {
-    "float": (gemm._gemm, (to(float32), int64, to(uint16), int64)),
-    "bf16": (gemm._gemm, (to(uint16), int64, to(uint16), int64)),
-    "int8": (gemm_quantized.gemm, (ConstantType(Format(8)), to(int16), *weights)),
-    "int4": (gemm_quantized.gemm, (ConstantType(Format(4, True, True)), to(int8), *weights)),
+    "float": (gemm._gemm, (float32, None, uint16, None)),
+    "bf16": (gemm._gemm, (uint16, None, uint16, None)),
+    "int8": (gemm_quantized.gemm, (Constant(Format(8)), int16, *weights)),
+    "int4": (gemm_quantized.gemm, (Constant(Format(4, True, True)), int8, *weights)),
 }
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
 found = {}
 for name in sys.argv[1:]:
     kernel, arguments = cases[name]
-    kernel.compile(signature := (int64, int64, *arguments, to(float32), to(int64), *[int64] * 4))
+    kernel.compile(signature := signature_of(kernel, (*arguments, float32, int64, *[None] * 4)))
     if numba.config.CPU_FEATURES:
         found[name] = kernel.inspect_asm(signature)
     else:
@@ -49,7 +49,7 @@ print(json.dumps(found))
 MULTIPLY_ON_A_MAC = """
 from unittest import mock
 import numba, torch
-from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.precision import Precision
 
 with mock.patch("sys.platform", "darwin"):

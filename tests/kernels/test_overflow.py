@@ -10,7 +10,7 @@ from support.oracle import assert_matches_transformers, random_tokens
 from support.servers import assert_settles
 from vsgl import Engine, GenerationError, SamplingParams
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Heads
+from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.devices import make_kernels
@@ -27,7 +27,9 @@ SCORED = SamplingParams(max_tokens=4, temperature=0, logprobs=3, ignore_eos=True
 def attend(request):
     """A function that runs chunks of one sequence, always on the same pages of one fp16 cache."""
     device = torch.device(DEVICE if request.param == "triton" else "cpu")
-    cache = make_kernels(EngineConfig(backend=request.param), device, "float16", 1).kv_cache(1, len(PAGES), HEADS)
+    cache = make_kernels(EngineConfig(backend=request.param), device, "float16", 1).kv_cache(
+        AttentionSpec(1, HEADS, torch.float16), len(PAGES)
+    )
     torch.manual_seed(0)
 
     def attend(qkv, chunks):

@@ -9,7 +9,7 @@ import torch
 
 from support.gguf_files import LOSSLESS, Type, random_blocks
 from vsgl.kernels import quantized_weight
-from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import join, widen

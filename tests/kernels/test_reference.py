@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
 
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Heads
+from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.reference import TorchKernels
 from vsgl.protocol.messages import PAGE_SIZE, Row
@@ -18,7 +18,7 @@ WIDTH = (HEADS.query + 2 * HEADS.kv) * HEADS.dim
 
 
 def new_cache():
-    return TorchKernels(torch.device("cpu"), Precision()).kv_cache(1, 256, HEADS)
+    return TorchKernels(torch.device("cpu"), Precision()).kv_cache(AttentionSpec(1, HEADS, torch.float32), 256)
 
 
 def prefill(start, end, first_page=0, block=1):

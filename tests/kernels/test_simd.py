@@ -7,6 +7,7 @@ import re
 import socket
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -17,7 +18,7 @@ from llvmlite import binding, ir
 from vsgl.kernels.cpu.jit import Constant, address_of
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.plan import system
-from vsgl.kernels.cpu.vector import simd, simd_int, simd_tile, target
+from vsgl.kernels.cpu.vector import emit, emit_int, simd, simd_int, simd_tile, target
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS
 from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.quantized_weight import Format
@@ -158,12 +159,12 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     np.testing.assert_array_equal(out, 1 + x @ (scale * form.levels[codes] + offset * form.has_offsets) * [[1], [-1]])
 
 
-def assembly(triple, features, emit, result_type, operand_type):
-    """The machine code of emit(builder, sums, x, y) for another CPU."""
+def assembly(triple, features, emit_body, result_type, operand_type):
+    """The machine code of emit_body(builder, sums, x, y) for another CPU."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(result_type, [result_type, operand_type, operand_type]), "products")
     builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(emit(builder, *function.args))
+    builder.ret(emit_body(builder, *function.args))
     binding.initialize_all_targets(), binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(features=",".join(features))
     return machine.emit_assembly(binding.parse_assembly(str(module)))
@@ -181,8 +182,8 @@ def assembly(triple, features, emit, result_type, operand_type):
 )
 def test_products_of_bytes_use_the_instruction_that_a_cpu_has_for_them(monkeypatch, cpu, features, instruction):
     monkeypatch.setattr(target, "ISA", Isa(cpu == "x86_64", frozenset(features)))
-    types = simd_int.I16_VECTOR if simd_int.sums_in_int16(Format(4), 8) else simd.I32_VECTOR, simd_int.I8_VECTOR
-    assert re.search(instruction, assembly(f"{cpu}-linux-gnu", features, simd_int._add_byte_products, *types))
+    types = emit_int.I16_VECTOR if simd_int.sums_in_int16(Format(4), 8) else emit.I32_VECTOR, emit_int.I8_VECTOR
+    assert re.search(instruction, assembly(f"{cpu}-linux-gnu", features, emit_int.emit_add_byte_products, *types))
 
 
 @pytest.mark.parametrize(
@@ -194,28 +195,30 @@ def test_products_of_bytes_use_the_instruction_that_a_cpu_has_for_them(monkeypat
     ],
 )
 def test_a_table_is_a_shuffle_and_int16_products_are_vector_code(monkeypatch, cpu, features, instructions):
-    def emit(builder, total, codes, inputs):
-        levels = simd_int._look_up(builder, IQ4_LEVELS, codes)
-        return simd_int._add_products(builder, total, builder.bitcast(levels, simd_int.I16_VECTOR), inputs)
+    def products(builder, total, codes, inputs):
+        levels = emit_int.emit_look_up(builder, IQ4_LEVELS, codes)
+        return emit_int.emit_add_products(builder, total, builder.bitcast(levels, emit_int.I16_VECTOR), inputs)
 
     monkeypatch.setattr(target, "ISA", Isa(cpu == "x86_64", frozenset(features)))
-    code = assembly(f"{cpu}-linux-gnu", features, emit, simd.I32_VECTOR, simd_int.I8_VECTOR)
+    code = assembly(f"{cpu}-linux-gnu", features, products, emit.I32_VECTOR, emit_int.I8_VECTOR)
     assert re.search(instructions, code, re.DOTALL)
 
 
 def test_rounding_to_bf16_uses_the_instruction_for_it(monkeypatch):
-    def emit(builder, _, x, _y):
-        return simd.emit_narrow(builder, x, simd.BF16)
+    def narrow(builder, _, x, _y):
+        return emit.emit_narrow(builder, x, emit.BF16)
 
     features = ["+avx512f", "+avx512bf16"]
     monkeypatch.setattr(target, "ISA", Isa(True, frozenset(features)))
-    assert "vcvtneps2bf16" in assembly("x86_64-linux-gnu", features, emit, ir.VectorType(simd.I16, 16), simd.F32_VECTOR)
+    assert "vcvtneps2bf16" in assembly(
+        "x86_64-linux-gnu", features, narrow, ir.VectorType(emit.I16, 16), emit.F32_VECTOR
+    )
 
 
 def test_products_of_bf16_use_the_instruction_for_them(monkeypatch):
     features = ["+avx512f", "+avx512bf16"]
     monkeypatch.setattr(target, "ISA", Isa(True, frozenset(features)))
-    code = assembly("x86_64-linux-gnu", features, simd_tile.emit_bf16_dot, simd.F32_VECTOR, simd.I32_VECTOR)
+    code = assembly("x86_64-linux-gnu", features, simd_tile.emit_bf16_dot, emit.F32_VECTOR, emit.I32_VECTOR)
     assert re.search("vdpbf16ps.*zmm", code)
 
 
@@ -229,6 +232,35 @@ def test_an_operation_is_called_by_its_address_with_pointers_and_integers():
     arguments[1:3] = out.ctypes.data, 7
     call(address_of(operation, (np.dtype(np.int16), None, None)), arguments)
     assert out.tolist() == [0, 0, 0, 7, 0]
+
+
+class Bounds(NamedTuple):
+    start: int
+    end: int
+
+
+def test_an_operations_named_tuples_take_their_fields_from_the_arguments_in_turn():
+    @numba.njit
+    def operation(task, thread, first: Bounds, second: Bounds, third: Bounds, out, fourth: Bounds):
+        for place, bounds in enumerate((first, second, third, fourth)):
+            out[place] = 100 * bounds.start + bounds.end
+
+    out, arguments = np.zeros(4, np.int64), np.arange(system.MAX_ARGUMENTS)
+    arguments[6] = out.ctypes.data
+    call(address_of(operation, (*[None] * 6, out.dtype, None, None)), arguments)
+    assert out.tolist() == [1, 203, 405, 708]
+
+
+@pytest.mark.parametrize("triple", ["x86_64-linux-gnu", "aarch64-linux-gnu", "arm64-apple-darwin"])
+def test_a_struct_is_passed_as_its_fields_are_even_where_the_registers_run_out(triple):
+    def machine_code(parameters, body):
+        source = f"define i64 @last({'i64, ' * 5}{parameters}) {{ {body} ret i64 %last }}"
+        binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+        return binding.Target.from_triple(triple).create_target_machine().emit_assembly(binding.parse_assembly(source))
+
+    struct = "{i64, i64, i64, i64, i64}"
+    as_fields = machine_code("i64, i64, i64, i64, i64 %last", "")
+    assert machine_code(f"{struct} %all", f"%last = extractvalue {struct} %all, 4") == as_fields
 
 
 def test_compiled_code_can_count_wait_and_signal():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.plan import step_plan
 from vsgl.kernels.interface import Routing, through_torch
 from vsgl.kernels.precision import Precision

@@ -10,7 +10,7 @@ from numba.core import config as numba_config
 
 from support.servers import Launched
 from vsgl import ModelLoadError, SamplingParams
-from vsgl.kernels.cpu import CpuKernels
+from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.vector.target import Isa, probe_isa
 from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.qwen3.sharding import SingleRank

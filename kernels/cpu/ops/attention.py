@@ -11,6 +11,7 @@ folded from first to last, either by one task or by `merge_partials`. So the bit
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,8 @@ from vsgl.kernels.cpu.ops.attention_tasks import (
     TOKEN,
     VISIBLE,
 )
-from vsgl.kernels.cpu.ops.microkernel import TILE_PANELS, TILE_ROWS, Panels, for_each_panel, make_tile_loop, microkernel
+from vsgl.kernels.cpu.ops.microkernel import Panels, for_each_panel, make_tile_loop, microkernel
+from vsgl.kernels.cpu.plan.recording import Scratch
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
     first_lanes,
@@ -45,7 +47,8 @@ from vsgl.kernels.cpu.vector.simd import (
     store_first,
 )
 from vsgl.kernels.cpu.vector.simd_math import exp
-from vsgl.kernels.cpu.vector.simd_tile import Sums, as_inputs_for, row_starts, store_tile
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, as_inputs_for, row_starts, store_tile
+from vsgl.kernels.interface import Heads
 from vsgl.protocol.messages import PAGE_SIZE
 
 # A partial result is a header of one vector, which starts with the peak and the total, and then the weighted sum of V.
@@ -53,8 +56,30 @@ PEAK, TOTAL = 0, 1
 HEADER = LANES
 SPARE = LANES  # A tile may store one panel more than a row of sums needs.
 
-# One head's K or V for one block: (the head's part of page 0, the distance between pages, the block's pages, how many).
-Pages = tuple[Pointer, int, Pointer, int]
+
+class LayerCache(NamedTuple):
+    """One layer's part of the pool. Both are [pages, kv heads, padded dim * 16 slots]."""
+
+    keys: Pointer
+    values: Pointer
+
+
+class StepWork(NamedTuple):
+    """A step's tasks, as `attention_tasks.py` has cut them, and the memory for their results."""
+
+    block_tables: Pointer
+    spans: Pointer
+    members: Pointer
+    partials: Pointer
+
+
+class Pages(NamedTuple):
+    """One head's K or V for one block."""
+
+    first: Pointer  # The head's part of page 0.
+    stride: int  # The distance between two pages.
+    numbers: Pointer  # The block's part of a block table.
+    length: int  # How many pages the block has.
 
 
 def scratch_floats(rows: int, padded_dim: int) -> int:
@@ -64,27 +89,17 @@ def scratch_floats(rows: int, padded_dim: int) -> int:
 
 @operation
 def attend_span(
-    task: int,
-    thread: int,
-    qkv: Pointer,
-    keys: Pointer,
-    values: Pointer,
-    group: int,
-    kv_heads: int,
-    dim: int,
-    block_tables: Pointer,
-    spans: Pointer,
-    all_members: Pointer,
-    partials: Pointer,
-    scratch: Pointer,
-    scratch_size: int,
+    task: int, thread: int, qkv: Pointer, heads: Heads, cache: LayerCache, work: StepWork, scratch: Scratch
 ) -> None:
+    kv_heads = heads.kv
+    group = heads.query // kv_heads
+    dim = heads.dim
     number, head = divmod(task, kv_heads)
-    span = spans + number * SPAN_COLUMNS
-    members = all_members + span[FIRST_MEMBER] * MEMBER_COLUMNS
+    span = work.spans + number * SPAN_COLUMNS
+    members = work.members + span[FIRST_MEMBER] * MEMBER_COLUMNS
     rows = span[MEMBER_COUNT] * group
     padded_dim = -(-dim // LANES) * LANES
-    queries = scratch + thread * scratch_size  # [rows, padded dim]
+    queries = scratch.floats + thread * scratch.size  # [rows, padded dim]
     scores = queries + rows * padded_dim  # [rows, BLOCK]
     results = scores + rows * BLOCK  # [rows, result size]
     result_size = HEADER + padded_dim + SPARE
@@ -94,21 +109,21 @@ def attend_span(
         token = members[index * MEMBER_COLUMNS + TOKEN]
         for query in range(group):
             q = qkv + (token * kv_heads * (group + 2) + head * group + query) * dim
-            scaled = as_inputs_for(keys, queries + (index * group + query) * padded_dim)
+            scaled = as_inputs_for(cache.keys, queries + (index * group + query) * padded_dim)
             for d in range(0, dim, LANES):
                 store(scaled, d, load_first(q, d, dim - d) * scale)
 
-    layout = (block_tables, kv_heads, padded_dim * PAGE_SIZE)
+    layout = (work.block_tables, kv_heads, padded_dim * PAGE_SIZE)
     for start in range(span[START], span[END], BLOCK):
-        k = _block_pages(keys, layout, span, head, start)
-        v = _block_pages(values, layout, span, head, start)
+        k = _block_pages(cache.keys, layout, span, head, start)
+        v = _block_pages(cache.values, layout, span, head, start)
         # QK prefetches this block's V. PV prefetches the next K that the thread is likely to need.
         if start + BLOCK < span[END]:
-            next_k = _block_pages(keys, layout, span, head, start + BLOCK)
+            next_k = _block_pages(cache.keys, layout, span, head, start + BLOCK)
         elif head + 1 < kv_heads:
-            next_k = _block_pages(keys, layout, span, head + 1, span[START])
+            next_k = _block_pages(cache.keys, layout, span, head + 1, span[START])
         else:
-            next_k = _block_pages(keys, layout, span + SPAN_COLUMNS, 0, span[SPAN_COLUMNS + START])
+            next_k = _block_pages(cache.keys, layout, span + SPAN_COLUMNS, 0, span[SPAN_COLUMNS + START])
 
         _qk(queries, rows, padded_dim, k, v, scores)
         for index in range(span[MEMBER_COUNT]):
@@ -120,7 +135,7 @@ def attend_span(
         for index in range(span[MEMBER_COUNT]):
             member = members + index * MEMBER_COLUMNS
             for query in range(group if member[VISIBLE] > start else 0):
-                partial = partials + ((member[PARTIAL] * kv_heads + head) * group + query) * (HEADER + padded_dim)
+                partial = work.partials + ((member[PARTIAL] * kv_heads + head) * group + query) * (HEADER + padded_dim)
                 result = results + (index * group + query) * result_size
                 if start > span[START]:
                     _fold(partial, result, padded_dim)
@@ -134,22 +149,21 @@ def _block_pages(cache: Pointer, layout: tuple[Pointer, int, int], span: Pointer
     block_tables, kv_heads, head_size = layout
     pages = block_tables + (span[BLOCK_TABLE] + start // PAGE_SIZE)
     count = (min(BLOCK, span[END] - start) + PAGE_SIZE - 1) // PAGE_SIZE
-    return cache + head * head_size, kv_heads * head_size, pages, count
+    return Pages(cache + head * head_size, kv_heads * head_size, pages, count)
 
 
 @inlined
 def _page(block: Pages, index: int) -> Pointer:
     """One page of a block. The last page stands in for any beyond it, which may not be in the block table."""
-    first, page_stride, pages, count = block
-    return first + pages[min(index, count - 1)] * page_stride
+    return block.first + block.numbers[min(index, block.length - 1)] * block.stride
 
 
 @routine
 def _qk(queries: Pointer, rows: int, dim: int, k: Pages, ahead: Pages, scores: Pointer) -> None:
     """Score each query against whole pages of keys. Scores beyond what a token sees are left out by the softmax."""
-    x = as_inputs_for(k[0], queries)
+    x = as_inputs_for(k.first, queries)
     stride = dim * 4 // itemsize(x)
-    for page in range(0, k[3], TILE_PANELS):
+    for page in range(0, k.length, TILE_PANELS):
         panels = for_each_panel(_page(k, page), _page(k, page + 1))
         later = for_each_panel(_page(ahead, page), _page(ahead, page + 1))
         _qk_tiles(rows, (x, stride, dim, panels, later, scores + page * PAGE_SIZE))
@@ -177,9 +191,9 @@ def _softmax(scores: Pointer, seen: int, v: Pages, result: Pointer) -> None:
         peaks = first_lanes(maximum(peaks, load(scores, whole)), seen - whole, peaks)
     peak = reduce_max(peaks)
 
-    weights = as_inputs_for(v[0], scores)
+    weights = as_inputs_for(v.first, scores)
     totals = splat(0.0)
-    for i in range(0, v[3] * PAGE_SIZE, LANES):
+    for i in range(0, v.length * PAGE_SIZE, LANES):
         numerators = first_lanes(exp(load(scores, i) - splat(peak)), seen - i, splat(0.0))
         store(weights, i, numerators)
         totals = totals + numerators
@@ -190,7 +204,7 @@ def _softmax(scores: Pointer, seen: int, v: Pages, result: Pointer) -> None:
 @routine
 def _pv(scores: Pointer, rows: int, dim: int, v: Pages, ahead: Pages, sums: Pointer, sums_stride: int) -> None:
     """Add up the block's values, each times its softmax numerator. A masked slot adds zero, which changes no bit."""
-    x = as_inputs_for(v[0], scores)
+    x = as_inputs_for(v.first, scores)
     for column in range(0, dim, TILE_PANELS * LANES):
         offsets = (column * PAGE_SIZE, min(column + LANES, dim - LANES) * PAGE_SIZE)
         _pv_tiles(rows, (x, v, ahead, offsets, sums + column, sums_stride))
@@ -204,7 +218,7 @@ def _pv_tile(
     x, v, ahead, offsets, sums, sums_stride = arguments
     x_rows = row_starts(zeros, x, BLOCK * 4 // itemsize(x), row, rows)
     tile = for_each_panel(zeros, zeros)
-    for page in range(v[3]):
+    for page in range(v.length):
         now = _page(v, page)
         later = _page(ahead, page)
         panels = for_each_panel(now + offsets[0], now + offsets[1])

@@ -9,11 +9,12 @@ written while it is read.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.plan.step_plan import Value
+from vsgl.kernels.cpu.plan.recording import Value
 from vsgl.kernels.cpu.plan.system import floats_at, is_readable, receive_byte, send_byte, yield_core
 from vsgl.kernels.cpu.vector.simd import LANES, load, load_first, store, store_first
 from vsgl.protocol.errors import EngineError
@@ -26,6 +27,12 @@ HALF, IS_LOST = 0, 1
 
 class PeerLostError(EngineError, ConnectionError):
     """Another rank has ended. This rank is not at fault, so it logs no traceback."""
+
+
+class Buffers(NamedTuple):
+    addresses: Pointer  # [2 halves, ranks]
+    ranks: int
+    state: Pointer
 
 
 class Exchange:
@@ -57,15 +64,14 @@ class Exchange:
         """Record the sum of every rank's x, which overwrites it. Every rank adds in order of rank."""
         recording = x.recording
         recording.checks.add(self.check)
-        ranks = self.addresses.shape[1]
+        buffers = Buffers(self.addresses, self.addresses.shape[1], self.state)
         size = math.prod(x.shape)
         for start in range(0, size, self.round_size):
             count = min(self.round_size, size - start)
             tasks = math.ceil(count / TASK_FLOATS)
-            part = (x, start, count, self.addresses, ranks, self.state)
-            recording.add(_write_part, tasks, (*part, self.rank))
+            recording.add(_write_part, tasks, (x, start, count, buffers, self.rank))
             recording.add(_meet_in_plan, 1, (self.sockets, len(self.sockets), self.state))
-            recording.add(_add_parts, tasks, part)
+            recording.add(_add_parts, tasks, (x, start, count, buffers))
         return x
 
 
@@ -97,21 +103,17 @@ def _meet_in_plan(_task: int, _thread: int, sockets: Pointer, peers: int, state:
 
 
 @operation
-def _write_part(
-    task: int, _thread: int, x: Pointer, start: int, count: int, buffers: Pointer, ranks: int, state: Pointer, rank: int
-) -> None:
-    own = floats_at(buffers[state[HALF] * ranks + rank])
+def _write_part(task: int, _thread: int, x: Pointer, start: int, count: int, buffers: Buffers, rank: int) -> None:
+    own = floats_at(buffers.addresses[buffers.state[HALF] * buffers.ranks + rank])
     for i in range(task * TASK_FLOATS, min(count, (task + 1) * TASK_FLOATS), LANES):
         store(own, i, load_first(x, start + i, count - i))
 
 
 @operation
-def _add_parts(
-    task: int, _thread: int, x: Pointer, start: int, count: int, buffers: Pointer, ranks: int, state: Pointer
-) -> None:
-    written = buffers + (1 - state[HALF]) * ranks
+def _add_parts(task: int, _thread: int, x: Pointer, start: int, count: int, buffers: Buffers) -> None:
+    written = buffers.addresses + (1 - buffers.state[HALF]) * buffers.ranks
     for i in range(task * TASK_FLOATS, min(count, (task + 1) * TASK_FLOATS), LANES):
         total = load(floats_at(written[0]), i)
-        for rank in range(1, ranks):
+        for rank in range(1, buffers.ranks):
             total = total + load(floats_at(written[rank]), i)
         store_first(x, start + i, total, count - i)

@@ -14,20 +14,19 @@ from torch.nn import functional
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.ops.gemm_tasks import cut_gemm, locate_task
+from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import (
     PREFETCH_DISTANCE,
-    TILE_PANELS,
-    TILE_ROWS,
     for_each_panel,
     make_tile_loop,
     microkernel,
     prefetch_range,
 )
-from vsgl.kernels.cpu.plan.memory import CACHE_LINE, WeightMemory
-from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
 from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array, load_first, splat, store
-from vsgl.kernels.cpu.vector.simd_tile import Sums, row_starts, store_tile
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
+from vsgl.kernels.cpu.vector.target import CACHE_LINE
 from vsgl.kernels.quantized_weight import Part
 
 # A single row takes this many panels at once. With AVX2, memory serves four streams a sixth faster than one.
@@ -64,11 +63,9 @@ class FloatPanels:
         stride = row_bytes // self.input_type.itemsize
         inputs = recording.empty(rows, stride, dtype=self.input_type)
         recording.add(_convert_inputs, rows, (x, self.inputs, inputs, stride), BY_ROW)
-        matrices = len(self.panels)
         tile_panels = GEMV_PANELS if rows == 1 else TILE_PANELS
-        tasks, *sizes = cut_gemm(rows, row_bytes, matrices, self.panel_count, TILE_ROWS, tile_panels, recording.threads)
-        arguments = (inputs, stride, self.panels, self.depth, y, counts, matrices, self.panel_count, *sizes)
-        recording.add(_gemm, tasks, arguments)
+        tasks, cut = cut_gemm(inputs, counts, self.panel_count, tile_rows=TILE_ROWS, tile_panels=tile_panels)
+        recording.add(_gemm, tasks, (inputs, stride, self.panels, self.depth, y, cut))
 
     def unpack(self, ids: Indices) -> Tensor:
         """The first matrix's rows `ids`, in fp32."""
@@ -103,24 +100,13 @@ def _convert_inputs(row: int, _thread: int, x: Pointer, width: int, inputs: Poin
 
 @operation
 def _gemm(
-    task: int,
-    _thread: int,
-    inputs: Pointer,
-    stride: int,
-    weights: Pointer,
-    depth: int,
-    outputs: Pointer,
-    counts: Pointer,
-    matrices: int,
-    panels: int,
-    block_rows: int,
-    task_panels: int,
+    task: int, _thread: int, inputs: Pointer, stride: int, weights: Pointer, depth: int, outputs: Pointer, cut: GemmCut
 ) -> None:
-    matrix, first_row, rows, panel, end = locate_task(task, counts, matrices, block_rows, panels, task_panels)
+    matrix, first_row, rows, panel, end = locate_task(task, cut)
     x = inputs + first_row * stride
-    width = panels * LANES
+    width = cut.panels * LANES
     while panel < end:
-        w = weights + (matrix * panels + panel) * depth * LANES
+        w = weights + (matrix * cut.panels + panel) * depth * LANES
         y = outputs + (first_row * width + panel * LANES)
         if rows == 1 and panel + GEMV_PANELS <= end:
             _gemv_tile(x, w, depth, y)

@@ -8,25 +8,34 @@ could be, and a task that finds no block for itself does nothing.
 import math
 from typing import NamedTuple
 
+from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Pointer, inlined
+from vsgl.kernels.cpu.plan.recording import Value
 
 BLOCK_BYTES = 256 * 1024  # A block of input rows this large stays in the L2 cache while the panels stream past it.
 TASK_PANELS = 8  # A task has at most this many panels.
 TASKS_PER_THREAD = 4  # Tasks are made smaller until each thread has this many, so that stealing can even them out.
 
 
-class GemmTasks(NamedTuple):
-    tasks: int
+class GemmCut(NamedTuple):
+    """What a task needs in order to find its rows and its panels."""
+
+    counts: Pointer  # The rows of each matrix.
+    matrices: int
+    panels: int  # Each matrix has this many.
     block_rows: int
     task_panels: int
 
 
 def cut_gemm(
-    rows: int, row_bytes: int, matrices: int, panels: int, tile_rows: int, tile_panels: int, threads: int
-) -> GemmTasks:
-    """Choose the size of the tasks, in whole register tiles. Each of the matrices has `panels` panels."""
+    x: Value, counts: Value | Indices, panels: int, *, tile_rows: int, tile_panels: int
+) -> tuple[int, GemmCut]:
+    """Choose the size of the tasks, in whole register tiles, and count them. x is what the micro-kernel will read."""
+    rows = len(x)
+    row_bytes = x.shape[1] * x.dtype.itemsize
+    matrices = len(counts)
     if not matrices or not rows:
-        return GemmTasks(0, tile_rows, tile_panels)
+        return 0, GemmCut(counts, matrices, panels, tile_rows, tile_panels)
     max_rows = max(4 * tile_rows, BLOCK_BYTES // max(1, row_bytes))
     blocks = math.ceil(rows / max_rows)
     task_panels = TASK_PANELS
@@ -35,7 +44,7 @@ def cut_gemm(
         # The most blocks come about when each matrix has one row, and one matrix also has all the others.
         used = min(matrices, rows)
         count = (used + (rows - used) // block_rows) * math.ceil(panels / task_panels)
-        if count >= TASKS_PER_THREAD * threads:
+        if count >= TASKS_PER_THREAD * x.recording.threads:
             break
         if task_panels > tile_panels:
             task_panels //= 2
@@ -43,23 +52,21 @@ def cut_gemm(
             blocks *= 2
         else:
             break
-    return GemmTasks(count, block_rows, task_panels)
+    return count, GemmCut(counts, matrices, panels, block_rows, task_panels)
 
 
 @inlined
-def locate_task(
-    task: int, counts: Pointer, matrices: int, block_rows: int, panels: int, task_panels: int
-) -> tuple[int, int, int, int, int]:
+def locate_task(task: int, cut: GemmCut) -> tuple[int, int, int, int, int]:
     """A task's (matrix, first row, rows, first panel, end of its panels). With no rows it has no panels either."""
-    block, task_in_block = divmod(task, (panels + task_panels - 1) // task_panels)
-    first_panel = task_in_block * task_panels
+    block, task_in_block = divmod(task, (cut.panels + cut.task_panels - 1) // cut.task_panels)
+    first_panel = task_in_block * cut.task_panels
     first_row = 0
-    for matrix in range(matrices):
-        rows_left = counts[matrix]
+    for matrix in range(cut.matrices):
+        rows_left = cut.counts[matrix]
         while rows_left:
-            rows = min(rows_left, block_rows)
+            rows = min(rows_left, cut.block_rows)
             if not block:
-                return matrix, first_row, rows, first_panel, min(panels, first_panel + task_panels)
+                return matrix, first_row, rows, first_panel, min(cut.panels, first_panel + cut.task_panels)
             block -= 1
             first_row += rows
             rows_left -= rows

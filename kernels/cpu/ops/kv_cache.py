@@ -12,11 +12,11 @@ import torch
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.jit import Pointer, inlined, operation
-from vsgl.kernels.cpu.ops.attention import HEADER, attend_span, merge_partials, scratch_floats
+from vsgl.kernels.cpu.memory import aligned
+from vsgl.kernels.cpu.ops.attention import HEADER, LayerCache, StepWork, attend_span, merge_partials, scratch_floats
 from vsgl.kernels.cpu.ops.attention_tasks import cut_attention
-from vsgl.kernels.cpu.ops.pointwise import BY_KV_HEAD
-from vsgl.kernels.cpu.plan.memory import aligned
-from vsgl.kernels.cpu.plan.step_plan import Planner, Value, Variable, checked
+from vsgl.kernels.cpu.plan.recording import BY_KV_HEAD, Value, Variable, checked
+from vsgl.kernels.cpu.plan.step_plan import Planner
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
     Vector,
@@ -32,7 +32,7 @@ from vsgl.kernels.cpu.vector.simd import (
 )
 from vsgl.kernels.cpu.vector.simd_tile import as_inputs_for
 from vsgl.kernels.host_pool import HostPool
-from vsgl.kernels.interface import Attend, Heads, Values
+from vsgl.kernels.interface import Attend, AttentionSpec, Heads, Values
 from vsgl.protocol.messages import PAGE_SIZE
 
 assert PAGE_SIZE == LANES
@@ -42,26 +42,21 @@ PARTIALS_BYTES = 64 * 2**20  # Once a step's partial results take this much, its
 
 
 class PagedCache:
-    def __init__(self, layers: int, pages: int, heads: Heads, dtype: torch.dtype, planner: Planner) -> None:
-        self.heads = heads
+    def __init__(self, spec: AttentionSpec, pages: int, planner: Planner) -> None:
+        self.heads = heads = spec.heads
         self.pages = pages
         self.planner = planner
-        self.group = heads.query // heads.kv
-        self.span_tokens = max(1, TASK_QUERIES // self.group)
+        self.span_tokens = max(1, TASK_QUERIES // heads.group)
         self.padded_dim = math.ceil(heads.dim / LANES) * LANES
-        self.pool = HostPool((2 * layers, pages, heads.kv, self.padded_dim * PAGE_SIZE), dtype)
-        self.largest = np.array([torch.finfo(dtype).max], np.float32)
+        self.pool = HostPool((2 * spec.layers, pages, heads.kv, self.padded_dim * PAGE_SIZE), spec.kv_dtype)
+        self.largest = np.array([torch.finfo(spec.kv_dtype).max], np.float32)
         regions = as_array(self.pool.tensor)
-        # Each layer has its keys and its values, both [pages, kv heads, padded dim * 16 slots].
-        self.layers = list(zip(regions[::2], regions[1::2], strict=True))
+        self.layers = [LayerCache(keys, values) for keys, values in zip(regions[::2], regions[1::2], strict=True)]
         # A step plan serves many steps. What differs between them reaches its operations through these.
         self.slots = Variable()
-        self.block_tables = Variable()
         self.task_count = Variable()
-        self.spans = Variable()
-        self.members = Variable()
+        self.work = StepWork(block_tables=Variable(), spans=Variable(), members=Variable(), partials=Variable())
         self.partial_bounds = Variable()
-        self.partials = Variable()
 
     def release(self, pages: Sequence[int]) -> None:
         self.pool.release(pages)
@@ -74,12 +69,12 @@ class PagedCache:
         partial_bytes = 4 * heads.query * (HEADER + self.padded_dim)
         tasks = cut_attention(batch, self.span_tokens, heads.kv, self.planner.threads, PARTIALS_BYTES // partial_bytes)
         self.slots.content = batch.slots
-        self.block_tables.content = batch.pages
+        self.work.block_tables.content = batch.pages
         self.task_count.content = (len(tasks.spans) - 1) * heads.kv
-        self.spans.content = tasks.spans
-        self.members.content = tasks.members
+        self.work.spans.content = tasks.spans
+        self.work.members.content = tasks.members
         self.partial_bounds.content = tasks.partial_bounds
-        self.partials.content = aligned(tasks.partial_bounds[-1] * partial_bytes, np.empty).view(np.float32)
+        self.work.partials.content = aligned(tasks.partial_bounds[-1] * partial_bytes, np.empty).view(np.float32)
         return self.attend
 
     def attend(self, layer: int, qkv: Values) -> Values:
@@ -91,16 +86,15 @@ class PagedCache:
         recording = qkv.recording
         heads = self.heads
         tokens = len(qkv)
-        checked(qkv, tokens, (heads.query + 2 * heads.kv) * heads.dim)
-        shared = (qkv, *self.layers[layer], self.group, heads.kv, heads.dim)
+        checked(qkv, tokens, heads.qkv_width)
+        cache = self.layers[layer]
         # Even this step's K and V are read back from the cache. So they are rounded in the same way whether a token
         # sees them in the same chunk or in a later one.
-        recording.add(_store_kv, heads.kv * tokens, (*shared, self.slots, tokens, self.largest), BY_KV_HEAD)
-        scratch = recording.empty(recording.threads, scratch_floats(self.span_tokens * self.group, self.padded_dim))
-        work = (self.block_tables, self.spans, self.members, self.partials, scratch, scratch.shape[1])
-        recording.add(attend_span, self.task_count, (*shared, *work))
+        recording.add(_store_kv, heads.kv * tokens, (qkv, heads, cache, self.slots, tokens, self.largest), BY_KV_HEAD)
+        scratch = recording.scratch(scratch_floats(self.span_tokens * heads.group, self.padded_dim))
+        recording.add(attend_span, self.task_count, (qkv, heads, cache, self.work, scratch))
         y = recording.empty(tokens, heads.query * heads.dim)
-        merging = (self.partials, self.partial_bounds, heads.query, heads.dim, y)
+        merging = (self.work.partials, self.partial_bounds, heads.query, heads.dim, y)
         recording.add(merge_partials, tokens * heads.query, merging)
         return y
 
@@ -122,11 +116,8 @@ def _store_kv(
     task: int,
     _thread: int,
     qkv: Pointer,
-    keys: Pointer,
-    values: Pointer,
-    group: int,
-    kv_heads: int,
-    dim: int,
+    heads: Heads,
+    cache: LayerCache,
     slots: Pointer,
     tokens: int,
     largest: Pointer,
@@ -137,20 +128,21 @@ def _store_kv(
     as zeros, since attention multiplies the V of masked slots by zero, and a NaN there would reach the earlier tokens
     and the next request to use the page.
     """
+    dim = heads.dim
     head, token = divmod(task, tokens)
     page, slot = divmod(slots[token], PAGE_SIZE)
-    k = qkv + ((token * (group + 2) + group) * kv_heads + head) * dim
-    v = k + kv_heads * dim
+    k = qkv + (token * (heads.query + 2 * heads.kv) + heads.query + head) * dim
+    v = k + heads.kv * dim
     zeros = splat(0.0)
     for d in range(0, dim, LANES):
         zeros = fma(_nan_beyond(load_first(k, d, dim - d), splat(largest[0])), splat(0.0), zeros)
         zeros = fma(_nan_beyond(load_first(v, d, dim - d), splat(largest[0])), splat(0.0), zeros)
     zero_or_nan = reduce_sum(zeros)
 
-    offset = (page * kv_heads + head) * -(-dim // LANES) * LANES * PAGE_SIZE
+    offset = (page * heads.kv + head) * -(-dim // LANES) * LANES * PAGE_SIZE
     for d in range(dim):
-        store(keys, offset + _index_in_panel(keys, d, slot), k[d] + zero_or_nan)
+        store(cache.keys, offset + _index_in_panel(cache.keys, d, slot), k[d] + zero_or_nan)
     for first in range(0, dim, LANES):
-        panel = values + (offset + first * PAGE_SIZE)
+        panel = cache.values + (offset + first * PAGE_SIZE)
         for d in range(min(LANES, dim - first)):
             store(panel, _index_in_panel(panel, slot, d), v[first + d] if zero_or_nan == 0 else np.float32(0))

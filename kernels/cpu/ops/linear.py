@@ -13,7 +13,8 @@ from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Pointer, operation
 from vsgl.kernels.cpu.ops.gemm import FloatPanels
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
-from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Planner, Value, checked
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Value, checked
+from vsgl.kernels.cpu.plan.step_plan import Planner
 from vsgl.kernels.cpu.vector.simd import LANES, load, store_first
 from vsgl.kernels.interface import Values
 

@@ -17,14 +17,9 @@ from typing import Any
 
 from vsgl.kernels.cpu.jit import Pointer, inlined
 from vsgl.kernels.cpu.vector.simd import splat
-from vsgl.kernels.cpu.vector.simd_tile import Rows, Sums, Tile, multiply_add, prefetch_each
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, Rows, Sums, Tile, multiply_add, prefetch_each
 from vsgl.kernels.cpu.vector.target import ISA
 
-# The largest register tile, which BLIS calls MR by NR. With AVX2, six rows of sums leave just enough registers for the
-# weights and an input. AVX-512 has room for more, and a second panel uses it better than twice the rows would: each
-# input that is loaded serves both panels, and fewer rows of x need a register for their address.
-TILE_ROWS = 8 if ISA.has_wide_registers else 6
-TILE_PANELS = 2 if ISA.has_wide_registers else 1
 # How many weights to prefetch ahead, over all the panels being read: about the memory's latency times its bandwidth.
 PREFETCH_DISTANCE = 4096 if ISA.has_wide_registers else 1024
 

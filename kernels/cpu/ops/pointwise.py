@@ -4,42 +4,49 @@ Each has a Python function that checks its arguments and records it, and an oper
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
-from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value, checked
-from vsgl.kernels.cpu.vector.simd import (
-    LANES,
-    fma,
-    load_first,
-    reduce_sum,
-    splat,
-    store_first,
-)
+from vsgl.kernels.cpu.plan.recording import BY_KV_HEAD, BY_ROW, Value, checked
+from vsgl.kernels.cpu.vector.simd import LANES, fma, load_first, reduce_sum, splat, store_first
 from vsgl.kernels.cpu.vector.simd_math import exp, silu
 from vsgl.kernels.interface import Heads
 
-# The `split` of an operation with a task for each KV head of each token. A task also has that head's query heads.
-BY_KV_HEAD = "kv head"
+
+class Norm(NamedTuple):
+    weight: Pointer
+    eps: Pointer  # An operation takes no floats, so this points to one.
+
+
+class Rotation(NamedTuple):
+    angles: Pointer  # [tokens, dim]: each token's cosines, and then its sines.
+    dim: int
 
 
 def norm(x: Value, weight: Value | Array, eps: float) -> Value:
     tokens, width = x.shape
     y = x.recording.empty(tokens, width)
-    arguments = (checked(x, tokens, width), checked(weight, width), np.array([eps]), y, width)
+    arguments = (checked(x, tokens, width), Norm(checked(weight, width), np.array([eps])), y, width)
     x.recording.add(_norm, tokens, arguments, BY_ROW)
     return y
 
 
 def norm_and_rope(qkv: Value, heads: Heads, rotation: Value, norms: Value | Array | None, eps: float) -> Value:
     tokens = len(qkv)
-    checked(qkv, tokens, (heads.query + 2 * heads.kv) * heads.dim)
+    checked(qkv, tokens, heads.qkv_width)
     rotary_dim = min(heads.dim, rotation.shape[1])
     checked(rotation, tokens, rotary_dim)
     weights = np.empty(0, np.float32) if norms is None else checked(norms, 2, heads.dim)
-    sizes = (tokens, heads.query // heads.kv, heads.kv, heads.dim, rotary_dim)
-    arguments = (qkv, rotation, int(norms is not None), weights, np.array([eps]), *sizes)
+    arguments = (
+        qkv,
+        tokens,
+        heads,
+        Rotation(rotation, rotary_dim),
+        int(norms is not None),
+        Norm(weights, np.array([eps])),
+    )
     qkv.recording.add(_norm_and_rope, heads.kv * tokens, arguments, BY_KV_HEAD)
     return qkv
 
@@ -73,7 +80,7 @@ def gated_norm(x: Value, gate: Value, weight: Value | Array, eps: float) -> Valu
     dim = len(weight)
     width = x.shape[1] // dim * dim
     y = x.recording.empty(tokens, width)
-    inputs = (checked(x, tokens, width), checked(gate, tokens, width), checked(weight, dim), np.array([eps]))
+    inputs = (checked(x, tokens, width), checked(gate, tokens, width), Norm(checked(weight, dim), np.array([eps])))
     x.recording.add(_gated_norm, tokens, (*inputs, y, width, dim), BY_ROW)
     return y
 
@@ -92,38 +99,29 @@ def _rms_norm(x: Pointer, weight: Pointer, eps: float, y: Pointer, width: int) -
 
 
 @operation
-def _norm(token: int, _thread: int, x: Pointer, weight: Pointer, eps: Pointer, y: Pointer, width: int) -> None:
-    _rms_norm(x + token * width, weight, eps[0], y + token * width, width)
+def _norm(token: int, _thread: int, x: Pointer, norm: Norm, y: Pointer, width: int) -> None:
+    _rms_norm(x + token * width, norm.weight, norm.eps[0], y + token * width, width)
 
 
 @operation
 def _norm_and_rope(
-    task: int,
-    _thread: int,
-    qkv: Pointer,
-    rotation: Pointer,
-    has_norms: int,
-    norms: Pointer,
-    eps: Pointer,
-    tokens: int,
-    group: int,
-    kv_heads: int,
-    dim: int,
-    rotary_dim: int,
+    task: int, _thread: int, qkv: Pointer, tokens: int, heads: Heads, rotation: Rotation, has_norms: int, norms: Norm
 ) -> None:
     """Normalise and rotate one key head and its group of query heads, in place."""
     kv_head, token = divmod(task, tokens)
-    half = rotary_dim // 2
+    group = heads.query // heads.kv
+    half = rotation.dim // 2
     for member in range(group + 1):
         is_key = member == group
-        head = kv_heads * group + kv_head if is_key else kv_head * group + member
-        x = qkv + (token * kv_heads * (group + 2) + head) * dim
+        head = heads.query + kv_head if is_key else kv_head * group + member
+        x = qkv + (token * (heads.query + 2 * heads.kv) + head) * heads.dim
         if has_norms:
-            _rms_norm(x, norms + is_key * dim, eps[0], x, dim)
+            weight = norms.weight + heads.dim if is_key else norms.weight
+            _rms_norm(x, weight, norms.eps[0], x, heads.dim)
         for i in range(0, half, LANES):
             left = half - i
-            cos = load_first(rotation, token * rotary_dim + i, left)
-            sin = load_first(rotation, token * rotary_dim + half + i, left)
+            cos = load_first(rotation.angles, token * rotation.dim + i, left)
+            sin = load_first(rotation.angles, token * rotation.dim + half + i, left)
             low = load_first(x, i, left)
             high = load_first(x, half + i, left)
             store_first(x, i, low * cos - high * sin, left)
@@ -156,10 +154,10 @@ def _sigmoid_gate(token: int, _thread: int, x: Pointer, gates: Pointer, y: Point
 
 @operation
 def _gated_norm(
-    token: int, _thread: int, x: Pointer, gate: Pointer, weight: Pointer, eps: Pointer, y: Pointer, width: int, dim: int
+    token: int, _thread: int, x: Pointer, gate: Pointer, norm: Norm, y: Pointer, width: int, dim: int
 ) -> None:
     end = (token + 1) * width
     for head in range(token * width, end, dim):
-        _rms_norm(x + head, weight, eps[0], y + head, dim)
+        _rms_norm(x + head, norm.weight, norm.eps[0], y + head, dim)
     for i in range(token * width, end, LANES):
         store_first(y, i, load_first(y, i, end - i) * silu(load_first(gate, i, end - i)), end - i)

@@ -14,26 +14,28 @@ Where a register tile has two panels, they are stored as one of 32 columns, and 
 
 import math
 from concurrent.futures import Executor
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Array, Constant, Pointer, kernel, operation
+from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops.gemm_quantized import (
     STRIPES,
     TILE_ROWS,
+    QuantizedWeights,
     count_stripe_blocks,
     gemm,
     locate_block,
-    quantize_inputs,
 )
 from vsgl.kernels.cpu.ops.gemm_tasks import cut_gemm
-from vsgl.kernels.cpu.ops.microkernel import TILE_PANELS
-from vsgl.kernels.cpu.plan.memory import WeightMemory
-from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value
+from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
 from vsgl.kernels.cpu.vector.simd import LANES, start_of
-from vsgl.kernels.cpu.vector.simd_int import COLUMNS, INPUT_TERMS, STEP_INPUTS, block_lines, sums_in_int16, zero_point
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_lines
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
 
 LOW_NIBBLES = 0x0F0F0F0F
@@ -93,25 +95,28 @@ class QuantizedPanels:
         recording = x.recording
         rows = len(x)
         layout = self.layout
-        form = layout.format
         if self.columns is not None:
             gathered = recording.empty(rows, layout.depth)
-            arguments = (x, self.inputs, counts, self.count, self.columns, gathered, layout.depth)
-            recording.add(_gather_columns, rows, arguments, BY_ROW)
+            orders = InputOrders(self.columns, layout.depth, counts, self.count)
+            recording.add(_gather_columns, rows, (x, self.inputs, orders, gathered), BY_ROW)
             x = gathered
+        x_quants = quantize_inputs(x, layout, self.input_type)
+        tasks, cut = cut_gemm(x_quants, counts, self.panel_count, tile_rows=TILE_ROWS, tile_panels=TILE_PANELS)
+        weights = QuantizedWeights(
+            blocks=self.blocks.view(np.uint8),
+            scales=_for_numba(self.scales),
+            subscales=self.subscales,
+            groups=layout.groups,
+            span_shift=layout.span.bit_length() - 1,
+        )
+        recording.add(gemm, tasks, (Constant(layout.format), x_quants, weights, y, cut))
 
-        row_bytes = layout.groups * 4 * INPUT_TERMS + layout.depth * self.input_type.itemsize
-        x_quants = recording.empty(rows, row_bytes // self.input_type.itemsize, dtype=self.input_type)
-        input_bits = 8 * self.input_type.itemsize
-        rounding = (layout.groups, form.group_size, zero_point(form, input_bits), sums_in_int16(form, input_bits))
-        recording.add(quantize_inputs, rows, (x, x.shape[1], *rounding, x_quants), BY_ROW)
 
-        tile = (TILE_ROWS, TILE_PANELS)
-        tasks, *sizes = cut_gemm(rows, row_bytes, self.count, self.panel_count, *tile, recording.threads)
-        span_shift = layout.span.bit_length() - 1
-        weights = (self.blocks.view(np.uint8), _for_numba(self.scales), self.subscales, layout.groups, span_shift)
-        results = (y, counts, self.count, self.panel_count)
-        recording.add(gemm, tasks, (Constant(form), x_quants, *weights, *results, *sizes))
+class InputOrders(NamedTuple):
+    columns: Pointer  # [matrices, depth]. It is the input that each code multiplies, or -1 for none.
+    depth: int
+    counts: Pointer  # The rows of each matrix.
+    matrices: int
 
 
 def _for_numba(scales: Array) -> Array:
@@ -174,23 +179,13 @@ def _unpack_codes(blocks: Array, outputs: Array, groups: int, bits: int, steps: 
 
 
 @operation
-def _gather_columns(
-    row: int,
-    _thread: int,
-    x: Pointer,
-    width: int,
-    counts: Pointer,
-    matrices: int,
-    columns: Pointer,
-    y: Pointer,
-    depth: int,
-) -> None:
+def _gather_columns(row: int, _thread: int, x: Pointer, width: int, orders: InputOrders, y: Pointer) -> None:
     """Put a row's inputs in the order of its matrix's codes."""
     matrix = 0
-    end = counts[0]
-    while end <= row and matrix + 1 < matrices:
+    end = orders.counts[0]
+    while end <= row and matrix + 1 < orders.matrices:
         matrix += 1
-        end += counts[matrix]
-    for k in range(depth):
-        column = columns[matrix * depth + k]
-        y[row * depth + k] = x[row * width + column] if column >= 0 else 0
+        end += orders.counts[matrix]
+    for k in range(orders.depth):
+        column = orders.columns[matrix * orders.depth + k]
+        y[row * orders.depth + k] = x[row * width + column] if column >= 0 else 0

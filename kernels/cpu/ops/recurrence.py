@@ -11,19 +11,46 @@ depend on each other, so it is stored in strips of [key dim, 16 columns], and ea
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from vsgl.kernels.batch import NO_SLOT, Batch, indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
-from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Planner, Value, Variable, checked
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Scratch, Value, Variable, checked
+from vsgl.kernels.cpu.plan.step_plan import Planner
 from vsgl.kernels.cpu.vector.simd import LANES, Vector, as_array, fma, load, prefetch, reduce_sum, splat, store
 from vsgl.kernels.cpu.vector.simd_math import silu
 from vsgl.kernels.host_pool import HostPool
 from vsgl.kernels.interface import CONV_HISTORY, L2_EPS, DeltaHeads, Values
 
 FIRST_TOKEN, END_TOKEN, SOURCE, ROW_COLUMNS = range(4)  # What an operation is told of each row.
+
+
+class LayerStates(NamedTuple):
+    """One layer's slots, and which of them a step reads and writes."""
+
+    slots: Pointer
+    slot_size: int
+    rows: Pointer  # [rows, ROW_COLUMNS]
+    targets: Pointer  # The slot that each token's state is stored in, or `NO_SLOT`.
+
+
+class ConvolvedHeads(NamedTuple):
+    bounds: Pointer  # The first channel of each query, key and value head, and then the number of channels.
+    key: int
+    value: int
+
+
+class StateHeads(NamedTuple):
+    """This is `DeltaHeads`, for an operation."""
+
+    key_of: Pointer
+    key: int
+    value: int
+    key_dim: int
+    value_dim: int
 
 
 class StripedStatePool:
@@ -60,16 +87,18 @@ class StripedStatePool:
     def delta_rule(self, layer: int, qkv: Values, ba: Values, decay: Values) -> Values:
         return self.planner.run(self._record_delta_rule, layer, qkv, ba, decay)
 
+    def _states(self, layer: int) -> LayerStates:
+        return LayerStates(self.layers[layer], self.heads.state_floats, self.rows, self.targets)
+
     def _record_convolve(self, layer: int, qkv: Value, weights: Value | Array) -> Value:
         heads = self.heads
         recording = qkv.recording
         y = recording.empty(*qkv.shape)
         checked(qkv, len(self.targets.content), heads.channels)
         checked(weights, CONV_HISTORY + 1, heads.channels)
-        scratch = recording.empty(recording.threads, CONV_HISTORY * max(heads.key_dim, heads.value_dim))
-        states = (self.rows, self.targets, self.layers[layer], heads.state_floats)
-        sizes = (self.head_bounds, heads.key, heads.value)
-        recording.add(_convolve, self.head_tasks, (qkv, weights, y, *states, *sizes, scratch, scratch.shape[1]))
+        scratch = recording.scratch(CONV_HISTORY * max(heads.key_dim, heads.value_dim))
+        sizes = ConvolvedHeads(self.head_bounds, heads.key, heads.value)
+        recording.add(_convolve, self.head_tasks, (qkv, weights, y, self._states(layer), sizes, scratch))
         return y
 
     def _record_delta_rule(self, layer: int, qkv: Value, ba: Value, decay: Value | Array) -> Value:
@@ -80,10 +109,9 @@ class StripedStatePool:
         arguments = (checked(ba, *gates.shape), checked(decay, 2, heads.value), gates, heads.value)
         recording.add(_gates, tokens, arguments, BY_ROW)
         y = recording.empty(tokens, heads.value * heads.value_dim)
-        scratch = recording.empty(recording.threads, heads.key_dim * LANES)
-        states = (self.rows, self.targets, self.layers[layer], heads.state_floats)
-        sizes = (indices(heads.key_of), heads.key, heads.value, heads.key_dim, heads.value_dim)
-        recording.add(_delta_rule, self.strip_tasks, (qkv, gates, y, *states, *sizes, scratch))
+        scratch = recording.scratch(heads.key_dim * LANES)
+        sizes = StateHeads(indices(heads.key_of), heads.key, heads.value, heads.key_dim, heads.value_dim)
+        recording.add(_delta_rule, self.strip_tasks, (qkv, gates, y, self._states(layer), sizes, scratch))
         return y
 
 
@@ -94,30 +122,24 @@ def _convolve(
     qkv: Pointer,
     all_weights: Pointer,
     outputs: Pointer,
-    rows: Pointer,
-    targets: Pointer,
-    slots: Pointer,
-    slot_size: int,
-    head_bounds: Pointer,
-    key_heads: int,
-    value_heads: int,
-    scratch: Pointer,
-    scratch_size: int,
+    states: LayerStates,
+    heads: ConvolvedHeads,
+    scratch: Scratch,
 ) -> None:
     """Convolve one head of one row over time, apply SiLU, and bring a query or a key to its fixed length."""
-    heads = 2 * key_heads + value_heads
-    number, head = divmod(task, heads)
-    row = rows + number * ROW_COLUMNS
-    channels = head_bounds[heads]
-    first = head_bounds[head]
-    dim = head_bounds[head + 1] - first
+    head_count = 2 * heads.key + heads.value
+    number, head = divmod(task, head_count)
+    row = states.rows + number * ROW_COLUMNS
+    channels = heads.bounds[head_count]
+    first = heads.bounds[head]
+    dim = heads.bounds[head + 1] - first
     weights = all_weights + first
-    length = 1 / math.sqrt(dim) if head < key_heads else 1.0
+    length = 1 / math.sqrt(dim) if head < heads.key else 1.0
 
     # The history is copied, since a token may store its own in the slot that the row started from.
-    oldest = scratch + thread * scratch_size
+    oldest = scratch.floats + thread * scratch.size
     for age in range(CONV_HISTORY):
-        saved = slots + (row[SOURCE] * slot_size + age * channels + first)
+        saved = states.slots + (row[SOURCE] * states.slot_size + age * channels + first)
         for i in range(0, dim, LANES):
             store(oldest, age * dim + i, splat(0.0) if row[SOURCE] == NO_SLOT else load(saved, i))
     older = oldest + dim
@@ -135,13 +157,13 @@ def _convolve(
             total = silu(fma(load(x, i), load(weights, 3 * channels + i), total))
             squares = fma(total, total, squares)
             store(y, i, total)
-        if head < 2 * key_heads:
+        if head < 2 * heads.key:
             scale = splat(length / math.sqrt(reduce_sum(squares) + L2_EPS))
             for i in range(0, dim, LANES):
                 store(y, i, load(y, i) * scale)
         oldest, older, old = older, old, x
-        if targets[token] != NO_SLOT:
-            saved = slots + (targets[token] * slot_size + first)
+        if states.targets[token] != NO_SLOT:
+            saved = states.slots + (states.targets[token] * states.slot_size + first)
             for i in range(0, dim, LANES):
                 store(saved, i, load(oldest, i))
                 store(saved, channels + i, load(older, i))
@@ -166,44 +188,38 @@ def _delta_rule(
     qkv: Pointer,
     gates: Pointer,
     y: Pointer,
-    rows: Pointer,
-    targets: Pointer,
-    slots: Pointer,
-    slot_size: int,
-    key_of: Pointer,
-    key_heads: int,
-    value_heads: int,
-    key_dim: int,
-    value_dim: int,
-    scratch: Pointer,
+    states: LayerStates,
+    heads: StateHeads,
+    scratch: Scratch,
 ) -> None:
     """Take one strip of one row's state through the row's tokens."""
-    width = value_heads * value_dim
-    channels = 2 * key_heads * key_dim + width
+    key_dim = heads.key_dim
+    width = heads.value * heads.value_dim
+    channels = 2 * heads.key * key_dim + width
     number, column = divmod(task * LANES, width)
-    head = column // value_dim
-    row = rows + number * ROW_COLUMNS
-    strips = slots + (CONV_HISTORY * channels + column * key_dim)
-    unsaved = scratch + thread * key_dim * LANES  # The strip lies here after a token that has no slot.
+    head = column // heads.value_dim
+    row = states.rows + number * ROW_COLUMNS
+    strips = states.slots + (CONV_HISTORY * channels + column * key_dim)
+    unsaved = scratch.floats + thread * scratch.size  # The strip lies here after a token that has no slot.
 
-    state = strips + row[SOURCE] * slot_size
+    state = strips + row[SOURCE] * states.slot_size
     if row[SOURCE] == NO_SLOT:
         state = unsaved
         for line in range(key_dim):
             store(state, line * LANES, splat(0.0))
 
     for token in range(row[FIRST_TOKEN], row[END_TOKEN]):
-        q = qkv + (token * channels + key_of[head] * key_dim)
-        k = q + key_heads * key_dim
+        q = qkv + (token * channels + heads.key_of[head] * key_dim)
+        k = q + heads.key * key_dim
         v = qkv + ((token + 1) * channels - width + column)
         prefetch(v, channels)
         for i in range(channels, channels + key_dim, LANES):
             prefetch(q, i)
             prefetch(k, i)
-        beta = splat(gates[2 * token * value_heads + head])
-        alpha = splat(gates[(2 * token + 1) * value_heads + head])
+        beta = splat(gates[2 * token * heads.value + head])
+        alpha = splat(gates[(2 * token + 1) * heads.value + head])
         delta = beta * (load(v, 0) - alpha * _recall(state, k, key_dim))
-        new = unsaved if targets[token] == NO_SLOT else strips + targets[token] * slot_size
+        new = unsaved if states.targets[token] == NO_SLOT else strips + states.targets[token] * states.slot_size
         store(y, token * width + column, _update(state, new, alpha, delta, k, q, key_dim))
         state = new
 

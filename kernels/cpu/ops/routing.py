@@ -4,66 +4,83 @@ A route is one token's choice of one expert, and its number is token * top_k + c
 so that an expert's rows lie together for the grouped GEMM.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from vsgl.kernels.cpu.jit import Pointer, operation
-from vsgl.kernels.cpu.plan.step_plan import BY_ROW, Value, checked
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, first_lanes, fma, lane, load_first, reduce_sum, splat, store_first
 from vsgl.kernels.cpu.vector.simd_math import exp
 from vsgl.kernels.interface import Routing
+
+
+class Choices(NamedTuple):
+    """Each route's expert and weight. Both are [tokens, top k]."""
+
+    experts: Pointer
+    weights: Pointer
+    top_k: int
+
+
+class Sorting(NamedTuple):
+    """The state of the counting sort, and its results."""
+
+    local_ids: Pointer  # Each expert's number on this rank. Other ranks' experts all have the number `held`.
+    held: int
+    next_rows: Pointer
+    counts: Pointer
+    row_of_route: Pointer  # It is negative for a route to another rank.
+    route_of_row: Pointer
 
 
 class SortedRoutes:
     def __init__(self, logits: Value, routing: Routing) -> None:
         recording = logits.recording
         self.tokens, experts = logits.shape
-        self.top_k = routing.top_k
-        self.routes = self.tokens * self.top_k
+        self.routes = self.tokens * routing.top_k
         chosen = recording.empty(self.routes, dtype=np.int64)
-        self.weights = recording.empty(self.routes)
-        choice = (logits, experts, self.top_k, int(routing.normalize), chosen, self.weights)
-        recording.add(_choose_experts, self.tokens, choice, BY_ROW)
+        self.choices = Choices(chosen, recording.empty(self.routes), routing.top_k)
+        recording.add(_choose_experts, self.tokens, (logits, experts, int(routing.normalize), self.choices), BY_ROW)
 
         held = len(routing.held)
-        local_ids = np.full(experts, held)  # Other ranks' experts share one id, after those of this rank's.
+        local_ids = np.full(experts, held)
         local_ids[routing.held] = range(held)
         self.counts = recording.empty(held, dtype=np.int64)
-        self.row_of_route = recording.empty(self.routes, dtype=np.int64)  # It is negative for another rank's route.
-        self.route_of_row = recording.empty(self.routes, dtype=np.int64)
-        next_rows = recording.empty(held + 1, dtype=np.int64)
+        self.sorting = Sorting(
+            local_ids,
+            held,
+            next_rows=recording.empty(held + 1, dtype=np.int64),
+            counts=self.counts,
+            row_of_route=recording.empty(self.routes, dtype=np.int64),
+            route_of_row=recording.empty(self.routes, dtype=np.int64),
+        )
         load = checked(routing.load.numpy(), experts, dtype=np.int64)
-        results = (self.counts, self.row_of_route, self.route_of_row, load)
-        recording.add(_sort_routes, 1, (chosen, self.routes, local_ids, held, next_rows, *results))
+        recording.add(_sort_routes, 1, (chosen, self.routes, self.sorting, load))
 
     def dispatch(self, x: Value) -> Value:
         width = x.shape[1]
         y = x.recording.empty(self.routes, width)
-        arguments = (checked(x, self.tokens, width), self.route_of_row, self.top_k, y, width)
+        arguments = (checked(x, self.tokens, width), self.sorting.route_of_row, self.choices.top_k, y, width)
         x.recording.add(_dispatch, self.routes, arguments, BY_ROW, reads_other_rows=True)
         return y
 
     def combine(self, outputs: Value) -> Value:
         width = outputs.shape[1]
         y = outputs.recording.empty(self.tokens, width)
-        arguments = (checked(outputs, self.routes, width), self.row_of_route, self.weights, self.top_k, y, width)
+        arguments = (checked(outputs, self.routes, width), self.sorting.row_of_route, self.choices, y, width)
         outputs.recording.add(_combine, self.tokens, arguments, BY_ROW, reads_other_rows=True)
         return y
 
 
 @operation
 def _choose_experts(
-    token: int,
-    _thread: int,
-    all_logits: Pointer,
-    experts: int,
-    top_k: int,
-    normalize: int,
-    all_chosen: Pointer,
-    all_weights: Pointer,
+    token: int, _thread: int, all_logits: Pointer, experts: int, normalize: int, choices: Choices
 ) -> None:
+    top_k = choices.top_k
     logits = all_logits + token * experts
-    chosen = all_chosen + token * top_k
-    weights = all_weights + token * top_k
+    chosen = choices.experts + token * top_k
+    weights = choices.weights + token * top_k
     # This is an insertion sort that keeps only the best. It gives distinct experts even if the logits are NaN.
     for expert in range(experts):
         place = min(expert, top_k)
@@ -88,34 +105,22 @@ def _choose_experts(
 
 
 @operation
-def _sort_routes(
-    _task: int,
-    _thread: int,
-    chosen: Pointer,
-    routes: int,
-    local_ids: Pointer,
-    held: int,
-    next_rows: Pointer,
-    counts: Pointer,
-    row_of_route: Pointer,
-    route_of_row: Pointer,
-    load: Pointer,
-) -> None:
-    for expert in range(held):
-        counts[expert] = 0
+def _sort_routes(_task: int, _thread: int, chosen: Pointer, routes: int, sorting: Sorting, load: Pointer) -> None:
+    for expert in range(sorting.held):
+        sorting.counts[expert] = 0
     for route in range(routes):
         load[chosen[route]] += 1
-        if local_ids[chosen[route]] < held:
-            counts[local_ids[chosen[route]]] += 1
-    next_rows[0] = 0
-    for expert in range(held):
-        next_rows[expert + 1] = next_rows[expert] + counts[expert]
+        if sorting.local_ids[chosen[route]] < sorting.held:
+            sorting.counts[sorting.local_ids[chosen[route]]] += 1
+    sorting.next_rows[0] = 0
+    for expert in range(sorting.held):
+        sorting.next_rows[expert + 1] = sorting.next_rows[expert] + sorting.counts[expert]
     for route in range(routes):
-        expert = local_ids[chosen[route]]
-        row = next_rows[expert]
-        next_rows[expert] += 1
-        route_of_row[row] = route
-        row_of_route[route] = row if expert < held else -1
+        expert = sorting.local_ids[chosen[route]]
+        row = sorting.next_rows[expert]
+        sorting.next_rows[expert] += 1
+        sorting.route_of_row[row] = route
+        sorting.row_of_route[route] = row if expert < sorting.held else -1
 
 
 @operation
@@ -127,11 +132,12 @@ def _dispatch(row: int, _thread: int, x: Pointer, route_of_row: Pointer, top_k: 
 
 @operation
 def _combine(
-    token: int, _thread: int, x: Pointer, row_of_route: Pointer, weights: Pointer, top_k: int, y: Pointer, width: int
+    token: int, _thread: int, x: Pointer, row_of_route: Pointer, choices: Choices, y: Pointer, width: int
 ) -> None:
     for i in range(0, width, LANES):
         total = splat(0.0)
-        for route in range(token * top_k, (token + 1) * top_k):
+        for route in range(token * choices.top_k, (token + 1) * choices.top_k):
             if row_of_route[route] >= 0:
-                total = fma(splat(weights[route]), load_first(x, row_of_route[route] * width + i, width - i), total)
+                output = load_first(x, row_of_route[route] * width + i, width - i)
+                total = fma(splat(choices.weights[route]), output, total)
         store_first(y, token * width + i, total, width - i)

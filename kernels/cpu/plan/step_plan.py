@@ -1,134 +1,25 @@
-"""The step plan: the model's kernels, recorded as a table of operations that one compiled call runs.
+"""The step plan: a recording of the model's kernels, as a table of operations that one compiled call runs.
 
-A call from Python costs as much as a small kernel, and so does waking the threads. A step has hundreds of kernels. So
-the `cpu` kernels compute nothing when the model calls them. They take and return a `Value`, which has a shape but no
-memory yet, and add their operations to a `Recording`. A `Plan` then gives each value a place in one arena, and turns
-the operations into a table for `work_stealing.py`. The plan serves every later call with the same shapes.
+A `Plan` gives each of a recording's values a place in one arena, and turns its operations into a table for
+`work_stealing.py`. The plan serves every later call with the same shapes, and the `Planner` keeps those used last.
 """
 
-import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import Tensor
 
-from vsgl.kernels.cpu.jit import Array, Constant, Pointer, address_of, operation
-from vsgl.kernels.cpu.plan.memory import CACHE_LINE, aligned
-from vsgl.kernels.cpu.plan.system import MAX_ARGUMENTS
+from vsgl.kernels.cpu.jit import Array, Constant, address_of
+from vsgl.kernels.cpu.memory import aligned
+from vsgl.kernels.cpu.plan.recording import Argument, HostCall, Recording, Stage, Value, Variable
 from vsgl.kernels.cpu.plan.work_stealing import ADDRESS, COLUMNS, run_table
-from vsgl.kernels.cpu.vector.simd import LANES, load_first, store_first
+from vsgl.kernels.cpu.vector.target import CACHE_LINE
 
 # A plan is for one number of tokens. It has about 20 operations for each layer, which take about 300 bytes each.
 KEPT_OPERATIONS = 100_000
-BY_ROW = "row"  # The `split` of an operation whose task i reads and writes only row i of its values.
-
-
-@dataclass(eq=False)
-class Variable:
-    """An argument that may change between two runs of a plan: an integer, or an array of one type."""
-
-    content: Any = 0
-
-
-class Value:
-    """An array that will exist when the plan runs."""
-
-    def __init__(self, recording: "Recording", shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self.recording = recording
-        self.shape = shape
-        self.dtype = np.dtype(dtype)
-        self.nbytes = math.prod(shape) * self.dtype.itemsize
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __add__(self, other: "Value") -> "Value":
-        y = self.recording.empty(*self.shape)
-        self.recording.add(_add, len(y), (self, checked(other, *self.shape), y, y.shape[1]), BY_ROW)
-        return y
-
-    def on_host(self, function: Callable[[Tensor], Tensor]) -> "Value":
-        """Leave the parallel region at this point, to call a Python function that keeps the shape of its argument."""
-        y = self.recording.empty(*self.shape)
-        self.recording.stages.append(HostCall(function, self, y))
-        return y
-
-
-@operation
-def _add(row: int, _thread: int, x: Pointer, other: Pointer, y: Pointer, width: int) -> None:
-    end = (row + 1) * width
-    for i in range(row * width, end, LANES):
-        store_first(y, i, load_first(x, i, end - i) + load_first(other, i, end - i), end - i)
-
-
-def checked(x: Any, *shape: int, dtype: DTypeLike = np.float32) -> Any:
-    """Operations check no bounds, so a kernel checks the shape and the type of each value or array that it is given."""
-    if x.shape != shape or x.dtype != dtype:
-        raise ValueError(f"expected {np.dtype(dtype)} of shape {shape}, got {x.dtype} of shape {x.shape}")
-    return x
-
-
-Argument = int | Constant | Array | Value | Variable
-
-
-@dataclass
-class Stage:
-    """Operations that run with no barrier between them. Each task calls them all in turn."""
-
-    tasks: int | Variable
-    split: str | None
-    operations: list[tuple[Any, Sequence[Argument]]]
-
-    @property
-    def values(self) -> list[Value]:
-        return [one for _, arguments in self.operations for one in arguments if isinstance(one, Value)]
-
-
-@dataclass
-class HostCall:
-    function: Callable[[Tensor], Tensor]
-    x: Value
-    y: Value
-
-    @property
-    def values(self) -> list[Value]:
-        return [self.x, self.y]
-
-
-@dataclass
-class Recording:
-    threads: int
-    stages: list[Stage | HostCall] = field(default_factory=list)
-    checks: set[Callable[[], None]] = field(default_factory=set)  # An operation cannot raise, so these do it after.
-
-    def empty(self, *shape: int, dtype: DTypeLike = np.float32) -> Value:
-        return Value(self, shape, dtype)
-
-    def add(
-        self,
-        function: Any,
-        tasks: int | Variable,
-        arguments: Sequence[Argument],
-        split: str | None = None,
-        reads_other_rows: bool = False,
-    ) -> None:
-        """Record `function(task, thread, *arguments)` for each task. It gets each array or value as a pointer.
-
-        `split` names the way in which the tasks divide the values. If two operations in a row divide them alike, each
-        task of the second reads only what the same task of the first wrote. So they are fused into one stage. An
-        operation that `reads_other_rows` divides only its output in that way, and starts a stage.
-        """
-        assert len(arguments) <= MAX_ARGUMENTS
-        last = self.stages[-1] if self.stages else None
-        if split and not reads_other_rows and isinstance(last, Stage) and (last.split, last.tasks) == (split, tasks):
-            last.operations.append((function, arguments))
-        else:
-            self.stages.append(Stage(tasks, split, [(function, arguments)]))
 
 
 class Plan:

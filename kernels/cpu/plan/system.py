@@ -7,9 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from vsgl.kernels.cpu.vector.simd import F32, I8, I32, I64, emit_call, lowering
+from vsgl.kernels.cpu.vector.emit import F32, I8, I32, I64, emit_call, lowering
 
-MAX_ARGUMENTS = 14  # An operation can take this many, after its task and its thread.
+MAX_ARGUMENTS = 14  # An operation can take this many, after its task and its thread. Each field of a tuple counts.
 POLLIN = 1
 ARM_PAUSE = ("llvm.aarch64.isb", I32(15))
 PAUSE_INSTRUCTIONS = {"x86_64": ("llvm.x86.sse2.pause",), "aarch64": ARM_PAUSE, "arm64": ARM_PAUSE}
@@ -87,7 +87,8 @@ def receive_byte(_: Any, descriptor: Any) -> Any:
 def call_operation(_: Any, address: Any, task: Any, thread: Any, arguments: Any) -> Any:
     """Call the operation at an address, with the first `MAX_ARGUMENTS` int64s of an array.
 
-    C passes pointers as it does integers, and a function ignores arguments beyond its own. So one call fits them all.
+    LLVM passes pointers as it does integers, and a struct as its fields. A function ignores arguments beyond its own.
+    So one call fits them all.
     """
 
     def emit(builder: Any, address: Any, task: Any, thread: Any, data: Any) -> None:

@@ -8,7 +8,7 @@ x86's instructions for bytes need one side to be unsigned, so the unpacked bytes
 the zero point. A sum therefore starts at minus the zero point times the sum of its inputs, and ends up right.
 
 Each intrinsic takes the weights' `Format` as a constant, and emits only the instructions that this format needs.
-`quantized_panels.py` has the layout of the codes.
+`quantized_panels.py` has the layout of the codes, and `emit_int.py` has each CPU's instructions.
 """
 
 from functools import partial
@@ -19,32 +19,34 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from vsgl.kernels.cpu.ops.microkernel import TILE_PANELS
-from vsgl.kernels.cpu.plan.memory import CACHE_LINE
 from vsgl.kernels.cpu.vector import target
-from vsgl.kernels.cpu.vector.simd import (
+from vsgl.kernels.cpu.vector.emit import (
     F32,
     F32_VECTOR,
     I8,
-    I16,
     I32,
     I32_VECTOR,
     I64,
-    LANES,
-    emit_call,
     emit_fma,
-    emit_join,
     emit_load,
     emit_pin,
     emit_prefetch,
-    emit_slice,
     emit_splat,
     filled,
     i32_constants,
     lowering,
     pointer,
-    vector,
 )
+from vsgl.kernels.cpu.vector.emit_int import (
+    I8_VECTOR,
+    I16_VECTOR,
+    emit_add_products,
+    emit_look_up,
+    emit_multiply_add_pairs,
+)
+from vsgl.kernels.cpu.vector.simd import LANES, vector
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
+from vsgl.kernels.cpu.vector.target import CACHE_LINE
 from vsgl.kernels.quantized_weight import Format
 
 STEP_INPUTS = 4
@@ -53,10 +55,6 @@ SCALES_AHEAD = 16 * COLUMNS  # How many scales to prefetch ahead.
 # In a row of inputs, each group starts with three terms of 32 bits: its scale and its sum as fp32, and the value that
 # its dot products start from. Its inputs follow. So one register for each row reaches all that a tile needs.
 SCALE, SUM, START, INPUT_TERMS = range(4)
-
-# Each of these is as large as a cache line, and as `I32_VECTOR`.
-I8_VECTOR = ir.VectorType(I8, 4 * LANES)
-I16_VECTOR = ir.VectorType(I16, 2 * LANES)
 
 
 def block_lines(form: Format) -> int:
@@ -92,44 +90,6 @@ def sums_in_int16(form: Format, input_bits: int) -> bool:
     return input_bits == 8 and not fills_bytes(form) and not target.ISA.has_int8_dot
 
 
-def _multiply_add_pairs(builder: Any, x: Any, y: Any) -> Any:
-    """Multiply at twice the width, and add neighbouring products. For int16 this is x86's `pmaddwd`."""
-    if x.type == I16_VECTOR and target.ISA.has("avx512bw"):
-        return emit_call(builder, "llvm.x86.avx512.pmaddw.d.512", I32_VECTOR, x, y)
-    if x.type == I16_VECTOR and target.ISA.has("avx2"):
-        return _by_registers(builder, "llvm.x86.avx2.pmadd.wd", 2, I32_VECTOR, x, y)
-    wide = ir.VectorType(ir.IntType(2 * x.type.element.width), x.type.count)
-    products = builder.mul(builder.sext(x, wide), builder.sext(y, wide))
-    even = emit_slice(builder, products, range(0, wide.count, 2))
-    odd = emit_slice(builder, products, range(1, wide.count, 2))
-    return builder.add(even, odd)
-
-
-def _by_registers(builder: Any, name: str, registers: int, result_type: Any, *operands: Any) -> Any:
-    """Call an instruction by its name, once for each of the registers that a cache line takes."""
-    part_type = ir.VectorType(result_type.element, result_type.count // registers)
-    results = []
-    for register in range(registers):
-        lanes = [
-            range(x.type.count * register // registers, x.type.count * (register + 1) // registers) for x in operands
-        ]
-        parts = [emit_slice(builder, x, own) for x, own in zip(operands, lanes, strict=True)]
-        results.append(emit_call(builder, name, part_type, *parts))
-    return emit_join(builder, results)
-
-
-def _look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
-    """Replace each byte with its entry in a table of 16, plus 128. That is one shuffle for each register."""
-    if target.ISA.has("avx512bw"):
-        name, registers = "llvm.x86.avx512.pshuf.b.512", 1
-    elif target.ISA.has("avx2"):
-        name, registers = "llvm.x86.avx2.pshuf.b", 2
-    else:
-        name, registers = "llvm.x86.ssse3.pshuf.b.128" if target.ISA.is_x86 else "llvm.aarch64.neon.tbl1.v16i8", 4
-    entries = ir.Constant(I8_VECTOR, [level + 128 for level in table] * 4)
-    return _by_registers(builder, name, registers, I8_VECTOR, entries, codes)
-
-
 def _unpack(builder: Any, form: Format, block: Any, panel: int, step: int) -> Any:
     """The unsigned bytes of one step of one panel."""
 
@@ -147,32 +107,7 @@ def _unpack(builder: Any, form: Format, block: Any, panel: int, step: int) -> An
     if extra := form.bits - 4:
         codes = builder.or_(codes, bits_of(block_lines(form) - 1, step * extra - 4, (2**extra - 1) << 4))
     codes = builder.bitcast(codes, I8_VECTOR)
-    return _look_up(builder, form.table, codes) if form.table else codes
-
-
-def _add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
-    """Add the products of unpacked weights and signed inputs to `total`.
-
-    LLVM does not find the instructions for this, so they are called by name.
-    """
-    if target.ISA.has_vnni:
-        bits = 512 if target.ISA.has("avx512vnni") else 256
-        words = [builder.bitcast(x, I32_VECTOR) for x in (weights, inputs)]
-        return _by_registers(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", 512 // bits, I32_VECTOR, total, *words)
-    if target.ISA.has("dotprod"):
-        return _by_registers(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, I32_VECTOR, total, weights, inputs)
-    if total.type == I32_VECTOR:
-        # The engine gives int8 inputs to 8-bit weights only where it has a dot product. This lets the tests run on any
-        # CPU. Two products fit an int16, since no input is -128.
-        pairs = _multiply_add_pairs(builder, weights, inputs)
-        return builder.add(total, _multiply_add_pairs(builder, pairs, filled(I16_VECTOR, 1)))
-    if target.ISA.has("avx512bw"):
-        pairs = emit_call(builder, "llvm.x86.avx512.pmaddubs.w.512", I16_VECTOR, weights, inputs)
-    elif target.ISA.has("avx2"):
-        pairs = _by_registers(builder, "llvm.x86.avx2.pmadd.ub.sw", 2, I16_VECTOR, weights, inputs)
-    else:
-        pairs = _multiply_add_pairs(builder, weights, inputs)
-    return builder.add(total, pairs)
+    return emit_look_up(builder, form.table, codes) if form.table else codes
 
 
 def _operands(builder: Any, form: Format, input_bits: int, weights: Any) -> list[Any]:
@@ -186,15 +121,6 @@ def _operands(builder: Any, form: Format, input_bits: int, weights: Any) -> list
     if input_bits == 16:
         return widened
     return [builder.sitofp(builder.sub(x, filled(I32_VECTOR, _middle(form))), F32_VECTOR) for x in widened]
-
-
-def _add_products(builder: Any, total: Any, weights: Any, words: Any) -> Any:
-    inputs = builder.bitcast(words, weights.type)
-    if weights.type == I8_VECTOR:
-        return _add_byte_products(builder, total, weights, inputs)
-    if weights.type == I16_VECTOR:
-        return builder.add(total, _multiply_add_pairs(builder, weights, inputs))
-    return emit_fma(builder, weights, inputs, total)
 
 
 def _groups_at(builder: Any, x_rows: Any, start: Any) -> list[Any]:
@@ -261,7 +187,7 @@ def dot_rows(_: Any, constant: Any, x_rows: Any, start: Any, block: Any, ahead: 
                 for row, group in enumerate(groups):
                     words = _splat_word(builder, group, word, I32)
                     for dots, weights in zip(tile, lines, strict=True):
-                        dots[row] = emit_pin(builder, _add_products(builder, dots[row], weights, words))
+                        dots[row] = emit_pin(builder, emit_add_products(builder, dots[row], weights, words))
                 word += 1
         as_floats = [cgutils.pack_array(builder, [_as_floats(builder, dot) for dot in dots]) for dots in tile]
         return cgutils.pack_array(builder, as_floats)
@@ -272,7 +198,7 @@ def dot_rows(_: Any, constant: Any, x_rows: Any, start: Any, block: Any, ahead: 
 
 def _as_floats(builder: Any, dot: Any) -> Any:
     if dot.type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
-        dot = _multiply_add_pairs(builder, dot, filled(I16_VECTOR, 1))
+        dot = emit_multiply_add_pairs(builder, dot, filled(I16_VECTOR, 1))
     return dot if dot.type == F32_VECTOR else builder.sitofp(dot, F32_VECTOR)
 
 

@@ -16,15 +16,13 @@ from numba.extending import intrinsic
 
 from vsgl.kernels.cpu.jit import Pointer
 from vsgl.kernels.cpu.vector import target
-from vsgl.kernels.cpu.vector.simd import (
+from vsgl.kernels.cpu.vector.emit import (
     BF16,
     F32,
     F32_VECTOR,
     I32,
     I32_VECTOR,
     I64,
-    LANES,
-    Vector,
     emit_call,
     emit_fma,
     emit_load,
@@ -35,6 +33,13 @@ from vsgl.kernels.cpu.vector.simd import (
     lowering,
     pointer,
 )
+from vsgl.kernels.cpu.vector.simd import LANES, Vector
+
+# The largest register tile, which BLIS calls MR by NR. With AVX2, six rows of sums leave just enough registers for the
+# weights and an input. AVX-512 has room for more, and a second panel uses it better than twice the rows would: each
+# input that is loaded serves both panels, and fewer rows of x need a register for their address.
+TILE_ROWS = 8 if target.ISA.has_wide_registers else 6
+TILE_PANELS = 2 if target.ISA.has_wide_registers else 1
 
 Sums = tuple[Vector, ...]  # A vector for each row.
 Tile = tuple[Sums, ...]  # The sums for each panel.

@@ -10,6 +10,8 @@ from llvmlite import binding
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
+CACHE_LINE = 64
+
 WIDEN_FP16 = """
 define float @widen(half %x) {
   %wide = fpext half %x to float

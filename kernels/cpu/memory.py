@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vsgl.kernels.cpu.jit import Array
+from vsgl.kernels.cpu.vector.target import CACHE_LINE
 
-CACHE_LINE = 64
 SLAB_BYTES = 64 * 2**20  # The part of a slab that is never written takes no memory.
 
 

@@ -1,0 +1,100 @@
+"""The kernel interface on the `cpu` backend: how each weight is stored, and which operation each kernel records."""
+
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+from vsgl.kernels.cpu.cache import prune_other_versions
+from vsgl.kernels.cpu.jit import Array
+from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.ops import pointwise
+from vsgl.kernels.cpu.ops.gemm import FloatPanels
+from vsgl.kernels.cpu.ops.kv_cache import PagedCache
+from vsgl.kernels.cpu.ops.linear import PackedMatrices, PackedMatrix
+from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
+from vsgl.kernels.cpu.ops.recurrence import StripedStatePool
+from vsgl.kernels.cpu.ops.routing import SortedRoutes
+from vsgl.kernels.cpu.plan.step_plan import Planner
+from vsgl.kernels.cpu.vector.simd import array_type
+from vsgl.kernels.cpu.vector.simd_int import fills_bytes
+from vsgl.kernels.interface import AttentionSpec, DeltaHeads, Heads, Values
+from vsgl.kernels.precision import Precision
+from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
+from vsgl.protocol.errors import ModelLoadError
+
+
+class CpuKernels:
+    backend = "cpu"
+    device = torch.device("cpu")
+    route = SortedRoutes
+
+    def __init__(self, threads: int, precision: Precision) -> None:
+        if sys.platform == "darwin":
+            # On macOS, two OpenMP runtimes in one process can crash it. torch has loaded one already, so numba must
+            # use its own thread pool. The choice counts only until `set_num_threads` first starts the threads.
+            numba.config.THREADING_LAYER = "workqueue"
+        prune_other_versions()
+        self.planner = Planner(min(threads, numba.config.NUMBA_NUM_THREADS))
+        self.run = self.planner.run
+        numba.set_num_threads(self.planner.threads)
+        torch.set_num_threads(1)
+        self.memory = WeightMemory()
+        self.precision = precision
+        self.kv_dtype = precision.kv
+        self.loaders = ThreadPoolExecutor(self.planner.threads)
+
+    def native(self, tensor: Tensor) -> Array:
+        return tensor.numpy()
+
+    def matrix(self, weight: Weight, exact: bool = False) -> PackedMatrix:
+        return PackedMatrix(self.matrices([weight], (1, *shape_of(weight)), exact))
+
+    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int], exact: bool = False) -> PackedMatrices:
+        stored: list[Any] = []
+        for matrix, weight in enumerate(weights):
+            parts = parts_of(weight)
+            stored = stored or [self._new_panels(part, shape[0], exact) for part in parts]
+            if len(parts) != len(stored) or not all(one.takes(part) for one, part in zip(stored, parts, strict=True)):
+                raise ModelLoadError("the experts of one layer are quantised in different ways; use --backend torch")
+            for panels, part in zip(stored, parts, strict=True):
+                panels.pack(matrix, part)
+        stored = stored or [self._new_panels(torch.empty(shape[1:], dtype=torch.bfloat16), 0, exact)]
+        return PackedMatrices(stored, shape, self.planner)
+
+    def _new_panels(self, first: Part, count: int, exact: bool) -> FloatPanels | QuantizedPanels:
+        inputs = self.precision.inputs
+        if isinstance(first, Tensor):
+            dtype = self.precision.weights or first.dtype
+            input_type = inputs.bf16_weights if dtype == torch.bfloat16 and not exact else torch.float32
+            return FloatPanels((count, *first.shape), dtype, self.memory, array_type(input_type))
+        input_type = inputs.byte_weights if fills_bytes(first.layout.format) else inputs.narrow_weights
+        return QuantizedPanels(first, count, self.memory, array_type(input_type), self.loaders)
+
+    def kv_cache(self, spec: AttentionSpec, pages: int) -> PagedCache:
+        return PagedCache(spec, pages, self.planner)
+
+    def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StripedStatePool:
+        return StripedStatePool(layers, slots, heads, self.planner)
+
+    def add_bias(self, x: Values, bias: Values) -> Values:
+        return self.run(pointwise.add_bias, x, bias)
+
+    def norm(self, x: Values, weight: Values, eps: float) -> Values:
+        return self.run(pointwise.norm, x, weight, eps)
+
+    def norm_and_rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
+        return self.run(pointwise.norm_and_rope, qkv, heads, rotation, norms, eps)
+
+    def swiglu(self, x: Values) -> Values:
+        return self.run(pointwise.swiglu, x)
+
+    def sigmoid_gate(self, x: Values, gate: Values) -> Values:
+        return self.run(pointwise.sigmoid_gate, x, gate)
+
+    def gated_norm(self, x: Values, gate: Values, weight: Values, eps: float) -> Values:
+        return self.run(pointwise.gated_norm, x, gate, weight, eps)

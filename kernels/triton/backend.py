@@ -1,0 +1,43 @@
+"""The kernel interface on the `triton` backend. What only Qwen2 and the hybrids need is left to the `torch` backend."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from vsgl.kernels.interface import AttentionSpec, Heads
+from vsgl.kernels.quantized_weight import Weight
+from vsgl.kernels.reference import TorchKernels
+from vsgl.kernels.triton import pointwise
+from vsgl.kernels.triton.attention import PagedCache
+from vsgl.kernels.triton.experts import GroupedMatrices, TensorRoutes
+
+
+class TritonKernels:
+    backend = "triton"
+    route = TensorRoutes
+    norm = staticmethod(pointwise.norm)
+    swiglu = staticmethod(pointwise.swiglu)
+
+    def __init__(self, plain: TorchKernels) -> None:
+        """`plain` is the `torch` backend on the same device. It stores the weights and runs the dense products."""
+        self.plain = plain
+        self.device = plain.device
+        self.precision = plain.precision
+        self.kv_dtype = plain.kv_dtype
+        self.run = plain.run
+        self.native = plain.native
+        self.matrix = plain.matrix
+        self.state_pool = plain.state_pool
+        self.add_bias = plain.add_bias
+        self.sigmoid_gate = plain.sigmoid_gate
+        self.gated_norm = plain.gated_norm
+
+    def norm_and_rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
+        kernel = pointwise.norm_and_rope if rotation.shape[1] == heads.dim else self.plain.norm_and_rope
+        return kernel(qkv, heads, rotation, norms, eps)
+
+    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> GroupedMatrices:
+        return GroupedMatrices(self.plain.matrices(weights, shape).weights)
+
+    def kv_cache(self, spec: AttentionSpec, pages: int) -> PagedCache:
+        return PagedCache(spec, pages, self.device)
