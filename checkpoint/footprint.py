@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from typing import assert_never
 
-from vsgl.checkpoint.model_config import ModelConfig
+from vsgl.checkpoint.spec import DeltaNetSpec, MlpSpec, ModelSpec, MoeSpec, SelfAttentionSpec
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.runtime.config import EngineConfig
 
@@ -41,48 +42,53 @@ class GgufSize:
         return self.parameters, self.file_bytes
 
 
-def count_layer_weights(shape: ModelConfig, experts: int) -> int:
-    """Count the weights of all decoder layers, with so many experts in each MoE. The norms are too small to matter."""
-    attention = 2 * (shape.num_attention_heads + shape.num_key_value_heads) * shape.head_dim
-    mlp = 3 * shape.intermediate_size
-    moe = 3 * experts * shape.moe_intermediate_size + shape.num_experts  # The router has one row for each expert.
-    delta_net = 0
-    if hybrid := shape.hybrid:
-        attention += shape.num_attention_heads * shape.head_dim  # The gate.
-        moe += mlp  # The shared expert.
-        delta_net = 2 * hybrid.linear_num_key_heads * hybrid.linear_key_head_dim
-        delta_net += hybrid.linear_num_value_heads * (3 * hybrid.linear_value_head_dim + 2)
-    rows = 0
-    for layer in range(shape.num_hidden_layers):
-        rows += (delta_net if shape.is_recurrent(layer) else attention) + (moe if shape.is_sparse(layer) else mlp)
-    return rows * shape.hidden_size
+def count_layer_weights(spec: ModelSpec, *, for_one_token: bool = False) -> int:
+    """Count the weights of all decoder layers, or those that one token meets. The norms are too small to matter."""
+    rows = sum(_count_rows(part, for_one_token) for layer in spec.layers for part in (layer.mixer, layer.mlp))
+    return rows * spec.hidden_size
 
 
-def count_parameters(shape: ModelConfig) -> int:
-    vocabulary = shape.vocab_size * (1 if shape.tie_word_embeddings else 2)
-    return count_layer_weights(shape, shape.num_experts) + vocabulary * shape.hidden_size
+def _count_rows(part: SelfAttentionSpec | DeltaNetSpec | MlpSpec | MoeSpec, for_one_token: bool) -> int:
+    """Every matrix has the hidden size on one axis. This adds up their other axes."""
+    match part:
+        case SelfAttentionSpec():
+            return part.q_proj_width + 2 * part.kv_width + part.query_width
+        case DeltaNetSpec():  # Q and K; V, Z and the output; and the two gates of each head.
+            return 2 * part.key_width + 3 * part.value_width + 2 * part.value_heads
+        case MlpSpec():
+            return 3 * part.width
+        case MoeSpec():
+            experts = part.experts_per_token if for_one_token else part.experts
+            shared = _count_rows(part.shared_expert, for_one_token) if part.shared_expert else 0
+            return 3 * experts * part.width + shared + part.experts  # The router has one row for each expert.
+        case unknown:
+            assert_never(unknown)
 
 
-def attention_doubles_at(shape: ModelConfig) -> float:
+def count_parameters(spec: ModelSpec) -> int:
+    vocabulary = spec.vocab_size * (1 if spec.tie_word_embeddings else 2)
+    return count_layer_weights(spec) + vocabulary * spec.hidden_size
+
+
+def attention_doubles_at(spec: ModelSpec) -> float:
     """The position at which attention costs a token as many multiplications as all its GEMMs do."""
-    layers = sum(not shape.is_recurrent(layer) for layer in range(shape.num_hidden_layers))
-    per_position = 2 * layers * shape.num_attention_heads * shape.head_dim
-    return count_layer_weights(shape, shape.num_experts_per_tok) / per_position
+    per_position = sum(2 * attention.query_width for attention in spec.attention_mixers)
+    return count_layer_weights(spec, for_one_token=True) / per_position
 
 
-def bytes_per_weight(shape: ModelConfig, config: EngineConfig, on_gpu: bool) -> float:
+def bytes_per_weight(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> float:
     """This follows the types that `make_kernels` chooses."""
     # A config that does not give its type is taken to have 16 bits, so that no model is refused on a guess.
-    stored = 4 if shape.dtype == "float32" and "dtype" in shape.model_fields_set else 2
+    stored = 4 if spec.storage.dtype == "float32" else 2
     is_cpu_backend = not on_gpu and config.backend in ("auto", "cpu")
-    if is_cpu_backend and shape.packing:
-        return (shape.packing.bits + 0.5) / 8
+    if is_cpu_backend and spec.storage.packing:
+        return (spec.storage.packing.bits + 0.5) / 8
     if is_cpu_backend and config.quantization:
         return QUANTIZED_BYTES[config.quantization]
     if config.dtype in ("bfloat16", "float16"):
         return 2
     if config.dtype == "float32":
-        return stored if is_cpu_backend and not shape.weight_block_size else 4
+        return stored if is_cpu_backend and not spec.storage.fp8_block else 4
     return stored if is_cpu_backend or on_gpu else 4
 
 
@@ -103,12 +109,12 @@ def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bo
         )
 
 
-def check_fit(shape: ModelConfig, config: EngineConfig, room: int, on_gpu: bool) -> None:
+def check_fit(spec: ModelSpec, config: EngineConfig, room: int, on_gpu: bool) -> None:
     """Refuse a model if this host's share of its weights is more than `room` bytes."""
-    parameters = count_parameters(shape)
+    parameters = count_parameters(spec)
 
     def size(settings: EngineConfig) -> float:
-        return parameters * bytes_per_weight(shape, settings, on_gpu) / config.nnodes
+        return parameters * bytes_per_weight(spec, settings, on_gpu) / config.nnodes
 
     needed = size(config)
     if needed <= room:

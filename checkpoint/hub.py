@@ -12,10 +12,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from vsgl.checkpoint.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, WEIGHTS_INDEX, Checkpoint
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.families import find_architecture
 from vsgl.checkpoint.footprint import GgufSize
-from vsgl.checkpoint.gguf_file import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
-from vsgl.checkpoint.gguf_model import check_architecture
+from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
+from vsgl.checkpoint.formats.safetensors_folder import SMALL_FILES, WEIGHTS_INDEX, SafetensorsFolder
+from vsgl.checkpoint.formats.small_files import CONFIG, TOKENIZER
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.runtime import log
 
@@ -74,7 +76,7 @@ def _find_cached(name: str, revision: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    shards = Checkpoint(folder).shards
+    shards = SafetensorsFolder(folder).shards
     return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
 
 
@@ -138,7 +140,7 @@ def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path
             described = {}
         if "architecture" in described:
             try:
-                check_architecture(described["architecture"])
+                find_architecture(described["architecture"])
             except ValueError as error:
                 raise _cannot_load(name, str(error)) from None
         check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0), first))
@@ -158,7 +160,7 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     if CONFIG not in files:
         raise _cannot_load(name, f"that repository has no {CONFIG}, and no GGUF file")
     folder = Path(hf_hub_download(name, CONFIG, revision=info.sha)).parent
-    _ = Checkpoint(folder).config  # Reading it refuses a model that cannot run.
+    _ = Checkpoint(folder).spec  # Reading it refuses a model that cannot run.
     # Weights that have no index are one file, which some tools give a name of their own.
     single = [file for file in files if file.endswith(".safetensors") and "/" not in file]
     single = [WEIGHTS] if WEIGHTS in single else single
@@ -169,7 +171,7 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     for file in files:
         if any(fnmatch(file, pattern) for pattern in SMALL_FILES):
             hf_hub_download(name, file, revision=info.sha)
-    missing = [file for file in Checkpoint(folder).indexed_shards or single if not (folder / file).exists()]
+    missing = [file for file in SafetensorsFolder(folder).indexed_shards or single if not (folder / file).exists()]
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
         check(Checkpoint(folder))
     for number, file in enumerate(missing, 1):

@@ -8,13 +8,13 @@ refused.
 from dataclasses import dataclass
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.gguf_model import YES_NO_HEAD
-from vsgl.checkpoint.pooling_config import LAST_TOKEN
+from vsgl.checkpoint.config.pooling import LAST_TOKEN
+from vsgl.checkpoint.formats.gguf_tensors import YES_NO_HEAD
+from vsgl.checkpoint.formats.safetensors_folder import BARE_NORM
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.status import HeadKind, ModelTask
 
 SCORE_HEAD = "score.weight"  # transformers' name for the head of a sequence classifier.
-BARE_NORM = "norm.weight"  # An embedder is often saved as the decoder alone, so its names do not start with "model.".
 LABELS = ("yes", "no")
 WORD_START = "\u2581"  # SentencePiece puts this before a word.
 
@@ -56,8 +56,8 @@ def stored_head(checkpoint: Checkpoint) -> HeadKind:
         return "yes_no"
     if YES_NO_HEAD in tensors:
         return "yes_no"
-    has_head = checkpoint.config.tie_word_embeddings or any(name.startswith("lm_head.") for name in tensors)
-    return "none" if not has_head and (BARE_NORM in tensors or checkpoint.is_gguf) else "vocabulary"
+    has_head = checkpoint.spec.tie_word_embeddings or any(name.startswith("lm_head.") for name in tensors)
+    return "none" if not has_head and checkpoint.format.may_lack_head else "vocabulary"
 
 
 def check_pooling(checkpoint: Checkpoint, task: ModelTask | None) -> None:

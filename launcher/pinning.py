@@ -12,7 +12,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vsgl.checkpoint.checkpoint import PIN, Checkpoint, HeldFile, Pin
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.formats.pin import HeldFile, Pin
 from vsgl.checkpoint.template_file import read_template
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.runtime.child import POLICY_ORIGIN_SUFFIX, ChildArgs
@@ -65,9 +66,9 @@ def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
         try:
             copy = Path(tempfile.mkdtemp(prefix="model-", dir=args.run_folder))
             checkpoint.write_small_files(copy)
-            weights = {shard: HeldFile.of(hold(checkpoint.origin_of(shard))) for shard in checkpoint.shards}
-            record = Pin(origin=checkpoint.origin, is_gguf=checkpoint.is_gguf, weights=weights)
-            (copy / PIN).write_text(record.model_dump_json())
+            files = checkpoint.format
+            weights = {shard: HeldFile.of(hold(files.origin_of(shard))) for shard in files.shards}
+            Pin(origin=checkpoint.origin, format=files.name, weights=weights).write(copy)
         except OSError as error:
             raise ModelLoadError(f"cannot load {checkpoint.origin}: {error}") from None
         descriptors.extend(file.descriptor for file in weights.values())

@@ -4,13 +4,13 @@ import subprocess
 import sys
 from functools import partial
 
-from vsgl.checkpoint.checkpoint import GENERATION_CONFIG, Checkpoint
-from vsgl.checkpoint.config_keys import other_samplers
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.config.sampling import Default, describe, other_samplers
 from vsgl.checkpoint.footprint import GgufSize, check_file_fits, check_fit
+from vsgl.checkpoint.formats.small_files import GENERATION_CONFIG
 from vsgl.checkpoint.hub import fetch
-from vsgl.checkpoint.model_config import ModelConfig
 from vsgl.checkpoint.model_task import check_pooling
-from vsgl.checkpoint.sampling_defaults import Default, describe
+from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
@@ -80,7 +80,7 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
 
 def _find(config: EngineConfig) -> Checkpoint:
     checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config), config.revision))
-    _check_heads(config, checkpoint.config)
+    _check_heads(config, checkpoint.spec)
     for warning in checkpoint.warnings:
         log.warning("%s", warning)
     return checkpoint
@@ -90,17 +90,18 @@ def _check_sampling(config: EngineConfig, checkpoint: Checkpoint) -> None:
     flag = config.sampling_defaults
     if flag is None and (keys := other_samplers(checkpoint.generation_config)):
         raise ModelLoadError(
-            f"{checkpoint.origin_of(GENERATION_CONFIG)} asks for {', '.join(keys)}, which vsgl's sampler lacks; "
-            "to serve the model without that, give --sampling-defaults, which may be '{}'"
+            f"{checkpoint.format.origin_of(GENERATION_CONFIG)} asks for {', '.join(keys)}, which vsgl's sampler "
+            "lacks; to serve the model without that, give --sampling-defaults, which may be '{}'"
         )
     given = {name: Default(value, "--sampling-defaults") for name, value in flag or () if value is not None}
     log.info("sampling defaults: %s", describe(checkpoint.sampling_sources | given))
 
 
-def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:
-    heads, kind = shape.num_attention_heads, "query"
-    if shape.hybrid and shape.hybrid.linear_num_value_heads < heads:
-        heads, kind = shape.hybrid.linear_num_value_heads, "recurrent"
+def _check_heads(config: EngineConfig, spec: ModelSpec) -> None:
+    """Every rank needs at least one head of each layer."""
+    counts = [(mixer.query_heads, "query") for mixer in spec.attention_mixers]
+    counts += [(mixer.value_heads, "recurrent") for mixer in spec.recurrent_mixers]
+    heads, kind = min(counts)
     if config.ranks > heads:
         raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} {kind} heads; use 1 to {heads}")
 
@@ -108,14 +109,14 @@ def _check_heads(config: EngineConfig, shape: ModelConfig) -> None:
 def _check_before_download(config: EngineConfig, model: Checkpoint | GgufSize) -> None:
     """Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run."""
     if isinstance(model, Checkpoint):
-        _check_heads(config, model.config)
+        _check_heads(config, model.spec)
         check_pooling(model, config.task)
     ranks = len(config.local_ranks)
     gpus = _gpu_sizes() if config.device in ("auto", "cuda") and config.backend != "cpu" else []
     on_gpu = len(gpus) >= ranks
     room = sum(gpus[:ranks]) if on_gpu else free_memory()
     if isinstance(model, Checkpoint):
-        check_fit(model.config, config, room, on_gpu)
+        check_fit(model.spec, config, room, on_gpu)
     else:
         check_file_fits(model, config, room, on_gpu)
 

@@ -1,1 +1,1 @@
-"""The decoder: the model, its families, loading its weights, and splitting it between ranks. Start at `model`."""
+"""The decoder: the model, loading its weights, and splitting it between ranks. Start at `model`."""

@@ -14,9 +14,8 @@ import torch
 from numpy.typing import NDArray
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.jit import kernel
-from vsgl.kernels.cpu.ops.quantize import quantize
-from vsgl.kernels.cpu.vector.simd import start_of
+from vsgl.kernels.bit_fields import spread_bits, unpack_six_bit_pairs
+from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import Format, Layout, QuantizedWeight, Quants
 
 Bytes = NDArray[np.uint8]
@@ -37,26 +36,8 @@ def _codes(blocks: Blocks, *fields: tuple[str, int, int]) -> Bytes:
     words = [blocks[name].view(np.uint64).reshape(blocks.size, -1) for name, _, _ in fields]
     codes = np.zeros((blocks.size, 2 * words[0].shape[1]), np.uint64)
     for place, own_words, (_, bits, run) in zip((0, 4), words, fields, strict=False):
-        _spread_bits(own_words, bits, run // 8, place, codes)
+        spread_bits(own_words, bits, run // 8, place, codes)
     return codes.view(np.uint8).reshape(len(blocks), -1)
-
-
-@kernel
-def _spread_bits(words: NDArray[np.uint64], bits: int, run_words: int, place: int, codes: NDArray[np.uint64]) -> None:
-    """Give each field of `bits` bits a byte of `codes`, eight bytes at a time, and put it at that byte's bit `place`.
-
-    The bytes come in runs. The lowest fields of all of a run's bytes are first, then their next fields, and so on.
-    """
-    mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
-    target = start_of(codes)
-    for block in range(len(words)):
-        for run in range(0, words.shape[1], run_words):
-            source = start_of(words[block]) + run
-            for shift in range(0, 8, bits):
-                for word in range(0, run_words, 2):
-                    target[word] |= (source[word] >> np.uint64(shift) & mask) << np.uint64(place)
-                    target[word + 1] |= (source[word + 1] >> np.uint64(shift) & mask) << np.uint64(place)
-                target = target + run_words
 
 
 def _nibbles(blocks: Blocks) -> Bytes:
@@ -82,26 +63,8 @@ def _q6_k_codes(blocks: Blocks) -> Bytes:
 
 def _k_subscales(blocks: Blocks) -> NDArray[np.int8]:
     result = np.empty((blocks.size, 8, 2), np.int8)
-    _unpack_six_bit_pairs(blocks["subscales"].reshape(blocks.size, -1), result)
+    unpack_six_bit_pairs(blocks["subscales"].reshape(blocks.size, -1), result)
     return result
-
-
-@kernel
-def _unpack_six_bit_pairs(packed: Bytes, result: NDArray[np.int8]) -> None:
-    """Twelve bytes hold eight scales and eight minimums of 6 bits. A minimum is subtracted, so it is negated here.
-
-    The low bits of the first four bytes are scales 0 to 3, and those of the next four are minimums 0 to 3. The top two
-    bits of these bytes complete numbers 4 to 7, whose low bits are the nibbles of the last four bytes.
-    """
-    for block in range(len(packed)):
-        for group in range(4):
-            scale = packed[block, group]
-            minimum = packed[block, group + 4]
-            nibbles = packed[block, group + 8]
-            result[block, group, 0] = scale & 63
-            result[block, group, 1] = -(minimum & 63)
-            result[block, group + 4, 0] = scale >> 6 << 4 | nibbles & 15
-            result[block, group + 4, 1] = -(minimum >> 6 << 4 | nibbles >> 4)
 
 
 def _iq4_xs_subscales(blocks: Blocks) -> NDArray[np.int8]:

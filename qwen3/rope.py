@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.checkpoint.rope_config import RopeConfig
+from vsgl.checkpoint.config.rope import RopeConfig
 from vsgl.kernels.batch import Indices
 
 

@@ -50,7 +50,7 @@ class Grammars:
         self._lanes: dict[int, Executor] = defaultdict(lambda: large_stack_executor(LANE_THREADS))
         self.vocabulary: LLTokenizer | None = None
         self.problem = ""
-        eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < checkpoint.config.vocab_size)
+        eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < checkpoint.spec.vocab_size)
         # If it is told of no EOS, llguidance may take token 0 for it, and that is often an ordinary one such as "!".
         eos = eos_ids or checkpoint.tokenizer_eos_id
         # Indexing holds the GIL for up to a second, so it is done at the start, when it can stall no stream.

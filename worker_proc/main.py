@@ -28,7 +28,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     token_seconds = time_step(model, 1)
     runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
     if draft_checkpoint and draft_model:
-        vocab_size = draft_checkpoint.config.vocab_size
+        vocab_size = draft_checkpoint.spec.vocab_size
         cache = draft_model.new_cache(info.pages)
         states = draft_model.new_states(info.state_slots("drafter"))
         runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)

@@ -16,18 +16,16 @@ from vsgl.checkpoint.model_task import choose_task
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import CacheOwner, CacheSpec, ModelInfo, Row
-from vsgl.qwen3.families import diffusion_info
-from vsgl.qwen3.loader import Loader
+from vsgl.qwen3.loader.decoder import Loader
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
-from vsgl.qwen3.weights import Weights
 from vsgl.runtime import log
 from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
 from vsgl.runtime.host import usable_cpu_cores
 from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device
-from vsgl.worker_proc.devices import choose_backend, default_dtype, make_kernels
+from vsgl.worker_proc.devices import default_dtype, make_kernels
 from vsgl.worker_proc.pool_sizes import count_pages, count_state_slots
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
@@ -45,20 +43,19 @@ def load_model(
     draft_model: Decoder | None = None,
 ) -> tuple[Decoder, ModelInfo]:
     """After a restart, `pages` is the size that the KV pool had before. A draft model needs room for as many."""
-    shape = checkpoint.config
-    diffusion = diffusion_info(checkpoint)
+    spec = checkpoint.spec
+    diffusion = checkpoint.diffusion
     if diffusion and config.task not in (None, "generate"):
         raise ModelLoadError(f"--task {config.task} needs a causal model, and this is a diffusion model; leave it out")
     purpose = choose_task(checkpoint, config.task)
-    context_length = config.context_length or shape.context_length
-    if context_length > shape.context_length:
-        raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {shape.context_length:,}")
+    context_length = config.context_length or spec.context_length
+    if context_length > spec.context_length:
+        raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {spec.context_length:,}")
     threads = count_threads(config)
-    is_quantized = bool(config.quantization) or checkpoint.is_quantized
-    kernels = make_kernels(config, device, default_dtype(config, device, shape.dtype, group), threads, is_quantized)
-    keeps_16_bits = config.dtype in ("auto", "bfloat16") and not config.quantization
-    weights = Weights(checkpoint, torch.bfloat16 if keeps_16_bits else torch.float32, config.quantization)
-    loader = Loader(shape, weights, kernels, group, config)
+    stored_dtype = default_dtype(config, device, spec.storage.dtype or "float32", group)
+    is_quantized = bool(config.quantization) or checkpoint.format.is_quantized
+    kernels = make_kernels(config, device, stored_dtype, threads, is_quantized)
+    loader = Loader(checkpoint, kernels, group, config)
     # A host's ranks all compile the same kernels, so only the first one says so.
     with log_compiling() if group.rank in config.local_ranks[:1] else nullcontext():
         model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty())
@@ -66,24 +63,23 @@ def load_model(
         time_step(model, 2)
         time_step(model, 1)
         compile_sampler()
-    backend = choose_backend(config, device)
-    max_drafts = 0 if diffusion else count_drafts(config, backend)
+    max_drafts = 0 if diffusion else count_drafts(config, kernels.backend)
     state_slots = count_state_slots(config, model, draft_model, max_drafts)
     pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots)
     caches = _cache_specs(model, "model", pages, state_slots)
     caches += _cache_specs(draft_model, "drafter", pages, state_slots) if draft_model else []
     return model, ModelInfo(
         device=device.type,
-        backend=backend,
+        backend=kernels.backend,
         threads=threads,
-        vocab_size=shape.vocab_size,
+        vocab_size=spec.vocab_size,
         context_length=context_length,
         caches=tuple(caches),
-        experts=shape.num_experts,
+        experts=spec.num_experts,
         diffusion=diffusion,
-        attention_doubles_at=attention_doubles_at(shape),
+        attention_doubles_at=attention_doubles_at(spec),
         max_drafts=max_drafts,
-        hidden_size=shape.hidden_size,
+        hidden_size=spec.hidden_size,
         head=purpose.head,
         task=purpose.task,
     )
@@ -98,7 +94,7 @@ def load_draft_model(
     config: EngineConfig, checkpoint: Checkpoint, served: Checkpoint, device: torch.device = CPU
 ) -> Decoder:
     for name, one in [(config.model, served), (config.draft_model, checkpoint)]:
-        if diffusion_info(one):
+        if one.diffusion:
             raise ModelLoadError(f"{name} is a diffusion model, so it cannot take or make drafts; drop --draft-model")
     log.info("loading the draft model, %s", config.draft_model)
     own_config = config.for_draft_model.model_copy(update={"threads": count_threads(config), "task": None})

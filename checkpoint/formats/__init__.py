@@ -1,1 +1,1 @@
-"""One reader for each format of weights."""
+"""One class for each format in which a model is stored. `format.py` has their interface."""

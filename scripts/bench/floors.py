@@ -25,13 +25,13 @@ def measure_limits() -> dict[str, float]:
 
 
 def seconds(checkpoint: Path, weight_bytes: float, workload: load.Workload, limits: dict[str, float]) -> float:
-    shape = Checkpoint(checkpoint).config
-    layers = sum(not shape.is_recurrent(layer) for layer in range(shape.num_hidden_layers))  # Those with attention.
-    query_width = shape.num_attention_heads * shape.head_dim
-    kv_width = shape.num_key_value_heads * shape.head_dim
+    spec = Checkpoint(checkpoint).spec
+    layers = len(spec.attention_mixers)
+    query_width = spec.attention_mixers[0].query_width
+    kv_width = spec.attention_mixers[0].kv_width
     # The count is of one token's experts, so it is too low for a batch.
-    layer_weights = count_layer_weights(shape, shape.num_experts_per_tok)
-    weights = layer_weights + shape.hidden_size * shape.vocab_size
+    layer_weights = count_layer_weights(spec, for_one_token=True)
+    weights = layer_weights + spec.hidden_size * spec.vocab_size
     flops = 1e9 * max(limits["fp32_gflops"], limits.get("bf16_gflops", 0))
     bandwidth = 1e9 * limits["read_gb_per_s"]
 

@@ -71,7 +71,7 @@ def compare(checkpoint: Path, peer: Path, weights: str, workload: str, openvino:
         ours += ["--quantization", f"int{weights}"]
     llama = [peer / "llama-server", "-m", file, "-t", threads, "-np", SLOTS[workload], "-c", 8192]
 
-    weight_bytes = BYTES_A_WEIGHT.get(weights) or file.stat().st_size / count_parameters(Checkpoint(file).config)
+    weight_bytes = BYTES_A_WEIGHT.get(weights) or file.stat().st_size / count_parameters(Checkpoint(file).spec)
     floor = floors.seconds(checkpoint, weight_bytes, load.WORKLOADS[workload], floors.measure_limits())
     vsgl = time_server(ours, workload, seed)
     peers = {"llama_cpp_s": time_server(list(map(str, llama)), workload, seed)}

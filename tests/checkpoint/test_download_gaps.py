@@ -13,6 +13,7 @@ from support.gguf_files import SHAPES, write_gguf
 from support.logits import assert_same_logits, our_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.precision import Precision
 from vsgl.qwen3.weights import Weights
 
 
@@ -35,7 +36,7 @@ def with_zeros(model, folder, start, stop):
 
 
 def check(model):
-    Weights(Checkpoint(model), torch.float32).check_whole()
+    Weights(Checkpoint(model), Precision()).check_whole()
 
 
 @pytest.mark.parametrize("name", ["safetensors", "hybrid", "gguf"])

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.checkpoints import MOE, TINY
 from vsgl import ModelLoadError
+from vsgl.checkpoint.families import parse_config
 from vsgl.checkpoint.footprint import (
     GgufSize,
     attention_doubles_at,
@@ -14,7 +15,6 @@ from vsgl.checkpoint.footprint import (
     check_fit,
     count_parameters,
 )
-from vsgl.checkpoint.model_config import parse_config
 from vsgl.runtime.config import EngineConfig
 
 # This is the shape of Qwen3-8B, whose model card gives 8.2 billion parameters.

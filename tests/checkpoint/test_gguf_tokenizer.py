@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from support.checkpoints import QWEN_TOKENIZER, SMOLLM, make_tokenizer, real_model
-from vsgl.checkpoint.gguf_file import read_header
-from vsgl.checkpoint.gguf_tokenizer import (
+from vsgl.checkpoint.formats.gguf_header import read_header
+from vsgl.checkpoint.formats.gguf_tokenizer import (
     CONTROL,
     NORMAL,
     UNKNOWN,

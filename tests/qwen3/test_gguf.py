@@ -16,6 +16,7 @@ from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import widen
 from vsgl.launcher.preflight import find_checkpoint
 from vsgl.protocol.calls import Chat
@@ -101,7 +102,7 @@ def test_fused_q_k_and_v_may_be_quantised(write):
     tensors = {f"blk.1.attn_{one}.weight": None for one in "qkv"} | {"blk.1.attn_qkv.weight": np.ones((384, 256))}
     path = write(tensors=tensors)
     (fused,) = [one for one in gguf.GGUFReader(path).tensors if "qkv" in one.name]
-    ours = Weights(Checkpoint(path), torch.float32).read("model.layers.1.self_attn.k_proj.weight", [64, 256])
+    ours = Weights(Checkpoint(path), Precision()).read("model.layers.1.self_attn.k_proj.weight", [64, 256])
     assert torch.equal(ours, torch.from_numpy(gguf.dequantize(fused.data, Type.Q4_K)[256:320]))
 
 
@@ -178,7 +179,7 @@ def test_a_chat_starts_with_one_bos_and_takes_the_template_for_tools(write, star
 
 
 def test_a_rank_may_have_none_of_a_matrixs_inputs(write):
-    weights = Weights(Checkpoint(write()), torch.float32, None)
+    weights = Weights(Checkpoint(write()), Precision())
     shard = weights.matrix("model.layers.0.mlp.down_proj.weight", [256, 512], range(256), range(512, 512))
     assert widen(shard).shape == (256, 0)
 

@@ -43,7 +43,7 @@ def either(request):
 def test_a_text_only_checkpoint_has_transformers_logits(either):
     assert_same_logits(either)
     counted = sum(weight.numel() for weight in reference_model(either).parameters())
-    assert count_parameters(Checkpoint(either).config) == pytest.approx(counted, rel=0.02)
+    assert count_parameters(Checkpoint(either).spec) == pytest.approx(counted, rel=0.02)
 
 
 def test_the_published_layout_has_the_same_logits_and_no_warning(either, tmp_path):
@@ -109,6 +109,13 @@ def test_block_fp8_gives_the_logits_of_its_widened_weights(tiny_hybrid_moe, tmp_
 
 def test_a_gguf_file_has_the_logits_of_its_checkpoint(either, tmp_path):
     assert_same_logits(write_gguf(either, tmp_path / "model.gguf", FLOATS), either)
+
+
+def test_a_gguf_file_may_start_with_attention(tmp_path):
+    layer_types = ["full_attention", "linear_attention", "linear_attention"]
+    folder = write_checkpoint(tmp_path / "model", **HYBRID | {"layer_types": layer_types})
+    metadata = {"qwen35.attention.recurrent_layers": [False, True, True]}
+    assert_same_logits(write_gguf(folder, tmp_path / "model.gguf", FLOATS, metadata), folder)
 
 
 def test_a_quantised_gguf_file_has_the_logits_of_its_dequantised_tensors(tiny_hybrid_moe, tmp_path):
@@ -234,7 +241,7 @@ def test_states_take_at_most_half_of_the_pools_memory(tiny_hybrid, monkeypatch):
 def test_a_config_that_cannot_run_is_refused_by_its_key(tiny_hybrid, tmp_path, changes, message):
     edit_json(copy_checkpoint(tiny_hybrid, tmp_path) / "config.json", **changes)
     with pytest.raises(ModelLoadError, match=message):
-        _ = Checkpoint(tmp_path).config
+        _ = Checkpoint(tmp_path).spec
 
 
 def test_more_ranks_than_recurrent_heads_are_refused(tiny_hybrid, tmp_path):
@@ -249,7 +256,7 @@ def test_mistral_with_a_sliding_window_is_refused(tiny, tmp_path, window):
     del config["sliding_window"]
     (tmp_path / "config.json").write_text(json.dumps(config | window | {"model_type": "mistral"}))
     with pytest.raises(ModelLoadError, match="a sliding_window of 4096 tokens is not supported"):
-        _ = Checkpoint(tmp_path).config
+        _ = Checkpoint(tmp_path).spec
 
 
 def test_qwen2_loads_from_gguf_with_its_biases(tmp_path):

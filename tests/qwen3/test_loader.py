@@ -14,9 +14,9 @@ from support.diffusion import write_diffusion
 from support.logits import assert_same_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.reference import TorchKernels
-from vsgl.qwen3.loader import Loader
-from vsgl.qwen3.weights import Weights
+from vsgl.qwen3.loader.decoder import Loader
 from vsgl.runtime import progress
 from vsgl.runtime.config import EngineConfig
 
@@ -28,10 +28,9 @@ EXTRA = torch.ones(4)
 def load(folder, rank=0, bar=False, **settings):
     """One rank's decoder. Loading needs no collective, so the other ranks need not exist."""
     config = EngineConfig(**settings)
-    checkpoint = Checkpoint(folder)
-    kernels = TorchKernels(torch.device("cpu"), torch.float32, torch.float32)
+    kernels = TorchKernels(torch.device("cpu"), Precision(quantization=config.quantization))
     group = SimpleNamespace(rank=rank, size=config.ranks)
-    return Loader(checkpoint.config, Weights(checkpoint, torch.float32), kernels, group, config).decoder(progress=bar)
+    return Loader(Checkpoint(folder), kernels, group, config).decoder(progress=bar)
 
 
 def warnings_in(caplog):
@@ -148,7 +147,7 @@ def test_a_tensor_in_two_files_is_refused_unless_the_index_chooses(tiny, tmp_pat
 
 @pytest.mark.parametrize("saved", ["the same head", "the same head in fp32", "only the head", "another head"])
 def test_a_tied_config_gives_transformers_logits_and_holds_equal_matrices_once(tmp_path, caplog, monkeypatch, saved):
-    monkeypatch.setattr("vsgl.qwen3.loader.COMPARED_ROWS", 100)
+    monkeypatch.setattr("vsgl.qwen3.loader.vocabulary.COMPARED_ROWS", 100)
     embedding = load_file(write_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors")[EMBEDDING]
     changes = {
         "the same head": {HEAD: embedding},

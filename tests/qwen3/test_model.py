@@ -1,5 +1,6 @@
 """Whole rows of logits against transformers, for each way that a checkpoint can be written."""
 
+from functools import partial
 from pydoc_data.topics import topics
 
 import pytest
@@ -23,9 +24,11 @@ from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.cpu.vector.target import Isa
+from vsgl.kernels.precision import Precision
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime.config import EngineConfig
-from vsgl.worker_proc import devices
+from vsgl.worker_proc import devices, startup
 from vsgl.worker_proc.startup import load_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -86,9 +89,7 @@ def test_block_fp8_gives_the_logits_of_its_widened_weights(tmp_path, fused):
     edit_json(ours / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 64]})
     assert_same_logits(ours, theirs)
     name, part = "model.layers.0.self_attn.o_proj.weight", (range(40, 90), range(100, 200))  # A rank's share.
-    assert torch.equal(
-        Weights(Checkpoint(ours), torch.float32).read(name, [96, 256], *part), wide[name][40:90, 100:200]
-    )
+    assert torch.equal(Weights(Checkpoint(ours), Precision()).read(name, [96, 256], *part), wide[name][40:90, 100:200])
 
 
 @pytest.mark.parametrize("name", [SMOLLM, QWEN])
@@ -103,7 +104,7 @@ def test_published_spelling_of_the_config_gives_the_same_logits(tmp_path):
     changes = {"rope_theta": 1e6, "rope_scaling": scaling, "torch_dtype": "bfloat16", "max_position_embeddings": 300}
     edit_json(published / "config.json", rope_parameters=None, dtype=None, **changes)
     assert_same_logits(published, reference=saved)
-    assert Checkpoint(published).config.context_length == 1024
+    assert Checkpoint(published).spec.context_length == 1024
 
 
 def test_both_layouts_and_spellings_of_experts_are_really_covered(tmp_path):
@@ -122,8 +123,8 @@ def dot_products(monkeypatch):
     """Choose the types of a CPU with or without dot products. The kernels emulate any that the host lacks."""
 
     def install(present):
-        monkeypatch.setattr(devices, "has_fast_bf16_dot", lambda: present)
-        monkeypatch.setattr(devices, "has_int8_dot", lambda: present)
+        isa = Isa(is_x86=True, features=frozenset(["+avx512bf16", "+sse4a", "+avx512vnni"] if present else []))
+        monkeypatch.setattr(startup, "make_kernels", partial(devices.make_kernels, isa=isa))
 
     return install
 
@@ -230,7 +231,7 @@ def test_weights_that_cannot_be_read_are_named(tiny, tmp_path):
 def test_llada_may_give_its_mlps_width_as_a_ratio_and_must_have_a_mask(tmp_path):
     folder = write_diffusion("llada", tmp_path)
     edit_json(folder / "config.json", mlp_hidden_size=None, mlp_ratio=3, mask_token_id=ROWS)
-    assert Checkpoint(folder).config.intermediate_size == 3 * 96
+    assert Checkpoint(folder).spec.layers[0].mlp.width == 3 * 96
     with pytest.raises(ModelLoadError, match=f"needs a mask_token_id below {ROWS}"):
         load_model(EngineConfig(), Checkpoint(folder))
     (folder / "tokenizer.json").unlink()

@@ -10,6 +10,7 @@ from support.logits import assert_same_logits, our_logits
 from support.packed_checkpoints import CONFIGS, GPTQ, compressed_tensors, random_layer, write_packed
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import widen
 from vsgl.qwen3.weights import Weights
 
@@ -26,7 +27,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_any_slice_has_exactly_the_checkpoints_values(source, tmp_path, name):
     packed, wide = write_packed(source, tmp_path, CONFIGS[name])
-    weights, expected = Weights(Checkpoint(packed), torch.float32), load_file(wide / "model.safetensors")
+    weights, expected = Weights(Checkpoint(packed), Precision()), load_file(wide / "model.safetensors")
     for outputs, inputs in [(range(128), range(256)), (range(3, 70), range(96, 256)), (range(8, 9), range(20, 50))]:
         ours = widen(weights.matrix(f"{O_PROJ}.weight", [128, 256], outputs, inputs))
         assert torch.equal(ours, expected[f"{O_PROJ}.weight"][outputs][:, inputs])
@@ -118,4 +119,4 @@ def test_a_scheme_that_vsgl_does_not_read_is_refused_by_name(source, tmp_path, c
     (tmp_path / "config.json").write_text((source / "config.json").read_text())
     edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(ModelLoadError, match=reason):
-        assert Checkpoint(tmp_path).config
+        assert Checkpoint(tmp_path).spec

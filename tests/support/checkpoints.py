@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from vsgl import ModelLoadError
 from vsgl.checkpoint.hub import fetch
-from vsgl.kernels.cpu.ops.quantize import quantize
+from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import widen
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

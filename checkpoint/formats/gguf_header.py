@@ -1,4 +1,4 @@
-"""The GGUF container: the names of a model's files, and the header with which each file starts.
+"""The GGUF container: the header with which each file starts.
 
 The `gguf` package has a reader, but it takes seconds and hundreds of megabytes for a large vocabulary, and it believes
 whatever sizes a damaged header gives. This one checks each size against the file before it acts on it.
@@ -6,11 +6,12 @@ whatever sizes a damaged header gives. This one checks each size against the fil
 
 import math
 import mmap
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from vsgl.checkpoint.formats.format import TensorLocation
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -21,50 +22,28 @@ MAX_ITEMS = 2**22  # No vocabulary comes near this, and a longer list could take
 MAX_STRING_BYTES = 2**26
 MAX_AXES = 4
 DEFAULT_ALIGNMENT = 32
-SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-DEFAULT_TYPE = "Q4_K_M"
-# Files with these words in their names often lie beside a model's, but are no models.
-COMPANIONS = re.compile(r"mmproj|(^|/)mtp-|(^|[/.])imatrix[^/-]*\.gguf$", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class GgufTensor:
-    start: int  # The offsets of its bytes in the file.
-    stop: int
-    dtype: str  # A name such as F16 or Q4_K.
-    shape: list[int]  # In PyTorch's order, with the outermost axis first.
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
 class GgufHeader:
     metadata: dict[str, Any]
-    tensors: dict[str, GgufTensor]
+    tensors: dict[str, TensorLocation]
+
+    def required(self, key: str) -> Any:
+        """The value of one of the architecture's keys, such as `block_count` for `qwen3.block_count`."""
+        return self.metadata[self._full_key(key)]
+
+    def optional(self, key: str, default: Any = None) -> Any:
+        return self.metadata.get(self._full_key(key), default)
+
+    def _full_key(self, key: str) -> str:
+        return f"{self.metadata.get('general.architecture')}.{key}"
 
 
-def shard_names(name: str) -> list[str]:
-    """All the files of the model that this file is one of. A large model is split as NAME-00001-of-00003.gguf."""
-    if not (suffix := SHARD_SUFFIX.search(name)):
-        return [name]
-    count = max(1, int(suffix[2]))
-    return [f"{name[: suffix.start()]}-{number:05}-of-{suffix[2]}.gguf" for number in range(1, count + 1)]
-
-
-def gguf_models(files: list[str]) -> list[str]:
-    """The first file of each GGUF model among these."""
-    return sorted({shard_names(file)[0] for file in files if file.endswith(".gguf") and not COMPANIONS.search(file)})
-
-
-def choose_gguf(files: list[str], wanted: str) -> str | None:
-    """The first file of the model that has this type, or that is this file. With no type, it is the usual one."""
-    wanted = shard_names(wanted or DEFAULT_TYPE)[0]
-    pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
-
-    def rank(file: str) -> tuple[bool, int]:
-        """The type is usually the name's last part. And NAME-Q4_K_M goes before variants such as NAME-UD-Q4_K_M."""
-        stem = SHARD_SUFFIX.sub("", file).removesuffix(".gguf")
-        return not stem.lower().endswith(wanted.lower()), len(file)
-
-    return min(filter(pattern.search, gguf_models(files)), key=rank, default=None)
+def trained_dtype(matrix: TensorLocation) -> str:
+    """A quantised file does not say what type its model had. Nearly all were trained in bf16."""
+    return FLOAT_TYPES.get(matrix.dtype, "bfloat16")
 
 
 def read_header(path: Path) -> GgufHeader:
@@ -73,11 +52,12 @@ def read_header(path: Path) -> GgufHeader:
         if not path.stat().st_size:
             raise ValueError("the file is empty")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _HeaderReader(data).header()
+            return _HeaderReader(path, data).header()
 
 
 class _HeaderReader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path = path
         self.data = data
         self.offset = 0
 
@@ -106,7 +86,7 @@ class _HeaderReader:
             raise ValueError(f"the tensor {name!r:.80} has {axes} axes")
         return name, self.numbers("Q", axes)[::-1], self.number("I"), self.number("Q")
 
-    def locate(self, name: str, shape: list[int], type_number: int, start: int) -> GgufTensor:
+    def locate(self, name: str, shape: list[int], type_number: int, start: int) -> TensorLocation:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType  # It is slow to import, and few models need it.
 
         if type_number not in GGML_QUANT_SIZES:
@@ -122,7 +102,7 @@ class _HeaderReader:
             raise ValueError(
                 f"the file is cut off or damaged: it has {len(self.data):,} bytes, but {name!r:.80} ends at {stop:,}"
             )
-        return GgufTensor(start, stop, kind.name, shape)
+        return TensorLocation(self.path, start, stop, kind.name, shape)
 
     def value(self, kind: int) -> Any:
         if kind != ARRAY:

@@ -9,13 +9,10 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from vsgl.checkpoint.gguf_model import pooling_type
 from vsgl.protocol.validation import JsonObject
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # The types of a token.
 ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, before the text is split.
-LAST_TOKEN_POOLING = 3
-END_OF_TEXT = "<|endoftext|>"
 MAX_PIECE = 512  # SentencePiece makes no longer token.
 SPACE = "\u2581"  # SentencePiece spells a space so.
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -56,8 +53,11 @@ RULES = {
 }
 
 
-def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
-    """Raises ValueError for a tokenizer that is unknown or damaged, and KeyError for a key that is missing."""
+def build_tokenizer(metadata: dict[str, Any], suffix: str | None = None) -> Tokenizer:
+    """Raises ValueError for a tokenizer that is unknown or damaged, and KeyError for a key that is missing.
+
+    The token `suffix` is put after a text, unless the file asks for its EOS there.
+    """
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = _token_types(metadata)
     if len(kinds) != len(tokens):
@@ -81,7 +81,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> Tokenizer:
 
     ends = {
         "bos": metadata["tokenizer.ggml.bos_token_id"] if _adds_bos(metadata) else None,
-        "eos": _added_eos(metadata, vocabulary),
+        "eos": _added_eos(metadata, vocabulary, suffix),
     }
     if ids := {name: token for name, token in ends.items() if token is not None}:
         special = [{"id": name, "ids": [token], "tokens": [_token_at(tokens, token)]} for name, token in ids.items()]
@@ -122,12 +122,11 @@ def _adds_bos(metadata: dict[str, Any]) -> bool:
     return bool(metadata.get("tokenizer.ggml.add_bos_token", usually))
 
 
-def _added_eos(metadata: dict[str, Any], vocabulary: dict[str, int]) -> int | None:
-    """The token that is put after a text, if one is. The first files of Qwen3-Embedding fail to ask for theirs."""
+def _added_eos(metadata: dict[str, Any], vocabulary: dict[str, int], suffix: str | None) -> int | None:
+    """The token that is put after a text, if one is."""
     if metadata.get("tokenizer.ggml.add_eos_token"):
         return int(metadata["tokenizer.ggml.eos_token_id"])
-    is_qwen3_embedder = metadata.get("general.architecture") == "qwen3" and pooling_type(metadata) == LAST_TOKEN_POOLING
-    return vocabulary.get(END_OF_TEXT) if is_qwen3_embedder else None
+    return vocabulary.get(suffix) if suffix else None
 
 
 def _token_at(tokens: list[str], index: int) -> str:

@@ -4,7 +4,8 @@ A GGUF file's architecture has few keys, and each is there for a reason, so an u
 also collects notes from every tool that has touched it, and so do a GGUF file's other prefixes. An unknown key there is
 refused if its name speaks of arithmetic.
 
-The caller says which keys it has read. `model_config.py` has the switches that belong to each family.
+The tables here hold for every family, since a config often has the keys of the one that its model was converted from.
+A key that a family reads, or has among its own switches, never comes here.
 """
 
 import math
@@ -72,10 +73,10 @@ NEUTRAL_IN_JSON: dict[str, IsNeutral] = {
     "no_rope_layers": lambda value, _: all(value),  # Despite the name, a 1 stands for a layer that has RoPE.
     "position_embedding_type": _one_of("rope", "rotary"),
     "attention_chunk_size": _is_no_window,
-    "sliding_window": lambda value, config: "use_sliding_window" in config or _is_no_window(value, config),
+    "sliding_window": _is_no_window,
     "rope_type": _one_of("default"),
     "causal": _one_of(True),
-    "attn_output_gate": lambda value, config: value == bool(config["hybrid"]),
+    "attn_output_gate": _same_as("attn_output_gate"),
     "hidden_activation": _one_of("silu", "swish"),
     "scoring_func": _one_of("softmax"),
     "score_function": _one_of("softmax"),
@@ -125,20 +126,11 @@ HARMLESS_IN_GGUF = re.compile(
 )
 DESCRIPTIVE_PREFIXES = ("general.", "tokenizer.", "quantize.", "split.", "clip.")
 
-# These are the settings of other samplers that a checkpoint may ask for, each with the value at which it does nothing.
-OTHER_SAMPLERS = {
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
-    **dict.fromkeys(["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha"], 0),
-    **dict.fromkeys(["min_new_tokens", "exponential_decay_length_penalty", "watermarking_config", "dola_layers"], 0),
-    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"], 0),
-    **dict.fromkeys(["mirostat", "xtc_probability"], 0),
-}
 
-
-def check_json_keys(raw: JsonObject, read: Collection[str], config: JsonObject) -> None:
-    """`raw` has no nulls. `config` has the values that are in force."""
-    for key, value in raw.items():
-        if key in read or key in HARMLESS_IN_JSON:
+def check_json_keys(unread: JsonObject, config: JsonObject) -> None:
+    """`unread` has no nulls. `config` has the values that are in force."""
+    for key, value in unread.items():
+        if key in HARMLESS_IN_JSON:
             continue
         if not (NEUTRAL_IN_JSON[key](value, config) if key in NEUTRAL_IN_JSON else _seems_harmless(key, value)):
             raise _refusal(key, value, "use another model, or remove the key if this one was trained without it")
@@ -156,11 +148,6 @@ def check_gguf_keys(metadata: JsonObject, read: Collection[str], config: JsonObj
             passes = key.startswith(DESCRIPTIVE_PREFIXES) or _seems_harmless(key, value)
         if not passes:
             raise _refusal(key, value, "use another file of this model, or the engine that this one was made for")
-
-
-def other_samplers(generation: JsonObject) -> list[str]:
-    """The keys of a generation config that would change an answer, and that vsgl's sampler lacks."""
-    return [key for key, neutral in OTHER_SAMPLERS.items() if (generation.get(key) or neutral) != neutral]
 
 
 def _seems_harmless(key: str, value: Any) -> bool:

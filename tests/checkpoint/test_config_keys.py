@@ -8,7 +8,7 @@ from support.checkpoints import QWEN_TOKENIZER, copy_checkpoint, edit_json
 from support.logits import assert_same_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.model_config import parse_config
+from vsgl.checkpoint.families import parse_config
 from vsgl.launcher.preflight import find_checkpoint
 from vsgl.runtime.config import EngineConfig
 
@@ -120,6 +120,7 @@ def test_a_key_that_may_change_the_arithmetic_is_refused(tiny, tiny_hybrid, key,
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types.*sliding_attention"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"is_causal": False}, "is_causal"),
+        ({"num_hidden_layers": 2**32}, "num_hidden_layers"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"rope_scaling": YARN, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
@@ -133,7 +134,7 @@ def test_a_key_that_may_change_the_arithmetic_is_refused(tiny, tiny_hybrid, key,
 def test_what_the_decoder_cannot_compute_is_refused_by_name(tiny, tmp_path, changes, named):
     (tmp_path / "config.json").write_text(json.dumps(config_with(tiny, **changes)))
     with pytest.raises(ModelLoadError, match=named):
-        _ = Checkpoint(tmp_path).config
+        _ = Checkpoint(tmp_path).spec
 
 
 def test_published_configs_have_no_warning():

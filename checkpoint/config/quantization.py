@@ -1,5 +1,6 @@
 """The `quantization_config` of `config.json`: how a safetensors checkpoint stores weights that are not floats."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
@@ -21,7 +22,7 @@ ROTATION_KEYS = ("rotation_config", "hadamard_config", "transform_config")  # Th
 
 
 class Packing(BaseModel):
-    """Weights that are stored as small integers. `qwen3/packed_weights.py` reads them."""
+    """Weights that are stored as small integers. `qwen3/sources/packed.py` reads them."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -32,8 +33,17 @@ class Packing(BaseModel):
     reorders_inputs: bool = False  # Whether a group's inputs may be scattered, as with GPTQ's `desc_act`.
 
 
+@dataclass(frozen=True)
+class Storage:
+    """What the config says about the numbers in which the weights are stored."""
+
+    dtype: str | None  # The type of the floats, if it is given.
+    fp8_block: tuple[int, int] | None  # The outputs and inputs of a block of FP8 weights, which share a scale.
+    packing: Packing | None
+
+
 def parse_quantization(raw: JsonObject) -> JsonObject:
-    """The fields of `ModelConfig` that say how the weights are stored. Raises ValueError for an unknown way."""
+    """The fields of `DecoderConfig` that say how the weights are stored. Raises ValueError for an unknown way."""
     if "quantization_config" not in raw:
         if isinstance(raw.get("quantization"), dict):
             raise ValueError(f"quantization in MLX's format is not supported; {ADVICE}")

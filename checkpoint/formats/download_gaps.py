@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from vsgl.checkpoint.checkpoint import TensorLocation
+from vsgl.checkpoint.formats.format import TensorLocation
 
 PROBES = 2**14  # For all of a model's files together.
 SAMPLE_BYTES = 64

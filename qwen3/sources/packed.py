@@ -14,36 +14,40 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vsgl.checkpoint.quantization_config import Packing
+from vsgl.checkpoint.config.quantization import Packing
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.quantized_weight import GROUP_SIZE, SUPERBLOCK, Format, Layout, QuantizedWeight, Quants
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.gguf_blocks import Bytes, split_bytes
+from vsgl.qwen3.sources.stored import StoredTensors
 
 AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble of a word in which AWQ keeps each of its eight outputs.
 FLOATS = ("F16", "BF16", "F32")
 
 
-class Module(Protocol):
+@dataclass(frozen=True)
+class Module:
     """The tensors of one linear layer, by the last part of their names."""
 
+    stored: StoredTensors
     name: str
 
     def shape(self, part: str) -> list[int] | None:
         """This is None if the layer has no such tensor."""
+        return self.stored.shape(f"{self.name}.{part}")
 
     def map(self, part: str, shape: list[int], dtypes: tuple[str, ...]) -> Tensor:
         """Map a tensor, which must have this shape and one of these types."""
+        return self.stored.map(f"{self.name}.{part}", shape, dtypes)
 
 
 @dataclass(frozen=True)
-class Source:
+class PackedLayer:
     """A layer in any of the formats. The functions give some outputs' unsigned values, with a byte for each."""
 
     bits: int
@@ -56,18 +60,18 @@ class Source:
 
 def read_packed(module: Module, packing: Packing, shape: list[int], outputs: range, inputs: range) -> QuantizedWeight:
     """Some outputs and inputs of a weight of this shape."""
-    source = READERS[packing.method](module, packing, *shape)
+    layer = READERS[packing.method](module, packing, *shape)
     rows = np.arange(outputs.start, outputs.stop)
-    group_of_input = source.group_of_input
-    groups = source.scales.shape[1]
+    group_of_input = layer.group_of_input
+    groups = layer.scales.shape[1]
     if not 0 <= group_of_input.min() <= group_of_input.max() < groups:
         raise ModelLoadError(f"{module.name} has {groups} groups, but its g_idx names others")
-    in_order = not source.is_scattered and (np.diff(group_of_input) >= 0).all()
+    in_order = not layer.is_scattered and (np.diff(group_of_input) >= 0).all()
     sizes = np.bincount(group_of_input)
     # The kernels' scales each serve `unit` codes, so every group is padded to a multiple of that.
     unit = math.gcd(SUPERBLOCK, *sizes)
     if in_order and unit >= GROUP_SIZE:
-        return _arrange(source, rows, shape[1], unit, group_of_input[::unit], None).with_inputs(inputs)
+        return _arrange(layer, rows, shape[1], unit, group_of_input[::unit], None).with_inputs(inputs)
 
     own_groups = group_of_input[inputs]
     if len(inputs) < shape[1] or unit < GROUP_SIZE:
@@ -79,7 +83,7 @@ def read_packed(module: Module, packing: Packing, shape: list[int], outputs: ran
         spare = most_units - len(group_of_unit)
         columns = np.pad(columns, (0, spare * unit), constant_values=-1)
         group_of_unit = np.pad(group_of_unit, (0, spare))
-    weight = _arrange(source, rows, len(inputs), unit, group_of_unit, inputs.start + columns.clip(0))
+    weight = _arrange(layer, rows, len(inputs), unit, group_of_unit, inputs.start + columns.clip(0))
     return QuantizedWeight(weight.shape, weight.layout, weight.read, columns)
 
 
@@ -99,18 +103,18 @@ def _sort_into_groups(group_of_input: Indices, unit: int) -> tuple[Indices, Indi
 
 
 def _arrange(
-    source: Source, rows: Indices, inputs: int, unit: int, group_of_unit: Indices, order: Indices | None
+    layer: PackedLayer, rows: Indices, inputs: int, unit: int, group_of_unit: Indices, order: Indices | None
 ) -> QuantizedWeight:
-    """A weight whose codes are the source's in this order, and in which each `unit` codes have one group's scale."""
-    form = Format(source.bits, has_offsets=source.zeros is not None)
+    """A weight whose codes are the layer's in this order, and in which each `unit` codes have one group's scale."""
+    form = Format(layer.bits, has_offsets=layer.zeros is not None)
     # An fp32 holds any of the scales exactly, and also a 16-bit scale times a zero point.
     layout = Layout(form, len(group_of_unit) * unit, unit // GROUP_SIZE, np.float32)
 
     def read(some: slice) -> Quants:
         outputs = rows[some]
-        scales = source.scales[outputs].float().numpy()
-        terms = [scales, -scales * source.zeros(outputs)] if source.zeros else [scales]
-        codes = source.codes(outputs)
+        scales = layer.scales[outputs].float().numpy()
+        terms = [scales, -scales * layer.zeros(outputs)] if layer.zeros else [scales]
+        codes = layer.codes(outputs)
         no_subscales = np.empty((len(outputs), layout.groups, 0), np.int8)
         return Quants(codes if order is None else codes[:, order], np.stack(terms, -1)[:, group_of_unit], no_subscales)
 
@@ -152,7 +156,7 @@ def _even_groups(inputs: int, groups: int, group_size: int) -> Indices:
     return np.arange(inputs) // group_size
 
 
-def _awq(module: Module, packing: Packing, outputs: int, inputs: int) -> Source:
+def _awq(module: Module, packing: Packing, outputs: int, inputs: int) -> PackedLayer:
     groups = _matrix_shape(module, "scales")[0]
     words = math.ceil(outputs / 8)
     codes = module.map("qweight", [inputs, words], ("I32",)).numpy().T
@@ -162,10 +166,10 @@ def _awq(module: Module, packing: Packing, outputs: int, inputs: int) -> Source:
         return lambda rows: _across_words(packed, 4, rows // 8 * 8 + AWQ_PLACES[rows % 8])
 
     scales = module.map("scales", [groups, outputs], FLOATS).T
-    return Source(4, unpack(codes), unpack(zeros), scales, _even_groups(inputs, groups, packing.group_size or -1))
+    return PackedLayer(4, unpack(codes), unpack(zeros), scales, _even_groups(inputs, groups, packing.group_size or -1))
 
 
-def _gptq(module: Module, packing: Packing, outputs: int, inputs: int) -> Source:
+def _gptq(module: Module, packing: Packing, outputs: int, inputs: int) -> PackedLayer:
     groups = _matrix_shape(module, "scales")[0]
     bits = _bits(module, "qweight", 0, inputs)
     codes = module.map("qweight", [math.ceil(inputs * bits / 32), outputs], ("I32",)).numpy().T
@@ -173,7 +177,7 @@ def _gptq(module: Module, packing: Packing, outputs: int, inputs: int) -> Source
     group_of_input = _even_groups(inputs, groups, packing.group_size or -1)
     if module.shape("g_idx"):
         group_of_input = module.map("g_idx", [inputs], ("I32",)).long().numpy()
-    return Source(
+    return PackedLayer(
         bits,
         partial(_along_words, codes, bits, inputs),
         lambda rows: _across_words(zeros, bits, rows) + np.uint8(packing.zero_bias) & np.uint8(2**bits - 1),
@@ -183,7 +187,7 @@ def _gptq(module: Module, packing: Packing, outputs: int, inputs: int) -> Source
     )
 
 
-def _compressed_tensors(module: Module, _: Packing, outputs: int, inputs: int) -> Source:
+def _compressed_tensors(module: Module, _: Packing, outputs: int, inputs: int) -> PackedLayer:
     groups = _matrix_shape(module, "weight_scale")[1]
     bits = _bits(module, "weight_packed", 1, inputs) if module.shape("weight_packed") else 8
     zeros = None
@@ -202,7 +206,7 @@ def _compressed_tensors(module: Module, _: Packing, outputs: int, inputs: int) -
     if is_scattered:
         group_of_input = module.map("weight_g_idx", [inputs], ("I32", "I64")).long().numpy()
     scales = module.map("weight_scale", [outputs, groups], FLOATS)
-    return Source(bits, codes, zeros, scales, group_of_input, is_scattered)
+    return PackedLayer(bits, codes, zeros, scales, group_of_input, is_scattered)
 
 
 READERS = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors}

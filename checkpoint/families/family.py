@@ -1,0 +1,43 @@
+"""What a family's file declares. Nothing outside that file asks which family a model belongs to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from vsgl.checkpoint.config.sampling import Default
+from vsgl.checkpoint.formats.format import Conventions, TensorLocation
+from vsgl.checkpoint.formats.gguf_header import GgufHeader
+from vsgl.checkpoint.spec import ModelSpec
+from vsgl.protocol.validation import JsonObject
+
+
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """A family as GGUF has it. The header is translated into a `config.json`, which the family then reads as usual.
+
+    `formats/gguf_config.py` and `formats/gguf_tensors.py` know the keys and the tensors that architectures share.
+    """
+
+    name: str  # The value of `general.architecture`.
+    model_type: str
+    has_experts: bool = False
+    conventions: Conventions = field(default_factory=Conventions)
+    embedder_suffix: str | None = None  # An embedder needs this token after a text, even if its file does not say so.
+    has_layers_without_heads: bool = False  # If so, a list that gives a size for each layer may have zeros.
+    # Given the header and what the shared keys say, this gives the rest of the config. It reads `own_keys`.
+    own_config: Callable[[GgufHeader, JsonObject], JsonObject] = lambda header, config: {}
+    own_keys: tuple[str, ...] = ()
+    # Given a tensor and its name within a block, this gives both as the spec has them, or None for a shared tensor.
+    own_tensor: Callable[[str, TensorLocation], tuple[str, TensorLocation] | None] = lambda name, tensor: None
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]  # The values of `model_type` in config.json.
+    # This raises ValueError for what the decoder cannot run, and KeyError for a key that is missing.
+    read_config: Callable[[JsonObject], ModelSpec]
+    gguf: tuple[GgufArchitecture, ...] = ()
+    # This maps parts of the spec's tensor names to those in the family's safetensors. They are replaced in this order.
+    tensor_names: dict[str, str] = field(default_factory=dict)
+    # These are from its model cards. If a family can think, they are those for thinking, which its templates do unless
+    # told otherwise. The penalties are left out, since they differ between the models of one family.
+    sampling: dict[str, Default] = field(default_factory=dict)

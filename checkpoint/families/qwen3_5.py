@@ -1,0 +1,169 @@
+"""Qwen3.5, 3.6 and 3.8, the hybrids: most layers have Gated DeltaNet in place of attention.
+
+Their attention has a gate, RoPE turns only a part of each head, the norms are zero-centred, and a shared expert stands
+beside the others. The defaults here are those of transformers.
+"""
+
+from dataclasses import replace
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from vsgl.checkpoint.config.decoder import read_decoder
+from vsgl.checkpoint.config.rope import without_nulls
+from vsgl.checkpoint.config.sampling import published
+from vsgl.checkpoint.families.family import Family, GgufArchitecture
+from vsgl.checkpoint.formats.format import Conventions, TensorLocation
+from vsgl.checkpoint.formats.gguf_header import GgufHeader, trained_dtype
+from vsgl.checkpoint.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec
+from vsgl.protocol.validation import JsonObject
+
+# M-RoPE gives the patches of an image three positions each. For text the three are equal, so its keys change nothing.
+OWN_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+GGUF_KEYS = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+# These are read too, but not through a table.
+OTHER_GGUF_KEYS = ("ssm.inner_size", "rope.dimension_count", "attention.recurrent_layers", "full_attention_interval")
+GGUF_TENSORS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}
+
+
+class HybridConfig(BaseModel):
+    """What the config has beyond Qwen3's."""
+
+    model_config = ConfigDict(frozen=True)
+
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] = ()
+    full_attention_interval: PositiveInt = 4  # This is used if there are no `layer_types`.
+    linear_num_key_heads: PositiveInt = 16
+    linear_num_value_heads: int = Field(default=32, gt=0, le=4096)
+    linear_key_head_dim: int = Field(default=128, gt=0, multiple_of=16)
+    linear_value_head_dim: int = Field(default=128, gt=0, multiple_of=16)
+    linear_conv_kernel_dim: Literal[4] = 4
+    output_gate_type: Literal["swish", "silu"] = "silu"  # These are two names for one function.
+    shared_expert_intermediate_size: PositiveInt = 512
+    partial_rotary_factor: float = Field(default=0.25, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_key_heads does not divide linear_num_value_heads")
+        return self
+
+    def recurrent_layers(self, count: int) -> list[bool]:
+        """For each of so many layers, whether it has Gated DeltaNet."""
+        recurrent = [kind == "linear_attention" for kind in self.layer_types]
+        if not recurrent:
+            recurrent = [(number + 1) % self.full_attention_interval != 0 for number in range(count)]
+        if len(recurrent) != count:
+            raise ValueError(f"layer_types has {len(recurrent)} entries, but num_hidden_layers is {count}")
+        if all(recurrent):
+            raise ValueError("a model with no full_attention layer is not supported")
+        return recurrent
+
+
+def read_config(raw: JsonObject) -> ModelSpec:
+    hybrid, rest = _split_config(without_nulls(raw))
+    config = read_decoder(rest, head_dim=256)
+    rotary_dim = int(config.head_dim * hybrid.partial_rotary_factor)
+    if rotary_dim % 2 or not rotary_dim:
+        raise ValueError(f"partial_rotary_factor gives RoPE {rotary_dim} of a head's elements, and not pairs")
+    attention = config.attention(qk_norm=True, gated=True)
+    delta_net = DeltaNetSpec(
+        key_heads=hybrid.linear_num_key_heads,
+        value_heads=hybrid.linear_num_value_heads,
+        key_dim=hybrid.linear_key_head_dim,
+        value_dim=hybrid.linear_value_head_dim,
+    )
+    shared_expert = MlpSpec(config.intermediate_size)
+    layers = [
+        LayerSpec(delta_net if is_recurrent else attention, config.mlp(number, shared_expert))
+        for number, is_recurrent in enumerate(hybrid.recurrent_layers(config.num_hidden_layers))
+    ]
+    return config.spec(layers, rotary_dim=rotary_dim, zero_centered_norms=True)
+
+
+def _split_config(raw: JsonObject) -> tuple[HybridConfig, JsonObject]:
+    """Returns the family's own settings, and the rest of the config as a Qwen3 would spell it.
+
+    A published checkpoint has a vision tower too, and the decoder's keys are then in `text_config`.
+    """
+    text = without_nulls(raw.get("text_config", {}))
+    outer = {key: raw[key] for key in ("model_type", "tie_word_embeddings") if key in raw}
+    rest: JsonObject = raw | text | outer | {"norm_topk_prob": True}
+    own = dict(rest)
+    for key in ("rope_parameters", "rope_scaling"):
+        if key in rest:
+            own |= without_nulls({name: rest[key].get(name) for name in OWN_ROPE_KEYS})
+            rest[key] = {name: value for name, value in rest[key].items() if name not in OWN_ROPE_KEYS}
+    hybrid = HybridConfig.model_validate(own)
+    if rest.get("num_experts"):  # Every layer then has experts, and the config has no width for a dense MLP.
+        rest |= {"intermediate_size": hybrid.shared_expert_intermediate_size}
+    return hybrid, {key: value for key, value in rest.items() if key not in ("layer_types", *OWN_ROPE_KEYS)}
+
+
+def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
+    own = {name: header.required(key) for key, name in GGUF_KEYS.items()}
+    own["linear_value_head_dim"] = header.required("ssm.inner_size") // max(1, own["linear_num_value_heads"])
+    own["partial_rotary_factor"] = header.required("rope.dimension_count") / max(1, config["head_dim"])
+    own["full_attention_interval"] = header.optional("full_attention_interval")
+    recurrent = header.optional("attention.recurrent_layers", [])
+    kv_heads = header.optional("attention.head_count_kv")
+    if isinstance(kv_heads, list) and 0 in kv_heads:  # Ollama's files say it in this way.
+        recurrent = [not count for count in kv_heads]
+    layer_types = ["linear_attention" if one else "full_attention" for one in recurrent]
+    own["layer_types"] = layer_types[: config["num_hidden_layers"]]
+    if matrix := header.tensors.get("blk.0.ssm_out.weight"):  # The first layer then has no attention to tell the type.
+        own["dtype"] = trained_dtype(matrix)
+    return own
+
+
+def _gguf_tensor(name: str, tensor: TensorLocation) -> tuple[str, TensorLocation] | None:
+    stem, dot, suffix = name.partition(".")
+    if stem == "ssm_dt":  # Some files end this name with ".bias", and some do not.
+        return "linear_attn.dt_bias", tensor
+    if stem not in GGUF_TENSORS:
+        return None
+    # Two tensors have an axis of length one, which GGUF leaves out.
+    if stem == "ssm_conv1d":
+        tensor = replace(tensor, shape=[*tensor.shape[:-1], 1, *tensor.shape[-1:]])
+    if stem == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
+        tensor = replace(tensor, shape=[1, *tensor.shape])
+    return GGUF_TENSORS[stem] + dot + suffix, tensor
+
+
+DENSE_GGUF = GgufArchitecture(
+    "qwen35",
+    model_type="qwen3_5",
+    conventions=Conventions(norms_include_one=True, decay_is_rate=True, tiled_value_heads=True),
+    has_layers_without_heads=True,
+    own_config=_gguf_config,
+    own_keys=(*GGUF_KEYS, *OTHER_GGUF_KEYS),
+    own_tensor=_gguf_tensor,
+)
+FAMILY = Family(
+    model_types=("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+    read_config=read_config,
+    gguf=(DENSE_GGUF, replace(DENSE_GGUF, name="qwen35moe", model_type="qwen3_5_moe", has_experts=True)),
+    sampling=published("Qwen3.5", temperature=1.0, top_k=20, top_p=0.95),
+)

@@ -1,0 +1,34 @@
+"""What the names of GGUF files say: which files make up one model, and which type of weights it has."""
+
+import re
+
+SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+DEFAULT_TYPE = "Q4_K_M"
+# Files with these words in their names often lie beside a model's, but are no models.
+COMPANIONS = re.compile(r"mmproj|(^|/)mtp-|(^|[/.])imatrix[^/-]*\.gguf$", re.IGNORECASE)
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of the model that this file is one of. A large model is split as NAME-00001-of-00003.gguf."""
+    if not (suffix := SHARD_SUFFIX.search(name)):
+        return [name]
+    count = max(1, int(suffix[2]))
+    return [f"{name[: suffix.start()]}-{number:05}-of-{suffix[2]}.gguf" for number in range(1, count + 1)]
+
+
+def gguf_models(files: list[str]) -> list[str]:
+    """The first file of each GGUF model among these."""
+    return sorted({shard_names(file)[0] for file in files if file.endswith(".gguf") and not COMPANIONS.search(file)})
+
+
+def choose_gguf(files: list[str], wanted: str) -> str | None:
+    """The first file of the model that has this type, or that is this file. With no type, it is the usual one."""
+    wanted = shard_names(wanted or DEFAULT_TYPE)[0]
+    pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
+
+    def rank(file: str) -> tuple[bool, int]:
+        """The type is usually the name's last part. And NAME-Q4_K_M goes before variants such as NAME-UD-Q4_K_M."""
+        stem = SHARD_SUFFIX.sub("", file).removesuffix(".gguf")
+        return not stem.lower().endswith(wanted.lower()), len(file)
+
+    return min(filter(pattern.search, gguf_models(files)), key=rank, default=None)

@@ -1,0 +1,111 @@
+"""What a model computes, in terms that belong to no family and no file format.
+
+A family makes a `ModelSpec` from its config. The loader builds the decoder from it, and `footprint.py` counts its cost.
+Tensors go by the names that transformers gives Qwen3's, such as `model.layers.0.self_attn.q_proj.weight`.
+"""
+
+from dataclasses import dataclass
+
+from vsgl.checkpoint.config.quantization import Storage
+from vsgl.checkpoint.config.rope import RopeConfig
+
+
+@dataclass(frozen=True)
+class SelfAttentionSpec:
+    """Grouped-query attention, which keeps K and V for each token."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    gated: bool = False  # If so, `q_proj` has a gate for attention's output after each head's query.
+
+    @property
+    def query_width(self) -> int:
+        return self.query_heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def q_proj_width(self) -> int:
+        return 2 * self.query_width if self.gated else self.query_width
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated DeltaNet, which keeps one state for a request."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    width: int
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    experts_per_token: int
+    width: int  # Each expert's.
+    normalizes_weights: bool  # Whether the weights of a token's experts are scaled to add up to one.
+    shared_expert: MlpSpec | None = None  # Every token goes through this one too.
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: SelfAttentionSpec | DeltaNetSpec  # This is the one part of a layer in which a token meets the others.
+    mlp: MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True)
+class DiffusionSpec:
+    """A diffusion model fills in a block of masked tokens, in any order."""
+
+    full_attention: bool  # If so, a token sees the whole sequence. Otherwise it sees up to the end of its own block.
+    block_length: int
+    mask_token_id: int | None
+    mask_token: str  # This is looked up in the tokenizer if the config gives no id.
+    stop_tokens: tuple[str, ...] = ()  # These end a turn, though no file of the checkpoint says so.
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    layers: tuple[LayerSpec, ...]
+    num_experts: int  # In each layer that has any.
+    rope: RopeConfig
+    rotary_dim: int  # How many of a head's elements RoPE turns.
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    storage: Storage
+    mtp_layers: int  # A head for multi-token prediction may be stored as this many layers after the last.
+    warnings: tuple[str, ...]  # Every process parses the config, but only the launcher logs these.
+    zero_centered_norms: bool = False  # If so, a norm multiplies by one plus its weight.
+    diffusion: DiffusionSpec | None = None
+
+    @property
+    def attention_mixers(self) -> list[SelfAttentionSpec]:
+        """There is at least one, and all are alike."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, SelfAttentionSpec)]
+
+    @property
+    def recurrent_mixers(self) -> list[DeltaNetSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)]

@@ -1,0 +1,53 @@
+"""One rank's part of the kinds of weight that all layers are made of: linear layers and norms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vsgl.checkpoint.spec import ModelSpec
+from vsgl.kernels.interface import Kernels
+from vsgl.kernels.quantized_weight import Part, Weight
+from vsgl.qwen3.model import Module, RMSNorm
+from vsgl.qwen3.sharding import ProcessGroup, RowParallel
+from vsgl.qwen3.weights import Weights
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Each method that takes a name takes that of a module, such as `model.layers.0.mlp.up_proj`."""
+
+    spec: ModelSpec
+    weights: Weights
+    kernels: Kernels
+    group: ProcessGroup
+
+    def outputs(self, name: str, width: int, shard: range) -> Part:
+        """Some outputs of a [width, hidden] weight: this rank's part of a column-parallel layer."""
+        hidden = self.spec.hidden_size
+        return self.weights.matrix(f"{name}.weight", [width, hidden], shard, range(hidden))
+
+    def inputs(self, name: str, width: int, shard: range) -> Part:
+        """Some inputs of a [hidden, width] weight: this rank's part of a row-parallel layer."""
+        hidden = self.spec.hidden_size
+        return self.weights.matrix(f"{name}.weight", [hidden, width], range(hidden), shard)
+
+    def row_parallel(self, weight: Weight) -> Module:
+        matrix = self.kernels.matrix(weight)
+        return RowParallel(matrix, self.group) if self.group.size > 1 else matrix
+
+    def norm(self, name: str) -> RMSNorm:
+        weight = self.kernels.native(self.norm_weight(name, self.spec.hidden_size))
+        return RMSNorm(self.kernels, weight, self.spec.rms_norm_eps)
+
+    def norm_weight(self, name: str, size: int) -> Tensor:
+        """What the norm multiplies by."""
+        return self.vector(name, size) + self.weights.norm_offset
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.weights.read(f"{name}.weight", [size]).to(torch.float32, copy=True)
+
+
+def rows_of(heads: range, dim: int, offset: int = 0) -> range:
+    """The rows that these heads have in a weight whose first head starts at `offset`."""
+    return range(offset + heads.start * dim, offset + heads.stop * dim)

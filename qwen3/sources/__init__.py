@@ -1,0 +1,1 @@
+"""One `TensorSource` for each format of checkpoints. `source.py` has their interface."""
