@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, SkipValidation
 
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.snapshot import Snapshot
@@ -327,10 +328,6 @@ class TokenBatch:
     load: SchedulerLoad = SchedulerLoad()
     admissions: list[Admission] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
-    preemptions: int = 0
-    flushes: int = 0
-    draft_tokens: int = 0
-    draft_tokens_accepted: int = 0
-    experts: ExpertCounts = ExpertCounts()
-    sampled: bool = False  # Whether the step chose any token.
+    counts: Counts = field(default_factory=Counts)
+    flushes: int = 0  # How many `Flush` messages have been carried out.
     snapshot: Snapshot | None = None

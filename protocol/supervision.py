@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.errors import EngineUnavailableError
 from vsgl.protocol.messages import ModelInfo, TokenBatch
 from vsgl.protocol.status import EngineState, HealthStatus, ProcessInfo
@@ -101,26 +102,6 @@ class Loaded(FromChild):
     model: ModelInfo
 
 
-@dataclass
-class Totals:
-    """The running counts behind the stats. The launcher keeps a copy, in case the tokenizer process dies."""
-
-    requests_processed: int = 0
-    requests_failed: int = 0
-    requests_timeout: int = 0
-    requests_aborted: int = 0
-    tokens_generated: int = 0
-    steps: int = 0  # Only the steps that chose a token are counted.
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    total_latency_ms: float = 0.0
-    preemptions: int = 0
-    expert_load: list[int] = field(default_factory=list)
-    expert_tokens_dropped: int = 0
-    draft_tokens: int = 0
-    draft_tokens_accepted: int = 0
-
-
 @dataclass(frozen=True)
 class FrontendReport(FromChild):
     """The tokenizer process sends this twice a second, and in answer to each `SupervisorStatus`."""
@@ -128,7 +109,7 @@ class FrontendReport(FromChild):
     state: EngineState  # The last state that it has heard of.
     open_requests: int
     activity: int  # A counter that grows as long as the engine core runs requests.
-    totals: Totals
+    totals: Counts  # The launcher passes these to the next tokenizer process, if this one dies.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from vsgl.protocol.supervision import Heartbeat, ToLauncher, Totals
+from vsgl.protocol.counts import Counts
+from vsgl.protocol.supervision import Heartbeat, ToLauncher
 from vsgl.protocol.transport import Outbox
 from vsgl.runtime.config import EngineConfig
 
@@ -29,7 +30,7 @@ class ChildArgs:
     rank: int = 0
     engine_core_id: str = ""  # Each start of the scheduler and the workers gets a new random id.
     pages: int | None = None  # After a restart, the KV pool must have this size again.
-    totals: Totals = field(default_factory=Totals)  # A new tokenizer process counts on from these.
+    totals: Counts = field(default_factory=Counts)  # A new tokenizer process counts on from these.
 
     def address(self, name: str) -> str:
         return f"ipc://{self.run_folder}/{name}"

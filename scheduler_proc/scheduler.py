@@ -137,15 +137,11 @@ class Scheduler:
         self.budget.record(rows, result.seconds - result.draft_seconds)
         self.speculator.record(step, rows, result)
         self.last_seconds = result.seconds
-        self.pending_output.experts = result.experts
+        self._count(rows, result)
         for row, progress in zip(rows, result.progress, strict=True):
             request = self.requests.get(row.id)
             if request is None:  # It was aborted while the step ran.
                 continue
-            self.pending_output.sampled |= row.sample and not progress.deferred
-            if row.kind == "verify":
-                self.pending_output.draft_tokens += row.drafts
-                self.pending_output.draft_tokens_accepted += accepted_drafts(progress)
             if not progress.error:
                 progress = request.advance(row, progress)
                 self.cache.commit(request, row)
@@ -162,6 +158,18 @@ class Scheduler:
         pages = self.cache.pages.pool
         output.load = SchedulerLoad(len(self.running), pages.total, pages.free, self.cache.tree.size)
         return output
+
+    def _count(self, rows: list[Row], result: StepResult) -> None:
+        """Count a step for the stats. A row whose request was aborted meanwhile is left out."""
+        counts = self.pending_output.counts
+        if result.experts.load:
+            counts.add(expert_load=result.experts.load, expert_tokens_dropped=result.experts.dropped)
+        ran = [(row, progress) for row, progress in zip(rows, result.progress, strict=True) if row.id in self.requests]
+        if any(row.sample and not progress.deferred for row, progress in ran):
+            counts.add(steps=1)
+        for row, progress in ran:
+            if row.kind == "verify":
+                counts.add(draft_tokens=row.drafts, draft_tokens_accepted=accepted_drafts(progress))
 
     def _grow_running(self) -> bool:
         """Give each running request the room for its new tokens, oldest first. Returns whether all of them fit."""
@@ -220,7 +228,7 @@ class Scheduler:
         """Send a request back to the queue, to be recomputed. Its pages in the radix tree may be there still."""
         self._stop_running(request)
         insort(self.waiting, request, key=BY_ARRIVAL)
-        self.pending_output.preemptions += 1
+        self.pending_output.counts.add(preemptions=1)
 
     def _abort(self, request_id: int) -> None:
         request = self.requests.get(request_id)

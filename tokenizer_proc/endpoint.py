@@ -14,7 +14,7 @@ from vsgl.protocol.codec import decode, encode
 from vsgl.protocol.errors import Failure, InvalidRequestError
 from vsgl.protocol.limits import LARGE_BYTES, MAX_MESSAGE_BYTES, parse_msgpack
 from vsgl.protocol.transport import LINGER_MS, bind_again_if_removed
-from vsgl.tokenizer_proc.request import Caller
+from vsgl.tokenizer_proc.requests.request import Caller
 
 MAX_UNREAD_REPLIES = 10_000  # A client that is this far behind has stopped reading.
 MAX_BACKLOG = 4096  # This many more replies are kept for such a client, so that each request's last one can reach it.
@@ -24,7 +24,7 @@ CALLS_PER_TURN = 64  # After this many calls other tasks get a turn, so that a f
 
 class Endpoint:
     def __init__(self, address: str, key: str | None) -> None:
-        self.socket = router = tcp.listening_socket(address, key)
+        router = tcp.listening_socket(address, key)
         router.setsockopt(zmq.ROUTER_MANDATORY, 1)  # Sending to a full or departed client raises, and is not ignored.
         router.setsockopt(zmq.SNDHWM, MAX_UNREAD_REPLIES)
         router.setsockopt(zmq.RCVHWM, CALLS_PER_TURN)
@@ -33,6 +33,7 @@ class Endpoint:
         # A client whose host or link has gone would otherwise keep its requests for as long as TCP waits.
         router.setsockopt(zmq.TCP_MAXRT, 30_000)
         tcp.bind(router, address)
+        self.socket = router
         self.address = address
         # Only receiving goes through asyncio. Sending never blocks, so it skips the cost of a future for each token.
         self._async_socket = zmq.asyncio.Socket.from_socket(router)

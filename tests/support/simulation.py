@@ -280,9 +280,9 @@ class Simulation:
 
     def _record(self, batch):
         self.admissions += batch.admissions
-        self.preemptions += batch.preemptions
-        self.drafted += batch.draft_tokens
-        self.accepted += batch.draft_tokens_accepted
+        self.preemptions += batch.counts["preemptions"]
+        self.drafted += batch.counts["draft_tokens"]
+        self.accepted += batch.counts["draft_tokens_accepted"]
         for progress in batch.progress:
             assert progress.id not in self.finished and progress.id not in self.aborted
             self.outputs[progress.id] += progress.tokens

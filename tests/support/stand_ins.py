@@ -13,8 +13,9 @@ from vsgl.launcher import child_process
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import UserFiles
 from vsgl.launcher.supervisor import Supervisor
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.messages import CacheSpec, ModelInfo
-from vsgl.protocol.supervision import FrontendReport, Loaded, Totals
+from vsgl.protocol.supervision import FrontendReport, Loaded
 from vsgl.protocol.transport import Outbox
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
@@ -68,7 +69,8 @@ class Supervised(Supervisor):
 
     def tell(self, state=EngineState.READY, open_requests=0, activity=0):
         pid = self.tokenizer.info.pid
-        say(self.args, report := FrontendReport(state, open_requests, activity, Totals(steps=time.time_ns()), pid=pid))
+        report = FrontendReport(state, open_requests, activity, Counts({"steps": time.time_ns()}), pid=pid)
+        say(self.args, report)
         wait_until(lambda: self.report == report)
 
     def load(self, restarts=0):

@@ -13,6 +13,7 @@ from vsgl import EngineState, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol import calls
 from vsgl.protocol.codec import decode, encode
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.messages import (
     Abort,
     Admission,
@@ -25,13 +26,13 @@ from vsgl.protocol.messages import (
     TokenLogprobs,
 )
 from vsgl.protocol.snapshot import Branch, Snapshot
-from vsgl.protocol.supervision import SupervisorStatus, Totals
+from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc import control, lark
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.input_processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import THREADS
-from vsgl.tokenizer_proc.request import Caller
+from vsgl.tokenizer_proc.requests.request import Caller
 
 READY = SupervisorStatus(EngineState.READY, 0, model=MODEL, scheduler="first")
 RECOVERING = replace(READY, scheduler=None, last_error="worker 0 died")
@@ -43,7 +44,7 @@ class Bench:
 
     def __init__(self, inputs):
         self.replies, self.sent, self.tasks = defaultdict(list), [], []
-        self.frontend = Frontend(EngineConfig(max_concurrent=2, max_queue_size=1), inputs, Totals(), self, self.reply)
+        self.frontend = Frontend(EngineConfig(max_concurrent=2, max_queue_size=1), inputs, Counts(), self, self.reply)
         self.frontend.on_status(READY)
 
     def reply(self, caller, reply):

@@ -11,14 +11,15 @@ from support.stand_ins import MODEL, kv_pages
 from vsgl import EngineState, InvalidRequestError, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol import calls
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.messages import Abort, Admission, DiffusionInfo, Progress, Submit, TokenBatch
-from vsgl.protocol.supervision import SupervisorStatus, Totals
+from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc import pooling_inputs
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.input_processor import InputProcessor
 from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
-from vsgl.tokenizer_proc.request import Caller
+from vsgl.tokenizer_proc.requests.request import Caller
 
 EMBEDDER = replace(MODEL, context_length=1000, caches=kv_pages(100), hidden_size=96, task="embed")
 RERANKER = replace(EMBEDDER, task="rerank")
@@ -31,7 +32,7 @@ class Bench:
 
     def __init__(self, inputs, **settings):
         self.replies, self.has = [], {}
-        self.frontend = Frontend(EngineConfig(**settings), inputs, Totals(), self, lambda _, r: self.replies.append(r))
+        self.frontend = Frontend(EngineConfig(**settings), inputs, Counts(), self, lambda _, r: self.replies.append(r))
         self.frontend.on_status(READY)
 
     def connect(self, _):
@@ -112,7 +113,7 @@ async def test_a_crash_costs_only_the_inputs_in_the_window_and_each_is_counted_o
     bench.end_oldest()
     assert [(one.prompt_tokens, one.cached_tokens) for one in bench.replies] == [(40, 16), (40, 16), (40, 0)]
     totals = bench.frontend.metrics.totals
-    assert (totals.requests_processed, totals.prompt_tokens, totals.cached_tokens) == (1, 120, 32)
+    assert (totals["requests_processed"], totals["prompt_tokens"], totals["cached_tokens"]) == (1, 120, 32)
     assert caplog.messages[-1].startswith("request finished (embed): 3 inputs, 120 prompt tokens (32 cached), queued")
 
 
@@ -124,7 +125,7 @@ async def test_a_cancelled_request_gets_one_final_reply_and_leaves_nothing(input
     await bench.call(calls.Cancel())
     await task
     assert [one.message for one in bench.replies] == ["the request was aborted"]
-    assert not (bench.has or bench.frontend.open_choices) and bench.frontend.metrics.totals.requests_aborted == 1
+    assert not (bench.has or bench.frontend.open_choices) and bench.frontend.metrics.totals["requests_aborted"] == 1
 
 
 @pytest.mark.parametrize("texts", [["one"], ["one", "two", "three"]])
@@ -154,7 +155,7 @@ async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch,
             {"context_length": 50},
             r"document 0, with the query: prompt has \d+ tokens but the context holds 50;",
         ),
-        (calls.Embed(["a", [5] * 200], first_index=7), {"pages": 9}, "input 8: .* the KV cache holds 144"),
+        (calls.Embed(["a", [5] * 200], first_index=7), {"caches": kv_pages(9)}, "input 8: .* the KV cache holds 144"),
         (calls.Embed(["a", "b" * 40_000]), {}, "input 1: prompt has 40,000 characters"),
         (numbered(9, length=500), {}, "input 4: the request has over 2,000 tokens in all"),
     ],

@@ -6,7 +6,8 @@ from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.messages import Abort, Generation, Sampling
 from vsgl.tokenizer_proc.input_processor import TokenizedRequest
 from vsgl.tokenizer_proc.recovery import QUARANTINE_CHUNK, ReplayLog
-from vsgl.tokenizer_proc.request import Caller, Choice, OpenRequest
+from vsgl.tokenizer_proc.requests.generation import Choice, GenerationRequest
+from vsgl.tokenizer_proc.requests.request import Caller, Prompt
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 
@@ -19,11 +20,13 @@ class EngineCore:
     """It stands for the scheduler. A choice is known by its prompt's one token."""
 
     def __init__(self, count, tokenizer):
-        request = OpenRequest(Caller(b"", b""), Generate("", ""))
-        prompts = [TokenizedRequest("", PackedIds("i", [name]), Sampling(9, 9), Generation()) for name in range(count)]
+        request = GenerationRequest(Caller(b"", b""), Generate("", ""))
+        prompts = [
+            TokenizedRequest("", "", PackedIds("i", [name]), Sampling(9, 9), Generation()) for name in range(count)
+        ]
         self.has = {}
         self.log = ReplayLog(self.receive)
-        self.choices = [Choice(request, 0, prompt, tokenizer) for prompt in prompts]
+        self.choices = [Choice(request, 0, Prompt(one.ids), one, tokenizer) for one in prompts]
         for choice in self.choices:
             self.log.add(choice)
         self.log.on_new_engine_core()
@@ -48,7 +51,7 @@ class EngineCore:
             self.log.remove(choice)
         self.has = {}
         self.log.on_new_engine_core()
-        return [choice.prompt[0] for choice in failed]
+        return [choice.prompt.ids[0] for choice in failed]
 
 
 def test_choices_are_submitted_again_with_their_output_under_new_ids(tokenizer):
