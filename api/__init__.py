@@ -1,4 +1,5 @@
 """The HTTP APIs and the web page. They run in the launcher's process, as a plain `Client` of the engine.
 
-`routes` lists what is served. Each API has a small encoder, and `generation` runs a request through any of them.
+Each API is a folder with its routes and its errors, and `routes` lists them. One that generates has a small encoder,
+and `generation` runs a request through any of those.
 """

@@ -6,7 +6,7 @@
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, assert_never
 
 from vsgl.api.generation import Deltas
 from vsgl.api.http.bodies import GenerationBody, json_pieces, sse_event
@@ -109,7 +109,8 @@ class BlockAnswer:
         return json_pieces(self.encoder.whole(self.turn), is_large=False)
 
     def chunks(self) -> Iterator[str]:
-        events, self.unsent = self.unsent, []
+        events = self.unsent
+        self.unsent = []
         yield _written(events)
 
     def keep_alive(self) -> str:
@@ -131,12 +132,14 @@ class BlockAnswer:
                 self._start_block(Block(len(turn.blocks), "call", name, call_id))
             case CallArguments(_, text):
                 self._grow_block(text)
-            case _:  # The event is a Finish.
+            case Finish():
                 turn.finish = event
                 if not turn.blocks:  # Clients read the first block without looking whether there is one.
                     self._start_block(Block(0, "text"))
                 turn.blocks[-1].cut_off = event.reason == "length"
                 self.unsent += self.encoder.block_ended(turn, turn.blocks[-1])
+            case unknown:
+                assert_never(unknown)
 
     def _start_block(self, block: Block) -> None:
         if self.turn.blocks:

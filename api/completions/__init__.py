@@ -1,1 +1,1 @@
-"""OpenAI's `/v1/chat/completions` and `/v1/completions`."""
+"""OpenAI's `/v1/chat/completions` and `/v1/completions`, with `/tokenize` and `/detokenize`."""

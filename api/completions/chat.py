@@ -44,7 +44,12 @@ class ChatBody(TemplateBody):
         tools = [tool for tool in self.tools if tool.get("type") in NOT_HOSTED]
         refuse_only_hosted([tool["type"] for tool in self.tools if tool.get("type") not in NOT_HOSTED], tools)
         return Chat(
-            messages, template_kwargs, tools, self.tool_choice, self.parallel_tool_calls, self.fallback_kwargs()
+            messages,
+            template_kwargs,
+            tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            fallback_kwargs=self.fallback_kwargs(),
         )
 
 
@@ -52,7 +57,8 @@ class ChatEncoder:
     id_prefix = "chatcmpl"
 
     def __init__(self, fields: JsonObject, max_tokens: int) -> None:
-        self.body = body = ChatBody(**fields)
+        body = ChatBody(**fields)
+        self.body = body
         self.object = "chat.completion.chunk" if body.stream else "chat.completion"
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
         self.params = sampling_params(fields, body, max_tokens, {}, n=one_value(fields, "n"), logprobs=logprobs)

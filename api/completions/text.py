@@ -31,15 +31,16 @@ class CompletionEncoder:
     object = "text_completion"
 
     def __init__(self, fields: JsonObject, capacity: int, max_tokens: int) -> None:
-        self.body = body = CompletionBody(**fields)
+        body = CompletionBody(**fields)
+        self.body = body
         self.lists_prompt_logprobs = body.prompt_logprobs is not None
         prompt_logprobs = body.logprobs if body.echo and not self.lists_prompt_logprobs else body.prompt_logprobs
         own = {"n": one_value(fields, "n"), "logprobs": body.logprobs, "prompt_logprobs": prompt_logprobs}
-        self.params = params = sampling_params(fields, body, max_tokens, {}, **own)
+        params = sampling_params(fields, body, max_tokens, {}, **own)
+        self.params = params
         self.prompts = _list_prompts(self.body.prompt, params.n, capacity)
-        self.logprobs_per_token = copies = (
-            0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
-        )
+        copies = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
+        self.logprobs_per_token = copies
         if copies > MAX_LOGPROBS_PER_TOKEN:
             raise InvalidRequestError(
                 f"each choice repeats the prompt's logprobs, which makes {copies} for each of its tokens, "
@@ -62,7 +63,8 @@ class CompletionEncoder:
                 )
 
     def echoed_values(self, first: RequestOutput) -> int:
-        return len(first.prompt_token_ids) * (self.logprobs_per_token + self.body.echo * self.params.n)
+        echoes = self.params.n if self.body.echo else 0
+        return len(first.prompt_token_ids) * (self.logprobs_per_token + echoes)
 
     def choices(self, index: int, first: RequestOutput, piece: CompletionOutput) -> list[JsonObject]:
         choice: JsonObject = {"index": index, "text": piece.text, "token_ids": piece.token_ids}

@@ -12,13 +12,14 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field, field_validator
 
 from vsgl.api.fields.answer_fields import POOLING, one_value, refuse_unhonoured
-from vsgl.api.http.bodies import Body, BodyReader
+from vsgl.api.http.app import Api
+from vsgl.api.http.bodies import Body
+from vsgl.api.service import Service
 from vsgl.client.client import Client
 from vsgl.client.pooling import floats_of
 from vsgl.protocol.calls import MAX_INPUTS, Embed, Pooled, Rerank
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject, abbreviate
-from vsgl.runtime.config import EngineConfig
 
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 CHARACTERS_PER_WRITE = 2**15
@@ -92,29 +93,31 @@ def _within_limit(inputs: list[Any]) -> list[Any]:
     return inputs
 
 
-def embedding_routes(client: Client, bodies: BodyReader, config: EngineConfig) -> APIRouter:
+def _router(service: Service) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
-        body = await bodies.read(request, EmbeddingBody.read)
-        replies = await _run(request, client, body.call())
+        body = await service.bodies.read(request, EmbeddingBody.read)
+        replies = await _run(request, service.client, body.call())
         encode = _base64_of if body.encoding_format == "base64" else floats_of
         data = ({"object": "embedding", "index": one.index, "embedding": encode(one)} for one in replies)
-        return _answer({"object": "list", "model": config.served_name, "usage": _usage(replies)}, "data", data)
+        return _answer({"object": "list", "model": service.config.served_name, "usage": _usage(replies)}, "data", data)
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
     @router.post("/v2/rerank")
     async def rerank(request: Request) -> Response:
-        body = await bodies.read(request, RerankBody.read)
+        body = await service.bodies.read(request, RerankBody.read)
         call = Rerank(body.query, body.documents, body.instruction, body.timeout, body.cache_salt)
-        replies = await _run(request, client, call) if body.documents else []  # A search may well have found nothing.
+        replies = (
+            await _run(request, service.client, call) if body.documents else []
+        )  # A search may well have found nothing.
         results: list[JsonObject] = [{"index": one.index, "relevance_score": floats_of(one)[0]} for one in replies]
         results.sort(key=lambda result: -result["relevance_score"])
         if body.return_documents:
             results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
-        header = {"id": f"rerank-{uuid.uuid4().hex}", "model": config.served_name, "usage": _usage(replies)}
+        header = {"id": f"rerank-{uuid.uuid4().hex}", "model": service.config.served_name, "usage": _usage(replies)}
         return _answer(header, "results", results[: body.top_n or None])
 
     return router
@@ -159,3 +162,6 @@ def _usage(replies: list[Pooled]) -> JsonObject:
     tokens = sum(one.prompt_tokens for one in replies)
     details = {"cached_tokens": sum(one.cached_tokens for one in replies)}
     return {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": details}
+
+
+API = Api(_router)

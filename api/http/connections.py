@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from vsgl.api.http.errors import error_response
+from vsgl.api.http.errors import openai_error_response
 from vsgl.protocol.errors import QueueFullError
 from vsgl.runtime import log
 
@@ -140,6 +140,6 @@ class Connection(H11Protocol):
 
 
 def _refusal() -> bytes:
-    body = bytes(error_response("the server has too many connections; try again", QueueFullError.status).body)
+    body = bytes(openai_error_response("the server has too many connections; try again", QueueFullError.status).body)
     headers = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close" % len(body)
     return b"HTTP/1.1 429 Too Many Requests\r\n%b\r\n\r\n%b" % (headers, body)

@@ -3,21 +3,23 @@
 import hmac
 import ipaddress
 import os
+from collections.abc import Callable, Container
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vsgl.api.http.errors import error_response
-from vsgl.api.operations import LACKS_KEY
-from vsgl.api.page.routes import page_response
 from vsgl.protocol.validation import abbreviate
 
-OPEN_PATHS = ("/health",)  # The key guards the whole app, so a new route is closed unless it is listed here.
+LACKS_KEY = "vsgl.lacks_key"  # This is put in the scope of a request that only an open route may answer.
+
+Refuse = Callable[[str, int, str], Response]  # It makes an error of a message, a status and the request's path.
 
 
-def require_key(app: ASGIApp, key: str) -> ASGIApp:
+def require_key(app: ASGIApp, key: str, open_paths: Container[str], refuse: Refuse) -> ASGIApp:
+    """The key guards the whole app, so a new route is closed unless its API lists it as open."""
     expected = os.fsencode(key.strip())
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,20 +28,17 @@ def require_key(app: ASGIApp, key: str) -> ASGIApp:
         given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
         if any(hmac.compare_digest(one, expected) for one in given):
             return await app(scope, receive, send)
-        if scope["path"] in OPEN_PATHS:
+        if scope["path"] in open_paths:
             return await app({**scope, LACKS_KEY: True}, receive, send)
-        if scope["path"] == "/":  # A browser shows the page despite the status. It holds no data, and asks for the key.
-            refusal = page_response(401)
-        else:
-            message = "the API key is missing or wrong; send the header Authorization: Bearer KEY, or x-api-key: KEY"
-            refusal = error_response(message, 401, scope["path"])
+        message = "the API key is missing or wrong; send the header Authorization: Bearer KEY, or x-api-key: KEY"
+        refusal = refuse(message, 401, scope["path"])
         refusal.headers["WWW-Authenticate"] = "Bearer"
         await refusal(scope, receive, send)
 
     return guarded
 
 
-def check_origin(app: ASGIApp, allowed: tuple[str, ...], address: str) -> ASGIApp:
+def check_origin(app: ASGIApp, allowed: tuple[str, ...], address: str, refuse: Refuse) -> ASGIApp:
     """Refuse a request from a foreign web page. A browser would only hide the answer, and the work would be done."""
     # Before a public site may call a local server, Chrome asks whether that allows "private network" access.
     with_cors = CORSMiddleware(
@@ -54,7 +53,7 @@ def check_origin(app: ASGIApp, allowed: tuple[str, ...], address: str) -> ASGIAp
         if "*" in allowed or origin.lower() in allowed or _is_own(origin, headers.get("host", ""), address):
             return await with_cors(scope, receive, send)
         message = f"the origin {abbreviate(origin)} may not call this server; add it to --allowed-origins"
-        await error_response(message, 403, scope["path"])(scope, receive, send)
+        await refuse(message, 403, scope["path"])(scope, receive, send)
 
     return guarded
 

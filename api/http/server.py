@@ -10,6 +10,7 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp
 
+from vsgl.api.http.app import App
 from vsgl.api.http.connections import Connections
 from vsgl.api.http.guards import check_origin, require_key
 from vsgl.runtime.config import EngineConfig
@@ -24,11 +25,12 @@ class QuietServer(uvicorn.Server):
 
 
 @contextmanager
-def serving(listener: socket.socket, app: ASGIApp, config: EngineConfig) -> Iterator[None]:
+def serving(listener: socket.socket, app: App, config: EngineConfig) -> Iterator[None]:
+    routes: ASGIApp = app.routes
     if config.api_key:
-        app = require_key(app, config.api_key)
+        routes = require_key(routes, config.api_key, app.open_paths, app.refuse)
     options = uvicorn.Config(
-        check_origin(app, config.allowed_origins, listener.getsockname()[0]),
+        check_origin(routes, config.allowed_origins, listener.getsockname()[0], app.refuse),
         loop="uvloop",
         http=cast(type[asyncio.Protocol], Connections().accept),
         ws="none",

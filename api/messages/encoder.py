@@ -7,7 +7,7 @@ from typing import assert_never
 from vsgl.api.blocks import Block, Turn
 from vsgl.api.fields.constraints import schema_params
 from vsgl.api.fields.sampling import sampling_params
-from vsgl.api.http.errors import anthropic_error
+from vsgl.api.messages.errors import anthropic_error
 from vsgl.api.messages.request import MessagesBody
 from vsgl.protocol.errors import EngineError, GenerationError
 from vsgl.protocol.outputs import Finish
@@ -23,7 +23,8 @@ DELTAS = {
 
 class MessagesEncoder:
     def __init__(self, fields: JsonObject, max_tokens: int) -> None:
-        self.body = body = MessagesBody(**fields)
+        body = MessagesBody(**fields)
+        self.body = body
         self.chat = body.chat()
         formats = {"output_config.format": body.output_config.format, "output_format": body.output_format}
         constraints = {name: schema_params(one.json_schema, strict=True) for name, one in formats.items()}

@@ -71,9 +71,14 @@ class MessagesBody(TemplateBody):
                 messages.pop()
             case {"role": "assistant", "tool_calls": []}:  # The answer goes on from there.
                 kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
-        parallel = not self.tool_choice.disable_parallel_tool_use
-        fallback = {"enable_thinking": False} | self.fallback_kwargs()
-        return Chat(messages, kwargs, tools, self.tool_choice.as_openai(), parallel, fallback)
+        return Chat(
+            messages,
+            kwargs,
+            tools,
+            tool_choice=self.tool_choice.as_openai(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            fallback_kwargs={"enable_thinking": False} | self.fallback_kwargs(),
+        )
 
 
 def _function(tool: JsonObject) -> JsonObject:
@@ -87,7 +92,10 @@ def _chat_messages(message: JsonObject, path: str, tools: Tools) -> list[JsonObj
     role = message.get("role")
     if role not in ("user", "assistant", "system"):
         raise InvalidRequestError(f"{path}.role must be user, assistant or system, got {abbreviate(role)}")
-    thoughts, calls, results, others = [], [], [], []
+    thoughts = []
+    calls = []
+    results = []
+    others = []
     for block in _blocks(message.get("content"), f"{path}.content"):
         match block:
             case {"type": "thinking", "thinking": str(thought)}:
@@ -141,7 +149,8 @@ def _parts(content: Any, path: str, tools: Tools) -> list[JsonObject]:
             } if name in tools:
                 parts.append(_text_part(foreign.definitions([tools[name]])))
             case {"type": str(kind)} if kind not in ("text", "thinking", "tool_use"):
-                parts += [_text_part(text)] if (text := foreign.block_text(block)) else []
+                if text := foreign.block_text(block):
+                    parts.append(_text_part(text))
             case _:
                 raise InvalidRequestError(f"{path} has a block that lacks one of its fields: {abbreviate(block)}")
     return parts

@@ -12,14 +12,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from vsgl.api.http.app import Api
 from vsgl.api.http.bodies import Body, json_response
-from vsgl.api.operations import Launcher
-from vsgl.client.client import Client
+from vsgl.api.http.errors import openai_error_response
+from vsgl.api.service import Service
 from vsgl.protocol.calls import Watch
 from vsgl.protocol.errors import EngineUnavailableError
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
-from vsgl.runtime.config import EngineConfig
 
 STATIC = Path(__file__).with_name("static")
 # These are joined in this order into one module, so each can use the names of the others.
@@ -30,30 +30,37 @@ class WatchQuery(Body):
     after: float = 0
 
 
-def page_routes(client: Client, launcher: Launcher, config: EngineConfig) -> APIRouter:
+def _router(service: Service) -> APIRouter:
     router = APIRouter()
+    config = service.config
 
     @router.get("/")
     async def page() -> Response:
-        return page_response()
+        return _page_response()
 
     @router.get("/watch")
     async def watch(request: Request) -> Response:
         """While the tokenizer process cannot answer, there is only the launcher's view, with no `stats` or `view`."""
         query: dict[str, Any] = dict(request.query_params)
         call = Watch(WatchQuery(**query).after)
-        status = launcher.status
+        status = service.launcher.status
         watched: JsonObject = {"health": status.health(config.max_concurrent, config.max_queue_size)}
         if status.state in (EngineState.READY, EngineState.DRAINING):
             with suppress(EngineUnavailableError):
-                watched = vars(await client.call_async(call))
+                watched = vars(await service.client.call_async(call))
         model = {"name": config.served_name, "info": status.model, "tp": config.ranks, "ep": config.ep}
         return json_response({"model": model, **watched})
 
     return router
 
 
-def page_response(status: int = 200) -> Response:
+def _error_response(message: str, status: int) -> Response:
+    if status == 401:  # A browser shows the page despite the status. It holds no data, and asks for the key.
+        return _page_response(status)
+    return openai_error_response(message, status)
+
+
+def _page_response(status: int = 200) -> Response:
     document, policy = _assemble()
     return Response(document, status, {"Content-Security-Policy": policy}, "text/html")
 
@@ -77,3 +84,6 @@ def _read(name: str) -> str:
 
 def _digest(text: str) -> str:
     return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+API = Api(_router, error_shapes={"/": _error_response})

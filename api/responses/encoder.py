@@ -8,7 +8,7 @@ from contextlib import suppress
 from vsgl.api.blocks import Block, Turn
 from vsgl.api.fields.constraints import format_params
 from vsgl.api.fields.sampling import sampling_params
-from vsgl.api.http.errors import responses_error
+from vsgl.api.responses.errors import responses_error
 from vsgl.api.responses.request import THOUGHT_MARK, ResponsesBody, Tool
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.validation import JsonObject
@@ -19,7 +19,8 @@ ECHOED = ("instructions", "max_output_tokens", "metadata", "tools", "tool_choice
 
 class ResponsesEncoder:
     def __init__(self, fields: JsonObject, max_tokens: int) -> None:
-        self.body = body = ResponsesBody(**fields)
+        body = ResponsesBody(**fields)
+        self.body = body
         self.tools = body.callable_tools()
         self.chat = body.chat(self.tools)
         constraints = {"text.format": format_params("text.format", body.text.format)}
@@ -90,9 +91,10 @@ class ResponsesEncoder:
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
     def turn_ended(self, turn: Turn, error: EngineError | None) -> list[JsonObject]:
-        response = (
-            self._response(turn, "failed") | responses_error(str(error), error.status) if error else self.whole(turn)
-        )
+        if error:
+            response = self._response(turn, "failed") | responses_error(str(error), error.status)
+        else:
+            response = self.whole(turn)
         return [self._event(response["status"], response=response)]
 
     def keep_alive(self, turn: Turn) -> list[JsonObject]:

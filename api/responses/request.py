@@ -99,9 +99,9 @@ class ResponsesBody(TemplateBody):
             verbosity_messages(self.text.verbosity) + messages,
             self.template_kwargs(),
             [_function(name, tool) | {"defer_loading": tool.is_deferred} for name, tool in tools.items()],
-            _tool_choice(self.tool_choice),
-            self.parallel_tool_calls,
-            self.fallback_kwargs(),
+            tool_choice=_tool_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            fallback_kwargs=self.fallback_kwargs(),
         )
 
     def _opening_items(self) -> list[JsonObject]:

@@ -7,6 +7,10 @@ from vsgl.api.http.guards import check_origin
 LISTED = ("https://app.example", "chrome-extension://abc")
 
 
+def guarded(allowed, address):
+    return check_origin(Response(), allowed, address, lambda message, status, _: Response(message, status))
+
+
 @pytest.mark.parametrize(
     ("address", "host", "origin", "status"),
     [
@@ -30,14 +34,14 @@ LISTED = ("https://app.example", "chrome-extension://abc")
 )
 def test_an_origin_must_be_listed_or_the_servers_own(address, host, origin, status):
     headers = {"Origin": origin, "Host": host}
-    response = TestClient(check_origin(Response(), LISTED, address)).post("/", headers=headers)
+    response = TestClient(guarded(LISTED, address)).post("/", headers=headers)
     assert response.status_code == status
     assert response.headers.get("Access-Control-Allow-Origin") == (origin if status == 200 else None)
-    assert TestClient(check_origin(Response(), ("*",), address)).post("/", headers=headers).status_code == 200
+    assert TestClient(guarded(("*",), address)).post("/", headers=headers).status_code == 200
 
 
 def test_a_listed_public_site_may_reach_the_private_network():
     headers = {"Origin": LISTED[0], "Access-Control-Request-Method": "POST"}
     headers["Access-Control-Request-Private-Network"] = "true"
-    response = TestClient(check_origin(Response(), LISTED, "127.0.0.1")).options("/", headers=headers)
+    response = TestClient(guarded(LISTED, "127.0.0.1")).options("/", headers=headers)
     assert (response.status_code, response.headers["Access-Control-Allow-Private-Network"]) == (200, "true")
