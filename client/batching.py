@@ -19,7 +19,7 @@ Result = RequestOutput | EngineError
 
 
 def run_batch(
-    connection: Connection, requests: list[Generate], window: int, progress: bool, return_exceptions: bool
+    connection: Connection, requests: list[Generate], window: int, *, progress: bool, return_exceptions: bool
 ) -> list[Result]:
     """Run the requests, with at most `window` choices open at once."""
     largest_n = max((request.params.n for request in requests), default=1)

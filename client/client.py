@@ -19,8 +19,9 @@ from vsgl.protocol.outputs import RequestOutput, join
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.status import EngineStats, HealthStatus
 from vsgl.protocol.validation import JsonObject, abbreviate
-from vsgl.runtime.config import DEFAULT_PORT, find_shared_key
+from vsgl.runtime.config import DEFAULT_PORT
 from vsgl.runtime.host import port_endpoint
+from vsgl.runtime.keys import find_shared_key
 
 Prompt = str | Sequence[int] | Chat
 
@@ -106,7 +107,7 @@ class Client:
         requests = [_request(prompt, own, None, timeout) for prompt, own in zip(prompts, all_params, strict=True)]
         health = self.get_health()
         window = health.max_concurrent + health.queue_capacity // 2  # This leaves half the queue to others.
-        return run_batch(self._connection, requests, window, progress, return_exceptions)
+        return run_batch(self._connection, requests, window, progress=progress, return_exceptions=return_exceptions)
 
     def chat(
         self,

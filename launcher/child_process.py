@@ -17,7 +17,7 @@ from vsgl.protocol.status import ProcessInfo, Role
 from vsgl.protocol.supervision import Failed, Heartbeat
 from vsgl.protocol.validation import SHARED_KEY_VARIABLE
 from vsgl.runtime.child import ChildArgs
-from vsgl.runtime.config import API_KEY_VARIABLE
+from vsgl.runtime.keys import API_KEY_VARIABLE
 
 DEFAULT_ENVIRONMENT = {
     # Compute threads that spin while they wait would starve the other processes. So they spin for only some 40 µs,

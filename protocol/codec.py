@@ -42,9 +42,10 @@ def encode(message: object) -> bytes:
         parts = [headers.pack_map_header(len(fields))]
         for name, value in fields.items():
             parts.append(_pack(name))
-            parts += (
-                [headers.pack_array_header(value.count), value.data] if type(value) is PackedList else [_pack(value)]
-            )
+            if type(value) is PackedList:
+                parts += [headers.pack_array_header(value.count), value.data]
+            else:
+                parts.append(_pack(value))
         return b"".join(parts)
     except UnicodeEncodeError as error:
         raise InvalidRequestError(f"text holds the lone surrogate {error.object[error.start]!a}") from None

@@ -38,7 +38,8 @@ def parse_json(data: bytes | bytearray) -> Any:
 
 def parse_msgpack(data: bytes) -> Any:
     """`msgpack.unpackb`, counting the values as each list or map is completed."""
-    integers = others = 0
+    integers = 0
+    others = 0
 
     def count(container: Any) -> Any:
         nonlocal integers, others

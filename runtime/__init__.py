@@ -1,4 +1,4 @@
-"""Being a vsgl process on this host: its settings, start-up and log, the host's limits, and the checkpoint's files."""
+"""Being a vsgl process on this host: its settings, its start-up, its log and the host's limits."""
 
 import atexit
 import io

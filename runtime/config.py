@@ -1,70 +1,22 @@
 """The engine's settings. Each flag, `Engine` keyword, help text and range comes from a field here."""
 
 import json
-import os
-import re
-from contextlib import suppress
-from ipaddress import IPv6Address
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.protocol.params import Count, SamplingDefaults
 from vsgl.protocol.status import ModelTask
 from vsgl.protocol.validation import SHARED_KEY_VARIABLE, JsonObject, Validated, abbreviate, split_address
+from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key, find_shared_key
+from vsgl.runtime.origins import read_origins
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 30000
 DEFAULT_DRAFTS = 7
-API_KEY_VARIABLE = "VSGL_API_KEY"
-MIN_KEY_LENGTH = 16  # Someone who records a handshake can try keys against it offline, so a key must be long.
-ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
-SCHEME_PORTS = {"http": 80, "https": 443}
 JSON_EXAMPLES = {"sampling_defaults": '{"temperature": 0.7}', "chat_template_kwargs": '{"enable_thinking": false}'}
-
-
-def find_api_key(given: str | None) -> str | None:
-    key = given or os.environ.get(API_KEY_VARIABLE)
-    if key and key.isspace():  # HTTP drops the spaces around a key, so a request with no key would match.
-        raise InvalidRequestError(f"the API key is only white space; give a real one, or unset {API_KEY_VARIABLE}")
-    return key or None
-
-
-def find_shared_key(given: str | None) -> str | None:
-    key = (given or os.environ.get(SHARED_KEY_VARIABLE, "")).strip()
-    if key and len(key) < MIN_KEY_LENGTH:
-        raise InvalidRequestError(f"the shared key must have at least {MIN_KEY_LENGTH} characters")
-    return key or None
-
-
-def split_origins(text: str) -> list[str]:
-    """Read a JSON list, as vLLM takes, or origins that have commas or spaces between them."""
-    with suppress(ValueError):
-        return TypeAdapter(list[str]).validate_json(text)
-    return text.replace(",", " ").split()
-
-
-def normalize_origin(given: str) -> str:
-    """The origin as a browser writes it in its Origin header, so that the two can be compared as strings."""
-    origin = given.lower()
-    if origin in ("*", "null"):  # A browser sends null for a local file or a sandboxed frame.
-        return origin
-    if parts := ORIGIN.fullmatch(origin):
-        scheme, host, port = parts.groups()
-        with suppress(ValueError):
-            if host.startswith("["):
-                host = f"[{IPv6Address(host[1:-1])}]"
-            if port is None or int(port) == SCHEME_PORTS.get(scheme):
-                return f"{scheme}://{host}"
-            if int(port) < 2**16:
-                return f"{scheme}://{host}:{int(port)}"
-    raise ValueError(
-        f"{abbreviate(given)} is not an origin; write SCHEME://HOST[:PORT] in ASCII, with no path or wildcard, "
-        "such as http://localhost:3000, or give '*' to allow every page"
-    )
 
 
 class Aliases:
@@ -306,7 +258,7 @@ class EngineConfig(Validated):
     @field_validator("allowed_origins")
     @classmethod
     def _normalize_origins(cls, given: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(normalize_origin(origin) for text in given for origin in split_origins(text)))
+        return read_origins(given)
 
     @field_validator("api_key")
     @classmethod

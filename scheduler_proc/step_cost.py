@@ -47,7 +47,8 @@ class StepCost:
 
     def record(self, step: Step, rows: list[Row], result: StepResult) -> None:
         """Learn from a step's time. `rows` are those of its rows that the workers ran."""
-        last, self.last = self.last, None
+        last = self.last
+        self.last = None
         seconds = result.seconds - result.draft_seconds
         if not rows or any(row.kind in ("prefill", "pool") for row in rows):
             return

@@ -116,7 +116,9 @@ def _alternatives(items: list[str]) -> str:
     spelt = []
     previous = "|"
     for item in [*items, "|"]:
-        spelt += ['""', item] if item == previous == "|" else [item]
+        if item == previous == "|":
+            spelt.append('""')
+        spelt.append(item)
         previous = item
     return " ".join(spelt[:-1])
 

@@ -59,7 +59,8 @@ class InputProcessor:
         # The server's budget is for chats. A plain prompt is the caller's own business.
         budget = self.config.thinking_budget if chat and params.thinking_budget is None else params.thinking_budget
         if isinstance(call.prompt, list):
-            text, ids = None, call.prompt
+            text = None
+            ids = call.prompt
         else:
             text, ids = self._encode(self._with_defaults(call.prompt, budget), model, _counted_tokens(model))
         room = room_after(len(ids), params.max_tokens, model)

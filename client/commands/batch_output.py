@@ -48,7 +48,8 @@ class Output:
         tqdm.write(json.dumps({"id": row_id} | row), self.file)
         self.file.flush()
         self.done.add(line.tag)
-        self.failed += row["error"] is not None
+        if row["error"] is not None:
+            self.failed += 1
 
 
 @contextmanager

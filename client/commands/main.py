@@ -11,7 +11,8 @@ from vsgl.client.commands.chat import run_chat
 from vsgl.client.commands.remote import Remote
 from vsgl.client.commands.status import show_status
 from vsgl.protocol.errors import EngineError
-from vsgl.runtime.config import API_KEY_VARIABLE, DEFAULT_HOST, DEFAULT_PORT, find_api_key
+from vsgl.runtime.config import DEFAULT_HOST, DEFAULT_PORT
+from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -10,7 +10,7 @@ import httpx2
 
 from vsgl.protocol.errors import EngineError, EngineUnavailableError
 from vsgl.protocol.validation import JsonObject
-from vsgl.runtime.config import API_KEY_VARIABLE
+from vsgl.runtime.keys import API_KEY_VARIABLE
 
 TIMEOUT_SECONDS = 5
 GENERATION_TIMEOUT = httpx2.Timeout(None, connect=TIMEOUT_SECONDS)  # An answer may take any time.

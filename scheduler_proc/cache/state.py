@@ -72,7 +72,8 @@ class StateGroup(CacheGroup):
         """
         state = self.states[request.id]
         last = len(request.tokens) if row.sample else row.end
-        outcomes = range(last - (state.may_defer and row.sample), last + drafts + 1)
+        first = last - 1 if state.may_defer and row.sample else last  # A deferred row runs its last token again.
+        outcomes = range(first, last + drafts + 1)
         snapshots = self._lasting_positions(state, row.start, outcomes.start)
         while snapshots and not self._take_slots(request, drafts + len(snapshots), may_evict=True):
             snapshots.pop()

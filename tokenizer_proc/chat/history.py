@@ -53,7 +53,10 @@ def merge_user_runs(messages: list[JsonObject]) -> list[JsonObject]:
     merged: list[JsonObject] = []
     for is_user, group in groupby(messages, lambda message: message["role"] == "user"):
         run = list(group)
-        merged += [run[0] | {"content": "\n\n".join(message["content"] for message in run)}] if is_user else run
+        if is_user:
+            merged.append(run[0] | {"content": "\n\n".join(message["content"] for message in run)})
+        else:
+            merged += run
     return merged
 
 
@@ -74,7 +77,9 @@ def one_call_a_message(messages: list[JsonObject]) -> list[JsonObject]:
             waiting = deque({"role": message["role"], "content": "", "tool_calls": [call]} for call in later)
             written.append(message | {"tool_calls": [first]} if later else message)
         else:
-            written += [message, waiting.popleft()] if waiting else [message]
+            written.append(message)
+            if waiting:
+                written.append(waiting.popleft())
     return [*written, *waiting]
 
 

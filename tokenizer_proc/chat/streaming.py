@@ -9,9 +9,9 @@ import io
 import re
 from collections.abc import Callable, Generator
 from itertools import groupby
-from typing import TypeVar
+from typing import TypeVar, assert_never
 
-from vsgl.protocol.outputs import CallArguments, CallStart, ChatEvent, Text, Thought
+from vsgl.protocol.outputs import CallArguments, CallStart, ChatEvent, Finish, Text, Thought
 from vsgl.tokenizer_proc.chat.functions import Functions
 
 Result = TypeVar("Result")
@@ -144,7 +144,9 @@ class EventWriter:
                     joined.append(CallArguments(index, text))
                 case Text() | Thought():
                     joined.append(self.kind(text))
-                case _:
+                case CallStart() | Finish():
                     joined += events
+                case unknown:
+                    assert_never(unknown)
         self.events = []
         return joined

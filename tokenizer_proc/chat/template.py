@@ -186,7 +186,8 @@ def _nearest_efforts(effort: str) -> Iterator[str]:
     """The effort, then those that are further from medium on its side, and then the others from the nearest on."""
     yield effort
     place = EFFORTS.index(effort) if effort in EFFORTS else 0
-    lower, higher = EFFORTS[:place][::-1], EFFORTS[place:]
+    lower = EFFORTS[:place][::-1]
+    higher = EFFORTS[place:]
     yield from (*lower, *higher) if place < EFFORTS.index("medium") else (*higher, *lower)
 
 
