@@ -27,7 +27,7 @@ from vsgl.protocol.supervision import FrontendReport, SupervisorStatus
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.control import SchedulerControl
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import Jobs
 from vsgl.tokenizer_proc.metrics import Metrics
 from vsgl.tokenizer_proc.recovery import CRASHES_TO_FAIL, ReplayLog

@@ -12,7 +12,7 @@ from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.tokenizer_proc.endpoint import Endpoint
 from vsgl.tokenizer_proc.frontend import Frontend
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 
 
 def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:

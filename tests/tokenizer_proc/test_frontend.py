@@ -28,9 +28,10 @@ from vsgl.protocol.messages import (
 from vsgl.protocol.snapshot import Branch, Snapshot
 from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime.config import EngineConfig
-from vsgl.tokenizer_proc import control, lark
+from vsgl.tokenizer_proc import control
 from vsgl.tokenizer_proc.frontend import Frontend
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.grammars import lark
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import THREADS
 from vsgl.tokenizer_proc.requests.request import Caller
 

@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from vsgl import InvalidRequestError
-from vsgl.tokenizer_proc import lark
+from vsgl.tokenizer_proc.grammars import lark
 
 BYTES = LLTokenizer("byte")
 JSON = r"""

@@ -15,10 +15,10 @@ from vsgl.protocol.counts import Counts
 from vsgl.protocol.messages import Abort, Admission, DiffusionInfo, Progress, Submit, TokenBatch
 from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime.config import EngineConfig
-from vsgl.tokenizer_proc import pooling_inputs
 from vsgl.tokenizer_proc.frontend import Frontend
-from vsgl.tokenizer_proc.input_processor import InputProcessor
-from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
+from vsgl.tokenizer_proc.inputs import pooling
+from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.requests.request import Caller
 
 EMBEDDER = replace(MODEL, context_length=1000, caches=kv_pages(100), hidden_size=96, task="embed")
@@ -161,7 +161,7 @@ async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch,
     ],
 )
 def test_what_cannot_be_pooled_is_refused(inputs, monkeypatch, call, changes, message):
-    monkeypatch.setattr(pooling_inputs, "MAX_INTEGERS", 2000)
+    monkeypatch.setattr(pooling, "MAX_INTEGERS", 2000)
     with pytest.raises(InvalidRequestError, match=message):
         tokenize_inputs(call, inputs.tokenizer, replace(RERANKER if call is RERANK else EMBEDDER, **changes))
 

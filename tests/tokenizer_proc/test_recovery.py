@@ -4,7 +4,7 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Generate
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.messages import Abort, Generation, Sampling
-from vsgl.tokenizer_proc.input_processor import TokenizedRequest
+from vsgl.tokenizer_proc.inputs.processor import TokenizedRequest
 from vsgl.tokenizer_proc.recovery import QUARANTINE_CHUNK, ReplayLog
 from vsgl.tokenizer_proc.requests.generation import Choice, GenerationRequest
 from vsgl.tokenizer_proc.requests.request import Caller, Prompt

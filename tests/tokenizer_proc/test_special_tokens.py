@@ -18,7 +18,7 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Rerank
 from vsgl.tokenizer_proc import tokenizer
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
-from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
+from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
 from vsgl.tokenizer_proc.special_tokens import SpecialTokens, unescape
 
 # As Qwen3-Coder's does, this template writes a schema's keys between angle brackets.

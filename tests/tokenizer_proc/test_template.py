@@ -12,8 +12,8 @@ from vsgl.protocol.calls import Chat
 from vsgl.protocol.messages import Grammar
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
-from vsgl.tokenizer_proc.grammar import write_grammar
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.inputs.grammar import write_grammar
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.grammar import Grammars

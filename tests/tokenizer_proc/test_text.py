@@ -14,7 +14,7 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Generate
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 

@@ -14,7 +14,7 @@ from vsgl import InvalidRequestError, SamplingParams
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.outputs import CompletionOutput
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
-from vsgl.tokenizer_proc.grammar import write_grammar
+from vsgl.tokenizer_proc.inputs.grammar import write_grammar
 
 QUESTION = {"role": "user", "content": "?"}
 BYTES = LLTokenizer("byte")

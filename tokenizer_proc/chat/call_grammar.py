@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from llguidance import regex_to_lark
 
 from vsgl.protocol.calls import Chat
-from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat import tool_calls_hermes as hermes
 from vsgl.tokenizer_proc.chat import tool_calls_llama as llama
 from vsgl.tokenizer_proc.chat import tool_calls_mistral as mistral
 from vsgl.tokenizer_proc.chat import tool_calls_xml as xml
 from vsgl.tokenizer_proc.chat.functions import Function, callable_functions
 from vsgl.tokenizer_proc.chat.output_parser import ToolFormat, call_openings
+from vsgl.tokenizer_proc.grammars import lark
 
 MAX_XML_CHARACTERS = lark.MAX_GRAMMAR_CHARACTERS * 9 // 20  # This leaves room for the rest, such as an answer's schema.
 ANY_TEXT = "/(?s:.*)/"

@@ -9,8 +9,8 @@ from typing import Any
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject, abbreviate
-from vsgl.tokenizer_proc import lark
-from vsgl.tokenizer_proc.schemas import ANY_OBJECT, COMBINATIONS, compiles, loosened
+from vsgl.tokenizer_proc.grammars import lark
+from vsgl.tokenizer_proc.grammars.schemas import ANY_OBJECT, COMBINATIONS, compiles, loosened
 
 MAX_TOOLS = 256  # Deferred tools do not count.
 # Each of these lets an object have properties that its schema does not list.

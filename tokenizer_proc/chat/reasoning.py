@@ -4,7 +4,7 @@ from typing import Literal
 
 from llguidance import regex_to_lark
 
-from vsgl.tokenizer_proc import lark
+from vsgl.tokenizer_proc.grammars import lark
 
 THINK = "<think>"
 END_THINK = "</think>"

@@ -13,10 +13,10 @@ import json
 import re
 from typing import Any
 
-from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat.functions import Function, Functions, to_json
 from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, Sink, TextStream
-from vsgl.tokenizer_proc.schemas import ANY_OBJECT
+from vsgl.tokenizer_proc.grammars import lark
+from vsgl.tokenizer_proc.grammars.schemas import ANY_OBJECT
 
 CALL = "<tool_call>"
 END_CALL = "</tool_call>"

@@ -11,7 +11,7 @@ import re
 from vsgl.tokenizer_proc.chat import tool_calls_hermes
 from vsgl.tokenizer_proc.chat.functions import Function
 from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, TextStream
-from vsgl.tokenizer_proc.schemas import moved
+from vsgl.tokenizer_proc.grammars.schemas import moved
 
 PYTHON_TAG = "<|python_tag|>"  # Llama 3.1 may write this first. As a special token it never reaches the parser.
 

@@ -9,9 +9,9 @@ for each call, and may leave the id out. vsgl gives each call an id of its own.
 
 import re
 
-from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat import tool_calls_hermes
 from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, TextStream
+from vsgl.tokenizer_proc.grammars import lark
 
 CALLS = "[TOOL_CALLS]"
 CALL_ID = "[CALL_ID]"

@@ -24,12 +24,12 @@ from llguidance import regex_to_lark
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat import tool_calls_hermes
 from vsgl.tokenizer_proc.chat.functions import Function, to_json
 from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, Sink, TextStream
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL, END_CALL
-from vsgl.tokenizer_proc.schemas import COMBINATIONS, branches, moved
+from vsgl.tokenizer_proc.grammars import lark
+from vsgl.tokenizer_proc.grammars.schemas import COMBINATIONS, branches, moved
 
 FUNCTION = "<function="
 END_FUNCTION = "</function>"

@@ -12,8 +12,8 @@ from vsgl.protocol.messages import Generation, ModelInfo, Progress, Submit, Toke
 from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logprob, RequestOutput
 from vsgl.tokenizer_proc.chat.reasoning import AnswerFinder
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
-from vsgl.tokenizer_proc.grammar import is_constrained
-from vsgl.tokenizer_proc.input_processor import InputProcessor, TokenizedRequest
+from vsgl.tokenizer_proc.inputs.grammar import is_constrained
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor, TokenizedRequest
 from vsgl.tokenizer_proc.jobs import Jobs
 from vsgl.tokenizer_proc.requests.request import Caller, Part, Prompt, Request, describe_prompts
 from vsgl.tokenizer_proc.tokenizer import Tokenizer

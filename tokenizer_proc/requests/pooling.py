@@ -11,9 +11,9 @@ from vsgl.protocol.calls import Embed, Pooled, Rerank
 from vsgl.protocol.errors import EngineError, Failure
 from vsgl.protocol.messages import ModelInfo, Pooling, Progress, Sampling, Submit
 from vsgl.runtime.config import EngineConfig
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import Jobs
-from vsgl.tokenizer_proc.pooling_inputs import tokenize_inputs
 from vsgl.tokenizer_proc.requests.request import Caller, Part, Prompt, Request, describe_prompts
 
 NO_SAMPLING = Sampling(max_tokens=0, tokenizer_size=0)

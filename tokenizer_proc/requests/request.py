@@ -16,7 +16,7 @@ from vsgl.protocol.calls import Reply
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.messages import ModelInfo, Progress, Submit
 from vsgl.protocol.outputs import RequestMetrics
-from vsgl.tokenizer_proc.input_processor import InputProcessor
+from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import Jobs
 
 

@@ -7,11 +7,11 @@ from vsgl.protocol.calls import Chat, Generate
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc import lark
 from vsgl.tokenizer_proc.chat.call_grammar import CallGrammar, restricts_optional_calls
 from vsgl.tokenizer_proc.chat.functions import callable_functions
 from vsgl.tokenizer_proc.chat.reasoning import THOUGHT_RULE, thought_grammar
-from vsgl.tokenizer_proc.schemas import loosened
+from vsgl.tokenizer_proc.grammars import lark
+from vsgl.tokenizer_proc.grammars.schemas import loosened
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
 # By default, llguidance itself tokenizes the text that must come next. That fails if the text spells an added token.

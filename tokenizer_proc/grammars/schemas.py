@@ -7,7 +7,7 @@ from typing import Any
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc import lark
+from vsgl.tokenizer_proc.grammars import lark
 
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 MAX_BRANCHES = 256  # The parser looks at no more of a schema than this for one value, since it runs on the event loop.

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc.gbnf import gbnf_to_lark, is_gbnf
+from vsgl.tokenizer_proc.grammars.gbnf import gbnf_to_lark, is_gbnf
 from vsgl.tokenizer_proc.jobs import stop_if_abandoned
 
 MAX_GRAMMAR_CHARACTERS = 200_000

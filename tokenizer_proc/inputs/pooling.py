@@ -12,8 +12,8 @@ from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_INTEGERS
 from vsgl.protocol.messages import ModelInfo, Pooling
+from vsgl.tokenizer_proc.inputs.limits import check_ids, check_task, check_text_length, room_after
 from vsgl.tokenizer_proc.jobs import stop_if_abandoned
-from vsgl.tokenizer_proc.request_limits import check_ids, check_task, check_text_length, room_after
 from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 

@@ -13,9 +13,9 @@ from vsgl.protocol.messages import Generation, Grammar, ModelInfo, Sampling, Tas
 from vsgl.protocol.params import NO_LIMIT, SamplingDefaults, SamplingParams
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, opens_thought
-from vsgl.tokenizer_proc.diffusion import check_params_suit_model, denoising_task, fit_canvas
-from vsgl.tokenizer_proc.grammar import write_grammar
-from vsgl.tokenizer_proc.request_limits import (
+from vsgl.tokenizer_proc.inputs.diffusion import check_params_suit_model, denoising_task, fit_canvas
+from vsgl.tokenizer_proc.inputs.grammar import write_grammar
+from vsgl.tokenizer_proc.inputs.limits import (
     check_ids,
     check_params,
     check_prompt_logprobs,

@@ -1,0 +1,1 @@
+"""The languages that constrain an answer: Lark, which llguidance reads, and GBNF and JSON schemas."""
