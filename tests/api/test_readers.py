@@ -6,6 +6,7 @@ import json
 import socket
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from fastapi import Response
@@ -16,6 +17,11 @@ from vsgl.api.http import connections
 from vsgl.api.http.server import serving
 from vsgl.api.routes import create_app
 from vsgl.runtime.config import EngineConfig
+
+
+def answering(response):
+    """An app that gives this response to every request."""
+    return SimpleNamespace(routes=response, refuse=None)
 
 
 @pytest.fixture
@@ -56,7 +62,7 @@ def test_a_client_that_stops_reading_is_dropped_and_its_answer_is_freed(post, cl
 
 
 def test_a_client_that_never_reads_a_finished_answer_is_dropped(post, caplog):
-    connection = post(Response(bytes(2**22)))
+    connection = post(answering(Response(bytes(2**22))))
     wait_until(lambda: "dropped an HTTP client" in caplog.text)
     with pytest.raises(ConnectionResetError):
         connection.getresponse().read()
@@ -65,7 +71,7 @@ def test_a_client_that_never_reads_a_finished_answer_is_dropped(post, caplog):
 def test_a_slow_reader_gets_all_of_its_answer(post, monkeypatch):
     """It is too slow for the system's buffer to ask for more in time, so its progress shows nowhere else."""
     monkeypatch.setattr(connections, "READ_SECONDS", 2)
-    response = post(Response(bytes(2**22))).getresponse()
+    response = post(answering(Response(bytes(2**22)))).getresponse()
     received = 0
     for _ in range(60):
         received += len(response.read(1024))
