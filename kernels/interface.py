@@ -15,6 +15,7 @@ from torch import Tensor
 from vsgl.kernels.batch import Batch, Indices
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Weight
+from vsgl.kernels.routing import ExpertCounters, Routing
 
 # Activations: a tensor, or inside `Kernels.run` whatever the backend puts in its place. The model may only hand these
 # to kernels, add them, and ask for their length. A kernel returns the kind that it was given.
@@ -111,26 +112,18 @@ class Matrices(Protocol):
         """Multiply the first counts[0] rows by the first matrix, the next counts[1] by the second, and so on."""
 
 
-@dataclass(frozen=True)
-class Routing:
-    """How a sparse layer chooses each token's experts, and where it counts them."""
-
-    top_k: int
-    normalize: bool  # Whether a token's weights are scaled to add up to one.
-    held: range  # The experts that this rank has.
-    load: Tensor  # [experts]. Each route adds one to its expert.
-    padding: Tensor  # A CUDA graph pads its step, and this many of its last tokens are not counted.
-
-
-class DeviceRoutes(Protocol):
-    """The routes of a step's tokens to their experts, which stay with the backend. No shape depends on them."""
+class Routes(Protocol):
+    """The routes of a step's tokens to their experts, and back. `routing.py` has their plain form."""
 
     @property
     def counts(self) -> Values:
         """How many routes lead to each of this rank's experts."""
 
     def dispatch(self, x: Values) -> Values:
-        """Copy each route's token, in order of expert, and those for other ranks last: [tokens * top k, hidden]."""
+        """Copy the token of each route to this rank, in order of expert: [routes, hidden].
+
+        A backend whose shapes must not depend on the routes puts those to other ranks after them.
+        """
 
     def combine(self, outputs: Values) -> Values:
         """For each token, the weighted sum of the outputs of its routes to this rank: [tokens, hidden]."""
@@ -201,10 +194,6 @@ class Kernels(Protocol):
     def kv_dtype(self) -> torch.dtype:
         """The type in which K and V are stored."""
 
-    @property
-    def route(self) -> Callable[[Values, Routing], DeviceRoutes] | None:
-        """Choose experts from the router's logits. Without this kernel, the model routes on the host."""
-
     def run(self, function: Callable[..., Values], *arguments: Any) -> Tensor:
         """Call a function that is made of kernels. A backend may record it once, and then replay the recording."""
 
@@ -225,6 +214,12 @@ class Kernels(Protocol):
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StatePool:
         """Make a pool whose memory is not touched until its slots are written."""
+
+    def expert_counters(self, experts: int) -> ExpertCounters:
+        """Make counters that `route` can add to."""
+
+    def route(self, logits: Values, routing: Routing) -> Routes:
+        """Choose each token's experts from the router's logits of [tokens, experts], and count them."""
 
     def add_bias(self, x: Values, bias: Values) -> Values:
         """Add an fp32 vector to each token."""

@@ -17,6 +17,7 @@ from vsgl.kernels.interface import Attend, AttentionSpec, DeltaHeads, Heads
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Weight, widen
 from vsgl.kernels.reference_recurrence import TorchStatePool
+from vsgl.kernels.routing import ExpertCounters, HostRoutes, Routing
 from vsgl.protocol.messages import PAGE_SIZE
 
 # Attention takes a long row in spans of at least this many tokens, since one call would need memory in proportion to
@@ -127,7 +128,6 @@ class TorchKernels:
     device: torch.device
     precision: Precision
     backend = "torch"
-    route = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -163,6 +163,12 @@ class TorchKernels:
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> TorchStatePool:
         return TorchStatePool(layers, slots, heads, self.device)
+
+    def expert_counters(self, experts: int) -> ExpertCounters:
+        return ExpertCounters(experts)
+
+    def route(self, logits: Tensor, routing: Routing) -> HostRoutes:
+        return HostRoutes(logits, routing)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         return (x + bias).to(x.dtype)

@@ -27,8 +27,7 @@ from vsgl.kernels.interface import (
     StatePool,
     Values,
 )
-from vsgl.qwen3.device_moe import DeviceExpertCounters
-from vsgl.qwen3.moe import ExpertCounters
+from vsgl.kernels.routing import ExpertCounters
 from vsgl.qwen3.rope import RotaryEmbedding
 
 Module = Callable[[Values], Values]
@@ -144,7 +143,7 @@ class Decoder:
     layers: list[DecoderLayer]
     norm: RMSNorm
     lm_head: Matrix
-    expert_counters: ExpertCounters | DeviceExpertCounters  # The sparse layers count their routes in this.
+    expert_counters: ExpertCounters  # The sparse layers count their routes in this.
 
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.

@@ -55,7 +55,7 @@ def _why_cuda_cannot_start() -> str | None:
     return None
 
 
-def choose_backend(config: EngineConfig, device: torch.device, isa: Isa = ISA) -> str:
+def choose_backend(config: EngineConfig, device: torch.device, isa: Isa) -> str:
     """`triton` is not the default on CUDA until `scripts/gpu.sh` has passed on a GPU."""
     if config.backend != "auto":
         return config.backend

@@ -125,7 +125,7 @@ def make_runner(
     threads = ThreadPoolExecutor(info.threads) if info.threads > 1 and group.rank == 0 else None
     on_host = partial(sample_on_host, threads=threads)
     sample = sample_on_device if info.device == "cuda" or info.backend == "triton" else on_host
-    if can_capture(model, info, config):
+    if can_capture(info, config):
         padded = cast(CapturableCache, model.new_cache(info.pages + 1))  # The last page is for the graphs' padding.
         graphs = DecodeGraphs(model, padded, info.pages, config.max_concurrent, info.context_length)
         return ModelRunner(model, padded, graphs.forward, sample, group)

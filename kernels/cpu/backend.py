@@ -25,13 +25,13 @@ from vsgl.kernels.cpu.vector.simd_int import fills_bytes
 from vsgl.kernels.interface import AttentionSpec, DeltaHeads, Heads, Values
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
+from vsgl.kernels.routing import ExpertCounters, Routing
 from vsgl.protocol.errors import ModelLoadError
 
 
 class CpuKernels:
     backend = "cpu"
     device = torch.device("cpu")
-    route = SortedRoutes
 
     def __init__(self, threads: int, precision: Precision) -> None:
         if sys.platform == "darwin":
@@ -80,6 +80,12 @@ class CpuKernels:
 
     def state_pool(self, layers: int, slots: int, heads: DeltaHeads) -> StripedStatePool:
         return StripedStatePool(layers, slots, heads, self.planner)
+
+    def expert_counters(self, experts: int) -> ExpertCounters:
+        return ExpertCounters(experts)
+
+    def route(self, logits: Values, routing: Routing) -> SortedRoutes:
+        return SortedRoutes(logits, routing)
 
     def add_bias(self, x: Values, bias: Values) -> Values:
         return self.run(pointwise.add_bias, x, bias)

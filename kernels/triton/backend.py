@@ -7,6 +7,7 @@ from torch import Tensor
 from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.quantized_weight import Weight
 from vsgl.kernels.reference import TorchKernels
+from vsgl.kernels.routing import ExpertCounters, Routing
 from vsgl.kernels.triton import pointwise
 from vsgl.kernels.triton.attention import PagedCache
 from vsgl.kernels.triton.experts import GroupedMatrices, TensorRoutes
@@ -14,7 +15,6 @@ from vsgl.kernels.triton.experts import GroupedMatrices, TensorRoutes
 
 class TritonKernels:
     backend = "triton"
-    route = TensorRoutes
     norm = staticmethod(pointwise.norm)
     swiglu = staticmethod(pointwise.swiglu)
 
@@ -41,3 +41,9 @@ class TritonKernels:
 
     def kv_cache(self, spec: AttentionSpec, pages: int) -> PagedCache:
         return PagedCache(spec, pages, self.device)
+
+    def expert_counters(self, experts: int) -> ExpertCounters:
+        return ExpertCounters(experts, self.device)
+
+    def route(self, logits: Tensor, routing: Routing) -> TensorRoutes:
+        return TensorRoutes(logits, routing)

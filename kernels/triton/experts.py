@@ -12,7 +12,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.interface import Routing
+from vsgl.kernels.routing import Routing
 
 BLOCK_OUTPUTS = BLOCK_INPUTS = 64
 
@@ -20,11 +20,12 @@ BLOCK_OUTPUTS = BLOCK_INPUTS = 64
 class TensorRoutes:
     def __init__(self, logits: Tensor, routing: Routing) -> None:
         held = routing.held
+        counters = routing.counters
         self.top_k = routing.top_k
         weights, experts = logits.float().softmax(-1).topk(self.top_k)  # Both are [tokens, top k].
         self.weights = weights / weights.sum(-1, keepdim=True) if routing.normalize else weights
-        is_real = torch.arange(len(experts), device=experts.device) < len(experts) - routing.padding
-        routing.load.index_add_(0, experts.flatten(), is_real[:, None].expand_as(experts).flatten().long())
+        is_real = torch.arange(len(experts), device=experts.device) < len(experts) - counters.padding
+        counters.load.index_add_(0, experts.flatten(), is_real[:, None].expand_as(experts).flatten().long())
         # Routes to other ranks' experts are sorted to the end, where the grouped GEMM gives zeros.
         local = torch.where(experts % held.step == held.start, experts // held.step, len(held)).flatten()
         self.order = local.argsort(stable=True)

@@ -47,7 +47,7 @@ class Loader:
         # This comes after the last read, so that it also notices a file that was written while it loaded.
         self.checkpoint.check_unchanged()
         heads = own_heads(spec.attention_mixers[0], self.shards.group)
-        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, self.moe.counters)
+        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, self.moe.router.counters)
 
     def _announce(self, bar: bool) -> Iterable[int]:
         """Say what is about to be done. Returns the layers' numbers, which report the progress as they are taken."""

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from vsgl.checkpoint.spec import MlpSpec, MoeSpec
-from vsgl.kernels.interface import through_torch
 from vsgl.kernels.quantized_weight import Weight, join
-from vsgl.qwen3.device_moe import DeviceExpertCounters, DeviceMoe
 from vsgl.qwen3.loader.shards import Shards
 from vsgl.qwen3.model import MLP, Module, WithSharedExpert
-from vsgl.qwen3.moe import DISPATCHES, ExpertCounters, Experts, Router
+from vsgl.qwen3.moe import Experts, Router
 from vsgl.qwen3.sharding import partition
 from vsgl.runtime.config import EngineConfig
 
@@ -21,21 +19,14 @@ def load_mlp(shards: Shards, spec: MlpSpec, name: str) -> MLP:
 
 
 class MoeLoader:
-    """It loads all of a model's sparse layers, since they count their routes in the same counters."""
+    """It loads all of a model's sparse layers, since they share one router."""
 
     def __init__(self, shards: Shards, config: EngineConfig) -> None:
         self.shards = shards
         self.weights = shards.weights
         self.kernels = shards.kernels
-        self.group = shards.group
         self.hidden = shards.spec.hidden_size
-        self.config = config
-        experts = shards.spec.num_experts
-        # All-to-all dispatch and a capacity factor both need the routes on the host.
-        needs_host = config.ep_dispatch != "all-reduce" or config.expert_capacity_factor
-        self.counters: ExpertCounters | DeviceExpertCounters = ExpertCounters(experts)
-        if experts and self.kernels.route and not needs_host:
-            self.counters = DeviceExpertCounters(experts, self.kernels.device)
+        self.router = Router(shards.kernels, shards.group, config, shards.spec.num_experts)
 
     def load(self, spec: MoeSpec, name: str) -> Module:
         if not spec.shared_expert:
@@ -48,23 +39,14 @@ class MoeLoader:
     def _routed(self, spec: MoeSpec, name: str) -> Module:
         experts = self._experts(spec, f"{name}.experts")
         gate = self.weights.read(f"{name}.gate.weight", [spec.experts, self.hidden])
-        # The router is never quantised. It is small, and an error in it would send a token to other experts.
-        router = Router(
-            self.kernels.matrix(gate, exact=True),
-            spec.experts_per_token,
-            spec.normalizes_weights,
-            self.config.expert_capacity_factor,
-        )
-        if isinstance(self.counters, DeviceExpertCounters):
-            return DeviceMoe(router, experts, self.group, self.counters)
-        return through_torch(DISPATCHES[self.config.ep_dispatch](router, experts, self.group, self.counters))
+        # The gate is never quantised. It is small, and an error in it would send a token to other experts.
+        matrix = self.kernels.matrix(gate, exact=True)
+        return self.router.sparse_layer(matrix, experts, spec.experts_per_token, spec.normalizes_weights)
 
     def _experts(self, spec: MoeSpec, name: str) -> Experts:
         """This rank's EP group has every `ep`-th expert, and this rank has a shard of each one's width."""
-        ep_group_size = self.group.size // self.config.ep
-        ep_group, rank_in_group = divmod(self.group.rank, ep_group_size)
-        ids = range(ep_group, spec.experts, self.config.ep)
-        shard = partition(spec.width, rank_in_group, ep_group_size)
+        ids = self.router.held
+        shard = partition(spec.width, self.router.rank_in_ep_group, self.router.ep_group_size)
         if f"{name}.gate_up_proj" in self.weights:
             gate_ups, downs = self._fused_experts(spec, name, ids, shard)
         else:
@@ -74,7 +56,7 @@ class MoeLoader:
             downs = (self.shards.inputs(f"{name}.{expert}.down_proj", spec.width, shard) for expert in ids)
         gate_up_proj = self.kernels.matrices(gate_ups, (len(ids), 2 * len(shard), self.hidden))
         down_proj = self.kernels.matrices(downs, (len(ids), self.hidden, len(shard)))
-        return Experts(self.kernels, ids, gate_up_proj, down_proj)
+        return Experts(self.kernels, gate_up_proj, down_proj)
 
     def _fused_experts(
         self, spec: MoeSpec, name: str, ids: range, shard: range

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,7 @@ from support.gpu import DEVICE, needs_gpu, needs_triton
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.protocol.messages import Row
-from vsgl.qwen3.device_moe import DeviceExpertCounters, DeviceMoe
-from vsgl.qwen3.moe import AllReduceMoe, ExpertCounters, Experts, Router
+from vsgl.qwen3.moe import Experts, Router
 from vsgl.qwen3.sharding import SingleRank
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.devices import make_kernels
@@ -101,16 +99,11 @@ def test_a_page_past_the_pool_is_refused():
 def test_routes_on_the_device_give_what_those_on_the_host_do(normalize):
     backends = Backends("float32")
     gate, gate_up, down, x = (backends.random(*shape) for shape in [(4, 8), (4, 12, 8), (4, 8, 6), (5, 8)])
-    layers = iter(
-        [
-            partial(DeviceMoe, counters=DeviceExpertCounters(4, x.device)),
-            partial(AllReduceMoe, counters=ExpertCounters(4)),
-        ]
-    )
 
     def run(kernels):
-        experts = Experts(kernels, range(4), *(kernels.matrices(w / 3, tuple(w.shape)) for w in (gate_up, down)))
-        return next(layers)(Router(kernels.matrix(gate), 2, normalize, None), experts, SingleRank())(x)
+        experts = Experts(kernels, *(kernels.matrices(w / 3, tuple(w.shape)) for w in (gate_up, down)))
+        router = Router(kernels, SingleRank(), EngineConfig(), experts=4)
+        return router.sparse_layer(kernels.matrix(gate), experts, 2, normalize)(x), router.counters.take().load
 
     backends.agree(run)
 

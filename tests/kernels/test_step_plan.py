@@ -4,13 +4,12 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.plan import step_plan
-from vsgl.kernels.interface import Routing, through_torch
+from vsgl.kernels.interface import through_torch
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.reference import TorchKernels
 
@@ -89,43 +88,6 @@ def test_a_plan_can_call_python_which_can_run_other_plans(kernels):
     ours, theirs = (residual_blocks(one, 3, on_host(one)) for one in (kernels, TORCH))
     for x in torch.randn(2, 5, 32):
         torch.testing.assert_close(kernels.run(ours, x), theirs(x), **CLOSE)
-
-
-@pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize(("top_k", "held"), [(1, range(21)), (4, range(21)), (4, range(1, 21, 3)), (21, range(0))])
-def test_routed_experts_match_a_loop_over_tokens(kernels, top_k, held, normalize):
-    weights, x, logits = torch.randn(21, 32, 32) / 8, torch.randn(70, 32), torch.randn(70, 21)
-    experts = kernels.matrices(weights[list(held)], (len(held), 32, 32))
-    routing = Routing(top_k, normalize, held, torch.zeros(21, dtype=torch.int64), torch.zeros(()))
-
-    def sparse_layer(x, logits):
-        routes = kernels.route(logits, routing)
-        return routes.combine(experts(routes.dispatch(x), routes.counts))
-
-    shares, chosen = logits.softmax(-1).topk(top_k)
-    shares = shares / shares.sum(-1, keepdim=True) if normalize else shares
-    expected = torch.zeros_like(x)
-    for token, choice in np.ndindex(70, top_k):
-        if int(chosen[token, choice]) in held:
-            expected[token] += shares[token, choice] * (weights[chosen[token, choice]] @ x[token])
-    together = kernels.run(sparse_layer, x, logits)
-    torch.testing.assert_close(together, expected, **CLOSE)
-    assert torch.equal(routing.load, chosen.flatten().bincount(minlength=21))
-    assert torch.equal(kernels.run(sparse_layer, x[9:10], logits[9:10]), together[9:10])
-
-
-def test_a_nan_among_a_tokens_router_logits_spoils_that_token_alone(kernels):
-    routing = Routing(2, True, range(8), torch.zeros(8, dtype=torch.int64), torch.zeros(()))
-
-    def there_and_back(x, logits):
-        routes = kernels.route(logits, routing)
-        return routes.combine(routes.dispatch(x))
-
-    x, logits = torch.randn(3, 20), torch.randn(3, 8)
-    logits[0], logits[1, 7] = torch.nan, torch.nan
-    y = kernels.run(there_and_back, x, logits)
-    assert y[:2].isnan().all()
-    torch.testing.assert_close(y[2], x[2], **CLOSE)
 
 
 def test_a_model_has_the_same_bits_on_1_2_and_7_threads(tiny_moe):

@@ -1,9 +1,7 @@
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vsgl.qwen3.moe import ExpertCounters, Router
 from vsgl.qwen3.sharding import partition, partition_heads
 
 
@@ -24,11 +22,3 @@ def test_every_tp_up_to_the_query_heads_works(query, kv):
             # Attention pairs a rank's heads in equal groups. Each must meet the KV head that it has in the model.
             paired = [head for head in own_kv for _ in range(len(own) // len(own_kv))]
             assert paired and paired == [head // (query // kv) for head in own]
-
-
-def test_an_expert_over_its_capacity_drops_the_last_tokens():
-    counters, logits = ExpertCounters(4), torch.tensor([[3.0, 2, 0, 0], [3, 0, 2, 0], [3, 2, 0, 0], [2, 3, 0, 0]])
-    routes = Router(lambda x: x, top_k=2, normalize=True, capacity_factor=1.0)(logits, counters)
-    assert list(zip(routes.tokens, routes.experts, strict=True)) == [(0, 0), (0, 1), (1, 0), (1, 2), (2, 1)]
-    use = counters.take()
-    assert (use.load, use.dropped) == ([2, 2, 1, 0], 3)

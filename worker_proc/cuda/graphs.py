@@ -14,8 +14,8 @@ from torch import Tensor
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import Attend, KVCache
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo, Row
-from vsgl.qwen3.device_moe import DeviceExpertCounters
 from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.moe import needs_host_routes
 from vsgl.runtime.config import EngineConfig
 
 LARGEST_GRAPH = 512  # A step with more rows than this is long enough to hide its launches.
@@ -27,12 +27,12 @@ class CapturableCache(KVCache, Protocol):
         """This is `KVCache.plan`, but it writes the step's indices into `fixed`, where a graph can find them."""
 
 
-def can_capture(model: Decoder, info: ModelInfo, config: EngineConfig) -> bool:
+def can_capture(info: ModelInfo, config: EngineConfig) -> bool:
     """A graph cannot hold expert routes that pass through the host, nor the `torch` backend's recurrent kernels.
 
     A diffusion model has no decode steps.
     """
-    routes_on_host = info.experts and not isinstance(model.expert_counters, DeviceExpertCounters)
+    routes_on_host = info.experts and needs_host_routes(config)
     return info.backend == "triton" and not (
         config.no_compile or routes_on_host or info.state_slots() or info.diffusion
     )
@@ -71,8 +71,9 @@ class DecodeGraphs:
         for buffer, values in zip(self.inputs, self.model.embed(batch), strict=True):
             buffer[:size] = values
         self.cache.plan(batch, self.indices)
-        if isinstance(self.model.expert_counters, DeviceExpertCounters):
-            self.model.expert_counters.padding.fill_(size - len(rows))
+        counters = self.model.expert_counters
+        if len(counters.load):
+            counters.padding.fill_(size - len(rows))
         return self.replays[size]()[: len(rows)]
 
     def _capture(self, size: int, memory_pool: Any) -> Callable[[], Tensor]:

@@ -12,7 +12,7 @@ from vsgl.kernels.cpu.jit import Pointer, operation
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, first_lanes, fma, lane, load_first, reduce_sum, splat, store_first
 from vsgl.kernels.cpu.vector.simd_math import exp
-from vsgl.kernels.interface import Routing
+from vsgl.kernels.routing import Routing
 
 
 class Choices(NamedTuple):
@@ -55,7 +55,7 @@ class SortedRoutes:
             row_of_route=recording.empty(self.routes, dtype=np.int64),
             route_of_row=recording.empty(self.routes, dtype=np.int64),
         )
-        load = checked(routing.load.numpy(), experts, dtype=np.int64)
+        load = checked(routing.counters.load.numpy(), experts, dtype=np.int64)
         recording.add(_sort_routes, 1, (chosen, self.routes, self.sorting, load))
 
     def dispatch(self, x: Value) -> Value:
