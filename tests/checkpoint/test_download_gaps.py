@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ from support.logits import assert_same_logits, our_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.precision import Precision
+from vsgl.launcher.pinning import pin_checkpoints
 from vsgl.qwen3.weights import Weights
+from vsgl.runtime.child import ChildArgs
+from vsgl.runtime.config import EngineConfig
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +61,15 @@ def test_a_gap_is_found_nearly_anywhere(models, tmp_path, name):
         except ModelLoadError:
             found += 1
     assert found >= 32
+
+
+@pytest.mark.parametrize("name", ["safetensors", "gguf"])
+def test_a_pinned_models_gap_is_named_by_the_users_path(models, tmp_path, name):
+    model, path = with_zeros(models[name], tmp_path, 0.5, 1)
+    with ExitStack() as held:
+        args = pin_checkpoints(ChildArgs(EngineConfig(), str(model), "", str(tmp_path)), held)
+        with pytest.raises(ModelLoadError, match=f"{re.escape(str(path))} is not whole"):
+            check(args.checkpoint)
 
 
 def test_a_gap_within_the_last_tensor_is_found(models, tmp_path):
