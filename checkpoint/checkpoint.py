@@ -41,8 +41,6 @@ class Checkpoint:
     def spec(self) -> ModelSpec:
         return self.format.spec
 
-    config = spec
-
     @property
     def tensors(self) -> dict[str, TensorLocation]:
         return self.format.tensors

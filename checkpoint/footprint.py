@@ -77,7 +77,7 @@ def attention_doubles_at(spec: ModelSpec) -> float:
 
 
 def bytes_per_weight(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> float:
-    """This follows the types that `make_kernels` chooses."""
+    """This follows the types that `choose_precision` chooses, which needs torch."""
     # A config that does not give its type is taken to have 16 bits, so that no model is refused on a guess.
     stored = 4 if spec.storage.dtype == "float32" else 2
     is_cpu_backend = not on_gpu and config.backend in ("auto", "cpu")

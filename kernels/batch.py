@@ -58,6 +58,11 @@ class Batch:
             rows=rows,
         )
 
+    def check_pages(self, total: int) -> None:
+        """Kernels check no bounds, so a page beyond the pool would read or write other memory."""
+        if not 0 <= self.pages.min() <= self.pages.max() < total:
+            raise IndexError(f"pages from {self.pages.min()} to {self.pages.max()} are not all among {total}")
+
     def state_slots(self) -> tuple[Indices, Indices]:
         """For each row, the slot of the recurrent state that it starts from. For each token, the one that it writes.
 

@@ -190,10 +190,6 @@ class Kernels(Protocol):
     def device(self) -> torch.device:
         """The device that holds the weights and the KV cache."""
 
-    @property
-    def kv_dtype(self) -> torch.dtype:
-        """The type in which K and V are stored."""
-
     def run(self, function: Callable[..., Values], *arguments: Any) -> Tensor:
         """Call a function that is made of kernels. A backend may record it once, and then replay the recording."""
 

@@ -134,10 +134,6 @@ class TorchKernels:
         """The type of weights and activations."""
         return self.precision.weights or torch.float32
 
-    @property
-    def kv_dtype(self) -> torch.dtype:
-        return self.precision.kv
-
     def run(self, function: Callable[..., Tensor], *arguments: object) -> Tensor:
         return function(*arguments)
 

@@ -86,6 +86,7 @@ def make_kernels(
     """Choose the backend and the precision. Everything else learns of both from the result."""
     backend = choose_backend(config, device, isa)
     precision = choose_precision(config, backend, device, stored_dtype, isa)
+    is_quantized = is_quantized or bool(precision.quantization)
     if backend == "cpu":
         # Without F16C, compiling a kernel that converts fp16 kills the process. Quantised weights have fp16 scales.
         may_have_fp16 = precision.kv != torch.float32 or stored_dtype == "float16" or is_quantized

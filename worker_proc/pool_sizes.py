@@ -43,7 +43,9 @@ def count_pages(
         heads_by_node = torch.zeros(config.nnodes)
         heads_by_node[config.node_rank] = kv_heads
         kv_heads = int(group.all_reduce(heads_by_node)[config.node_rank])
-    token_bytes = _kv_bytes(model, kv_heads) + (_kv_bytes(draft_model, draft_model.heads.kv) if draft_model else 0)
+    token_bytes = kv_heads * model.attention_spec.head_bytes
+    if draft_model:
+        token_bytes += draft_model.heads.kv * draft_model.attention_spec.head_bytes
     state_bytes = state_slots * _slot_bytes(config, model, draft_model)
     free = _free_bytes(device)
     share = int(free * POOL_SHARE[device.type]) - state_bytes
@@ -58,12 +60,6 @@ def count_pages(
     if config.kv_cache_tokens:
         return tokens // PAGE_SIZE
     return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
-
-
-def _kv_bytes(model: Decoder, kv_heads: int) -> int:
-    """The memory that one token's K and V take."""
-    layers = len(model.layers) - len(model.recurrent_mixers)
-    return layers * 2 * kv_heads * model.heads.dim * model.kernels.kv_dtype.itemsize
 
 
 def _slot_bytes(config: EngineConfig, model: Decoder, draft_model: Decoder | None) -> int:

@@ -19,6 +19,7 @@ from vsgl.protocol.messages import Sampling, TokenLogprobs
 
 Floats = NDArray[np.float32]
 GREEDY_BELOW = 1e-5  # Dividing by a lower temperature could overflow, and would give the best token anyway.
+HOTTEST = 1e20  # At a higher temperature the scale would be 0 in fp32, and a masked logit times that is NaN.
 LOGIT_LIMIT = 1e30  # Adjusted logits stay within this, so that their differences are finite.
 # This bias puts a logit below all others. Unlike -inf, it lets the token be chosen if a grammar allows no other.
 SUPPRESSION_BIAS = -3 * LOGIT_LIMIT
@@ -26,6 +27,10 @@ SUPPRESSION_BIAS = -3 * LOGIT_LIMIT
 
 def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < GREEDY_BELOW
+
+
+def logit_scale(temperature: float) -> float:
+    return 1 / min(temperature, HOTTEST)
 
 
 def sample_token(logits: Floats, sampling: Sampling, *draw: int) -> tuple[int, float]:
@@ -48,7 +53,7 @@ def candidates(
     """
     ids = top_k_ids(logits, top_k) if 0 < top_k < len(logits) else range(len(logits))
     kept = logits if isinstance(ids, range) else logits[ids]
-    weights = softmax_weights(kept, float(kept.max()), 1 / min(temperature, 1e20))
+    weights = softmax_weights(kept, float(kept.max()), logit_scale(temperature))
     if top_p == 1:
         return ids, weights, float(min_p)
     # Only the few weights near the boundary of top-p have to be sorted.

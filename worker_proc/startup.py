@@ -53,8 +53,7 @@ def load_model(
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {spec.context_length:,}")
     threads = count_threads(config)
     stored_dtype = default_dtype(config, device, spec.storage.dtype or "float32", group)
-    is_quantized = bool(config.quantization) or checkpoint.format.is_quantized
-    kernels = make_kernels(config, device, stored_dtype, threads, is_quantized)
+    kernels = make_kernels(config, device, stored_dtype, threads, checkpoint.format.is_quantized)
     loader = Loader(checkpoint, kernels, group, config)
     # A host's ranks all compile the same kernels, so only the first one says so.
     with log_compiling() if group.rank in config.local_ranks[:1] else nullcontext():

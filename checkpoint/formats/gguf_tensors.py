@@ -14,7 +14,7 @@ from vsgl.checkpoint.spec import ModelSpec, SelfAttentionSpec
 
 NamedTensors = Iterator[tuple[str, TensorLocation]]
 
-# `qwen3/gguf_blocks.py` reads these without loss. Any other type is rounded to int8.
+# `qwen3/sources/gguf_blocks.py` reads these without loss. Any other type is rounded to int8.
 LOSSLESS_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 
 YES_NO_HEAD = "cls.output.weight"  # A reranker's file keeps only the head's rows for "yes" and "no", under this name.

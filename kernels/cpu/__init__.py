@@ -9,5 +9,5 @@ There are three layers, and each imports only those before it:
     plan/     recording a step's operations, and running them on all the threads
     ops/      the operations, of which the GEMMs and attention are built on `microkernel.py`
 
-`backend.py` puts them behind the kernel interface. docs/kernels.md is a guide to all the files.
+`backend.py` puts them behind the kernel interface. docs/internals/kernels.md is a guide to all the files.
 """

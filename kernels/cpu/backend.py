@@ -45,7 +45,6 @@ class CpuKernels:
         torch.set_num_threads(1)
         self.memory = WeightMemory()
         self.precision = precision
-        self.kv_dtype = precision.kv
         self.loaders = ThreadPoolExecutor(self.planner.threads)
 
     def native(self, tensor: Tensor) -> Array:

@@ -39,8 +39,7 @@ class PagedCache:
 
         A CUDA graph reads them from the address that it was captured with, so its owner passes that buffer as `fixed`.
         """
-        if not 0 <= batch.pages.min() <= batch.pages.max() < self.pages:
-            raise IndexError(f"pages from {batch.pages.min()} to {batch.pages.max()} are not all among {self.pages}")
+        batch.check_pages(self.pages)
         heads = self.heads
         tokens = len(batch.tokens)
         group = heads.group

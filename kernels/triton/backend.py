@@ -23,7 +23,6 @@ class TritonKernels:
         self.plain = plain
         self.device = plain.device
         self.precision = plain.precision
-        self.kv_dtype = plain.kv_dtype
         self.run = plain.run
         self.native = plain.native
         self.matrix = plain.matrix

@@ -8,7 +8,7 @@ from torch import Tensor
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.quantized_weight import QuantizedWeight
-from vsgl.qwen3.gguf_blocks import read_blocks
+from vsgl.qwen3.sources.gguf_blocks import read_blocks
 from vsgl.qwen3.sources.source import Selection, as_index, whole_superblocks
 from vsgl.qwen3.sources.stored import FLOATS, StoredTensors
 

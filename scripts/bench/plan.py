@@ -28,7 +28,7 @@ from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.plan import step_plan
 from vsgl.kernels.cpu.plan.system import call_operation
 from vsgl.kernels.cpu.plan.work_stealing import ADDRESS, ARGUMENTS, TASKS
-from vsgl.kernels.cpu.vector.simd import I64, emit_call, lowering
+from vsgl.kernels.cpu.vector.emit import I64, emit_call, lowering
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.qwen3.model import Decoder
 from vsgl.runtime.config import EngineConfig
@@ -86,7 +86,8 @@ def report(model: Any, threads: int) -> None:
     model.kernels.planner.plans.clear()
     model.kernels.planner.operations = 0
     row_pages = CONTEXT // PAGE_SIZE
-    cache = model.kernels.kv_cache(max(layer.mixer.layer for layer in model.layers) + 1, 16 * row_pages, model.heads)
+    spec = replace(model.attention_spec, layers=max(layer.mixer.layer for layer in model.layers) + 1)
+    cache = model.kernels.kv_cache(spec, 16 * row_pages)
     cache.pool.tensor.fill_(0.1)  # Pages that were never written would all be one page of zeros.
     for name, (count, tokens) in STEPS.items():
         ids = np.random.default_rng(0).integers(1000, 40_000, (count, tokens)).tolist()

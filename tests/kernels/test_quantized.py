@@ -13,7 +13,7 @@ from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import join, widen
-from vsgl.qwen3.gguf_blocks import read_blocks
+from vsgl.qwen3.sources.gguf_blocks import read_blocks
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 

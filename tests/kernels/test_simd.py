@@ -22,7 +22,7 @@ from vsgl.kernels.cpu.vector import emit, emit_int, simd, simd_int, simd_tile, t
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS
 from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.quantized_weight import Format
-from vsgl.qwen3.gguf_blocks import IQ4_LEVELS
+from vsgl.qwen3.sources.gguf_blocks import IQ4_LEVELS
 
 RANDOM = np.random.default_rng(0)
 X, Y, Z = (10 * RANDOM.standard_normal((3, 16))).astype(np.float32)

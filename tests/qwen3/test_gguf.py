@@ -20,7 +20,7 @@ from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import widen
 from vsgl.launcher.preflight import find_checkpoint
 from vsgl.protocol.calls import Chat
-from vsgl.qwen3.gguf_blocks import read_blocks
+from vsgl.qwen3.sources.gguf_blocks import read_blocks
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.tokenizer import Tokenizer

@@ -69,7 +69,7 @@ def serve(runner, submits, scheduler):
             [one for part in own for one in getattr(part, name)] for name in ("tokens", "logprobs", "prompt_logprobs")
         ]
         results.append((*lists, own[-1].finish_reason, own[-1].error))
-    return results, batch.draft_tokens, batch.draft_tokens_accepted
+    return results, batch.counts["draft_tokens"], batch.counts["draft_tokens_accepted"]
 
 
 def scripted(submits, answers, is_right, pages=40):
@@ -169,7 +169,7 @@ def with_drafter(runner, folder, served):
     model = load_draft_model(config, checkpoint, Checkpoint(served))
     scheduler = Scheduler(config, [*kv_pages(40), CacheSpec("attention", 40, "drafter")], max_drafts=7)
     scheduler.speculator.cost.record = lambda *_: None
-    return replace(runner, drafter=Drafter(model, model.new_cache(40), checkpoint.config.vocab_size, ROWS)), scheduler
+    return replace(runner, drafter=Drafter(model, model.new_cache(40), checkpoint.spec.vocab_size, ROWS)), scheduler
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

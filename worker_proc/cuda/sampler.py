@@ -15,7 +15,7 @@ from vsgl.protocol.messages import Progress, Row, Sampling
 from vsgl.qwen3.model import Decoder
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.runner import NOT_FINITE, Task, sample_on_host, select_hidden
-from vsgl.worker_proc.sampler import LOGIT_LIMIT, is_greedy, uniform
+from vsgl.worker_proc.sampler import LOGIT_LIMIT, is_greedy, logit_scale, uniform
 
 ROWS_PER_DRAW = 64  # Each row takes some 10 MB while it is drawn.
 
@@ -94,7 +94,7 @@ def _draw(logits: Tensor, tasks: list[GenerateTask]) -> Tensor:
     for task in tasks:
         own = task.sampling
         point = uniform(own.seed, own.choice, len(task.output))
-        settings.append([1 / min(own.temperature, 1e20), _top_k(own), own.top_p, own.min_p, point])
+        settings.append([logit_scale(own.temperature), _top_k(own), own.top_p, own.min_p, point])
     table = torch.tensor(settings, dtype=torch.float64).to(logits.device)
     scale, top_k, top_p, min_p, points = table.split(1, dim=1)  # Each is [rows, 1].
     peak = logits.amax(dim=1, keepdim=True)

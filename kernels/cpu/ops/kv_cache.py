@@ -63,8 +63,7 @@ class PagedCache:
 
     def plan(self, batch: Batch) -> Attend:
         """The result is for this batch until the next call."""
-        if not 0 <= batch.pages.min() <= batch.pages.max() < self.pages:
-            raise IndexError(f"pages from {batch.pages.min()} to {batch.pages.max()} are not all among {self.pages}")
+        batch.check_pages(self.pages)
         heads = self.heads
         partial_bytes = 4 * heads.query * (HEADER + self.padded_dim)
         tasks = cut_attention(batch, self.span_tokens, heads.kv, self.planner.threads, PARTIALS_BYTES // partial_bytes)
