@@ -252,19 +252,24 @@ class DiffusionInfo:
 
 
 CacheOwner = Literal["model", "drafter"]
+CacheKind = Literal["attention", "state"]  # Pages of KV, or slots of recurrent state.
+
+
+def cache_name(owner: CacheOwner, kind: CacheKind) -> str:
+    return f"{owner} {kind}"
 
 
 @dataclass(frozen=True)
 class CacheSpec:
     """One pool of memory in the workers. The scheduler has a `CacheGroup` for each."""
 
-    kind: Literal["attention", "state"]  # Pages of KV, or slots of recurrent state.
+    kind: CacheKind
     size: int
     owner: CacheOwner = "model"
 
     @property
     def name(self) -> str:
-        return f"{self.owner} {self.kind}"
+        return cache_name(self.owner, self.kind)
 
 
 @dataclass(frozen=True)

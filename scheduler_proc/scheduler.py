@@ -144,7 +144,7 @@ class Scheduler:
                 continue
             if not progress.error:
                 progress = request.advance(row, progress)
-                self.cache.commit(request, row)
+                self.cache.served.commit(request, row)
                 self.speculator.commit(request)
             ended = progress.finish_reason or progress.error
             if ended:

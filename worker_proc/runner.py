@@ -14,7 +14,7 @@ from torch import Tensor
 from vsgl.kernels.interface import OVERFLOW_ADVICE, KVCache, StatePool
 from vsgl.protocol import messages
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
-from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit
+from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit, cache_name
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
@@ -66,11 +66,13 @@ class ModelRunner:
 
     @property
     def pools(self) -> dict[str, KVCache | StatePool | None]:
-        """This rank's pools of memory, by the names of their `CacheSpec`s."""
-        own = {"model attention": self.cache, "model state": self.states}
-        if not self.drafter:
-            return own
-        return own | {"drafter attention": self.drafter.cache, "drafter state": self.drafter.states}
+        """This rank's pools of memory, by the names of their `CacheSpec`s. Only rank 0 has the drafter's."""
+        return {
+            cache_name("model", "attention"): self.cache,
+            cache_name("model", "state"): self.states,
+            cache_name("drafter", "attention"): self.drafter.cache if self.drafter else None,
+            cache_name("drafter", "state"): self.drafter.states if self.drafter else None,
+        }
 
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
@@ -82,7 +84,7 @@ class ModelRunner:
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
         for name, free in step.release.items():
-            if pool := self.pools.get(name):
+            if pool := self.pools[name]:
                 pool.release(free)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()

@@ -39,7 +39,8 @@ class ModelGroups:
             group.assign(request, row, drafts)
 
     def assign_ahead(self, request: Request, row: Row, next_row: Row) -> bool:
-        return all(group.assign_ahead(request, row, next_row) for group in self.groups)
+        """Attention is asked last, so that it takes no page for a step that another group refuses."""
+        return all(group.assign_ahead(request, row, next_row) for group in reversed(self.groups))
 
     def commit(self, request: Request, row: Row) -> None:
         for group in self.groups:
@@ -48,9 +49,9 @@ class ModelGroups:
 
 class Cache:
     def __init__(self, config: EngineConfig, specs: Sequence[CacheSpec]) -> None:
-        self.tree = RadixTree(on_evicted=self._evict)
+        max_cached = specs[0].size if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
+        self.tree = RadixTree(max_cached, on_evicted=self._evict)
         self.pages = AttentionGroup(specs[0].size, self.tree, config.caching)
-        self.max_cached = specs[0].size if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
         self.groups = {spec.name: self._new_group(spec, config) for spec in specs}
         self.served = ModelGroups([self.groups[spec.name] for spec in specs if spec.owner == "model"])
         self.drafter = ModelGroups([self.groups[spec.name] for spec in specs if spec.owner == "drafter"])
@@ -83,15 +84,10 @@ class Cache:
         request.computed = request.prefix.length
         return self.served.reserve(request)
 
-    def commit(self, request: Request, row: Row) -> None:
-        self.served.commit(request, row)
-        self.tree.evict(self.tree.size - self.max_cached)
-
     def release(self, request: Request) -> None:
         """Free what a running request owns, and leave its prefix to the cache."""
         self._release_groups(request)
         self.tree.unlock(request.prefix)
-        self.tree.evict(self.tree.size - self.max_cached)
         request.drop_kv()
 
     def flush(self) -> dict[str, list[int]]:

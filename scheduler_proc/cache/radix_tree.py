@@ -40,7 +40,8 @@ class Node:
 
 
 class RadixTree:
-    def __init__(self, on_evicted: Callable[[Node], None]) -> None:
+    def __init__(self, max_size: int, on_evicted: Callable[[Node], None]) -> None:
+        self.max_size = max_size  # Only pages that are locked can take it beyond this.
         self.on_evicted = on_evicted
         self.root = Node()
         self.size = 0  # In pages.
@@ -66,6 +67,7 @@ class RadixTree:
             node.locks -= 1
             if not node.locks:
                 self.unlocked[node] = None
+        self.evict(self.size - self.max_size)
 
     def extend(self, last: Node, key: Key, page: int) -> Node:
         """Add a page to a locked path, and lock it. If the tree has that key there already, its own page stays."""
@@ -74,6 +76,7 @@ class RadixTree:
             self.size += 1
             self._touch(last)
         self._lock_one(last.children[key])
+        self.evict(self.size - self.max_size)
         return last.children[key]
 
     def evict(self, count: int) -> None:

@@ -25,10 +25,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.hub import SMALL_MODEL, fetch
 from vsgl.kernels.batch import Batch
+from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.runtime.config import EngineConfig
-from vsgl.worker_proc import devices
-from vsgl.worker_proc.startup import load_model
+from vsgl.worker_proc import devices, startup
 
 WINDOW = 512
 Logits = Callable[[Tensor], Tensor]
@@ -47,8 +47,9 @@ def stock(path: Path, dtype: torch.dtype = torch.float32) -> Logits:
 
 
 def ours(folder: Path, quantization: str | None, dot_products: bool) -> Logits:
-    with patch.multiple(devices, has_fast_bf16_dot=lambda: dot_products, has_int8_dot=lambda: dot_products):
-        model, _ = load_model(EngineConfig(device="cpu", quantization=quantization), Checkpoint(folder))
+    isa = Isa(is_x86=True, features=frozenset(["+avx512bf16", "+sse4a", "+avx512vnni"] if dot_products else []))
+    with patch.object(startup, "make_kernels", partial(devices.make_kernels, isa=isa)):
+        model, _ = startup.load_model(EngineConfig(device="cpu", quantization=quantization), Checkpoint(folder))
     pages = list(range(WINDOW // PAGE_SIZE))
     cache = model.new_cache(len(pages))
     return lambda tokens: model.logits(

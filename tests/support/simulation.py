@@ -302,7 +302,7 @@ class Simulation:
         assert sorted(free + owned + [node.page for node in nodes]) == list(range(pool.total))
         readers = Counter(node for request in scheduler.running for node in request.prefix.path())
         assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
-        assert tree.size == len(nodes) and (tree.size <= self.cache.max_cached or not tree.unlocked)
+        assert tree.size == len(nodes) and (tree.size <= tree.max_size or not tree.unlocked)
         assert len(scheduler.running) <= scheduler.max_concurrent
         for table in self.state_groups:  # The same goes for state slots.
             free = [*table.pool.returned, *range(table.pool.fresh, table.pool.total)]
