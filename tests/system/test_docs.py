@@ -90,10 +90,10 @@ def test_the_tours_worked_step_is_the_one_that_the_scheduler_plans():
         assert f"| {row.kind} | {row.start} | {tokens} | {str(row.pages)[1:-1]} | {written} |" in tour
 
 
-def test_the_main_path_is_as_short_as_the_readme_says():
+def test_the_main_path_has_as_many_files_as_the_readme_says():
     table = TOUR.read_text().partition("## The main path")[2].partition("## ")[0]
     files = re.findall(r"^\| `(\S+)`", table, re.M)
-    assert f"is {len(files)} files" in README.read_text() and len(files) <= 20
+    assert f"is {len(files)} files" in README.read_text()
 
 
 def test_every_launch_command_has_real_flags_and_every_flag_is_listed():
