@@ -39,7 +39,7 @@ def test_a_batch_tries_again_when_other_clients_have_filled_the_queue(engine):
     connection, request = Connection(engine.last_endpoint.decode(), None), Generate("one", "hello")
     output = RequestOutput("one", [], True, 0, RequestMetrics(0))
     with ThreadPoolExecutor() as pool:
-        batch = pool.submit(run_batch, connection, [request], 1, False, False)
+        batch = pool.submit(run_batch, connection, [request], 1, progress=False, return_exceptions=False)
         assert answer(engine, Failure.of(QueueFullError("full"))) == answer(engine, output) == request
         assert batch.result() == [output]
     connection.close()
@@ -50,7 +50,7 @@ def test_a_batch_times_out_while_other_clients_keep_the_queue_full(engine):
     requests = [Generate(str(number), "hello", timeout=0.6) for number in range(100)]
     timeouts = []
     with ThreadPoolExecutor() as pool:
-        batch = pool.submit(run_batch, connection, requests, 100, False, True)
+        batch = pool.submit(run_batch, connection, requests, 100, progress=False, return_exceptions=True)
         while not batch.done():
             if engine.poll(10):
                 timeouts.append(answer(engine, Failure.of(QueueFullError("full"))).timeout)

@@ -62,6 +62,7 @@ def test_a_draft_model_changes_no_bit_on_two_ranks_with_preemption_and_a_kill(ti
         # With sampling, a random model does not repeat itself, so these drafts are the draft model's.
         client.generate(PROMPT, SamplingParams(max_tokens=30, seed=9, ignore_eos=True))
         assert client.get_stats().draft_tokens_accepted > 0
+        client.flush_cache()  # Only one of the ranks has the draft model's memory to give back.
         assert answers(client) == expected
 
         (draft / "model.safetensors").unlink()  # The restart must not need it.

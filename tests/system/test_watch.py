@@ -32,3 +32,8 @@ def test_without_the_key_the_page_is_a_401_that_asks_for_it(agent, monkeypatch):
     monkeypatch.setattr(agent, "headers", {})
     response = agent.send("GET", "/").getresponse()
     assert response.status == 401 and b'id="key-form"' in response.read()
+
+
+def test_only_a_missing_key_gets_the_page_in_place_of_an_error(server):
+    status, body = server.call("POST", "/", {})
+    assert status == 405 and "POST /" in body["error"]["message"]
