@@ -119,7 +119,7 @@ def test_two_fields_for_one_thing_are_a_400_that_names_both(server, route, field
 
 
 def test_the_same_constraint_may_come_twice(server):
-    assert tokens(server, regex="abc", guided_regex="abc") == tokens(server, regex="abc")
+    assert tokens(server, regex="abc", guided_regex="abc", seed=0) == tokens(server, regex="abc", seed=0)
 
 
 def test_a_seed_of_minus_one_is_random_and_max_tokens_of_minus_one_is_no_limit(server, client):
@@ -139,8 +139,10 @@ def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(server):
     schema["propertyNames"] = {"maxLength": 9}
     for strict in (False, True):
         inner = {"name": "a", "schema": schema, "strict": strict}
-        chat = ask(server, "/v1/chat/completions", response_format={"type": "json_schema", "json_schema": inner})
-        responses = ask(server, "/v1/responses", text={"format": {"type": "json_schema", **inner}})
+        chat = ask(
+            server, "/v1/chat/completions", response_format={"type": "json_schema", "json_schema": inner}, seed=0
+        )
+        responses = ask(server, "/v1/responses", text={"format": {"type": "json_schema", **inner}}, seed=0)
         assert chat[0] == responses[0] == (400 if strict else 200)
         if not strict:
             for text in (chat[1]["choices"][0]["message"]["content"], responses[1]["output"][0]["content"][0]["text"]):
