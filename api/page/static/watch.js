@@ -63,7 +63,7 @@ async function refresh() {
   drawLegend(model.info);
   if (view.pages) drawPages(view.pages);
   drawTree(view.tree);
-  $("state-key").hidden = !model.info.state_slots;
+  $("state-key").hidden = !model.info.caches.some((cache) => cache.kind === "state" && cache.owner === "model");
   drawExperts(stats.expert_load, model);
 }
 
