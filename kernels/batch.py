@@ -39,7 +39,7 @@ class Batch:
     def of(cls, rows: Sequence[Row]) -> "Batch":
         positions, slots, visible = [], [], []
         for row in rows:
-            end = row.start + len(row.tokens)
+            end = row.end
             for position in range(row.start, end):
                 page = row.pages[position // PAGE_SIZE]
                 # A token sees to the end of its block of positions. Blocks of one give the causal mask.

@@ -50,7 +50,7 @@ class GenerateTask:
                 self.thought.append(token)
 
     def logit_positions(self, row: Row) -> list[int]:
-        end = row.start + len(row.tokens)
+        end = row.end
         positions: list[int] = []
         if self.spec.prompt_logprobs is not None:
             # The logits at a position give the logprob of the token after it.

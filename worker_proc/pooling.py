@@ -28,7 +28,7 @@ class PoolTask:
         self.sampling = submit.sampling
 
     def logit_positions(self, row: Row) -> list[int]:
-        return [row.start + len(row.tokens) - 1] if row.kind == "pool" and self.spec.labels else []
+        return [row.end - 1] if row.kind == "pool" and self.spec.labels else []
 
     def sample(self, row: Row, logits: Iterator[tuple[int, Floats]]) -> Progress:
         """Nothing is drawn here. A score is the softmax of the first label's logit against the second's."""
