@@ -9,15 +9,19 @@ Tasks and register tiles are as in `gemm.py`. There is one kernel, which is comp
 
 from typing import NamedTuple
 
-from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, locate_task
+import numpy as np
+
+from vsgl.kernels.batch import Indices
+from vsgl.kernels.cpu.jit import Constant, Pointer, inlined, kernel, operation
+from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop, prefetch_range
-from vsgl.kernels.cpu.ops.quantized_inputs import terms_size
+from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs, terms_size
+from vsgl.kernels.cpu.plan.recording import Value
 from vsgl.kernels.cpu.vector.simd import LANES
 from vsgl.kernels.cpu.vector.simd_int import add_scaled_rows, dot_rows, sizes_of
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, Sums, row_starts, store_tile
 from vsgl.kernels.cpu.vector.target import ISA
-from vsgl.kernels.quantized_weight import Format
+from vsgl.kernels.quantized_weight import Format, Layout
 
 # The tile is shorter than that for floats, since it needs registers for a group's dot products beside its sums.
 TILE_ROWS = 6 if ISA.has_wide_registers else 4
@@ -60,6 +64,14 @@ def locate_block(number: int, stripe_blocks: int) -> int:
     So a tile that reads one panel reads several streams at once, and the CPU's prefetcher runs ahead in each of them.
     """
     return number % STRIPES * stripe_blocks + number // STRIPES
+
+
+def record_gemm(
+    x: Value, counts: Value | Indices, weights: QuantizedWeights, layout: Layout, input_type: np.dtype, y: Value
+) -> None:
+    x_quants = quantize_inputs(x, layout, input_type)
+    tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=TILE_ROWS, tile_panels=TILE_PANELS)
+    x.recording.add(gemm, tasks, (Constant(layout.format), x_quants, weights, y, cut))
 
 
 @operation

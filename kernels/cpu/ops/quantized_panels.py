@@ -20,22 +20,18 @@ import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.jit import Array, Constant, Pointer, kernel, operation
+from vsgl.kernels.cpu.jit import Array, Pointer, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops.gemm_quantized import (
     STRIPES,
-    TILE_ROWS,
     QuantizedWeights,
     count_stripe_blocks,
-    gemm,
     locate_block,
+    record_gemm,
 )
-from vsgl.kernels.cpu.ops.gemm_tasks import cut_gemm
-from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
 from vsgl.kernels.cpu.vector.simd import LANES, start_of
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_lines
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
 
 LOW_NIBBLES = 0x0F0F0F0F
@@ -100,8 +96,6 @@ class QuantizedPanels:
             orders = InputOrders(self.columns, layout.depth, counts, self.count)
             recording.add(_gather_columns, rows, (x, self.inputs, orders, gathered), BY_ROW)
             x = gathered
-        x_quants = quantize_inputs(x, layout, self.input_type)
-        tasks, cut = cut_gemm(x_quants, counts, self.panel_count, tile_rows=TILE_ROWS, tile_panels=TILE_PANELS)
         weights = QuantizedWeights(
             blocks=self.blocks.view(np.uint8),
             scales=_for_numba(self.scales),
@@ -109,7 +103,7 @@ class QuantizedPanels:
             groups=layout.groups,
             span_shift=layout.span.bit_length() - 1,
         )
-        recording.add(gemm, tasks, (Constant(layout.format), x_quants, weights, y, cut))
+        record_gemm(x, counts, weights, layout, self.input_type, y)
 
 
 class InputOrders(NamedTuple):
