@@ -13,7 +13,7 @@ from vsgl.kernels.cpu.cache import prune_other_versions
 from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops import pointwise
-from vsgl.kernels.cpu.ops.gemm import FloatPanels
+from vsgl.kernels.cpu.ops.float_panels import FloatPanels
 from vsgl.kernels.cpu.ops.kv_cache import PagedCache
 from vsgl.kernels.cpu.ops.linear import PackedMatrices, PackedMatrix
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels

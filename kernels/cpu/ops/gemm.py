@@ -1,20 +1,15 @@
-"""GEMM over 16- or 32-bit weights: panel packing, and the loops around the micro-kernel.
+"""GEMM over 16- or 32-bit weights: the loops around the micro-kernel.
 
-A BLAS library packs its operands on every call. Weights never change, so here they are packed once, as they load, into
-panels of [inputs, 16 outputs]. The micro-kernel then reads them straight through memory. From the outside in, the
-loops go over tasks (a block of rows by a few panels), a task's panels, and the register tiles that cover its rows.
+From the outside in, the loops go over tasks (a block of rows by a few panels), a task's panels, and the register tiles
+that cover its rows. `float_panels.py` packs the weights.
 """
 
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import (
     PREFETCH_DISTANCE,
@@ -24,71 +19,28 @@ from vsgl.kernels.cpu.ops.microkernel import (
     prefetch_range,
 )
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
-from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array, load_first, splat, store
+from vsgl.kernels.cpu.vector.simd import LANES, load_first, splat, store
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
 from vsgl.kernels.cpu.vector.target import CACHE_LINE
-from vsgl.kernels.quantized_weight import Part
 
 # A single row takes this many panels at once. With AVX2, memory serves four streams a sixth faster than one.
 GEMV_PANELS = 4 if TILE_PANELS == 1 else 1
+DEPTH_STEP = 2  # A panel's depth is padded with zeros to a multiple of this.
 
 
-class FloatPanels:
-    """Matrices of one shape, packed as [matrices, panels, depth, 16 outputs]."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, memory: WeightMemory, input_type: np.dtype) -> None:
-        """The inputs are rounded to `input_type`, which is fp32, or for bf16 weights perhaps bf16."""
-        count, self.outputs, self.inputs = shape
-        self.panel_count = math.ceil(self.outputs / LANES / TILE_PANELS) * TILE_PANELS
-        self.depth = self.inputs + self.inputs % 2
-        self.dtype = dtype
-        self.panels = memory.zeros((count, self.panel_count, self.depth, LANES), array_type(dtype))
-        self.input_type = input_type
-
-    def takes(self, weight: Part) -> bool:
-        return isinstance(weight, Tensor) and weight.shape == (self.outputs, self.inputs)
-
-    def pack(self, matrix: int, weight: Tensor) -> None:
-        weight = weight.to(self.dtype)
-        padding = self.depth - self.inputs
-        source = as_array(functional.pad(weight, (0, padding)) if padding else weight.contiguous())
-        lines = _as_lines(self.panels[matrix])
-        _pack_panels(source.reshape(-1).view(lines.dtype).reshape(len(source), lines.shape[1]), lines)
-
-    def multiply(self, x: Value, counts: Value | Indices, y: Value) -> None:
-        recording = x.recording
-        rows = len(x)
-        # A row is an odd number of cache lines long, so that a tile's rows do not compete for the same cache sets.
-        row_bytes = (math.ceil(self.depth * self.input_type.itemsize / CACHE_LINE) | 1) * CACHE_LINE
-        stride = row_bytes // self.input_type.itemsize
-        inputs = recording.empty(rows, stride, dtype=self.input_type)
-        recording.add(_convert_inputs, rows, (x, self.inputs, inputs, stride), BY_ROW)
-        tile_panels = GEMV_PANELS if rows == 1 else TILE_PANELS
-        tasks, cut = cut_gemm(inputs, counts, self.panel_count, tile_rows=TILE_ROWS, tile_panels=tile_panels)
-        recording.add(_gemm, tasks, (inputs, stride, self.panels, self.depth, y, cut))
-
-    def unpack(self, ids: Indices) -> Tensor:
-        """The first matrix's rows `ids`, in fp32."""
-        lines = _as_lines(self.panels[0])[ids // LANES, :, ids % LANES]
-        rows = lines.reshape(-1).view(self.panels.dtype).reshape(len(ids), self.depth)
-        return torch.from_numpy(rows).view(self.dtype)[:, : self.inputs].float()
-
-
-def _as_lines(panels: Array) -> Array:
-    """View panels as [panels, lines, 16 outputs]. In bf16, an output's two neighbouring weights are one element."""
-    if panels.dtype == np.int16:
-        return panels
-    count, depth, _ = panels.shape
-    return panels.reshape(-1).view(np.int32).reshape(count, depth * panels.itemsize // 4, LANES)
-
-
-@kernel
-def _pack_panels(weight: Array, panels: Array) -> None:
-    for output in range(len(weight)):
-        row = weight[output]
-        column = panels[output // LANES, :, output % LANES]
-        for k in range(len(row)):
-            column[k] = row[k]
+def record_gemm(x: Value, counts: Value | Indices, panels: Array, input_type: np.dtype, y: Value) -> None:
+    """Record y = x @ panels, with x rounded to `input_type`. The panels are [matrices, panels, depth, 16 outputs]."""
+    recording = x.recording
+    rows, width = x.shape
+    _, panel_count, depth, _ = panels.shape
+    # A row is an odd number of cache lines long, so that a tile's rows do not compete for the same cache sets.
+    row_bytes = (math.ceil(depth * input_type.itemsize / CACHE_LINE) | 1) * CACHE_LINE
+    stride = row_bytes // input_type.itemsize
+    inputs = recording.empty(rows, stride, dtype=input_type)
+    recording.add(_convert_inputs, rows, (x, width, inputs, stride), BY_ROW)
+    tile_panels = GEMV_PANELS if rows == 1 else TILE_PANELS
+    tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=TILE_ROWS, tile_panels=tile_panels)
+    recording.add(_gemm, tasks, (inputs, stride, panels, depth, y, cut))
 
 
 @operation

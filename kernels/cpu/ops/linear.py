@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Pointer, operation
-from vsgl.kernels.cpu.ops.gemm import FloatPanels
+from vsgl.kernels.cpu.ops.float_panels import FloatPanels
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Value, checked
 from vsgl.kernels.cpu.plan.step_plan import Planner
