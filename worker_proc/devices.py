@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from vsgl.kernels.cpu.amx_check import find_amx_fault
 from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.vector.target import ISA, Isa
 from vsgl.kernels.interface import Kernels
@@ -12,6 +13,7 @@ from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
+from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.precision import choose_precision
 
 
@@ -85,6 +87,10 @@ def make_kernels(
 ) -> Kernels:
     """Choose the backend and the precision. Everything else learns of both from the result."""
     backend = choose_backend(config, device, isa)
+    if backend == "cpu" and config.dtype != "float32" and isa.has_amx:  # The exact mode has no use for AMX.
+        isa = _check_amx(isa, threads)
+    else:
+        isa = isa.without_amx()
     precision = choose_precision(config, backend, device, stored_dtype, isa)
     is_quantized = is_quantized or bool(precision.quantization)
     if backend == "cpu":
@@ -92,7 +98,7 @@ def make_kernels(
         may_have_fp16 = precision.kv != torch.float32 or stored_dtype == "float16" or is_quantized
         if may_have_fp16 and not isa.converts_fp16:
             raise ModelLoadError("--backend cpu needs F16C instructions that this CPU lacks; use --backend torch")
-        return CpuKernels(threads, precision)
+        return CpuKernels(threads, precision, isa.has_amx)
     if config.backend == "auto" and device.type == "cpu":
         log.warning("using the slower torch backend, since the cpu backend needs F16C instructions that this CPU lacks")
     torch.set_num_threads(threads)
@@ -101,6 +107,16 @@ def make_kernels(
         log.warning("the %s backend holds quantised weights widened, so they save no memory", backend)
     kernels = TorchKernels(device, precision)
     return _with_triton(kernels) if backend == "triton" else kernels
+
+
+def _check_amx(isa: Isa, threads: int) -> Isa:
+    with log_compiling():
+        fault = find_amx_fault(threads)
+    if fault:
+        log.warning("not using this CPU's AMX, since %s", fault)
+        return isa.without_amx()
+    log.info("using AMX, which has passed its check against the vector kernels")
+    return isa
 
 
 def _with_triton(plain: TorchKernels) -> Kernels:

@@ -28,8 +28,9 @@ def _for_cpu_backend(asked: torch.dtype | None, stored: torch.dtype, isa: Isa) -
     if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
         return Precision()
     uses_bf16_dot = (asked or stored) == torch.bfloat16 and isa.has_fast_bf16_dot
+    uses_bf16_tiles = (asked or stored) == torch.bfloat16 and isa.has_amx
     inputs = InputTypes(
-        bf16_weights=torch.bfloat16 if uses_bf16_dot else torch.float32,
+        bf16_weights=torch.bfloat16 if uses_bf16_dot or uses_bf16_tiles else torch.float32,
         byte_weights=torch.int8 if isa.has_int8_dot else torch.int16,
         narrow_weights=torch.int8,
     )

@@ -33,13 +33,14 @@ class CpuKernels:
     backend = "cpu"
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, precision: Precision) -> None:
+    def __init__(self, threads: int, precision: Precision, uses_amx: bool = False) -> None:
+        """Only a process that has passed the check in `amx_check.py` may use AMX."""
         if sys.platform == "darwin":
             # On macOS, two OpenMP runtimes in one process can crash it. torch has loaded one already, so numba must
             # use its own thread pool. The choice counts only until `set_num_threads` first starts the threads.
             numba.config.THREADING_LAYER = "workqueue"
         prune_other_versions()
-        self.planner = Planner(min(threads, numba.config.NUMBA_NUM_THREADS))
+        self.planner = Planner(min(threads, numba.config.NUMBA_NUM_THREADS), uses_amx)
         self.run = self.planner.run
         numba.set_num_threads(self.planner.threads)
         torch.set_num_threads(1)

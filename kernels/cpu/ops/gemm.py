@@ -10,6 +10,7 @@ import numpy as np
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
+from vsgl.kernels.cpu.ops.gemm_amx import AMX_DEPTH, gemm_bf16
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import (
     PREFETCH_DISTANCE,
@@ -19,6 +20,7 @@ from vsgl.kernels.cpu.ops.microkernel import (
     prefetch_range,
 )
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
+from vsgl.kernels.cpu.vector.amx import AMX_ROWS
 from vsgl.kernels.cpu.vector.simd import LANES, load_first, splat, store
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
 from vsgl.kernels.cpu.vector.target import CACHE_LINE
@@ -38,6 +40,11 @@ def record_gemm(x: Value, counts: Value | Indices, panels: Array, input_type: np
     stride = row_bytes // input_type.itemsize
     inputs = recording.empty(rows, stride, dtype=input_type)
     recording.add(_convert_inputs, rows, (x, width, inputs, stride), BY_ROW)
+    is_bf16 = input_type == np.uint16
+    if recording.uses_amx and is_bf16 and depth % AMX_DEPTH == 0:
+        tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=AMX_ROWS, tile_panels=TILE_PANELS)
+        recording.add(gemm_bf16, tasks, (inputs, stride, panels, depth, y, cut))
+        return
     tile_panels = GEMV_PANELS if rows == 1 else TILE_PANELS
     tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=TILE_ROWS, tile_panels=tile_panels)
     recording.add(_gemm, tasks, (inputs, stride, panels, depth, y, cut))

@@ -105,6 +105,7 @@ class HostCall:
 @dataclass
 class Recording:
     threads: int
+    uses_amx: bool = False
     stages: list[Stage | HostCall] = field(default_factory=list)
     checks: set[Callable[[], None]] = field(default_factory=set)  # An operation cannot raise, so these do it after.
 

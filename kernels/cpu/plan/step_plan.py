@@ -132,8 +132,9 @@ def _place_values(stages: list[Stage | HostCall], outside: dict[Value, Variable]
 class Planner:
     """Runs functions of values, and keeps the plans that were used last."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, uses_amx: bool = False) -> None:
         self.threads = threads
+        self.uses_amx = uses_amx
         self.plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self.operations = 0  # How many all the plans have together.
 
@@ -158,7 +159,7 @@ class Planner:
         return torch.from_numpy(plan.run(list(arrays.values())))
 
     def _record(self, function: Callable[..., Value], arguments: Sequence[Any], arrays: dict[int, Array]) -> Plan:
-        recording = Recording(self.threads)
+        recording = Recording(self.threads, self.uses_amx)
         inputs = {i: Value(recording, array.shape, array.dtype) for i, array in arrays.items()}
         output = function(*(inputs.get(i, argument) for i, argument in enumerate(arguments)))
         return Plan(recording, list(inputs.values()), output)

@@ -4,7 +4,7 @@ numba fixes its target once in a process, and so `ISA` is probed once. The intri
 the micro-kernels their register tiles, and a worker its `Precision`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import binding
 from numba.core import config
@@ -65,6 +65,13 @@ class Isa:
     def has_int8_dot(self) -> bool:
         """Whether one instruction adds four products of bytes to an int32: x86's `vpdpbusd`, or ARM's `sdot`."""
         return self.has_vnni or self.has("dotprod")
+
+    @property
+    def has_amx(self) -> bool:
+        return self.has("amx-tile") and self.has("amx-bf16") and self.has("amx-int8")
+
+    def without_amx(self) -> "Isa":
+        return replace(self, features=self.features - {"+amx-tile"})
 
 
 def _assembly(source: str, triple: str, name: str, features: str) -> str:
