@@ -31,7 +31,7 @@ XFEATURE_XTILEDATA = 18
 def request_tiles() -> bool:
     """Ask Linux to let this process's threads use the tile registers. Without that, the first use is fatal."""
     arguments = map(ctypes.c_long, (SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
 
 
 def _emit(builder: Any, instruction: str, *operands: Any) -> None:
