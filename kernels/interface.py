@@ -154,7 +154,8 @@ class Recurrence(Protocol):
     def convolve(self, layer: int, qkv: Values, weights: Values) -> Values:
         """Convolve each channel over time with `weights` [taps, channels], and apply SiLU.
 
-        Each key is then scaled to a length of 1, and each query to 1 / sqrt(key dim).
+        Each key is then scaled to a length of 1, and each query to 1 / sqrt(key dim). The result is only for
+        `delta_rule`, so a backend may order its numbers as it likes.
         """
 
     def delta_rule(self, layer: int, qkv: Values, ba: Values, decay: Values) -> Values:
