@@ -34,9 +34,11 @@ class Batch:
     pages: Indices
     page_bounds: Indices
     rows: Sequence[Row]
+    outputs: Indices  # The indices of the tokens whose final hidden states are wanted, in rising order.
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Batch":
+    def of(cls, rows: Sequence[Row], outputs: Sequence[int] | None = None) -> "Batch":
+        """By default every token is an output. There must be at least one."""
         positions, slots, visible = [], [], []
         for row in rows:
             end = row.end
@@ -56,7 +58,12 @@ class Batch:
             pages=indices(chain.from_iterable(row.pages for row in rows)),
             page_bounds=indices(accumulate((len(row.pages) for row in rows), initial=0)),
             rows=rows,
+            outputs=np.arange(len(positions)) if outputs is None else indices(outputs),
         )
+
+    @property
+    def outputs_all(self) -> bool:
+        return len(self.outputs) == len(self.tokens)
 
     def check_pages(self, total: int) -> None:
         """Kernels check no bounds, so a page beyond the pool would read or write other memory."""

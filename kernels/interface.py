@@ -218,6 +218,9 @@ class Kernels(Protocol):
     def route(self, logits: Values, routing: Routing) -> Routes:
         """Choose each token's experts from the router's logits of [tokens, experts], and count them."""
 
+    def take_rows(self, x: Values, which: Values) -> Values:
+        """The rows of x at these int64 indices, which the caller has made sure of."""
+
     def add_bias(self, x: Values, bias: Values) -> Values:
         """Add an fp32 vector to each token."""
 

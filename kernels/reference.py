@@ -166,6 +166,9 @@ class TorchKernels:
     def route(self, logits: Tensor, routing: Routing) -> HostRoutes:
         return HostRoutes(logits, routing)
 
+    def take_rows(self, x: Tensor, which: Tensor) -> Tensor:
+        return x.index_select(0, which)
+
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         return (x + bias).to(x.dtype)
 

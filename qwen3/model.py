@@ -35,11 +35,14 @@ Module = Callable[[Values], Values]
 
 @dataclass(frozen=True)
 class Context:
-    """How a step's tokens reach the earlier tokens of their requests."""
+    """How a step's tokens reach the earlier tokens of their requests, and which of them a layer passes on."""
 
     rotation: Values  # The cosines and sines by which RoPE turns them.
     attend: Attend
     recurrence: Recurrence | None
+    # Later tokens need only a token's K and V, or the state after it. So once the last layer has stored those, it
+    # keeps only the tokens whose final hidden states are wanted. Every other layer keeps all.
+    keep: Module = lambda x: x
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,9 @@ class Attention:
             qkv = self.kernels.add_bias(qkv, self.qkv_bias)
         qkv = self.kernels.norm_and_rope(qkv, self.heads, context.rotation, self.qk_norms, self.eps)  # All but V.
         # Paged attention stores K and V in their slots, then attends over each request's pages.
-        y = context.attend(self.layer, qkv)  # [tokens, query heads * head dim]
+        y = context.keep(context.attend(self.layer, qkv))  # [kept tokens, query heads * head dim]
         if self.gate_proj:
-            y = self.kernels.sigmoid_gate(y, self.gate_proj(x))
+            y = self.kernels.sigmoid_gate(y, self.gate_proj(context.keep(x)))
         return self.o_proj(y)
 
 
@@ -95,8 +98,8 @@ class GatedDeltaNet:
     def __call__(self, x: Values, context: Context) -> Values:
         assert context.recurrence
         qkv = context.recurrence.convolve(self.layer, self.qkv_proj(x), self.conv)  # [tokens, channels]
-        y = context.recurrence.delta_rule(self.layer, qkv, self.ba_proj(x), self.decay)
-        return self.out_proj(self.kernels.gated_norm(y, self.z_proj(x), self.norm, self.eps))
+        y = context.keep(context.recurrence.delta_rule(self.layer, qkv, self.ba_proj(x), self.decay))
+        return self.out_proj(self.kernels.gated_norm(y, self.z_proj(context.keep(x)), self.norm, self.eps))
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ class DecoderLayer:
     mlp: Module
 
     def __call__(self, x: Values, context: Context) -> Values:  # x: [tokens, hidden]
-        x = x + self.mixer(self.mixer_norm(x), context)
+        x = context.keep(x) + self.mixer(self.mixer_norm(x), context)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -148,20 +151,30 @@ class Decoder:
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
     def forward(self, batch: Batch, cache: KVCache, states: StatePool | None = None) -> Tensor:
-        """The final hidden state of every token: [tokens, hidden]."""
+        """The final hidden states of the batch's output tokens: [outputs, hidden]."""
         x, rotation = self.embed(batch)
-        return self.kernels.run(self.run_layers, x, rotation, cache.plan(batch), states and states.plan(batch))
+        outputs = None if batch.outputs_all else self.kernels.native(torch.from_numpy(batch.outputs))
+        return self.kernels.run(self.run_layers, x, rotation, cache.plan(batch), states and states.plan(batch), outputs)
 
     def embed(self, batch: Batch) -> tuple[Values, Values]:
         """The tokens' embeddings, and the cosines and sines by which RoPE turns them."""
         native = self.kernels.native
         return native(self.embedding.rows(batch.tokens)), native(self.rope(batch.positions))
 
-    def run_layers(self, x: Values, rotation: Values, attend: Attend, recurrence: Recurrence | None = None) -> Values:
+    def run_layers(
+        self,
+        x: Values,
+        rotation: Values,
+        attend: Attend,
+        recurrence: Recurrence | None = None,
+        outputs: Values | None = None,
+    ) -> Values:
         context = Context(rotation, attend, recurrence)
-        for layer in self.layers:
+        for layer in self.layers[:-1]:
             x = layer(x, context)
-        return self.norm(x)
+        if outputs is not None:
+            context = Context(rotation, attend, recurrence, keep=lambda x: self.kernels.take_rows(x, outputs))
+        return self.norm(self.layers[-1](x, context))
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]

@@ -49,11 +49,10 @@ class Drafter:
 
     def _run(self, rows: list[Row]) -> list[tuple[Row, Floats]]:
         """One forward pass. Returns the rows that sample, each with the logits after its last token."""
-        batch = Batch.of(rows)
+        batch = Batch.of(rows, outputs=[end - 1 for end in accumulate(len(row.tokens) for row in rows)])
         batch = replace(batch, tokens=batch.tokens.clip(max=self.vocab_size - 1))
-        hidden = self.model.forward(batch, self.cache, self.states)
-        ends = accumulate(len(row.tokens) for row in rows)
-        sampling = {end - 1: row for row, end in zip(rows, ends, strict=True) if row.sample}
+        hidden = self.model.forward(batch, self.cache, self.states)  # [rows, hidden]
+        sampling = {index: row for index, row in enumerate(rows) if row.sample}
         if not sampling:
             return []
         own = self.model.logits(hidden[list(sampling)])[:, : self.served_vocab_size].float().cpu().numpy()

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from torch import Tensor
 
 from vsgl.kernels.interface import OVERFLOW_ADVICE
 from vsgl.protocol.errors import Failure, GenerationError
 from vsgl.protocol.messages import Pooling, Progress, Row, Submit
 from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.sampler import Floats
 
 WIRE_FLOAT = "<f4"
@@ -39,18 +39,17 @@ class PoolTask:
         return Progress(row.id)
 
 
-def embed_rows(hidden: Tensor, rows: list[Row], tasks: Mapping[int, object]) -> dict[int, Progress]:
-    """The embeddings of the inputs that end in this step, whose hidden states are [tokens, hidden]."""
+def embed_rows(hidden: HiddenStates, rows: list[Row], tasks: Mapping[int, object]) -> dict[int, Progress]:
+    """The embeddings of the inputs that end in this step."""
     wanted = []
-    end = 0
     for row in rows:
-        end += len(row.tokens)
         task = tasks[row.id]
         if row.kind == "pool" and isinstance(task, PoolTask) and not task.spec.labels:
-            wanted.append((row.id, end - 1, task.spec.dimensions))
+            wanted.append((row.id, row.end - 1, task.spec.dimensions))
     if not wanted:
         return {}
-    states = hidden[[index for _, index, _ in wanted]].float().cpu().numpy()  # A GPU is waited for only once.
+    positions = {request_id: [position] for request_id, position, _ in wanted}
+    states = hidden.at(positions).float().cpu().numpy()  # A GPU is waited for only once.
     return {
         request_id: _normalized(request_id, state[:dimensions])
         for (request_id, _, dimensions), state in zip(wanted, states, strict=True)

@@ -1,7 +1,7 @@
 """The model runner. One step is a forward pass, logits for the positions that need them, and sampling."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
@@ -22,6 +22,7 @@ from vsgl.worker_proc.denoise import DenoiseTask
 from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.hidden import HiddenStates, token_indices
 from vsgl.worker_proc.pooling import PoolTask, embed_rows
 from vsgl.worker_proc.sampler import Floats
 
@@ -55,10 +56,12 @@ class ModelRunner:
 
     model: Decoder
     cache: KVCache
-    forward: Callable[[list[Row]], Tensor]  # It gives the hidden states of all the rows' tokens: [tokens, hidden].
-    sample: Callable[[Decoder, Tensor, list[Row], dict[int, Task]], dict[int, Progress]]
+    forward: Callable[[list[Row], Sequence[int]], Tensor]  # It gives the hidden states of the tokens at these indices.
+    sample: Callable[[Decoder, HiddenStates, list[Row], dict[int, Task]], dict[int, Progress]]
     group: ProcessGroup
     states: StatePool | None = None  # Only a hybrid model has them.
+    # With a capacity factor, the tokens compete for the experts. Leaving some out would change the others' answers.
+    needs_every_token: bool = False
     grammars: Grammars | None = None  # Only the rank that samples has them.
     drafter: Drafter | None = None  # The same goes for the draft model.
     tasks: dict[int, Task] = field(default_factory=dict)
@@ -94,7 +97,8 @@ class ModelRunner:
             drafting = time.perf_counter()
             rows = self._fill_drafts(step) if step.draft_rows else rows
             draft_seconds = time.perf_counter() - drafting
-            hidden = self.forward(rows)
+            outputs = self._outputs(rows)
+            hidden = HiddenStates(rows, outputs, self.forward(rows, outputs))
             progress = self.sample(self.model, hidden, rows, self.tasks)
             progress |= embed_rows(hidden, rows, self.tasks)
         except (MemoryError, RuntimeError) as error:
@@ -112,6 +116,17 @@ class ModelRunner:
         experts = self.model.expert_counters.take()
         seconds = time.perf_counter() - started
         return StepResult([progress[row.id] for row in rows], experts, seconds=seconds, draft_seconds=draft_seconds)
+
+    def _outputs(self, rows: list[Row]) -> Sequence[int]:
+        """The indices of the tokens whose final hidden states are read, for logits or for pooling."""
+        tokens = sum(len(row.tokens) for row in rows)
+        if self.needs_every_token or tokens == len(rows):
+            return range(tokens)
+        positions = {
+            row.id: [row.end - 1] if row.kind == "pool" else self.tasks[row.id].logit_positions(row) for row in rows
+        }
+        # If none is read, the last token stands in. So no kernel and no collective gets an empty input.
+        return token_indices(rows, positions) or [tokens - 1]
 
     def _fill_placeholders(self, rows: list[Row]) -> list[Row]:
         """Give each row the token that the last step chose. A row whose request stopped, or got none, is left out."""
@@ -134,11 +149,11 @@ class ModelRunner:
 
 
 def sample_on_host(
-    model: Decoder, hidden: Tensor, rows: list[Row], tasks: dict[int, Task], threads: Executor | None = None
+    model: Decoder, hidden: HiddenStates, rows: list[Row], tasks: dict[int, Task], threads: Executor | None = None
 ) -> dict[int, Progress]:
     """Give each row that has a task in `tasks` its own slice of the step's logits."""
     positions = {row.id: tasks[row.id].logit_positions(row) for row in rows if row.id in tasks}
-    logits = StepLogits(model, select_hidden(hidden, rows, positions))
+    logits = StepLogits(model, hidden.at(positions))
     *firsts, count = accumulate(map(len, positions.values()), initial=0)
 
     def sample_row(row: Row, first: int) -> Progress:
@@ -157,16 +172,6 @@ def sample_on_host(
         progress = list(map(sample_row, own_rows, firsts))
         logits.compute_up_to(count)  # The other ranks compute every chunk, and wait for this one to do the same.
     return {one.id: one for one in progress}
-
-
-def select_hidden(hidden: Tensor, rows: list[Row], positions: dict[int, list[int]]) -> Tensor:
-    """From a step's [tokens, hidden], take the hidden states at each request's `positions`."""
-    wanted = []
-    first = 0
-    for row in rows:
-        wanted += [first + position - row.start for position in positions.get(row.id, [])]
-        first += len(row.tokens)
-    return hidden if len(wanted) == len(hidden) else hidden[wanted]
 
 
 class StepLogits:

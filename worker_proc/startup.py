@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -131,17 +132,19 @@ def make_runner(
     cache = model.new_cache(info.pages)
     states = model.new_states(info.state_slots())
 
-    def forward(rows: list[Row]) -> Tensor:
-        return model.forward(Batch.of(rows), cache, states)
+    def forward(rows: list[Row], outputs: Sequence[int]) -> Tensor:
+        return model.forward(Batch.of(rows, outputs), cache, states)
 
-    return ModelRunner(model, cache, forward, sample, group, states)
+    return ModelRunner(
+        model, cache, forward, sample, group, states, needs_every_token=bool(config.expert_capacity_factor)
+    )
 
 
 def time_step(model: Decoder, tokens: int) -> float:
     """Run a step of so many tokens on a scratch cache, and return its seconds."""
     started = time.perf_counter()
     row = Row(0, "prefill", 0, [0] * tokens, [0], sample=True)
-    hidden = model.forward(Batch.of([row]), model.new_cache(1), model.new_states(1))
+    hidden = model.forward(Batch.of([row], outputs=[tokens - 1]), model.new_cache(1), model.new_states(1))
     model.logits(hidden).cpu()
     model.expert_counters.take()
     return time.perf_counter() - started

@@ -87,6 +87,9 @@ class CpuKernels:
     def route(self, logits: Values, routing: Routing) -> SortedRoutes:
         return SortedRoutes(logits, routing)
 
+    def take_rows(self, x: Values, which: Values) -> Values:
+        return self.run(pointwise.take_rows, x, which)
+
     def add_bias(self, x: Values, bias: Values) -> Values:
         return self.run(pointwise.add_bias, x, bias)
 

@@ -27,6 +27,7 @@ class TritonKernels:
         self.native = plain.native
         self.matrix = plain.matrix
         self.state_pool = plain.state_pool
+        self.take_rows = plain.take_rows
         self.add_bias = plain.add_bias
         self.sigmoid_gate = plain.sigmoid_gate
         self.gated_norm = plain.gated_norm

@@ -75,7 +75,7 @@ def check_padded_steps(folder):
         model.expert_counters.take()
         rows = [Row(index, "decode", len(prompts[index]), [9 + index], pages[index], True) for index in members]
         routes = torch.zeros(info.experts, dtype=torch.int64)
-        for row, logits in zip(rows, model.logits(runner.forward(rows)).cpu(), strict=True):
+        for row, logits in zip(rows, model.logits(runner.forward(rows, range(len(rows)))).cpu(), strict=True):
             prompts[row.id] += row.tokens
             torch.testing.assert_close(logits, reference_logits(folder, prompts[row.id])[-1], atol=TOLERANCE, rtol=0)
             if info.experts:

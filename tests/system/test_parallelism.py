@@ -85,7 +85,8 @@ def test_expert_load_is_what_transformers_routes_and_a_kill_leaves_nothing(tiny_
     with Launched(tiny_moe, "--tp", 2, "--ep", 2, "--dtype", "float32") as server:
         assert server.ready().complete(prompt=prompt, max_tokens=1)[0] == 200
         stats, children = server.get("/stats")[1], server.children()
-        assert stats["expert_load"] == torch.cat(logits).topk(3).indices.flatten().bincount(minlength=8).tolist()
+        routed = torch.cat([logits[0], logits[1][-1:]])  # The last layer runs only the token that is sampled.
+        assert stats["expert_load"] == routed.topk(3).indices.flatten().bincount(minlength=8).tolist()
         assert stats["expert_tokens_dropped"] == 0
         mapped = [part.path for pid in children if psutil.LINUX for part in psutil.Process(pid).memory_maps()]
         for pid in [server.process.pid, server.child("worker-0"), server.child("worker-1")]:

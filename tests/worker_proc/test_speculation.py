@@ -141,7 +141,7 @@ def test_the_tokens_before_an_error_still_come(tiny):
         return logits.masked_fill((logits.argmax(1) == marker)[:, None], torch.nan)
 
     row = Row(0, "prefill", 0, [5, 6, *tokens[:4]], [0], sample=True)
-    marker = int(head(runner.forward([row]))[-1].argmax())
+    marker = int(head(runner.forward([row], [5]))[-1].argmax())
     runner = replace(runner, model=replace(runner.model, lm_head=spoilt_head))
     plain, _, _ = serve(runner, submits, Scheduler(CONFIG, kv_pages(40)))
     assert plain[0][0] == tokens[:4] and "not finite" in plain[0][-1].message

@@ -14,13 +14,16 @@ from vsgl.protocol.errors import Failure, GenerationError
 from vsgl.protocol.messages import Progress, Row, Sampling
 from vsgl.qwen3.model import Decoder
 from vsgl.worker_proc.generate import GenerateTask
-from vsgl.worker_proc.runner import NOT_FINITE, Task, sample_on_host, select_hidden
+from vsgl.worker_proc.hidden import HiddenStates
+from vsgl.worker_proc.runner import NOT_FINITE, Task, sample_on_host
 from vsgl.worker_proc.sampler import LOGIT_LIMIT, is_greedy, logit_scale, uniform
 
 ROWS_PER_DRAW = 64  # Each row takes some 10 MB while it is drawn.
 
 
-def sample_on_device(model: Decoder, hidden: Tensor, rows: list[Row], tasks: dict[int, Task]) -> dict[int, Progress]:
+def sample_on_device(
+    model: Decoder, hidden: HiddenStates, rows: list[Row], tasks: dict[int, Task]
+) -> dict[int, Progress]:
     """Rows that need their whole logits, for logprobs, a grammar, drafts or a denoising pass, are left to the host."""
     plain: dict[int, GenerateTask] = {}
     positions = {}
@@ -31,7 +34,7 @@ def sample_on_device(model: Decoder, hidden: Tensor, rows: list[Row], tasks: dic
             positions[row.id] = task.logit_positions(row)
     progress = {request_id: Progress(request_id) for request_id in plain}
     # Every rank helps to compute the logits, but only rank 0 gets any.
-    if plain and len(logits := model.logits(select_hidden(hidden, rows, positions))):
+    if plain and len(logits := model.logits(hidden.at(positions))):
         for (request_id, task), token in zip(plain.items(), next_tokens(logits, list(plain.values())), strict=True):
             if token is None:
                 progress[request_id] = Progress(request_id, error=Failure.of(GenerationError(NOT_FINITE)))

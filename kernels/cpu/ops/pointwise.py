@@ -59,6 +59,15 @@ def swiglu(x: Value) -> Value:
     return y
 
 
+def take_rows(x: Value, which: Value) -> Value:
+    rows = len(which)
+    width = x.shape[1]
+    y = x.recording.empty(rows, width)
+    arguments = (checked(x, len(x), width), checked(which, rows, dtype=np.int64), y, width)
+    x.recording.add(_take_rows, rows, arguments, BY_ROW, reads_other_rows=True)
+    return y
+
+
 def add_bias(x: Value, bias: Value | Array) -> Value:
     tokens, width = x.shape
     y = x.recording.empty(tokens, width)
@@ -135,6 +144,12 @@ def _swiglu(row: int, _thread: int, x: Pointer, y: Pointer, width: int) -> None:
         gate = load_first(x, 2 * row * width + i, left)
         up = load_first(x, (2 * row + 1) * width + i, left)
         store_first(y, row * width + i, silu(gate) * up, left)
+
+
+@operation
+def _take_rows(row: int, _thread: int, x: Pointer, which: Pointer, y: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        store_first(y, row * width + i, load_first(x, which[row] * width + i, width - i), width - i)
 
 
 @operation
