@@ -55,7 +55,7 @@ def check_products(first, second, input_bits):
     torch.testing.assert_close(alone, expected.float(), **CLOSE, equal_nan=True)
     assert torch.equal(matrix.rows(np.arange(len(wide))[::-1]), wide.flip(0))
     grouped = kernels_for(input_bits).matrices([first, second], (2, *second.shape))
-    for count in (0, 2, 3, 4, 5, 7, 8, 9, 13, 100):
+    for count in (0, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 100):
         together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]
         torch.testing.assert_close(together, alone[:count], atol=0, rtol=0, equal_nan=True)
 
@@ -78,6 +78,15 @@ def test_products_are_those_of_the_rounded_weights_in_any_batch(bits, input_bits
 )
 def test_products_are_those_of_each_gguf_type_in_any_batch(name, input_bits):
     check_products(*(blocks(name, 37, 768, seed).with_inputs(range(128, 768)) for seed in range(2)), input_bits)
+
+
+def test_a_superblock_whose_scale_is_zero_still_has_its_offsets():
+    weight = torch.randn(2, 20, 768) / 30
+    weight[:, :, 256:512] = 0.03
+    weight[:, 3] = 0
+    first, second = (rounded(one, 4) for one in weight)
+    assert not second.read(slice(0, 20)).scales[:, 1, 0].any()
+    check_products(first, second, 8)
 
 
 def test_each_expert_may_take_its_inputs_in_an_order_of_its_own():

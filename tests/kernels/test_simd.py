@@ -18,7 +18,7 @@ from llvmlite import binding, ir
 from vsgl.kernels.cpu.jit import Constant, address_of
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.plan import system
-from vsgl.kernels.cpu.vector import emit, emit_int, simd, simd_int, simd_tile, target
+from vsgl.kernels.cpu.vector import emit, emit_int, simd, simd_int, simd_scales, simd_tile, target
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS
 from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.quantized_weight import Format
@@ -121,6 +121,7 @@ def block_of(form, codes):
         (Format(6, has_subscales=True), np.int8, ("+avx512", "+avxvnni")),
         (Format(6), np.float32, ()),
         (Format(4), np.int8, ()),
+        (Format(4, True, True), np.int8, ()),
         (TABLE, np.int8, ()),
         (TABLE, np.int16, "+avx512"),
         (TABLE, np.float32, "+"),
@@ -128,8 +129,8 @@ def block_of(form, codes):
 )
 def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeypatch, form, input_type, without):
     @numba.njit
-    def run(task, thread, form, floats, x, terms, block, scales, subscales, out):
-        size, _, _ = simd_int.sizes_of(form)
+    def run(task, thread, form, floats, x, terms, block, scales, subscales, unpacked, out):
+        size = simd_int.sizes_of(form).group
         ones, terms_size = (simd.splat(1.0), simd.splat(1.0)), 12 // simd.itemsize(x)
         x_rows = simd_tile.row_starts(ones, x, terms_size + size, 0, 2)
         for row in range(2):
@@ -137,9 +138,16 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
                 simd_int.as_words(x_rows[row])[i] = terms[3 * row + i]
             for i in range(0, size, 16):
                 simd_int.store_inputs(x_rows[row], terms_size + i, simd.load(floats, row * size + i))
-        dots = simd_int.dot_rows(form, x_rows, 0, block, block, 0)
-        tile = simd_int.add_scaled_rows(form, for_each_panel(ones, ones), dots, x_rows, 0, scales, subscales)
-        simd_tile.store_tile(tile, (out, out + COLUMNS))
+        unit_one = for_each_panel(ones, ones)
+        units = simd_scales.superblock_units(form, scales) if simd_int.sizes_of(form).has_subscales else unit_one
+        w_terms = simd_scales.group_terms(form, x, scales, subscales, units)
+        sums = simd_tile.new_slot(simd_scales.convert_units(unit_one, unit_one, units))
+        simd_int.unpack_block(form, x, block, block, unpacked)
+        packed_dots = simd_int.dot_rows(form, x_rows, 0, block, block, 0)
+        for way, dots in enumerate((packed_dots, simd_int.dot_unpacked_rows(form, x_rows, 0, unpacked))):
+            tile = simd_scales.add_scaled_rows(form, simd_tile.read_slot(sums), dots, x_rows, 0, w_terms)
+            y = out + 2 * way * COLUMNS
+            simd_tile.store_tile(simd_scales.convert_units(tile, units, unit_one), (y, y + COLUMNS))
 
     monkeypatch.setattr(target, "ISA", host_without(without))
     x = RANDOM.integers(-127, 128, (2, form.group_size))
@@ -151,12 +159,14 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     terms = np.column_stack([np.float32([[1, x[0].sum()], [-1, -x[1].sum()]]).view(np.int32), starts]).astype(np.int32)
     scales = np.float16([2, 3]).repeat(COLUMNS).view(np.int16)
     arrays = [np.float32(x), np.empty((2, form.group_size + 12), input_type), terms, block_of(form, codes), scales]
-    arrays += [np.int8([5, -7]).repeat(COLUMNS), out := np.empty((2, COLUMNS), np.float32)]
+    arrays += [np.int8([5, -7]).repeat(COLUMNS), np.empty((form.group_size, COLUMNS), np.float32)]
+    arrays += [out := np.empty((2, 2, COLUMNS), np.float32)]
     arguments = np.zeros(system.MAX_ARGUMENTS, np.int64)
-    arguments[1:8] = [array.ctypes.data for array in arrays]
+    arguments[1:9] = [array.ctypes.data for array in arrays]
     call(address_of(run, (Constant(form), *(array.dtype for array in arrays))), arguments)
     scale, offset = (10, -21) if form.has_subscales else (2, 3)
-    np.testing.assert_array_equal(out, 1 + x @ (scale * form.levels[codes] + offset * form.has_offsets) * [[1], [-1]])
+    expected = 1 + x @ (scale * form.levels[codes] + offset * form.has_offsets) * [[1], [-1]]
+    np.testing.assert_array_equal(out, [expected, expected])
 
 
 def assembly(triple, features, emit_body, result_type, operand_type):

@@ -80,6 +80,6 @@ def _quantize_row(row: int, _thread: int, x: Pointer, width: int, groups: Groups
         terms[SUM] = np.float32(scale * total).view(np.int32)
         # A dot product starts from this value, which cancels the zero point that the unpacked codes still have.
         terms[START] = int(np.float32(-groups.zero_point) * total)
-        if groups.sums_in_int16:  # Each of the lane's two sums then gets its own part of that.
+        if groups.zero_point and groups.sums_in_int16:  # Each of the lane's two sums then gets its own part of that.
             low = -groups.zero_point * int(reduce_sum((first + second) * load(FIRST_PAIRS, 0)))
             terms[START] = (terms[START] - low) << 16 | low & 0xFFFF

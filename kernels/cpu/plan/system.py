@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from vsgl.kernels.cpu.vector.emit import F32, I8, I32, I64, emit_call, lowering
 
-MAX_ARGUMENTS = 14  # An operation can take this many, after its task and its thread. Each field of a tuple counts.
+MAX_ARGUMENTS = 16  # An operation can take this many, after its task and its thread. Each field of a tuple counts.
 POLLIN = 1
 ARM_PAUSE = ("llvm.aarch64.isb", I32(15))
 PAUSE_INSTRUCTIONS = {"x86_64": ("llvm.x86.sse2.pause",), "aarch64": ARM_PAUSE, "arm64": ARM_PAUSE}

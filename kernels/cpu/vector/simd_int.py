@@ -8,11 +8,13 @@ x86's instructions for bytes need one side to be unsigned, so the unpacked bytes
 the zero point. A sum therefore starts at minus the zero point times the sum of its inputs, and ends up right.
 
 Each intrinsic takes the weights' `Format` as a constant, and emits only the instructions that this format needs.
-`quantized_panels.py` has the layout of the codes, and `emit_int.py` has each CPU's instructions.
+`quantized_panels.py` has the layout of the codes, `emit_int.py` has each CPU's instructions, and `simd_scales.py` makes
+floats of the results.
 """
 
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -21,14 +23,10 @@ from numba.extending import intrinsic
 
 from vsgl.kernels.cpu.vector import target
 from vsgl.kernels.cpu.vector.emit import (
-    F32,
     F32_VECTOR,
-    I8,
     I32,
     I32_VECTOR,
     I64,
-    emit_fma,
-    emit_load,
     emit_pin,
     emit_prefetch,
     emit_splat,
@@ -42,16 +40,14 @@ from vsgl.kernels.cpu.vector.emit_int import (
     I16_VECTOR,
     emit_add_products,
     emit_look_up,
-    emit_multiply_add_pairs,
 )
 from vsgl.kernels.cpu.vector.simd import LANES, vector
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, pack_tile
 from vsgl.kernels.cpu.vector.target import CACHE_LINE
 from vsgl.kernels.quantized_weight import Format
 
 STEP_INPUTS = 4
 COLUMNS = TILE_PANELS * LANES  # The panels of a tile lie side by side in memory, so that it reads them as one stream.
-SCALES_AHEAD = 16 * COLUMNS  # How many scales to prefetch ahead.
 # In a row of inputs, each group starts with three terms of 32 bits: its scale and its sum as fp32, and the value that
 # its dot products start from. Its inputs follow. So one register for each row reaches all that a tile needs.
 SCALE, SUM, START, INPUT_TERMS = range(4)
@@ -67,7 +63,10 @@ def fills_bytes(form: Format) -> bool:
     return form.bits == 8 or bool(form.table)
 
 
-def _middle(form: Format) -> int:
+def middle_code(form: Format) -> int:
+    """The code that a dot product counts from. Four bits with offsets need none, since their sums cannot overflow."""
+    if form.bits == 4 and form.has_offsets and not form.table:
+        return 0
     return 128 if fills_bytes(form) else 1 << (form.bits - 1)
 
 
@@ -78,16 +77,23 @@ def _takes_signed_bytes(form: Format, input_bits: int) -> bool:
 
 def zero_point(form: Format, input_bits: int) -> int:
     """What the start of a sum must make up for. It is zero where the bytes are centred as they are unpacked."""
-    return 0 if input_bits == 32 or _takes_signed_bytes(form, input_bits) else _middle(form)
+    return 0 if input_bits == 32 or _takes_signed_bytes(form, input_bits) else middle_code(form)
 
 
 def sums_in_int16(form: Format, input_bits: int) -> bool:
     """Whether a lane holds two int16 sums, as it must on a CPU with no dot product of bytes.
 
     They may wrap on the way, but their final values fit. Each has half of a group's products, and the most that those
-    can add up to is 16 * 16 * 127 at 5 bits, and 8 * 32 * 127 at 6.
+    can add up to is 16 * 16 * 127 at 4 or 5 bits, and 8 * 32 * 127 at 6.
     """
     return input_bits == 8 and not fills_bytes(form) and not target.ISA.has_int8_dot
+
+
+def total_type(form: Format, input_bits: int) -> Any:
+    """LLVM's type for the dot products of 16 columns."""
+    if input_bits == 32:
+        return F32_VECTOR
+    return I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
 
 
 def _unpack(builder: Any, form: Format, block: Any, panel: int, step: int) -> Any:
@@ -120,15 +126,15 @@ def _operands(builder: Any, form: Format, input_bits: int, weights: Any) -> list
     widened = [builder.and_(builder.lshr(words, filled(wide_type, shift)), filled(wide_type, 255)) for shift in shifts]
     if input_bits == 16:
         return widened
-    return [builder.sitofp(builder.sub(x, filled(I32_VECTOR, _middle(form))), F32_VECTOR) for x in widened]
+    return [builder.sitofp(builder.sub(x, filled(I32_VECTOR, middle_code(form))), F32_VECTOR) for x in widened]
 
 
-def _groups_at(builder: Any, x_rows: Any, start: Any) -> list[Any]:
+def groups_at(builder: Any, x_rows: Any, start: Any) -> list[Any]:
     """The address of each row's group, as that of its first word."""
     return [pointer(builder, row, start, I32) for row in cgutils.unpack_tuple(builder, x_rows)]
 
 
-def _splat_word(builder: Any, group: Any, word: int, kind: Any) -> Any:
+def splat_word(builder: Any, group: Any, word: int, kind: Any) -> Any:
     return emit_splat(builder, builder.load(pointer(builder, group, I64(word), kind)))
 
 
@@ -153,93 +159,96 @@ def store_inputs(_: Any, array: Any, index: Any, value: Any) -> Any:
     return lowering(types.void(array, types.intp, vector), emit)
 
 
+class Sizes(NamedTuple):
+    """What `sizes_of` tells compiled code about a format. A branch on one of these costs nothing."""
+
+    group: int  # The inputs in a group.
+    block_bytes: int
+    block_scales: int  # The scales and offsets of a block. Its subscales are as many.
+    has_subscales: int
+
+
 @intrinsic
 def sizes_of(_: Any, constant: Any) -> Any:
-    """A format's (inputs in a group, bytes of a block, scales or subscales of a block), known at compile time."""
     form: Format = constant.value
-    sizes = [form.group_size, TILE_PANELS * block_lines(form) * CACHE_LINE, form.terms * COLUMNS]
-    signature = types.UniTuple(types.intp, 3)(constant)
-    return lowering(signature, lambda builder, _: cgutils.pack_array(builder, [I64(size) for size in sizes]))
+    block_bytes = TILE_PANELS * block_lines(form) * CACHE_LINE
+    sizes = [I64(int(size)) for size in Sizes(form.group_size, block_bytes, form.terms * COLUMNS, form.has_subscales)]
+    signature = types.NamedUniTuple(types.intp, len(sizes), Sizes)(constant)
+    return lowering(signature, lambda builder, _: cgutils.pack_array(builder, sizes))
+
+
+def _block_lines(builder: Any, form: Format, input_bits: int, block: Any, ahead: Any, length: Any) -> Iterator[Any]:
+    """For each 32 bits of a group's inputs, yield each panel's weights. Prefetch `length` bytes from `ahead` on."""
+    panels = range(TILE_PANELS)
+    pace = builder.udiv(length, I64(TILE_PANELS * block_lines(form)))
+    for step in range(form.group_size // STEP_INPUTS):
+        for panel in panels if step < block_lines(form) else []:
+            emit_prefetch(builder, ahead, builder.mul(I64(step * TILE_PANELS + panel), pace))
+        codes = [_unpack(builder, form, block, panel, step) for panel in panels]
+        yield from zip(*(_operands(builder, form, input_bits, own) for own in codes), strict=True)
+
+
+def _emit_dots(builder: Any, form: Format, input_bits: int, groups: list[Any], weights: Iterator[Any]) -> Any:
+    """Multiply each row's group by the lines of weights. The tile's lanes hold the bits of a `total_type`."""
+    kind = total_type(form, input_bits)
+    firsts = [filled(kind, 0)] * len(groups)
+    if zero_point(form, input_bits):
+        firsts = [builder.bitcast(splat_word(builder, group, START, I32), kind) for group in groups]
+    tile = [list(firsts) for _ in range(TILE_PANELS)]
+    for word, lines in enumerate(weights, INPUT_TERMS):
+        for row, group in enumerate(groups):
+            words = splat_word(builder, group, word, I32)
+            for dots, line in zip(tile, lines, strict=True):
+                dots[row] = emit_pin(builder, emit_add_products(builder, dots[row], line, words))
+    return pack_tile(builder, [[builder.bitcast(dot, F32_VECTOR) for dot in dots] for dots in tile])
+
+
+def _dots_type(x_rows: Any) -> Any:
+    return types.UniTuple(types.UniTuple(vector, x_rows.count), TILE_PANELS)
 
 
 @intrinsic
 def dot_rows(_: Any, constant: Any, x_rows: Any, start: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
-    """A tile of floats that has the dot products of one group of each row's inputs with a block's columns.
+    """The dot products of one group of each row's inputs with a block's columns, for `add_scaled_rows`.
 
     The group is at index `start` of each row. Meanwhile this prefetches `ahead_length` bytes from `ahead` on.
     """
-    form: Format = constant.value
     input_bits = x_rows.dtype.dtype.bitwidth
-    panels = range(TILE_PANELS)
 
     def emit(builder: Any, _form: Any, rows: Any, start: Any, block: Any, ahead: Any, ahead_length: Any) -> Any:
-        total_type = F32_VECTOR if input_bits == 32 else I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
-        groups = _groups_at(builder, rows, start)
-        firsts = [builder.bitcast(_splat_word(builder, group, START, I32), total_type) for group in groups]
-        tile = [list(firsts) for _ in panels]
-        pace = builder.udiv(ahead_length, I64(TILE_PANELS * block_lines(form)))
-        word = INPUT_TERMS
-        for step in range(form.group_size // STEP_INPUTS):
-            for panel in panels if step < block_lines(form) else []:
-                emit_prefetch(builder, ahead, builder.mul(I64(step * TILE_PANELS + panel), pace))
-            codes = [_unpack(builder, form, block, panel, step) for panel in panels]
-            for lines in zip(*(_operands(builder, form, input_bits, own) for own in codes), strict=True):
-                for row, group in enumerate(groups):
-                    words = _splat_word(builder, group, word, I32)
-                    for dots, weights in zip(tile, lines, strict=True):
-                        dots[row] = emit_pin(builder, emit_add_products(builder, dots[row], weights, words))
-                word += 1
-        as_floats = [cgutils.pack_array(builder, [_as_floats(builder, dot) for dot in dots]) for dots in tile]
-        return cgutils.pack_array(builder, as_floats)
+        weights = _block_lines(builder, constant.value, input_bits, block, ahead, ahead_length)
+        return _emit_dots(builder, constant.value, input_bits, groups_at(builder, rows, start), weights)
 
-    result = types.UniTuple(types.UniTuple(vector, x_rows.count), TILE_PANELS)
-    return lowering(result(constant, x_rows, types.intp, block, ahead, types.intp), emit)
-
-
-def _as_floats(builder: Any, dot: Any) -> Any:
-    if dot.type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
-        dot = emit_multiply_add_pairs(builder, dot, filled(I16_VECTOR, 1))
-    return dot if dot.type == F32_VECTOR else builder.sitofp(dot, F32_VECTOR)
+    return lowering(_dots_type(x_rows)(constant, x_rows, types.intp, block, ahead, types.intp), emit)
 
 
 @intrinsic
-def add_scaled_rows(
-    _: Any, constant: Any, sums: Any, dots: Any, x_rows: Any, start: Any, scales: Any, subscales: Any
-) -> Any:
-    """Dequantise a group's dot products and add them to a tile: sum + dot * x_scale * w_scale + x_sum * w_offset.
-
-    `scales` points at the columns' scales, which their offsets follow. So does `subscales`.
-    """
+def unpack_block(_: Any, constant: Any, x: Any, block: Any, ahead: Any, unpacked: Any) -> Any:
+    """Store a block's weights as wide as the inputs x, in the order of their use. Prefetch the block at `ahead`."""
     form: Format = constant.value
 
-    def load_terms(builder: Any, floats: Any, signed_bytes: Any, panel: int) -> list[Any]:
-        places = [I64(term * COLUMNS + panel * LANES) for term in range(form.terms)]
-        emit_prefetch(builder, floats, I64(SCALES_AHEAD + panel * form.terms * LANES))
-        terms = [emit_load(builder, floats, place, scales.dtype) for place in places]
-        if form.has_subscales:
-            for term, place in enumerate(places):
-                address = pointer(builder, signed_bytes, place, ir.VectorType(I8, LANES))
-                terms[term] = builder.fmul(terms[term], builder.sitofp(builder.load(address, align=1), F32_VECTOR))
-        if form.has_offsets:
-            # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
-            terms[1] = emit_fma(builder, terms[0], filled(F32_VECTOR, _middle(form)), terms[1])
-        return terms
+    def emit(builder: Any, _form: Any, _x: Any, block: Any, ahead: Any, floats: Any) -> None:
+        length = I64(TILE_PANELS * block_lines(form) * CACHE_LINE)
+        lines = chain.from_iterable(_block_lines(builder, form, x.dtype.bitwidth, block, ahead, length))
+        for number, line in enumerate(lines):
+            builder.store(line, pointer(builder, floats, I64(number * LANES), line.type), align=4)
 
-    def emit(
-        builder: Any, _form: Any, old_sums: Any, dots: Any, rows: Any, start: Any, floats: Any, signed_bytes: Any
-    ) -> Any:
-        unpack = partial(cgutils.unpack_tuple, builder)
-        if form.has_subscales:
-            emit_prefetch(builder, signed_bytes, I64(SCALES_AHEAD))
-        weights = [load_terms(builder, floats, signed_bytes, panel) for panel in range(TILE_PANELS)]
-        tile = [unpack(totals) for totals in unpack(old_sums)]
-        for row, group in enumerate(_groups_at(builder, rows, start)):
-            x_scale, x_sum = (_splat_word(builder, group, word, F32) for word in (SCALE, SUM))
-            for panel, (totals, terms) in enumerate(zip(tile, weights, strict=True)):
-                scaled = builder.fmul(builder.extract_value(dots, [panel, row]), x_scale)
-                totals[row] = emit_fma(builder, scaled, terms[0], totals[row])
-                if form.has_offsets:
-                    totals[row] = emit_fma(builder, x_sum, terms[1], totals[row])
-        return cgutils.pack_array(builder, [cgutils.pack_array(builder, totals) for totals in tile])
+    return lowering(types.void(constant, x, block, ahead, unpacked), emit)
 
-    return lowering(sums(constant, sums, dots, x_rows, types.intp, scales, subscales), emit)
+
+@intrinsic
+def dot_unpacked_rows(_: Any, constant: Any, x_rows: Any, start: Any, unpacked: Any) -> Any:
+    """This is `dot_rows`, for what `unpack_block` has stored."""
+    form: Format = constant.value
+    input_bits = x_rows.dtype.dtype.bitwidth
+    line_type = {8: I8_VECTOR, 16: I16_VECTOR, 32: F32_VECTOR}[input_bits]
+
+    def lines(builder: Any, floats: Any) -> Iterator[Any]:
+        for word in range(form.group_size * input_bits // 32):
+            places = [I64(word * COLUMNS + panel * LANES) for panel in range(TILE_PANELS)]
+            yield [builder.load(pointer(builder, floats, place, line_type), align=4) for place in places]
+
+    def emit(builder: Any, _form: Any, rows: Any, start: Any, floats: Any) -> Any:
+        return _emit_dots(builder, form, input_bits, groups_at(builder, rows, start), lines(builder, floats))
+
+    return lowering(_dots_type(x_rows)(constant, x_rows, types.intp, unpacked), emit)

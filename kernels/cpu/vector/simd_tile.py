@@ -46,9 +46,13 @@ Tile = tuple[Sums, ...]  # The sums for each panel.
 Rows = tuple[Pointer, ...]  # Where each of a tile's rows starts, in its inputs or its outputs.
 
 
-def _opaque(builder: Any, value: Any) -> Any:
+def pack_tile(builder: Any, panels: list[list[Any]]) -> Any:
+    return cgutils.pack_array(builder, [cgutils.pack_array(builder, rows) for rows in panels])
+
+
+def _opaque(builder: Any, value: Any, is_volatile: bool = False) -> Any:
     """The same address, passed through empty assembly code, so that LLVM cannot relate it to any other."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=is_volatile)
 
 
 def _widen_bf16(builder: Any, pairs: Any, half: int) -> Any:
@@ -127,7 +131,7 @@ def multiply_add(_: Any, tile: Any, x_rows: Any, start: Any, panels: Any, k: Any
                     else:
                         total = emit_fma(builder, inputs, line, rows[row])
                     rows[row] = emit_pin(builder, total)
-        return cgutils.pack_array(builder, [cgutils.pack_array(builder, rows) for rows in sums])
+        return pack_tile(builder, sums)
 
     return lowering(tile(tile, x_rows, types.intp, panels, types.intp), emit)
 
@@ -143,6 +147,33 @@ def store_tile(_: Any, tile: Any, y_rows: Any) -> Any:
                 builder.store(builder.extract_value(sums, [panel, row]), address, align=4)
 
     return lowering(types.void(tile, y_rows), emit)
+
+
+@intrinsic
+def new_slot(_: Any, tile: Any) -> Any:
+    """Room on the stack that holds a tile, for sums that do not fit in the registers.
+
+    Left to itself, LLVM would spill them to places that straddle cache lines, and shuffle them between registers.
+    """
+
+    def emit(builder: Any, sums: Any) -> Any:
+        with builder.goto_entry_block():
+            slot = builder.alloca(sums.type)
+            slot.align = target.CACHE_LINE
+        builder.store(sums, slot)
+        return slot
+
+    return lowering(types.CPointer(tile)(tile), emit)
+
+
+@intrinsic
+def read_slot(_: Any, slot: Any) -> Any:
+    """The tile in a slot. Hiding the address keeps it in memory, unless the CPU has registers to spare."""
+
+    def emit(builder: Any, address: Any) -> Any:
+        return builder.load(address if target.ISA.has_wide_registers else _opaque(builder, address, is_volatile=True))
+
+    return lowering(slot.dtype(slot), emit)
 
 
 @intrinsic

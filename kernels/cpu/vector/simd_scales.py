@@ -1,0 +1,152 @@
+"""The intrinsics that turn a group's integer dot products into floats, and add them to a register tile.
+
+A group adds `dot * x_scale * w_scale + x_sum * w_offset` to a sum. That is a quarter of a GEMM's instructions, so a
+format with subscales leaves its superblock's float out of it: the tile counts in units of that float, and is converted
+once where the next superblock starts. What is left of `w_scale` is a small integer. On a CPU with no dot product of
+bytes, the instruction that adds a lane's two int16 sums multiplies by it for nothing.
+
+Units and terms have the shape of a tile of two rows: for each panel, a vector for the scales and one for the offsets.
+"""
+
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vsgl.kernels.cpu.vector.emit import (
+    F32,
+    F32_VECTOR,
+    I8,
+    I16,
+    I32_VECTOR,
+    I64,
+    emit_fma,
+    emit_load,
+    emit_prefetch,
+    filled,
+    i32_constants,
+    lowering,
+    pointer,
+)
+from vsgl.kernels.cpu.vector.emit_int import I16_VECTOR, emit_multiply_add_pairs
+from vsgl.kernels.cpu.vector.simd import LANES, vector
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS, SCALE, SUM, groups_at, middle_code, splat_word, total_type
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, pack_tile
+from vsgl.kernels.quantized_weight import Format
+
+SCALES_AHEAD = 16 * COLUMNS  # How many scales to prefetch ahead.
+# This stands in for a superblock's scale of zero, which cannot be a unit. Adding it changes no other fp16.
+NEARLY_ZERO = 2.0**-60
+TERMS = types.UniTuple(types.UniTuple(vector, 2), TILE_PANELS)
+
+
+def _places(form: Format, panel: int) -> list[Any]:
+    """Where a panel's scales lie, and its offsets if it has any. The same goes for the subscales."""
+    return [I64(term * COLUMNS + panel * LANES) for term in range(form.terms)]
+
+
+def _load_floats(builder: Any, form: Format, floats: Any, dtype: Any, panel: int) -> list[Any]:
+    emit_prefetch(builder, floats, I64(SCALES_AHEAD + panel * form.terms * LANES))
+    return [emit_load(builder, floats, place, dtype) for place in _places(form, panel)]
+
+
+def _scales_in_integers(form: Format, input_bits: int) -> bool:
+    return form.has_subscales and total_type(form, input_bits) == I16_VECTOR
+
+
+@intrinsic
+def superblock_units(_: Any, constant: Any, scales: Any) -> Any:
+    """A superblock's scale, and the float of its offsets in units of that."""
+
+    def emit(builder: Any, _form: Any, floats: Any) -> Any:
+        units = []
+        for panel in range(TILE_PANELS):
+            terms = _load_floats(builder, constant.value, floats, scales.dtype, panel)
+            unit = builder.fadd(terms[0], filled(F32_VECTOR, NEARLY_ZERO))
+            units.append([unit, builder.fdiv(terms[-1], unit)])
+        return pack_tile(builder, units)
+
+    return lowering(TERMS(constant, scales), emit)
+
+
+@intrinsic
+def convert_units(_: Any, tile: Any, old_units: Any, new_units: Any) -> Any:
+    """Express a tile's sums in other units."""
+
+    def emit(builder: Any, sums: Any, old: Any, new: Any) -> Any:
+        converted = []
+        for panel, rows in enumerate(cgutils.unpack_tuple(builder, sums)):
+            ratio = builder.fdiv(builder.extract_value(old, [panel, 0]), builder.extract_value(new, [panel, 0]))
+            converted.append([builder.fmul(row, ratio) for row in cgutils.unpack_tuple(builder, rows)])
+        return pack_tile(builder, converted)
+
+    return lowering(tile(tile, old_units, new_units), emit)
+
+
+@intrinsic
+def group_terms(_: Any, constant: Any, x: Any, scales: Any, subscales: Any, units: Any) -> Any:
+    """A group's scales and offsets in the tile's units, as `add_scaled_rows` takes them for inputs like x."""
+    form: Format = constant.value
+
+    def panel_terms(builder: Any, floats: Any, signed_bytes: Any, offset_unit: Any, panel: int) -> list[Any]:
+        if form.has_subscales:
+            addresses = [pointer(builder, signed_bytes, at, ir.VectorType(I8, LANES)) for at in _places(form, panel)]
+            integers = [builder.load(address, align=1) for address in addresses]
+            scale = builder.sitofp(integers[0], F32_VECTOR)
+            offset = builder.fmul(builder.sitofp(integers[-1], F32_VECTOR), offset_unit)
+        else:
+            terms = _load_floats(builder, form, floats, scales.dtype, panel)
+            scale, offset = terms[0], terms[-1]
+        if middle_code(form):
+            # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
+            offset = emit_fma(builder, scale, filled(F32_VECTOR, middle_code(form)), offset)
+        if _scales_in_integers(form, x.dtype.bitwidth):
+            words = builder.sext(integers[0], ir.VectorType(I16, LANES))
+            pairs = builder.shuffle_vector(words, words, i32_constants(*(half // 2 for half in range(2 * LANES))))
+            scale = builder.bitcast(pairs, F32_VECTOR)
+        return [scale, offset if form.has_offsets else filled(F32_VECTOR, 0)]
+
+    def emit(builder: Any, _form: Any, _x: Any, floats: Any, signed_bytes: Any, units: Any) -> Any:
+        if form.has_subscales:
+            emit_prefetch(builder, signed_bytes, I64(SCALES_AHEAD))
+        offset_units = [builder.extract_value(units, [panel, 1]) for panel in range(TILE_PANELS)]
+        terms = [panel_terms(builder, floats, signed_bytes, unit, panel) for panel, unit in enumerate(offset_units)]
+        return pack_tile(builder, terms)
+
+    return lowering(TERMS(constant, x, scales, subscales, units), emit)
+
+
+@intrinsic
+def add_scaled_rows(_: Any, constant: Any, sums: Any, dots: Any, x_rows: Any, start: Any, terms: Any) -> Any:
+    """Add a group's dot products to a tile. The group's inputs are at index `start` of each row."""
+    form: Format = constant.value
+    input_bits = x_rows.dtype.dtype.bitwidth
+
+    def add_scaled(builder: Any, total: Any, dot: Any, x_scale: Any, w_scale: Any) -> Any:
+        dot = builder.bitcast(dot, total_type(form, input_bits))
+        if _scales_in_integers(form, input_bits):
+            dot = emit_multiply_add_pairs(builder, dot, builder.bitcast(w_scale, I16_VECTOR))
+            return emit_fma(builder, builder.sitofp(dot, F32_VECTOR), x_scale, total)
+        if dot.type == I16_VECTOR:  # Each column still has two partial sums. Multiplying by ones adds them.
+            dot = emit_multiply_add_pairs(builder, dot, filled(I16_VECTOR, 1))
+        if dot.type == I32_VECTOR:
+            dot = builder.sitofp(dot, F32_VECTOR)
+        return emit_fma(builder, builder.fmul(dot, x_scale), w_scale, total)
+
+    def emit(builder: Any, _form: Any, old_sums: Any, dots: Any, rows: Any, start: Any, terms: Any) -> Any:
+        unpack = partial(cgutils.unpack_tuple, builder)
+        tile = [unpack(totals) for totals in unpack(old_sums)]
+        for row, group in enumerate(groups_at(builder, rows, start)):
+            x_scale, x_sum = (splat_word(builder, group, word, F32) for word in (SCALE, SUM))
+            for panel, (totals, own_terms) in enumerate(zip(tile, unpack(terms), strict=True)):
+                w_scale, w_offset = unpack(own_terms)
+                dot = builder.extract_value(dots, [panel, row])
+                totals[row] = add_scaled(builder, totals[row], dot, x_scale, w_scale)
+                if form.has_offsets:
+                    totals[row] = emit_fma(builder, x_sum, w_offset, totals[row])
+        return pack_tile(builder, tile)
+
+    return lowering(sums(constant, sums, dots, x_rows, types.intp, terms), emit)
