@@ -1,31 +1,52 @@
-"""Unpacking the bit fields of quantised blocks as a checkpoint loads. It runs on the host, whatever the backend.
+"""Reading the bit fields of quantised blocks as a checkpoint loads. It runs on the host, whatever the backend.
 
-These loops are compiled, since numpy would make several passes over every weight of the model.
+The formats scatter a row's codes in many ways, but nearly all keep the same bits of four neighbouring codes in four
+neighbouring bytes. So a table of `Places` describes any of them, and one loop takes codes straight from a file's bytes,
+four at a time. These loops are compiled, since numpy would make several passes over every weight of the model.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vsgl.kernels.cpu.jit import kernel
+from vsgl.kernels.cpu.jit import Pointer, inlined, kernel
 from vsgl.kernels.cpu.vector.simd import start_of
+
+WORD_CODES = 4
+LOW_BITS = 0x01010101
+LOW_NIBBLES = 0x0F0F0F0F
+
+# [codes / 4, 2]. For the first of each four codes, the bit of a row at which its low four bits start, and the bit at
+# which its other bits start. Those of the next three codes each lie one byte further on.
+Places = NDArray[np.int64]
+
+
+def byte_places(codes: int) -> Places:
+    """The places in a row that has a byte for each code."""
+    starts = 8 * np.arange(0, codes, WORD_CODES, dtype=np.int64)
+    return np.stack([starts, starts + 4], axis=1)
+
+
+@inlined
+def word_at(row: Pointer, place: int) -> int:
+    """Four bytes, shifted so that each has the field at this place in its low bits. LLVM makes them one load."""
+    at = row + (place >> 3)
+    return int(np.int64(at[0]) | np.int64(at[1]) << 8 | np.int64(at[2]) << 16 | np.int64(at[3]) << 24) >> (place & 7)
+
+
+@inlined
+def high_mask(bits: int) -> int:
+    """In each byte of a word, as many low bits as a code has beyond its first four."""
+    return LOW_BITS * ((1 << (bits - 4)) - 1)
 
 
 @kernel
-def spread_bits(words: NDArray[np.uint64], bits: int, run_words: int, place: int, codes: NDArray[np.uint64]) -> None:
-    """Give each field of `bits` bits a byte of `codes`, eight bytes at a time, and put it at that byte's bit `place`.
-
-    The bytes come in runs. The lowest fields of all of a run's bytes are first, then their next fields, and so on.
-    """
-    mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
-    target = start_of(codes)
-    for block in range(len(words)):
-        for run in range(0, words.shape[1], run_words):
-            source = start_of(words[block]) + run
-            for shift in range(0, 8, bits):
-                for word in range(0, run_words, 2):
-                    target[word] |= (source[word] >> np.uint64(shift) & mask) << np.uint64(place)
-                    target[word + 1] |= (source[word + 1] >> np.uint64(shift) & mask) << np.uint64(place)
-                target = target + run_words
+def gather_codes(packed: NDArray[np.uint8], places: Places, bits: int, words: NDArray[np.uint32]) -> None:
+    """Give each code a byte of `words`."""
+    for row in range(len(packed)):
+        source = start_of(packed) + row * packed.shape[1]
+        for word in range(len(places)):
+            low = word_at(source, places[word, 0]) & LOW_NIBBLES
+            words[row, word] = low | (word_at(source, places[word, 1]) & high_mask(bits)) << 4
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Quantised weights on their way from a checkpoint to a backend, which can be sliced and joined as they are.
+"""Quantised weights on their way from a checkpoint to a backend, which can be sliced and fused as they are.
 
 GGUF, AWQ, GPTQ, compressed-tensors and our own rounding all store a weight as a small integer, its code, and give each
 group of neighbouring inputs a scale. They differ in how the bits are laid out. So each reader brings its own layout to
@@ -6,9 +6,8 @@ one common form, `Quants`, which loses nothing. A backend then packs that for it
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
+from vsgl.kernels.bit_fields import WORD_CODES, Places, byte_places, gather_codes
 
 GROUP_SIZE = 32  # This many consecutive inputs share a scale, in all but the 6-bit format.
 SUPERBLOCK = 256  # No scale serves more inputs than this, so a row can be cut at any multiple of it.
@@ -53,9 +53,21 @@ class Format:
 class Quants:
     """Some rows of a quantised weight. The last axis of the scales has the scale, and then any offset."""
 
-    codes: NDArray[np.uint8]  # [rows, depth], with a byte for each weight.
+    codes: NDArray[np.uint8]  # [rows, bytes], with a byte for each weight unless there are `places`.
     scales: NDArray[Any]  # [rows, superblocks, terms]
     subscales: NDArray[np.int8]  # [rows, groups, terms], or no terms if the format has no subscales.
+    places: Places | None = None  # Where the codes lie among a row's bytes, if they are still as a file packed them.
+
+    def code_places(self) -> Places:
+        return byte_places(self.codes.shape[1]) if self.places is None else self.places
+
+    def code_bytes(self, bits: int) -> NDArray[np.uint8]:
+        """[rows, depth], with a byte for each weight."""
+        if self.places is None:
+            return self.codes
+        words = np.empty((len(self.codes), len(self.places)), np.uint32)
+        gather_codes(np.ascontiguousarray(self.codes), self.places, bits, words)
+        return words.view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,7 @@ class Layout:
         if form.has_subscales:
             scales *= quants.subscales
         rows = len(scales)
-        weights = form.levels.take(quants.codes).reshape(rows, self.groups, form.group_size)
+        weights = form.levels.take(quants.code_bytes(form.bits)).reshape(rows, self.groups, form.group_size)
         weights *= scales[:, :, :1]
         if form.has_offsets:
             weights += scales[:, :, 1:]
@@ -101,9 +113,7 @@ class QuantizedWeight:
     columns: Indices | None = None
 
     def chunks(self, unit: int = 1) -> list[slice]:
-        """Cut the rows into chunks, each of which starts at a multiple of `unit`."""
-        size = math.ceil(CHUNK_WEIGHTS / max(1, self.layout.depth) / unit) * unit
-        return [slice(first, min(first + size, self.shape[0])) for first in range(0, self.shape[0], size)]
+        return cut_rows(self.shape[0], self.layout.depth, unit)
 
     def with_inputs(self, inputs: range) -> Self:
         """Keep the groups that these inputs lie in. Their codes for other inputs stay too, and multiply nothing."""
@@ -121,7 +131,8 @@ class QuantizedWeight:
         def read(rows: slice) -> Quants:
             whole = self.read(rows)
             subscales = whole.subscales[:, first_group : first_group + layout.groups]
-            return Quants(whole.codes[:, start : start + depth], whole.scales[:, superblocks], subscales)
+            places = whole.code_places()[start // WORD_CODES : (start + depth) // WORD_CODES]
+            return Quants(whole.codes, whole.scales[:, superblocks], subscales, places)
 
         columns = None
         if start != inputs.start:
@@ -131,7 +142,7 @@ class QuantizedWeight:
 
 
 Part = Tensor | QuantizedWeight
-# A linear layer's weight of [outputs, inputs]. A tuple has parts that are stored in different ways, in order of output.
+# A linear layer's weight of [outputs, inputs]. A tuple has weights to fuse, such as Q, K and V, in order of output.
 Weight = Part | tuple[Part, ...]
 
 
@@ -144,39 +155,27 @@ def shape_of(weight: Weight) -> tuple[int, int]:
     return sum(part.shape[0] for part in parts), parts[0].shape[1]
 
 
-def join(*parts: Part) -> Weight:
-    """Fuse weights that have the same inputs, such as Q, K and V. Neighbours that are stored alike become one part."""
-    runs = [[parts[0]]]
-    for part in parts[1:]:
-        if _are_alike(runs[-1][0], part):
-            runs[-1].append(part)
+def cut_rows(rows: int, depth: int, unit: int) -> list[slice]:
+    """Cut a matrix's rows into chunks, each of which starts at a multiple of `unit`."""
+    size = math.ceil(CHUNK_WEIGHTS / max(1, depth) / unit) * unit
+    return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
+
+
+def runs_of(weight: Weight) -> list[tuple[Part, ...]]:
+    """The parts of a weight, in runs of neighbours that are so alike that a backend can store them as one matrix."""
+    runs: list[tuple[Part, ...]] = []
+    for part in parts_of(weight):
+        if runs and _are_alike(runs[-1][0], part):
+            runs[-1] += (part,)
         else:
-            runs.append([part])
-    return tuple(map(_concatenate, runs))
+            runs.append((part,))
+    return runs
 
 
 def _are_alike(first: Part, second: Part) -> bool:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
     return first.layout == second.layout and first.columns is None and second.columns is None
-
-
-def _concatenate(parts: Sequence[Any]) -> Part:
-    if isinstance(parts[0], Tensor):
-        return torch.cat(list(parts))
-    *firsts, outputs = accumulate((part.shape[0] for part in parts), initial=0)
-
-    def read(rows: slice) -> Quants:
-        pieces: list[Quants] = [
-            part.read(slice(max(0, rows.start - first), min(part.shape[0], rows.stop - first)))
-            for part, first in zip(parts, firsts, strict=True)
-            if rows.start < first + part.shape[0] and first < rows.stop
-        ]
-        if len(pieces) == 1:
-            return pieces[0]
-        return Quants(*map(np.concatenate, zip(*(vars(piece).values() for piece in pieces), strict=True)))
-
-    return QuantizedWeight((outputs, parts[0].shape[1]), parts[0].layout, read, parts[0].columns)
 
 
 def in_input_order(weights: NDArray[np.float32], columns: Indices | None, inputs: int) -> Tensor:

@@ -1,9 +1,9 @@
 """The kernel interface on the `cpu` backend: how each weight is stored, and which operation each kernel records."""
 
 import sys
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import partial, reduce
+from typing import Any, cast
 
 import numba
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vsgl.kernels.cpu.cache import prune_other_versions
 from vsgl.kernels.cpu.jit import Array
+from vsgl.kernels.cpu.loading_threads import Job, LoadingThreads
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops import pointwise
 from vsgl.kernels.cpu.ops.float_panels import FloatPanels
@@ -24,7 +25,7 @@ from vsgl.kernels.cpu.vector.simd import array_type
 from vsgl.kernels.cpu.vector.simd_int import fills_bytes
 from vsgl.kernels.interface import AttentionSpec, DeltaHeads, Heads, Values
 from vsgl.kernels.precision import Precision
-from vsgl.kernels.quantized_weight import Part, Weight, parts_of, shape_of
+from vsgl.kernels.quantized_weight import Part, Weight, runs_of, shape_of
 from vsgl.kernels.routing import ExpertCounters, Routing
 from vsgl.protocol.errors import ModelLoadError
 
@@ -46,7 +47,7 @@ class CpuKernels:
         torch.set_num_threads(1)
         self.memory = WeightMemory()
         self.precision = precision
-        self.loaders = ThreadPoolExecutor(self.planner.threads)
+        self.loaders = LoadingThreads(self.planner.threads)
 
     def native(self, tensor: Tensor) -> Array:
         return tensor.numpy()
@@ -56,24 +57,33 @@ class CpuKernels:
 
     def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int], exact: bool = False) -> PackedMatrices:
         stored: list[Any] = []
-        for matrix, weight in enumerate(weights):
-            parts = parts_of(weight)
-            stored = stored or [self._new_panels(part, shape[0], exact) for part in parts]
-            if len(parts) != len(stored) or not all(one.takes(part) for one, part in zip(stored, parts, strict=True)):
-                raise ModelLoadError("the experts of one layer are quantised in different ways; use --backend torch")
-            for panels, part in zip(stored, parts, strict=True):
-                panels.pack(matrix, part)
-        stored = stored or [self._new_panels(torch.empty(shape[1:], dtype=torch.bfloat16), 0, exact)]
+
+        def chunk_jobs() -> Iterator[Job]:
+            for matrix, weight in enumerate(weights):
+                runs = runs_of(weight)
+                if not stored:
+                    stored.extend(self._new_panels(run, shape[0], exact) for run in runs)
+                if len(runs) != len(stored) or not all(map(_takes, stored, runs)):
+                    raise ModelLoadError(
+                        "the experts of one layer are quantised in different ways; use --backend torch"
+                    )
+                for panels, run in zip(stored, runs, strict=True):
+                    yield from _packing_jobs(panels, matrix, run)
+
+        self.loaders.run(chunk_jobs())
+        stored = stored or [self._new_panels((torch.empty(shape[1:], dtype=torch.bfloat16),), 0, exact)]
         return PackedMatrices(stored, shape, self.planner)
 
-    def _new_panels(self, first: Part, count: int, exact: bool) -> FloatPanels | QuantizedPanels:
+    def _new_panels(self, run: tuple[Part, ...], count: int, exact: bool) -> FloatPanels | QuantizedPanels:
         inputs = self.precision.inputs
+        first = run[0]
+        shape = (count, *shape_of(run))
         if isinstance(first, Tensor):
-            dtype = self.precision.weights or first.dtype
+            dtype = self.precision.weights or reduce(torch.promote_types, [cast(Tensor, part).dtype for part in run])
             input_type = inputs.bf16_weights if dtype == torch.bfloat16 and not exact else torch.float32
-            return FloatPanels((count, *first.shape), dtype, self.memory, array_type(input_type))
+            return FloatPanels(shape, dtype, self.memory, array_type(input_type))
         input_type = inputs.byte_weights if fills_bytes(first.layout.format) else inputs.narrow_weights
-        return QuantizedPanels(first, count, self.memory, array_type(input_type), self.loaders)
+        return QuantizedPanels(shape, first, self.memory, array_type(input_type))
 
     def kv_cache(self, spec: AttentionSpec, pages: int) -> PagedCache:
         return PagedCache(spec, pages, self.planner)
@@ -107,3 +117,16 @@ class CpuKernels:
 
     def gated_norm(self, x: Values, gate: Values, weight: Values, eps: float) -> Values:
         return self.run(pointwise.gated_norm, x, gate, weight, eps)
+
+
+def _takes(panels: FloatPanels | QuantizedPanels, run: tuple[Part, ...]) -> bool:
+    return shape_of(run) == (panels.outputs, panels.inputs) and panels.takes(run[0])
+
+
+def _packing_jobs(panels: Any, matrix: int, run: tuple[Part, ...]) -> Iterator[Job]:
+    """Each part goes straight to its own outputs of the matrix, so fusing weights copies nothing."""
+    first_output = 0
+    for part in run:
+        for rows in panels.chunks(part):
+            yield partial(panels.pack, matrix, first_output, part, rows)
+        first_output += part.shape[0]

@@ -4,7 +4,6 @@ import torch
 
 from vsgl.checkpoint.spec import SelfAttentionSpec
 from vsgl.kernels.interface import Heads
-from vsgl.kernels.quantized_weight import join
 from vsgl.qwen3.loader.shards import Shards, rows_of
 from vsgl.qwen3.model import Attention
 from vsgl.qwen3.sharding import ProcessGroup, partition_heads
@@ -28,12 +27,12 @@ def load_attention(shards: Shards, spec: SelfAttentionSpec, name: str, index: in
         halves = [range(start, start + dim) for start in range(2 * q_shard.start, 2 * q_shard.stop, dim)]
         parts = [shards.outputs(f"{name}.q_proj", spec.q_proj_width, half) for half in halves]
         queries = parts[::2]
-        gate_proj = kernels.matrix(join(*parts[1::2]))
+        gate_proj = kernels.matrix(tuple(parts[1::2]))
     else:
         queries = [shards.outputs(f"{name}.q_proj", spec.q_proj_width, q_shard)]
     keys = shards.outputs(f"{name}.k_proj", spec.kv_width, kv_shard)
     values = shards.outputs(f"{name}.v_proj", spec.kv_width, kv_shard)
-    qkv_proj = kernels.matrix(join(*queries, keys, values))
+    qkv_proj = kernels.matrix((*queries, keys, values))
     o_proj = shards.row_parallel(shards.inputs(f"{name}.o_proj", spec.query_width, q_shard))
 
     qkv_bias = None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vsgl.checkpoint.spec import DeltaNetSpec
 from vsgl.kernels.interface import CONV_HISTORY, DeltaHeads
-from vsgl.kernels.quantized_weight import Part, Weight, join
+from vsgl.kernels.quantized_weight import Part, Weight
 from vsgl.qwen3.loader.shards import Shards, rows_of
 from vsgl.qwen3.model import GatedDeltaNet
 from vsgl.qwen3.sharding import partition
@@ -68,9 +68,9 @@ class _OwnHeads:
             z_shard = rows_of(self.value_heads, self.spec.value_dim, offset=self.channels)
             width = self.channels + self.spec.value_width
             qkv = [outputs(fused, width, shard) for shard in self.channel_shards]
-            return join(*qkv), outputs(fused, width, z_shard)
+            return tuple(qkv), outputs(fused, width, z_shard)
         qkv = [outputs(f"{self.name}.in_proj_qkv", self.channels, shard) for shard in self.channel_shards]
-        return join(*qkv), outputs(f"{self.name}.in_proj_z", self.spec.value_width, self.value_shard)
+        return tuple(qkv), outputs(f"{self.name}.in_proj_z", self.spec.value_width, self.value_shard)
 
     def ba(self) -> Tensor:
         """These few rows stay floats. An error in a gate would build up in the state, token after token."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from vsgl.checkpoint.spec import MlpSpec, MoeSpec
-from vsgl.kernels.quantized_weight import Weight, join
+from vsgl.kernels.quantized_weight import Weight
 from vsgl.qwen3.loader.shards import Shards
 from vsgl.qwen3.model import MLP, Module, WithSharedExpert
 from vsgl.qwen3.moe import Experts, Router
@@ -69,7 +69,7 @@ class MoeLoader:
 
         def gate_up(expert: int) -> Weight:
             read = partial(self.weights.matrix, f"{name}.gate_up_proj", [spec.experts, 2 * spec.width, hidden], expert)
-            return join(read(shard, range(hidden)), read(up_shard, range(hidden)))
+            return read(shard, range(hidden)), read(up_shard, range(hidden))
 
         def down(expert: int) -> Weight:
             shape = [spec.experts, hidden, spec.width]
@@ -81,4 +81,4 @@ class MoeLoader:
 def _gate_up(shards: Shards, name: str, width: int, shard: range) -> Weight:
     gate = shards.outputs(f"{name}.gate_proj", width, shard)
     up = shards.outputs(f"{name}.up_proj", width, shard)
-    return join(gate, up)
+    return gate, up

@@ -1,20 +1,22 @@
 """Reading GGUF's quantised types.
 
-A row of a tensor is a sequence of blocks, each with 32 or 256 weights. A type is the fields of its block, and a
-function that brings those to the common form of `Quants`, with no loss. A type that is not listed here goes through the
+A row of a tensor is a sequence of blocks, each with 32 or 256 weights. A type is the fields of its block, and where
+its codes lie in those. That brings it to the common form of `Quants`, with no loss, and with no pass over the codes
+before the one in which a backend packs them. A type that is not listed here goes through the
 `gguf` package to floats, and is rounded to int8.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.bit_fields import spread_bits, unpack_six_bit_pairs
+from vsgl.kernels.bit_fields import WORD_CODES, Places, unpack_six_bit_pairs
 from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import Format, Layout, QuantizedWeight, Quants
 
@@ -31,34 +33,17 @@ def split_bytes(packed: Bytes, bits: int) -> Bytes:
     return np.stack(fields, axis=-1).reshape(len(packed), -1)
 
 
-def _codes(blocks: Blocks, *fields: tuple[str, int, int]) -> Bytes:
-    """Put codes together from their low bits and any high bits. Each field is (its name, bits, the bytes of a run)."""
-    words = [blocks[name].view(np.uint64).reshape(blocks.size, -1) for name, _, _ in fields]
-    codes = np.zeros((blocks.size, 2 * words[0].shape[1]), np.uint64)
-    for place, own_words, (_, bits, run) in zip((0, 4), words, fields, strict=False):
-        spread_bits(own_words, bits, run // 8, place, codes)
-    return codes.view(np.uint8).reshape(len(blocks), -1)
+def _as_stored(blocks: Blocks) -> Bytes:
+    return blocks.view(np.uint8)
 
 
-def _nibbles(blocks: Blocks) -> Bytes:
-    return _codes(blocks, ("low", 4, 16))
+def _made_unsigned(blocks: Blocks) -> Bytes:
+    return blocks.view(np.uint8) ^ np.uint8(128)
 
 
-def _five_bit_codes(blocks: Blocks) -> Bytes:
-    high = np.unpackbits(blocks["high"].reshape(len(blocks), -1), axis=1, bitorder="little")
-    return _nibbles(blocks) | high * np.uint8(16)
-
-
-def _k_nibbles(blocks: Blocks) -> Bytes:
-    return _codes(blocks, ("low", 4, 32))
-
-
-def _q5_k_codes(blocks: Blocks) -> Bytes:
-    return _codes(blocks, ("low", 4, 32), ("high", 1, 32))
-
-
-def _q6_k_codes(blocks: Blocks) -> Bytes:
-    return _codes(blocks, ("low", 4, 64), ("high", 2, 32))
+def _with_high_bits_spread(blocks: Blocks) -> Bytes:
+    """Q5_0 and Q5_1 alone keep the bits of neighbouring codes in one byte, so those are given a byte each."""
+    return np.concatenate([blocks["low"], np.unpackbits(blocks["high"], axis=2, bitorder="little")], axis=2)
 
 
 def _k_subscales(blocks: Blocks) -> NDArray[np.int8]:
@@ -72,50 +57,94 @@ def _iq4_xs_subscales(blocks: Blocks) -> NDArray[np.int8]:
     return unsigned.view(np.int8) - np.int8(32)
 
 
-@dataclass(frozen=True)
+class Bits(NamedTuple):
+    """Where a block has the same few bits of each code.
+
+    The bytes come in runs. The lowest fields of all of a run's bytes are first, then their next fields, and so on.
+    """
+
+    start: int  # The first byte.
+    width: int  # The bits of a field.
+    run: int  # The bytes of a run.
+
+    def places(self, codes: Indices) -> Indices:
+        run, in_run = np.divmod(codes, self.run * 8 // self.width)
+        field, byte = np.divmod(in_run, self.run)
+        return np.asarray(8 * (self.start + run * self.run + byte) + field * self.width)
+
+
+@dataclass(frozen=True, eq=False)
 class BlockType:
     format: Format
     fields: list[tuple[str, str, int]]  # Each is (name, numpy's type, count), in the order of the file.
-    codes: Callable[[Blocks], Bytes]
+    low: Bits  # The low four bits of the codes.
+    high: Bits | None = None  # Their other bits. Without this, any that they have lie just above the low ones.
     subscales: Callable[[Blocks], NDArray[np.int8]] = lambda blocks: np.empty(0, np.int8)
+    code_bytes: Callable[[Blocks], Bytes] = _as_stored  # The bytes that `low` and `high` describe.
 
     @property
     def weights(self) -> int:
         return 256 if self.format.has_subscales else 32
 
+    @cached_property
+    def structure(self) -> np.dtype[Any]:
+        return np.dtype([(name, kind, (count,)) for name, kind, count in self.fields])
+
+
+@cache
+def _row_places(block_type: BlockType, inputs: int, row_bytes: int) -> Places:
+    block, codes = np.divmod(np.arange(0, inputs, WORD_CODES), block_type.weights)
+    low = block_type.low.places(codes)
+    high = block_type.high.places(codes) if block_type.high else low + 4
+    block_bits = 8 * row_bytes * block_type.weights // inputs
+    return np.asarray(np.stack([low, high], axis=1) + block[:, None] * block_bits)
+
 
 SCALE = ("scales", "<f2", 1)
 SCALE_AND_OFFSET = ("scales", "<f2", 2)
+NIBBLES = ("low", "u1", 16)
+FIVE_BITS = [("high", "u1", 4), NIBBLES]
 K_HEAD = [SCALE_AND_OFFSET, ("subscales", "u1", 12)]
 BLOCK_TYPES = {
-    "Q4_0": BlockType(Format(4), [SCALE, ("low", "u1", 16)], _nibbles),
-    "Q4_1": BlockType(Format(4, has_offsets=True), [SCALE_AND_OFFSET, ("low", "u1", 16)], _nibbles),
-    "Q5_0": BlockType(Format(5), [SCALE, ("high", "u1", 4), ("low", "u1", 16)], _five_bit_codes),
-    "Q5_1": BlockType(
-        Format(5, has_offsets=True), [SCALE_AND_OFFSET, ("high", "u1", 4), ("low", "u1", 16)], _five_bit_codes
+    "Q4_0": BlockType(Format(4), [SCALE, NIBBLES], Bits(2, 4, 16)),
+    "Q4_1": BlockType(Format(4, has_offsets=True), [SCALE_AND_OFFSET, NIBBLES], Bits(4, 4, 16)),
+    "Q5_0": BlockType(
+        Format(5), [SCALE, *FIVE_BITS], Bits(0, 4, 16), Bits(16, 8, 32), code_bytes=_with_high_bits_spread
     ),
-    "Q8_0": BlockType(Format(8), [SCALE, ("signed", "u1", 32)], lambda blocks: blocks["signed"] ^ np.uint8(128)),
+    "Q5_1": BlockType(
+        Format(5, has_offsets=True),
+        [SCALE_AND_OFFSET, *FIVE_BITS],
+        low=Bits(0, 4, 16),
+        high=Bits(16, 8, 32),
+        code_bytes=_with_high_bits_spread,
+    ),
+    "Q8_0": BlockType(Format(8), [SCALE, ("signed", "u1", 32)], Bits(2, 8, 32), code_bytes=_made_unsigned),
     "Q4_K": BlockType(
-        Format(4, has_offsets=True, has_subscales=True), [*K_HEAD, ("low", "u1", 128)], _k_nibbles, _k_subscales
+        Format(4, has_offsets=True, has_subscales=True),
+        [*K_HEAD, ("low", "u1", 128)],
+        low=Bits(16, 4, 32),
+        subscales=_k_subscales,
     ),
     "Q5_K": BlockType(
         Format(5, has_offsets=True, has_subscales=True),
         [*K_HEAD, ("high", "u1", 32), ("low", "u1", 128)],
-        _q5_k_codes,
-        _k_subscales,
+        low=Bits(48, 4, 32),
+        high=Bits(16, 1, 32),
+        subscales=_k_subscales,
     ),
     "Q6_K": BlockType(
         Format(6, has_subscales=True),
         [("low", "u1", 128), ("high", "u1", 64), ("subscales", "i1", 16), SCALE],
-        _q6_k_codes,
-        lambda blocks: blocks["subscales"],
+        low=Bits(0, 4, 64),
+        high=Bits(128, 2, 32),
+        subscales=lambda blocks: blocks["subscales"],
     ),
-    "IQ4_NL": BlockType(Format(4, table=IQ4_LEVELS), [SCALE, ("low", "u1", 16)], _nibbles),
+    "IQ4_NL": BlockType(Format(4, table=IQ4_LEVELS), [SCALE, NIBBLES], Bits(2, 4, 16)),
     "IQ4_XS": BlockType(
         Format(4, has_subscales=True, table=IQ4_LEVELS),
         [SCALE, ("high_subscales", "u1", 2), ("low_subscales", "u1", 4), ("low", "u1", 128)],
-        _nibbles,
-        _iq4_xs_subscales,
+        low=Bits(8, 4, 16),
+        subscales=_iq4_xs_subscales,
     ),
 }
 
@@ -132,12 +161,12 @@ def read_blocks(type_name: str, data: Bytes, rows: Indices, inputs: int) -> Quan
     block_type = BLOCK_TYPES[type_name]
     form = block_type.format
     layout = Layout(form, inputs, span=block_type.weights // form.group_size)
-    structure = np.dtype([(name, kind, (count,)) for name, kind, count in block_type.fields])
 
     def read(some: slice) -> Quants:
-        blocks = data[rows[some]].view(structure)
+        blocks = data[rows[some]].view(block_type.structure)
         count = len(blocks)
         subscales = block_type.subscales(blocks).reshape(count, layout.groups, form.terms * form.has_subscales)
-        return Quants(block_type.codes(blocks).reshape(count, inputs), blocks["scales"], subscales)
+        codes = block_type.code_bytes(blocks).reshape(count, -1)
+        return Quants(codes, blocks["scales"], subscales, _row_places(block_type, inputs, codes.shape[1]))
 
     return QuantizedWeight(shape, layout, read)

@@ -12,7 +12,7 @@ from vsgl.kernels import quantized_weight
 from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.precision import InputTypes, Precision
 from vsgl.kernels.quantize import quantize
-from vsgl.kernels.quantized_weight import join, widen
+from vsgl.kernels.quantized_weight import widen
 from vsgl.qwen3.sources.gguf_blocks import read_blocks
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
@@ -97,10 +97,10 @@ def test_each_expert_may_take_its_inputs_in_an_order_of_its_own():
 
 def test_a_fused_weight_may_have_parts_of_any_kind():
     parts = [blocks("Q4_K", 21, 256), blocks("Q4_K", 30, 256, 1), blocks("Q6_K", 7, 256), torch.randn(18, 256) / 16]
-    x, fused = torch.randn(9, 256), join(*parts)
+    x, fused = torch.randn(9, 256), kernels_for(32).matrix(tuple(parts))
     expected = x.double() @ torch.cat([widen(part) for part in parts]).double().T
-    assert len(fused) == 3
-    torch.testing.assert_close(kernels_for(32).matrix(fused)(x), expected.float(), **CLOSE)
+    assert len(fused.packed.parts) == 3
+    torch.testing.assert_close(fused(x), expected.float(), **CLOSE)
 
 
 @pytest.mark.parametrize(("bits", "name"), [(8, "Q8_0"), (5, "Q5_1"), (4, "Q4_1")])

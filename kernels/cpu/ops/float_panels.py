@@ -16,9 +16,9 @@ from vsgl.kernels.cpu.jit import Array, kernel
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops.gemm import DEPTH_STEP, record_gemm
 from vsgl.kernels.cpu.plan.recording import Value
-from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array
+from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array, start_of
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
-from vsgl.kernels.quantized_weight import Part
+from vsgl.kernels.quantized_weight import Part, cut_rows
 
 
 class FloatPanels:
@@ -33,15 +33,20 @@ class FloatPanels:
         self.panels = memory.zeros((count, self.panel_count, self.depth, LANES), array_type(dtype))
         self.input_type = input_type
 
-    def takes(self, weight: Part) -> bool:
-        return isinstance(weight, Tensor) and weight.shape == (self.outputs, self.inputs)
+    def takes(self, part: Part) -> bool:
+        return isinstance(part, Tensor)
 
-    def pack(self, matrix: int, weight: Tensor) -> None:
-        weight = weight.to(self.dtype)
+    def chunks(self, part: Tensor) -> list[slice]:
+        return cut_rows(len(part), self.depth, LANES)
+
+    def pack(self, matrix: int, first_output: int, part: Tensor, rows: slice) -> None:
+        """Store some rows of a part that starts at a matrix's `first_output`. Threads may store others meanwhile."""
+        weight = part[rows].to(self.dtype)
         padding = self.depth - self.inputs
         source = as_array(functional.pad(weight, (0, padding)) if padding else weight.contiguous())
         lines = _as_lines(self.panels[matrix])
-        _pack_panels(source.reshape(-1).view(lines.dtype).reshape(len(source), lines.shape[1]), lines)
+        elements = source.reshape(-1).view(lines.dtype).reshape(len(source), lines.shape[1])
+        _pack_panels(elements, first_output + rows.start, lines)
 
     def multiply(self, x: Value, counts: Value | Indices, y: Value) -> None:
         record_gemm(x, counts, self.panels, self.input_type, y)
@@ -62,9 +67,11 @@ def _as_lines(panels: Array) -> Array:
 
 
 @kernel
-def _pack_panels(weight: Array, panels: Array) -> None:
-    for output in range(len(weight)):
-        row = weight[output]
-        column = panels[output // LANES, :, output % LANES]
-        for k in range(len(row)):
-            column[k] = row[k]
+def _pack_panels(weight: Array, first_output: int, panels: Array) -> None:
+    rows, lines = weight.shape
+    for row in range(rows):
+        panel, column = divmod(first_output + row, LANES)
+        source = start_of(weight) + row * lines
+        target = start_of(panels) + (panel * lines * LANES + column)
+        for line in range(lines):
+            target[line * LANES] = source[line]

@@ -13,14 +13,14 @@ Where a register tile has two panels, they are stored as one of 32 columns, and 
 """
 
 import math
-from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.cpu.jit import Array, Pointer, kernel, operation
+from vsgl.kernels.bit_fields import LOW_NIBBLES, Places, high_mask, word_at
+from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops.gemm_quantized import (
     STRIPES,
@@ -34,21 +34,18 @@ from vsgl.kernels.cpu.vector.simd import LANES, start_of
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_lines
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
 
-LOW_NIBBLES = 0x0F0F0F0F
-LOW_BITS = 0x01010101
-
 
 class QuantizedPanels:
     """Matrices of one shape and layout."""
 
     def __init__(
-        self, first: QuantizedWeight, count: int, memory: WeightMemory, input_type: np.dtype, threads: Executor
+        self, shape: tuple[int, int, int], first: QuantizedWeight, memory: WeightMemory, input_type: np.dtype
     ) -> None:
-        self.layout = layout = first.layout
-        self.outputs, self.inputs = first.shape
+        """All the weights that it will be given are stored like `first`."""
+        count, self.outputs, self.inputs = shape
         self.count = count
+        self.layout = layout = first.layout
         self.input_type = input_type
-        self.threads = threads
         self.padded_outputs = math.ceil(self.outputs / COLUMNS) * COLUMNS
         self.panel_count = self.padded_outputs // LANES
         form = layout.format
@@ -59,23 +56,25 @@ class QuantizedPanels:
         self.subscales = memory.zeros((panels, layout.groups, form.terms * form.has_subscales, COLUMNS), np.int8)
         self.columns = None if first.columns is None else np.zeros((count, layout.depth), np.int32)
 
-    def takes(self, weight: Part) -> bool:
-        if not isinstance(weight, QuantizedWeight) or weight.shape != (self.outputs, self.inputs):
+    def takes(self, part: Part) -> bool:
+        if not isinstance(part, QuantizedWeight):
             return False
-        return weight.layout == self.layout and (weight.columns is None) == (self.columns is None)
+        return part.layout == self.layout and (part.columns is None) == (self.columns is None)
 
-    def pack(self, matrix: int, weight: QuantizedWeight) -> None:
-        def pack_chunk(rows: slice) -> None:
-            quants = weight.read(rows)
-            outputs = matrix * self.padded_outputs + np.arange(rows.start, rows.stop)
-            steps = np.ascontiguousarray(quants.codes).view(np.int64)
-            _pack_codes(steps, outputs, self.layout.groups, self.layout.format.bits, self.blocks)
-            _pack_terms(_for_numba(np.ascontiguousarray(quants.scales)), outputs, _for_numba(self.scales))
-            _pack_terms(np.ascontiguousarray(quants.subscales), outputs, self.subscales)
+    def chunks(self, part: QuantizedWeight) -> list[slice]:
+        return part.chunks(COLUMNS)
 
-        if self.columns is not None and weight.columns is not None:
-            self.columns[matrix] = weight.columns
-        list(self.threads.map(pack_chunk, weight.chunks(COLUMNS)))  # `list` waits for all the chunks.
+    def pack(self, matrix: int, first_output: int, part: QuantizedWeight, rows: slice) -> None:
+        """Store some rows of a part that starts at a matrix's `first_output`. Threads may store others meanwhile."""
+        if self.columns is not None and part.columns is not None:
+            self.columns[matrix] = part.columns
+        layout = self.layout
+        quants = part.read(rows)
+        first = matrix * self.padded_outputs + first_output + rows.start
+        codes = np.ascontiguousarray(quants.codes)
+        _pack_codes(codes, quants.code_places(), first, layout.groups, layout.format.bits, self.blocks)
+        _pack_terms(_for_numba(np.ascontiguousarray(quants.scales)), first, _for_numba(self.scales))
+        _pack_terms(np.ascontiguousarray(quants.subscales), first, self.subscales)
 
     def unpack(self, ids: Indices) -> Tensor:
         """Dequantise the first matrix's rows `ids`."""
@@ -118,11 +117,11 @@ def _for_numba(scales: Array) -> Array:
 
 
 @kernel
-def _pack_terms(terms: Array, outputs: Array, panels: Array) -> None:
+def _pack_terms(terms: Array, first_output: int, panels: Array) -> None:
     """Copy each output's scales or subscales into its column of its panel."""
     count = terms.shape[1] * terms.shape[2]
-    for row in range(len(outputs)):
-        panel, column = divmod(outputs[row], COLUMNS)
+    for row in range(len(terms)):
+        panel, column = divmod(first_output + row, COLUMNS)
         source = start_of(terms) + row * count
         target = start_of(panels) + (panel * count * COLUMNS + column)
         for index in range(count):
@@ -130,45 +129,61 @@ def _pack_terms(terms: Array, outputs: Array, panels: Array) -> None:
 
 
 @kernel
-def _pack_codes(steps: Array, outputs: Array, groups: int, bits: int, blocks: Array) -> None:
-    """Each element of `steps` is two steps of one output: eight codes, with a byte for each."""
-    pairs = steps.shape[1] // max(1, groups)
+def _pack_codes(codes: Array, places: Places, first_output: int, groups: int, bits: int, blocks: Array) -> None:
+    """Take each step's codes from where a row has them, and write the lines of a panel in order."""
+    rows, stride = codes.shape
+    steps = len(places) // max(1, groups)
     block_words = blocks.shape[1] * COLUMNS
-    extra = bits - 4
-    high_mask = LOW_BITS * ((1 << extra) - 1)
-    source = start_of(steps)
-    for output in outputs:
-        panel, column = divmod(output, COLUMNS)
+    row = 0
+    while row < rows:
+        panel, first_column = divmod(first_output + row, COLUMNS)
+        columns = min(COLUMNS - first_column, rows - row)
+        source = start_of(codes) + row * stride
         for group in range(groups):
             block = locate_block(panel * groups + group, len(blocks) // STRIPES)
-            words = start_of(blocks) + (block * block_words + column)
-            high_bits = 0
-            for pair in range(pairs):
-                first = source[pair]  # A store keeps only the low 32 bits.
-                second = first >> 32
-                if bits == 8:
-                    words[2 * pair * COLUMNS] = first
-                    words[(2 * pair + 1) * COLUMNS] = second
-                else:
-                    words[pair * COLUMNS] = first & LOW_NIBBLES | (second & LOW_NIBBLES) << 4
-                if 4 < bits < 8:
-                    high_bits |= (first >> 4 & high_mask | (second >> 4 & high_mask) << extra) << 2 * extra * pair
-            if 4 < bits < 8:
-                words[pairs * COLUMNS] = high_bits
-            source = source + pairs
+            lines = start_of(blocks) + (block * block_words + first_column)
+            _pack_block(source, stride, columns, start_of(places) + 2 * group * steps, steps, bits, lines)
+        row += columns
+
+
+@inlined
+def _pack_block(
+    source: Pointer, stride: int, columns: int, places: Pointer, steps: int, bits: int, lines: Pointer
+) -> None:
+    """Pack one group of some rows, which lie `stride` bytes apart. The block is zero before."""
+    if bits == 8:
+        for step in range(steps):
+            place = places[2 * step]
+            for column in range(columns):
+                lines[step * COLUMNS + column] = word_at(source + column * stride, place)
+        return
+    for line in range(steps // 2):
+        first = places[4 * line]
+        second = places[4 * line + 2]
+        for column in range(columns):
+            row = source + column * stride
+            low_nibbles = word_at(row, first) & LOW_NIBBLES
+            lines[line * COLUMNS + column] = low_nibbles | (word_at(row, second) & LOW_NIBBLES) << 4
+    if bits == 4:
+        return
+    high_line = lines + steps // 2 * COLUMNS
+    mask = high_mask(bits)
+    for step in range(steps):
+        place = places[2 * step + 1]
+        for column in range(columns):
+            high_line[column] |= (word_at(source + column * stride, place) & mask) << step * (bits - 4)
 
 
 @kernel
 def _unpack_codes(blocks: Array, outputs: Array, groups: int, bits: int, steps: Array) -> None:
     group_steps = steps.shape[1] // max(1, groups)
-    high_mask = LOW_BITS * ((1 << (bits - 4)) - 1)
     for row in range(len(outputs)):
         panel, column = divmod(outputs[row], COLUMNS)
         for group in range(groups):
             lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
             for step in range(group_steps):
                 low = lines[step // 2] >> step % 2 * 4 & LOW_NIBBLES
-                high = lines[-1] >> step * (bits - 4) & high_mask
+                high = lines[-1] >> step * (bits - 4) & high_mask(bits)
                 steps[row, group * group_steps + step] = lines[step] if bits == 8 else low | high << 4
 
 
