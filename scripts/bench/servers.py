@@ -12,7 +12,8 @@ from urllib.request import urlopen
 
 LAUNCH = str(Path(sys.executable).with_name("vsgl-launch"))
 # A model with random weights repeats itself, so its drafts would be accepted and a timing would mean nothing.
-LAUNCH_PLAIN = [LAUNCH, "--speculative-tokens", "0"]
+NO_DRAFTS = ["--speculative-tokens", "0"]
+LAUNCH_PLAIN = [LAUNCH, *NO_DRAFTS]
 
 
 @contextmanager

@@ -1,55 +1,98 @@
 #!/usr/bin/env python3
-"""Time vsgl, llama.cpp's server and OpenVINO GenAI, one after the other, on the workloads of load.py.
+"""Time vsgl and its peers, one after the other, on the workloads of load.py.
 
-    versus.py CHECKPOINT PEER [--weights 16|8|4|Q4_K_M] [--workloads single,batch,prefix,long] [--no-openvino]
+    versus.py MODEL PEER [--weights 16|8|4|Q4_K_M] [--layers 48] [--workloads single,medium,long,agent] [--rounds 3]
+                         [--peers llama,ik,openvino] [--ik-server PATH] [--earlier PATH] [--kv-cache-dtype int8]
 
-PEER is make_peer.sh's folder, where the peers' copies of the checkpoint are made on first use. With a GGUF type
-for --weights, vsgl and llama.cpp serve the same file. Keep the machine otherwise idle. Prints one JSON line a workload.
-A `ratio` above 1 means that vsgl is faster than every peer.
+MODEL is a checkpoint folder, or a GGUF file that all the servers then share. PEER is make_peer.sh's folder, where the
+peers' copies of a checkpoint are made on first use. With a GGUF type for --weights, vsgl serves the peers' file too.
+Keep the machine otherwise idle. Prints one JSON line a workload, which plot.py can draw. `ratio` is the fastest peer's
+time over vsgl's, and `gain` is the earlier vsgl's time over this one's.
 """
 
 import argparse
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import floors
 import load
-from servers import LAUNCH_PLAIN, running
+from ceilings import Ceilings
+from deepen_gguf import deepen
+from servers import LAUNCH, NO_DRAFTS, running
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.footprint import QUANTIZED_BYTES, count_parameters
+from vsgl.runtime.config import EngineConfig
 
-# llama.cpp's fastest setting of those tried. Its slots do not share a prefix, so there one slot wins.
-SLOTS = {"single": 1, "batch": 16, "prefix": 1, "long": 1}
+PEERS = ("llama", "ik", "openvino")
 GGUF_TYPES = {"16": "BF16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "F16", "8": "Q8_0", "4": "Q4_0"}
 # OpenVINO's int4 took about twice as long as its int8, so its int8 stands against our int4 too.
 OPENVINO_TYPES = {"16": "fp16", "8": "int8", "4": "int8"}
-BYTES_A_WEIGHT = {"16": 2, "8": QUANTIZED_BYTES["int8"], "4": QUANTIZED_BYTES["int4"]}
+QUANTIZATIONS = {"8": "int8", "4": "int4"}
 
 
 def convert(*command: str | Path) -> None:
-    subprocess.run(command, check=True, capture_output=True)
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"{command[0]} failed: {done.stderr[-1000:]}")
     os.sync()  # Otherwise the disk would be written during the timing.
 
 
-def gguf_file(checkpoint: Path, peer: Path, kind: str) -> Path:
-    file = peer / f"{checkpoint.name}-{kind}.gguf"
-    if not file.exists():
-        wide = peer / "wide.gguf"
-        converter = (peer / "openvino/bin/python", peer / "llama.cpp/convert_hf_to_gguf.py")
-        convert(*converter, checkpoint, "--outtype", "bf16", "--outfile", wide)
-        convert(peer / "llama-quantize", wide, file, kind)
-        wide.unlink()
-    return file
+def gguf_file(args: argparse.Namespace) -> Path:
+    """The file that llama.cpp and ik_llama.cpp serve. A file gets its name only once it is whole."""
+    file = args.model
+    unfinished = args.peer / "unfinished.gguf"
+    if args.model.is_dir():
+        kind = GGUF_TYPES.get(args.weights, args.weights)
+        file = args.peer / f"{args.model.name}-{kind}.gguf"
+        if not file.exists():
+            wide = args.peer / "wide.gguf"
+            converter = (args.peer / "openvino/bin/python", args.peer / "llama.cpp/convert_hf_to_gguf.py")
+            convert(*converter, args.model, "--outtype", "bf16", "--outfile", wide)
+            convert(args.peer / "llama-quantize", wide, unfinished, kind)
+            wide.unlink()
+            unfinished.rename(file)
+    if not args.layers:
+        return file
+    deep = args.peer / f"{file.stem}-{args.layers}-layers.gguf"
+    if not deep.exists():
+        deepen(file, args.layers, unfinished)
+        unfinished.rename(deep)
+        os.sync()
+    return deep
 
 
-def time_server(command: list[str], workload: str, seed: int) -> float:
-    with running(command) as (port, _):
-        load.warm_up(port)
-        return float(load.measure(port, workload, seed)["seconds"])
+def our_model(args: argparse.Namespace) -> Path:
+    return args.model if args.weights in GGUF_TYPES else gguf_file(args)
+
+
+def server_commands(args: argparse.Namespace, workload: str) -> dict[str, list[Any]]:
+    ours = ["--model", our_model(args), *NO_DRAFTS]
+    if args.weights in QUANTIZATIONS:
+        ours += ["--quantization", QUANTIZATIONS[args.weights]]
+    commands = {"vsgl": [LAUNCH, *ours, *(["--kv-cache-dtype", args.kv_cache_dtype] if args.kv_cache_dtype else [])]}
+    if args.earlier:  # With this PYTHONPATH, it might import this version's modules.
+        commands["earlier"] = ["env", "-u", "PYTHONPATH", args.earlier, *ours]
+    # These are the peers' fastest settings of those tried. Their slots do not share a prefix, so there one slot wins.
+    slots = 16 if workload == "batch" else 1
+    context = 12288 if workload == "agent" else 8192
+    theirs = ["-t", len(os.sched_getaffinity(0)), "-np", slots, "-c", context]
+    if "llama" in args.peers:
+        commands["llama"] = [args.peer / "llama-server", "-m", gguf_file(args), *theirs]
+    if "ik" in args.peers:  # -rtr interleaves the weights' rows as they load.
+        commands["ik"] = [args.ik_server, "-m", gguf_file(args), *theirs, "-rtr"]
+    return commands
+
+
+def time_server(command: list[Any], workload: str, seed: int) -> tuple[float, float]:
+    """The seconds until a first short answer, and those of the workload."""
+    start = time.perf_counter()
+    with running(list(map(str, command))) as (port, _):
+        load.warm_up(port)  # A server that maps its file has read it only once it has answered.
+        return round(time.perf_counter() - start, 1), float(load.measure(port, workload, seed)["seconds"])
 
 
 def time_openvino(checkpoint: Path, peer: Path, kind: str, workload: str, seed: int) -> float:
@@ -62,33 +105,80 @@ def time_openvino(checkpoint: Path, peer: Path, kind: str, workload: str, seed: 
     return float(subprocess.check_output([programs / "python", script, exported, workload, str(seed)]))
 
 
-def compare(checkpoint: Path, peer: Path, weights: str, workload: str, openvino: bool) -> dict[str, float | str]:
+def compare(args: argparse.Namespace, workload: str) -> dict[str, Any]:
     seed = time.time_ns()
-    threads = len(os.sched_getaffinity(0))
-    file = gguf_file(checkpoint, peer, GGUF_TYPES.get(weights, weights))
-    ours = [*LAUNCH_PLAIN, "--model", str(checkpoint if weights in GGUF_TYPES else file)]
-    if weights in ("8", "4"):
-        ours += ["--quantization", f"int{weights}"]
-    llama = [peer / "llama-server", "-m", file, "-t", threads, "-np", SLOTS[workload], "-c", 8192]
+    commands = server_commands(args, workload)
+    ceilings = Ceilings.measure()
+    ready, seconds = {}, {}
+    for engine, command in commands.items():
+        ready[engine], seconds[engine] = time_server(command, workload, seed)
+        if engine == "vsgl":
+            ceilings |= Ceilings.measure()
+    if "openvino" in args.peers:
+        seconds["openvino"] = time_openvino(args.model, args.peer, OPENVINO_TYPES[args.weights], workload, seed)
 
-    weight_bytes = BYTES_A_WEIGHT.get(weights) or file.stat().st_size / count_parameters(Checkpoint(file).spec)
-    floor = floors.seconds(checkpoint, weight_bytes, load.WORKLOADS[workload], floors.measure_limits())
-    vsgl = time_server(ours, workload, seed)
-    peers = {"llama_cpp_s": time_server(list(map(str, llama)), workload, seed)}
-    if openvino and weights in OPENVINO_TYPES:
-        peers["openvino_s"] = time_openvino(checkpoint, peer, OPENVINO_TYPES[weights], workload, seed)
-    figures = {"ratio": round(min(peers.values()) / vsgl, 2), "share_of_floor": round(floor / vsgl, 2)}
-    name = f"{weights} bits" if weights in GGUF_TYPES else weights
-    return {"name": name, "workload": workload, "vsgl_s": vsgl, **peers, **figures}
+    result = {"name": args.name, "workload": workload, **{f"{engine}_s": taken for engine, taken in seconds.items()}}
+    if args.peers:
+        result["ratio"] = round(min(seconds[peer] for peer in args.peers) / seconds["vsgl"], 2)
+    if args.earlier:
+        result["gain"] = round(seconds["earlier"] / seconds["vsgl"], 2)
+    kv_setting = {"kv_cache_dtype": args.kv_cache_dtype} if args.kv_cache_dtype else {}
+    config = EngineConfig(quantization=QUANTIZATIONS.get(args.weights), **kv_setting)
+    floor = floors.seconds(Checkpoint(our_model(args)), config, load.WORKLOADS[workload], ceilings)
+    return result | {"share_of_floor": round(floor / seconds["vsgl"], 2), "ready_s": ready}
+
+
+def median_round(args: argparse.Namespace, workload: str) -> dict[str, Any]:
+    """The round with the median ratio, and the range of the ratios."""
+    if args.rounds == 1:
+        return compare(args, workload)
+    rounds = []
+    for _ in range(args.rounds):
+        rounds.append(compare(args, workload))
+        print(json.dumps(rounds[-1]), file=sys.stderr, flush=True)
+    figure = next(key for key in ("ratio", "gain", "vsgl_s") if key in rounds[0])
+    rounds.sort(key=lambda result: result[figure])
+    return rounds[(len(rounds) - 1) // 2] | {f"{figure}_range": [rounds[0][figure], rounds[-1][figure]]}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("peer", type=Path)
+    parser.add_argument("--weights", help="for a folder; 16 by default")
+    parser.add_argument("--layers", type=int, help="repeat a GGUF file's layers up to so many, as deepen_gguf.py does")
+    parser.add_argument("--workloads", default=load.USUAL_WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--peers", help="by default, all that can serve the model; '' for none")
+    parser.add_argument("--ik-server", type=Path, help="the path of ik_llama.cpp's server")
+    parser.add_argument("--earlier", type=Path, help="the path of an earlier vsgl's vsgl-launch")
+    parser.add_argument("--kv-cache-dtype", help="for this vsgl alone")
+    parser.add_argument("--name", help="what to call the model in the output")
+    args = parser.parse_args()
+
+    if args.model.is_dir():
+        args.weights = args.weights or "16"
+        weights = f"{args.weights} bits" if args.weights in GGUF_TYPES else args.weights
+        args.name = args.name or f"{args.model.name}, {weights}"
+    elif args.weights:
+        parser.error("a GGUF file is served as it is, so leave out --weights")
+    args.name = args.name or args.model.stem
+    if args.layers and args.weights in GGUF_TYPES:
+        parser.error("--layers needs a GGUF file, or a GGUF type for --weights")
+    args.workloads = args.workloads.split(",")
+    if unknown := set(args.workloads) - set(load.WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(load.WORKLOADS)}")
+    can_run = {"llama": True, "ik": bool(args.ik_server), "openvino": args.weights in OPENVINO_TYPES}
+    possible = [peer for peer in PEERS if can_run[peer]]
+    args.peers = possible if args.peers is None else [peer for peer in args.peers.split(",") if peer]
+    if not set(args.peers) <= set(possible):
+        parser.error(
+            f"choose peers from {', '.join(possible)}; ik needs --ik-server, and openvino --weights 16, 8 or 4"
+        )
+    return args
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("peer", type=Path)
-    parser.add_argument("--weights", default="16")
-    parser.add_argument("--workloads", default=",".join(load.WORKLOADS))
-    parser.add_argument("--no-openvino", action="store_true", help="for shapes that it has not been tried on")
-    args = parser.parse_args()
-    for name in args.workloads.split(","):
-        print(json.dumps(compare(args.checkpoint, args.peer, args.weights, name, not args.no_openvino)), flush=True)
+    arguments = parse_arguments()
+    for name in arguments.workloads:
+        print(json.dumps(median_round(arguments, name)), flush=True)
