@@ -101,7 +101,7 @@ class EngineConfig(Validated):
         default=None, description="int8 or int4: round the weights that are stored as floats, as they load"
     )
     threads: Annotated[int | None, Aliases("--threads", "-t", for_default=("-1",))] = Field(
-        default=None, ge=1, description="compute threads in all (default: the cores that affinity and quota allow)"
+        default=None, ge=1, description="compute threads in all (default: the fast cores that it may use)"
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="how much to log")
 

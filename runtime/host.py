@@ -5,10 +5,13 @@ In a container, a process may use fewer cores and less memory than the host has.
 
 import math
 import os
+import re
 import stat
+import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -18,13 +21,53 @@ from vsgl.protocol.errors import EngineError
 ROOT = Path("/")
 TMP = Path("/tmp")
 LARGE_STACK_BYTES = 256 * 2**20  # The largest grammar needs a fraction of this, and only the used part takes memory.
+# Threads steal work, so a slower core only takes fewer tasks. But a stage waits for its last task, and a core with less
+# than this share of the fastest one's speed is taken to delay that by more than it helps.
+SLOW_CAPACITY = 0.5
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A logical CPU, of which a core may have several."""
+
+    number: int
+    core: str
+    numa_node: int
+    is_fast: bool
+
+
+def allowed_cpus(root: Path = ROOT) -> list[Cpu]:
+    """The CPUs of the affinity mask. There are none on a system that has no such mask, as on a Mac.
+
+    A core is slow if Linux rates it at under `SLOW_CAPACITY` of the fastest, as it does ARM's little cores. So is one
+    that lacks the L3 cache of the others, which is the only sign of Intel's low-power E-cores on many kernels.
+    """
+    numbers = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    folders = {number: root / f"sys/devices/system/cpu/cpu{number}" for number in numbers}
+    with_l3 = [number for number in numbers if (folders[number] / "cache/index3").exists()] or numbers
+    capacities = {number: int("".join(_words(folders[number] / "cpu_capacity")) or 1) for number in with_l3}
+    least_capacity = SLOW_CAPACITY * max(capacities.values(), default=0)
+    return [
+        Cpu(
+            number,
+            # Where the system does not list the threads of a core, each CPU is a core.
+            core="".join(_words(folder / "topology/thread_siblings_list")) or str(number),
+            numa_node=next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0),
+            is_fast=capacities.get(number, 0) >= least_capacity,
+        )
+        for number, folder in folders.items()
+    ]
+
+
+def count_cores(cpus: Iterable[Cpu]) -> int:
+    return len({cpu.core for cpu in cpus})
 
 
 def usable_cpu_cores(root: Path = ROOT) -> int:
-    """The physical cores that the affinity mask and the CPU quota allow. A core's second thread adds no arithmetic."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}))
+    """The fast physical cores that the affinity mask and the CPU quota allow. A second thread adds no arithmetic."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    fast_cores = count_cores(cpu for cpu in allowed_cpus(root) if cpu.is_fast) or cores - _apple_efficiency_cores(root)
+    limits = [cores, fast_cores]
     for group in _cgroups(root, "cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if quota and quota[0].isdigit():
@@ -74,9 +117,15 @@ def large_stack_executor(threads: int = 1) -> ThreadPoolExecutor:
     return executor
 
 
-def _core_of(cpu: int, root: Path) -> str:
-    """Name a logical CPU's core by the list of its threads. Where the system has no such list, each CPU is a core."""
-    return "".join(_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or str(cpu)
+def _apple_efficiency_cores(root: Path) -> int:
+    """macOS lists its kinds of core as performance levels, from the fastest down. An Intel Mac has one level."""
+    try:
+        listing = subprocess.run([root / "usr/sbin/sysctl", "hw"], capture_output=True, text=True).stdout
+    except OSError:
+        return 0
+    values = dict(re.findall(r"^hw\.(\S+): (.*)", listing, re.MULTILINE))
+    levels = [key.removesuffix(".name") for key, value in values.items() if value == "Efficiency"]
+    return sum(int(values[f"{level}.physicalcpu"]) for level in levels if level != "perflevel0")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -14,11 +14,14 @@ from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.placement import place_rank
 from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner, time_step
 
 
 def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     device = choose_device(args.config, args.rank)
+    if device.type == "cpu":  # Unless on a GPU.
+        args = replace(args, config=place_rank(args.config, args.rank))
     group = join_group(args, device)
     checkpoint = Checkpoint(args.checkpoint)
     grammars = Grammars(checkpoint) if args.rank == 0 else None

@@ -24,7 +24,21 @@ from vsgl.kernels.batch import NO_SLOT, Batch, indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Scratch, Value, Variable, checked
 from vsgl.kernels.cpu.plan.step_plan import Planner
-from vsgl.kernels.cpu.vector.simd import LANES, Vector, as_array, fma, if_greater, load, load_first, maximum, prefetch, reduce_sum, splat, store, store_first
+from vsgl.kernels.cpu.vector.simd import (
+    LANES,
+    Vector,
+    as_array,
+    fma,
+    if_greater,
+    load,
+    load_first,
+    maximum,
+    prefetch,
+    reduce_sum,
+    splat,
+    store,
+    store_first,
+)
 from vsgl.kernels.cpu.vector.simd_math import exp, silu
 from vsgl.kernels.host_pool import HostPool
 from vsgl.kernels.interface import CONV_HISTORY, L2_EPS, DeltaHeads, Values
