@@ -10,6 +10,11 @@ from vsgl.runtime.config import EngineConfig
 
 QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 5 / 8}  # These count the scales, and the matrices that int4 gives 5 bits.
 SMALLER_SETTINGS = [("dtype", "bfloat16"), ("quantization", "int8"), ("quantization", "int4")]
+# A GEMM needs about this many rows to pay for reading and unpacking a weight. Experts make do with fewer, and their
+# chunk has a limit, since its activations take memory for each of a token's routes.
+EFFICIENT_DENSE_ROWS = 128
+EFFICIENT_EXPERT_ROWS = 32
+MAX_EFFICIENT_CHUNK = 1024
 # These recipes consist mostly of types that are held as int8. Each pattern for a file's name comes with about how many
 # bits a weight takes in the file, and in memory. The larger Q3_K recipes have many Q4_K and Q5_K tensors too.
 WIDENED_RECIPES = {
@@ -74,6 +79,13 @@ def attention_doubles_at(spec: ModelSpec) -> float:
     """The position at which attention costs a token as many multiplications as all its GEMMs do."""
     per_position = sum(2 * attention.query_width for attention in spec.attention_mixers)
     return count_layer_weights(spec, for_one_token=True) / per_position
+
+
+def efficient_chunk(spec: ModelSpec) -> int:
+    """The fewest tokens with which a prefill's GEMMs come near their best speed. An expert gets only some of them."""
+    sparse = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, MoeSpec)]
+    for_experts = max((EFFICIENT_EXPERT_ROWS * moe.experts // moe.experts_per_token for moe in sparse), default=0)
+    return min(max(EFFICIENT_DENSE_ROWS, for_experts), MAX_EFFICIENT_CHUNK)
 
 
 def bytes_per_weight(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> float:

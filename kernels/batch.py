@@ -8,6 +8,7 @@ list of its request's pages in order of position. A recurrent layer needs each r
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,16 @@ NO_SLOT = -1
 
 def indices(values: Iterable[int]) -> Indices:
     return np.fromiter(values, np.int64)
+
+
+class Layers(NamedTuple):
+    """The layers that a batch goes through. With an `end`, it pauses before that layer."""
+
+    first: int = 0
+    end: int | None = None
+
+
+ALL_LAYERS = Layers()
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,11 @@ class Batch:
     @property
     def outputs_all(self) -> bool:
         return len(self.outputs) == len(self.tokens)
+
+    @property
+    def layers(self) -> Layers:
+        """All of a batch's rows go through the same ones."""
+        return Layers(self.rows[0].first_layer, self.rows[0].end_layer)
 
     def check_pages(self, total: int) -> None:
         """Kernels check no bounds, so a page beyond the pool would read or write other memory."""

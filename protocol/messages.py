@@ -158,6 +158,10 @@ class Row:
     # For a hybrid model, the slot of the recurrent state at some positions. The row starts from the one at `start`,
     # or at position 0 from zeros, and writes the others. A slot that is there twice is updated in place.
     states: dict[int, int] = field(default_factory=dict)
+    # In a layered prefill, the same row comes in several steps, and each takes it through some of the layers. With an
+    # `end_layer` it pauses before that layer: the workers keep its activations, and it has no result yet.
+    first_layer: int = 0
+    end_layer: int | None = None
 
     @property
     def end(self) -> int:
@@ -166,6 +170,17 @@ class Row:
     @property
     def drafts(self) -> int:
         return len(self.tokens) - 1 if self.kind == "verify" else 0
+
+    @property
+    def is_layered(self) -> bool:
+        return bool(self.first_layer or self.end_layer)
+
+    def depth(self, layers: int) -> float:
+        """The share of its tokens' work that this step does, in a model of so many layers.
+
+        The last layer counts for nothing, since it only stores the K and V of most of a prompt.
+        """
+        return ((self.end_layer or layers - 1) - self.first_layer) / (layers - 1) if self.is_layered else 1.0
 
 
 @dataclass(frozen=True)
@@ -273,6 +288,14 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class Layering:
+    """What the scheduler must know of a model to spread a chunk's layers over several steps."""
+
+    layers: int = 1
+    efficient_chunk: int = 1  # With fewer tokens, too few rows share the cost of reading and unpacking each weight.
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """A worker's first message, which says what it has loaded."""
 
@@ -289,6 +312,7 @@ class ModelInfo:
     hidden_size: int = 0
     head: HeadKind = "vocabulary"
     task: ModelTask = "generate"
+    layering: Layering = Layering()
 
     @property
     def pages(self) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.kernels.batch import Batch
+from vsgl.kernels.batch import ALL_LAYERS, Batch, Layers
 from vsgl.kernels.interface import (
     Attend,
     AttentionSpec,
@@ -150,16 +150,23 @@ class Decoder:
 
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
-    def forward(self, batch: Batch, cache: KVCache, states: StatePool | None = None) -> Tensor:
-        """The final hidden states of the batch's output tokens: [outputs, hidden]."""
-        x, rotation = self.embed(batch)
-        outputs = None if batch.outputs_all else self.kernels.native(torch.from_numpy(batch.outputs))
-        return self.kernels.run(self.run_layers, x, rotation, cache.plan(batch), states and states.plan(batch), outputs)
+    def forward(
+        self, batch: Batch, cache: KVCache, states: StatePool | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """The final hidden states of the batch's output tokens: [outputs, hidden].
 
-    def embed(self, batch: Batch) -> tuple[Values, Values]:
-        """The tokens' embeddings, and the cosines and sines by which RoPE turns them."""
-        native = self.kernels.native
-        return native(self.embedding.rows(batch.tokens)), native(self.rope(batch.positions))
+        A batch that pauses before some layer gives its residual stream there, and goes on from that in a later call.
+        """
+        x, rotation = self.embed(batch, residual)
+        attend = cache.plan(batch)
+        recurrence = states and states.plan(batch)
+        outputs = None if batch.outputs_all else self.kernels.native(torch.from_numpy(batch.outputs))
+        return self.kernels.run(self.run_layers, x, rotation, attend, recurrence, outputs, batch.layers)
+
+    def embed(self, batch: Batch, residual: Tensor | None = None) -> tuple[Values, Values]:
+        """The input to the batch's first layer, and the cosines and sines by which RoPE turns its tokens."""
+        x = self.embedding.rows(batch.tokens) if residual is None else residual
+        return self.kernels.native(x), self.kernels.native(self.rope(batch.positions))
 
     def run_layers(
         self,
@@ -168,10 +175,13 @@ class Decoder:
         attend: Attend,
         recurrence: Recurrence | None = None,
         outputs: Values | None = None,
+        layers: Layers = ALL_LAYERS,
     ) -> Values:
         context = Context(rotation, attend, recurrence)
-        for layer in self.layers[:-1]:
+        for layer in self.layers[layers.first : layers.end or -1]:
             x = layer(x, context)
+        if layers.end:
+            return x
         if outputs is not None:
             context = Context(rotation, attend, recurrence, keep=lambda x: self.kernels.take_rows(x, outputs))
         return self.norm(self.layers[-1](x, context))

@@ -16,7 +16,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     tokenizer = Outbox[ToTokenizer](args.address("tokenizer"))
     workers = Workers(args, supervisor)
     model = workers.wait_until_loaded()
-    scheduler = Scheduler(args.config, model.caches, model.attention_doubles_at, model.max_drafts)
+    scheduler = Scheduler(args.config, model.caches, model.attention_doubles_at, model.max_drafts, model.layering)
     snapshots = SnapshotRecorder(scheduler)
     supervisor.send(Loaded(model))
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -35,14 +36,17 @@ class LongestPrefixMatch:
     """The request with the longest cached prefix goes first, before that prefix can be evicted."""
 
     def order(self, waiting: Sequence[Request], running: Sequence[Request]) -> Iterator[Request]:
-        being_computed = {_next_page(request) for request in running if request.prefilling}
+        computing: defaultdict[tuple[Node, Key], list[Request]] = defaultdict(list)  # Who computes each page next.
+        for request in running:
+            if request.prefilling:
+                computing[_next_page(request)].append(request)
         for request in sorted(waiting, key=self._priority):
             page = _next_page(request)
-            if page in being_computed and request.prefix.length + PAGE_SIZE <= request.reusable_tokens:
+            if any(_gains_by_waiting(request, other) for other in computing[page]):
                 continue  # Another request is computing its next page. If it waits, that will be a cache hit.
             yield request
             if request.pages:  # The scheduler has started it.
-                being_computed.add(page)
+                computing[page].append(request)
 
     def _priority(self, request: Request) -> tuple[int, int]:
         if request.overtaken >= MAX_OVERTAKEN:  # It goes to the front, so that none starves.
@@ -98,6 +102,17 @@ def _run_file(path: Path, origin: str) -> ModuleType:
     module.__file__ = origin
     exec(compile(path.read_bytes(), origin, "exec"), vars(module))
     return module
+
+
+def _gains_by_waiting(request: Request, other: Request) -> bool:
+    """Whether a request should wait for another that is computing its next page.
+
+    A layered chunk shares no page until its last step, so it is worth the wait only to a request that has half of it.
+    """
+    start = request.prefix.length
+    middle = other.paused.start + len(other.paused.tokens) // 2 if other.paused else start
+    is_shared = request.tokens[start:middle] == other.tokens[start:middle]
+    return is_shared and max(start + PAGE_SIZE, middle) <= request.reusable_tokens
 
 
 def _next_page(request: Request) -> tuple[Node, Key]:

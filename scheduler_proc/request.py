@@ -34,6 +34,7 @@ class Request(ABC):
         self.matched_at = -1  # When that was last looked up, by the tree's clock.
         self.pages: list[int] = []  # Its block table: the prefix's pages, then those that it owns.
         self.computed = 0
+        self.paused: Row | None = None  # In a layered prefill, its last row, whose tokens have more layers to go.
 
     @property
     def cached_tokens(self) -> int:
@@ -59,6 +60,7 @@ class Request(ABC):
     def drop_kv(self) -> None:
         """Forget how far its KV reaches, after it has been preempted or has finished."""
         self.computed = 0
+        self.paused = None
         self.matched = self.prefix
         self.matched_at = -1
 

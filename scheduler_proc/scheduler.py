@@ -25,6 +25,7 @@ from vsgl.protocol.messages import (
     Denoising,
     Flush,
     Generation,
+    Layering,
     Pooling,
     Progress,
     Row,
@@ -48,6 +49,7 @@ REQUEST_TYPES: dict[type, type[Request]] = {
     Denoising: DenoiseRequest,
     Pooling: PoolRequest,
 }
+NO_LAYERING = Layering()
 BY_ARRIVAL = attrgetter("arrival")
 NO_MEMORY = Failure.of(GenerationError("there is not enough memory to run even one token, or one denoising pass"))
 # A step that is planned ahead makes a new request wait one step more. After a step this long, that is not worth it.
@@ -67,10 +69,12 @@ class Scheduler:
         caches: Sequence[CacheSpec],
         attention_doubles_at: float = math.inf,
         max_drafts: int = 0,
+        layering: Layering = NO_LAYERING,
     ) -> None:
         self.max_concurrent = config.max_concurrent
         self.policy = make_policy(config)
-        self.budget = TokenBudget(config.chunked_prefill_size, config.step_target_ms / 1000, attention_doubles_at)
+        target_seconds = config.step_target_ms / 1000
+        self.budget = TokenBudget(config.chunked_prefill_size, target_seconds, attention_doubles_at, layering)
         self.cache = Cache(config, caches)
         self.speculator = Speculator(max_drafts, self.cache, self.budget)
         self.requests: dict[int, Request] = {}
@@ -106,7 +110,8 @@ class Scheduler:
         step.rows.extend(self._make_rows())
         self.speculator.add_drafts(step, self.running)
         for row in step.rows:
-            self.cache.served.assign(self.requests[row.id], row, row.drafts)
+            if not row.first_layer:  # A row that has paused keeps the pages and slots that it started with.
+                self.cache.served.assign(self.requests[row.id], row, row.drafts)
         self.next_step = Step()
         return None if step.is_empty else step
 
@@ -142,7 +147,8 @@ class Scheduler:
             request = self.requests.get(row.id)
             if request is None:  # It was aborted while the step ran.
                 continue
-            if not progress.error:
+            request.paused = row if row.end_layer else None
+            if not (request.paused or progress.error):
                 progress = request.advance(row, progress)
                 self.cache.served.commit(request, row)
                 self.speculator.commit(request)
@@ -165,7 +171,7 @@ class Scheduler:
         if result.experts.load:
             counts.add(expert_load=result.experts.load, expert_tokens_dropped=result.experts.dropped)
         ran = [(row, progress) for row, progress in zip(rows, result.progress, strict=True) if row.id in self.requests]
-        if any(row.sample and not progress.deferred for row, progress in ran):
+        if any(row.sample and not (row.end_layer or progress.deferred) for row, progress in ran):
             counts.add(steps=1)
         for row, progress in ran:
             if row.kind == "verify":
@@ -211,10 +217,10 @@ class Scheduler:
         return request.overtaken >= MAX_OVERTAKEN or sum(claim for claim in claims if claim <= limit) < 1
 
     def _make_rows(self) -> list[Row]:
-        counts = {request: request.pending for request in self.running if not request.prefilling}
-        if prefills := [request for request in self.running if request not in counts]:
-            counts |= self.budget.for_prefill(self.running).divide(prefills)
-        return [request.row(counts[request]) for request in self.running if request in counts]
+        rows = {request: request.row(request.pending) for request in self.running if not request.prefilling}
+        if prefills := [request for request in self.running if request not in rows]:
+            rows |= self.budget.for_prefill(self.running).divide(prefills)
+        return [rows[request] for request in self.running if request in rows]
 
     def _admit(self, request: Request) -> None:
         for earlier in self.waiting[: self.waiting.index(request)]:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Container
@@ -30,10 +31,12 @@ class SnapshotRecorder:
 
     def record(self, step: Step, result: StepResult) -> None:
         if result.progress and (now := time.time()) < self.record_until:
-            rows = [
-                RowSummary(row.id, row.kind, len(row.tokens), accepted_drafts(progress) if row.kind == "verify" else 0)
-                for row, progress in zip(step.rows_in(result), result.progress, strict=True)
-            ]
+            rows = []
+            for row, progress in zip(step.rows_in(result), result.progress, strict=True):
+                # A layered chunk's tokens are shared out among its steps, so that the page shows each token once.
+                tokens = math.ceil(len(row.tokens) * row.depth(self.scheduler.budget.layering.layers))
+                accepted = accepted_drafts(progress) if row.kind == "verify" else 0
+                rows.append(RowSummary(row.id, row.kind, tokens, accepted))
             self.steps.append(StepSummary(now, result.seconds, rows))
 
     def take(self) -> Snapshot | None:

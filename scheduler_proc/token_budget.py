@@ -5,13 +5,17 @@ time of recent steps, since the same number of tokens can take a millisecond on 
 
 Time is counted in units of work. One unit is a token at the start of a prompt. A later token is more work, since it
 attends to all the tokens before it.
+
+A large model may have time for so few tokens that its GEMMs would be slow. Each expert of an MoE gets only a small part
+of them. A step then takes a larger chunk through some of the layers, and the next steps take it through the rest. This
+is layered prefill. The steps stay as short as they were, so other requests come and go between them as usual.
 """
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from vsgl.protocol.messages import Row
+from vsgl.protocol.messages import Layering, Row
 from vsgl.scheduler_proc.request import Request
 
 MIN_PREFILL = 64  # With less work, a step would spend its time on reading the weights.
@@ -22,6 +26,10 @@ LONG_STEP_RATIO = 50
 MIN_TARGET_SECONDS = 0.08
 LOGPROB_SECONDS = 20e-6  # About what one of a prompt's logprobs costs on its way to the client, whatever the model.
 OLDEST_SHARE = 0.5  # The oldest prefill can count on this share of each step, so it ends however many others come.
+# A layered chunk has this many times the tokens of the smallest efficient one. It also takes the rest of its prompt,
+# if that makes it no larger than the second number says, since a short last chunk would read all the weights again.
+LAYERED_CHUNK = 2
+LARGEST_LAYERED_CHUNK = 2.5
 ROUNDING = 1e-9  # Shares are sums of floats, so a chunk that fits exactly may seem to be this much too large.
 
 
@@ -38,6 +46,7 @@ class PrefillBudget:
     work: float
     attention_doubles_at: float
     logprob_work: float
+    layering: Layering
 
     def share(self, request: Request, count: int) -> float:
         needed = work(len(request.tokens) - request.uncached_tokens, count, self.attention_doubles_at)
@@ -46,22 +55,56 @@ class PrefillBudget:
 
     def whole_share(self, request: Request) -> float:
         """The share that all of a request's pending tokens would take. Above 1, it is a number of steps."""
-        return self.share(request, request.uncached_tokens)
+        whole = self.share(request, request.uncached_tokens)
+        return whole - self._row_share(request, replace(request.paused, first_layer=0)) if request.paused else whole
 
-    def divide(self, prefills: list[Request]) -> dict[Request, int]:
-        """Each prefill's chunk. The shortest go first, and some may get none. `prefills` has the oldest first."""
+    def divide(self, prefills: list[Request]) -> dict[Request, Row]:
+        """Each prefill's row. The shortest go first, and some may get none. `prefills` has the oldest first."""
         oldest = prefills[0]
         kept = min(OLDEST_SHARE, self.whole_share(oldest))
         left = 1 - kept
-        chunks = {}
+        rows: dict[Request, Row] = {}
         for request in sorted(prefills, key=self.whole_share):
-            if request is oldest:
+            is_oldest = request is oldest
+            if is_oldest:
                 left += kept
-            tokens = self._tokens_within(request, left)
-            if tokens or request is oldest:
-                chunks[request] = request.chunk_size(tokens)
-                left -= self.share(request, chunks[request])
-        return chunks
+            if chunk := request.paused or self._layered_chunk(request, 1 if is_oldest else 1 - OLDEST_SHARE):
+                # The budget may have shrunk to less than one layer, and the shortest prefill must not wait for that.
+                row = self._layered_row(request, chunk, left, must_advance=is_oldest or not rows)
+            else:
+                row = self._plain_row(request, left, must_advance=is_oldest)
+            if row:
+                rows[request] = row
+                left -= self._row_share(request, row)
+        return rows
+
+    def _row_share(self, request: Request, row: Row) -> float:
+        return self.share(request, len(row.tokens)) * row.depth(self.layering.layers)
+
+    def _plain_row(self, request: Request, share: float, must_advance: bool) -> Row | None:
+        """As many tokens as fit in this share of the step."""
+        tokens = self._tokens_within(request, share)
+        return request.row(request.chunk_size(tokens)) if tokens or must_advance else None
+
+    def _layered_row(self, request: Request, chunk: Row, share: float, must_advance: bool) -> Row | None:
+        """As many of a chunk's next layers as fit in this share of the step."""
+        last = self.layering.layers - 1  # The last layer costs so little that it goes with the one before it.
+        layers = int(last * (share + ROUNDING) / self.share(request, len(chunk.tokens)))
+        first = chunk.end_layer or 0
+        end = first + max(layers, must_advance)
+        return replace(chunk, first_layer=first, end_layer=end if end < last else None) if end > first else None
+
+    def _layered_chunk(self, request: Request, layer_share: float) -> Row | None:
+        """A larger chunk, if even a whole step has no time for an efficient one. A layer of it fits in that share."""
+        efficient = self.layering.efficient_chunk
+        plain = request.chunk_size(self._tokens_within(request, 1))
+        # A prompt's logprobs would all be computed after the last layer, and make that step a long one.
+        if plain >= efficient or request.logprobs_per_token:
+            return None
+        wanted = request.pending if request.pending <= LARGEST_LAYERED_CHUNK * efficient else LAYERED_CHUNK * efficient
+        most = self._tokens_within(request, layer_share * (self.layering.layers - 1))
+        count = request.chunk_size(min(wanted, most))
+        return request.row(count) if count > plain else None
 
     def _tokens_within(self, request: Request, share: float) -> int:
         counts = range(1, min(request.pending, self.tokens) + 1)
@@ -69,11 +112,12 @@ class PrefillBudget:
 
 
 class TokenBudget:
-    def __init__(self, ceiling: int, target_seconds: float, attention_doubles_at: float) -> None:
+    def __init__(self, ceiling: int, target_seconds: float, attention_doubles_at: float, layering: Layering) -> None:
         self.ceiling = ceiling
         self.floor = min(MIN_PREFILL, ceiling)
         self.target_seconds = target_seconds  # With 0, work is not counted, and the budget is always the ceiling.
         self.attention_doubles_at = attention_doubles_at
+        self.layering = layering
         self.step_work = MIN_PREFILL if target_seconds else math.inf
         self.work_per_second = 0.0
         self.fastest_step = math.inf
@@ -97,14 +141,16 @@ class TokenBudget:
         if sum(length - 1 for length in sorted(lengths)[:-1]) >= max(min(self.ceiling, self.step_work), self.floor):
             tokens = 0
         prefill_work = max(self.step_work - reserved_work, MIN_PREFILL)
-        return PrefillBudget(tokens, prefill_work, self.attention_doubles_at, LOGPROB_SECONDS * self.work_per_second)
+        logprob_work = LOGPROB_SECONDS * self.work_per_second
+        return PrefillBudget(tokens, prefill_work, self.attention_doubles_at, logprob_work, self.layering)
 
     def record(self, rows: list[Row], seconds: float) -> None:
         self.steps_that_fit += 1
         if not (self.target_seconds and rows):
             return
         self.fastest_step = min(self.fastest_step, seconds)
-        done = sum(work(row.start, len(row.tokens), self.attention_doubles_at) for row in rows)
+        layers = self.layering.layers
+        done = sum(work(row.start, len(row.tokens), self.attention_doubles_at) * row.depth(layers) for row in rows)
         # A small step is bound by reading the weights, so it says little about what one more token costs.
         if done >= self.floor / 2:
             target = min(self.target_seconds, max(MIN_TARGET_SECONDS, LONG_STEP_RATIO * self.fastest_step))

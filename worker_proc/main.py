@@ -7,7 +7,7 @@ import torch
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.errors import EngineError
-from vsgl.protocol.messages import FromWorker, Step
+from vsgl.protocol.messages import FromWorker, ModelInfo, Step
 from vsgl.protocol.transport import Inbox, Outbox, Receiver, Spoke
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
@@ -42,7 +42,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     while True:
         supervisor.heartbeat()
         if step := steps.receive(HEARTBEAT_SECONDS):
-            supervisor.heartbeat(busy_for=max_step_seconds(step, token_seconds, info.attention_doubles_at))
+            supervisor.heartbeat(busy_for=max_step_seconds(step, token_seconds, info))
             result = runner.run(step)
             if args.rank == 0:
                 send(result)
@@ -60,9 +60,10 @@ def connect(args: ChildArgs) -> tuple[Receiver[Step], Callable[[FromWorker], Non
     return spoke, spoke.send
 
 
-def max_step_seconds(step: Step, token_seconds: float, attention_doubles_at: float) -> float:
+def max_step_seconds(step: Step, token_seconds: float, info: ModelInfo) -> float:
     """The time that the watchdog allows a step. It counts each token as if it ran alone, which is ample."""
     seconds = 0.0
     for row in step.rows + step.draft_rows:
-        seconds += token_seconds * len(row.tokens) * (1 + row.end / attention_doubles_at)
+        tokens = len(row.tokens) * row.depth(info.layering.layers)
+        seconds += token_seconds * tokens * (1 + row.end / info.attention_doubles_at)
     return seconds

@@ -43,6 +43,11 @@ class Task(Protocol):
         """Turn each of those positions and its logits into tokens and logprobs."""
 
 
+class Forward(Protocol):
+    def __call__(self, rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None) -> Tensor:
+        """This is `Decoder.forward` on the rank's own pools. `outputs` has indices among all the rows' tokens."""
+
+
 TASK_TYPES: dict[type, Callable[[Submit, Grammars | None], Task]] = {
     messages.Generation: GenerateTask,
     messages.Denoising: DenoiseTask,
@@ -56,7 +61,7 @@ class ModelRunner:
 
     model: Decoder
     cache: KVCache
-    forward: Callable[[list[Row], Sequence[int]], Tensor]  # It gives the hidden states of the tokens at these indices.
+    forward: Forward
     sample: Callable[[Decoder, HiddenStates, list[Row], dict[int, Task]], dict[int, Progress]]
     group: ProcessGroup
     states: StatePool | None = None  # Only a hybrid model has them.
@@ -66,6 +71,7 @@ class ModelRunner:
     drafter: Drafter | None = None  # The same goes for the draft model.
     tasks: dict[int, Task] = field(default_factory=dict)
     next_tokens: dict[int, int] = field(default_factory=dict)  # What the last step chose for the requests that go on.
+    paused: dict[int, Tensor] = field(default_factory=dict)  # By request id, the residual stream of a layered prefill.
 
     @property
     def pools(self) -> dict[str, KVCache | StatePool | None]:
@@ -82,6 +88,7 @@ class ModelRunner:
         started = time.perf_counter()
         for request_id in step.left:
             task = self.tasks.pop(request_id)
+            self.paused.pop(request_id, None)
             if self.grammars and isinstance(task, GenerateTask) and task.matcher:
                 self.grammars.leave(task.matcher)
         for submit in step.joined:
@@ -97,10 +104,12 @@ class ModelRunner:
             drafting = time.perf_counter()
             rows = self._fill_drafts(step) if step.draft_rows else rows
             draft_seconds = time.perf_counter() - drafting
-            outputs = self._outputs(rows)
-            hidden = HiddenStates(rows, outputs, self.forward(rows, outputs))
-            progress = self.sample(self.model, hidden, rows, self.tasks)
-            progress |= embed_rows(hidden, rows, self.tasks)
+            # A layered prefill goes through other layers than the rest of the step, so it has a pass of its own.
+            whole = [row for row in rows if not row.is_layered]
+            progress = self._run_pass(whole) if whole else {}
+            for row in rows:
+                if row.is_layered:
+                    progress |= self._run_pass([row], self.paused.pop(row.id, None))
         except (MemoryError, RuntimeError) as error:
             # If there are other ranks, they are waiting for this one in a collective, and only a restart frees them.
             if not (self.group.size == 1 and _is_out_of_memory(error)):
@@ -116,6 +125,15 @@ class ModelRunner:
         experts = self.model.expert_counters.take()
         seconds = time.perf_counter() - started
         return StepResult([progress[row.id] for row in rows], experts, seconds=seconds, draft_seconds=draft_seconds)
+
+    def _run_pass(self, rows: list[Row], residual: Tensor | None = None) -> dict[int, Progress]:
+        if (row := rows[0]).end_layer:
+            self.paused[row.id] = self.forward(rows, range(len(row.tokens)), residual)
+            return {row.id: Progress(row.id)}
+        outputs = self._outputs(rows)
+        hidden = HiddenStates(rows, outputs, self.forward(rows, outputs, residual))
+        progress = self.sample(self.model, hidden, rows, self.tasks)
+        return progress | embed_rows(hidden, rows, self.tasks)
 
     def _outputs(self, rows: list[Row]) -> Sequence[int]:
         """The indices of the tokens whose final hidden states are read, for logits or for pooling."""

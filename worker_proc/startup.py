@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.footprint import attention_doubles_at
+from vsgl.checkpoint.footprint import attention_doubles_at, efficient_chunk
 from vsgl.checkpoint.model_task import choose_task
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import CacheOwner, CacheSpec, ModelInfo, Row
+from vsgl.protocol.messages import CacheOwner, CacheSpec, Layering, ModelInfo, Row
 from vsgl.qwen3.loader.decoder import Loader
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
@@ -82,6 +82,7 @@ def load_model(
         hidden_size=spec.hidden_size,
         head=purpose.head,
         task=purpose.task,
+        layering=Layering(len(spec.layers), efficient_chunk(spec)),
     )
 
 
@@ -132,8 +133,8 @@ def make_runner(
     cache = model.new_cache(info.pages)
     states = model.new_states(info.state_slots())
 
-    def forward(rows: list[Row], outputs: Sequence[int]) -> Tensor:
-        return model.forward(Batch.of(rows, outputs), cache, states)
+    def forward(rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None) -> Tensor:
+        return model.forward(Batch.of(rows, outputs), cache, states, residual)
 
     return ModelRunner(
         model, cache, forward, sample, group, states, needs_every_token=bool(config.expert_capacity_factor)

@@ -51,7 +51,7 @@ def test_a_flush_gives_the_memory_back(server, client):
 
 @linux_only
 def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(tmp_path):
-    folder = write_checkpoint(tmp_path, intermediate_size=40_000, num_hidden_layers=1)  # 480 KB a token in the MLP.
+    folder = write_checkpoint(tmp_path, intermediate_size=40_000)  # 480 KB a token in the MLP.
     with Launched(folder, "--step-target-ms", 0) as server:
         client, prompt = server.ready().client, random_tokens(1000, seed=0)
         expected = client.generate(prompt, SEEDED)

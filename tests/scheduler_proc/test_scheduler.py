@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulation import STOP, Simulation, denoising, text
-from vsgl.protocol.messages import PAGE_SIZE, Flush
+from vsgl.protocol.messages import PAGE_SIZE, Flush, Layering
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN
 
 
@@ -21,6 +21,7 @@ def cached(simulation):
             "schedule_policy": st.sampled_from(["lpm", "fcfs"]),
             "chunked_prefill_size": st.sampled_from([1, 7, 16, 50, 8192]),
             "step_target_ms": st.sampled_from([0, 10]),
+            "layering": st.sampled_from([Layering(), Layering(9, 40), Layering(30, 512)]),
             "max_concurrent": st.integers(1, 8),
             "max_cache_tokens": st.sampled_from([None, None, 0, 40]),
             "disable_radix_cache": st.sampled_from([False, False, False, True]),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulation import STOP, VOCABULARY, Simulation, text
-from vsgl.protocol.messages import PAGE_SIZE, Flush, Generation, Grammar
+from vsgl.protocol.messages import PAGE_SIZE, Flush, Generation, Grammar, Layering
 from vsgl.scheduler_proc.cache.state import SNAPSHOT_INTERVAL
 
 GRAMMAR = Grammar("start: /.*/", (STOP,))
@@ -36,6 +36,8 @@ def snapshots(simulation):
     state_snapshots=st.sampled_from([0, 1, 3, 64]),
     chunked_prefill_size=st.sampled_from([1, 7, 40, 500]),
     max_drafts=st.sampled_from([0, 3, 20]),
+    step_target_ms=st.sampled_from([0, 0, 1]),
+    layering=st.just(Layering(9, 100)),
     more=st.sampled_from(
         [{}, {}, {"schedule_policy": "fcfs"}, {"disable_radix_cache": True}, {"max_cache_tokens": 48}]
     ),
@@ -43,7 +45,7 @@ def snapshots(simulation):
 def test_states_are_right_whatever_happens(seed, pages, slots, max_drafts, more, **settings):
     random = Random(seed)
     draft_model = "small" if slots[1] or seed % 2 else None
-    simulation = Simulation(pages, 1e9, max_drafts, *slots, draft_model=draft_model, **settings | more)
+    simulation = Simulation(pages, 100, max_drafts, *slots, draft_model=draft_model, **settings | more)
     simulation.right_drafts = 0.8
     simulation.is_late = lambda: random.random() < 0.2
     texts = [[random.randrange(VOCABULARY) for _ in range(90)]]

@@ -6,6 +6,7 @@ invariants are checked after every step.
 
 import math
 from collections import Counter, defaultdict
+from copy import deepcopy
 from dataclasses import replace
 from random import Random
 
@@ -16,6 +17,7 @@ from vsgl.protocol.messages import (
     CacheSpec,
     Denoising,
     Generation,
+    Layering,
     Pooling,
     Progress,
     Sampling,
@@ -79,13 +81,15 @@ def answer_alone(submit):
 
 class Simulation:
     def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, state_slots=0, draft_slots=0, **settings):
+        self.layering = settings.pop("layering", Layering())
+        self.paused = {}  # By request id, the row that the worker expects to go on with.
         self.memory = math.inf  # A step with more tokens than this runs out of it.
         config = EngineConfig(**{"step_target_ms": 0} | settings)
         caches = [CacheSpec("attention", pages), CacheSpec("state", state_slots)]
         if config.uses_draft_model:
             caches += [CacheSpec("attention", pages, "drafter"), CacheSpec("state", draft_slots, "drafter")]
         caches = [spec for spec in caches if spec.size]
-        self.scheduler = Scheduler(config, caches, attention_doubles_at, max_drafts)
+        self.scheduler = Scheduler(config, caches, attention_doubles_at, max_drafts, self.layering)
         self.cache = self.scheduler.cache
         self.state_group, self.draft_state_group = (
             self.cache.groups.get(f"{one} state") for one in ("model", "drafter")
@@ -184,6 +188,7 @@ class Simulation:
     def _run(self, step):
         for request_id in step.left:
             del self.known[request_id]
+            self.paused.pop(request_id, None)
         for submit in step.joined:
             assert submit.id not in self.known
             is_canvas = isinstance(submit.task, Denoising)
@@ -209,7 +214,9 @@ class Simulation:
             real = row.tokens[:1] if row.kind == "verify" else row.tokens
             assert real == tokens[row.start : end] and PLACEHOLDER not in row.tokens
             hashes = digests(tokens[: row.start] + row.tokens)
-            self._carry_state(self.state_group, self.states, row, hashes)
+            self._check_layers(row)
+            # Until its last layer, a row's state and KV are only partly written, and so of no use to anyone.
+            self._carry_state(self.state_group, dict(self.states) if row.end_layer else self.states, row, hashes)
             # With full attention, `prefix_cache` accepts stale KV. So only a slot's own prefix has to be right.
             reach = 1 if getattr(submit.task, "full_attention", False) else row.block_length
             for position in range(end):
@@ -217,9 +224,12 @@ class Simulation:
                 digest = hashes[position // reach * reach + reach - 1]
                 if position >= row.start:  # Invariant 3: not written while shared, nor shared before it is written.
                     assert slot[0] not in shared and users[slot[0]] == 1
-                    self.kv[slot] = digest
-                assert self.kv[slot] == digest
-            if isinstance(submit.task, Denoising):
+                    self.kv[slot] = None if row.end_layer else digest
+                else:
+                    assert self.kv[slot] == digest
+            if row.end_layer:
+                results.append(Progress(row.id))
+            elif isinstance(submit.task, Denoising):
                 results.append(Progress(row.id, block=denoise(submit.task, tokens) if row.sample else None))
             elif isinstance(submit.task, Pooling):
                 assert not row.sample and row.kind == ("pool" if end == len(tokens) else "prefill")
@@ -227,6 +237,15 @@ class Simulation:
             else:
                 results.append(self._generate(row, submit, tokens, hashes))
         return StepResult(results)
+
+    def _check_layers(self, row):
+        """A row that has paused comes back as it was, and goes through each layer once."""
+        before = self.paused.pop(row.id, None)
+        if before or row.first_layer:
+            assert row == replace(before, first_layer=before.end_layer, end_layer=row.end_layer)
+        if row.end_layer:
+            assert row.first_layer < row.end_layer < self.layering.layers - 1
+            self.paused[row.id] = deepcopy(row)
 
     def _draft(self, row, verify):
         """The draft model must find its own right KV before the row, and may put only right KV into shared pages."""

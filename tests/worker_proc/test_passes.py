@@ -1,4 +1,4 @@
-"""The last layer leaves out the tokens whose hidden states nobody reads, and no answer shows it."""
+"""A pass leaves out the work that no token needs, or pauses between two layers, and no answer shows it."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from support.oracle import random_tokens
 from support.ranks import on_every_rank
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.protocol.messages import Generation, Pooling, Row, Sampling, Step, Submit
+from vsgl.protocol.messages import Generation, Pooling, Progress, Row, Sampling, Step, Submit
 from vsgl.qwen3.sharding import SingleRank
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model, make_runner
@@ -74,3 +74,22 @@ def test_ranks_agree_on_the_tokens_though_there_are_fewer_than_ranks(tiny_moe, d
 def test_with_a_capacity_factor_every_token_still_competes_for_the_experts(tiny_moe):
     ours, whole = both_ways(tiny_moe, expert_capacity_factor=0.5)
     assert ours == whole and ours[-1].experts.dropped
+
+
+@pytest.mark.parametrize("model", ["tiny_moe", "tiny_hybrid_moe"])
+def test_a_row_that_pauses_while_others_run_ends_with_the_same_bits(request, model):
+    config = EngineConfig(kv_cache_tokens=160, max_concurrent=3)
+    loaded = load_model(config, Checkpoint(request.getfixturevalue(model)))
+    plain, layered = (make_runner(*loaded, config) for _ in range(2))
+    expected = answers([plain.run(step) for step in STEPS])[-1]
+
+    layered.run(STEPS[0])
+    generating, pooling, scoring = STEPS[1].rows
+    first = layered.run(Step([replace(generating, end_layer=1), replace(pooling, end_layer=1)])).progress
+    second = layered.run(Step([replace(pooling, first_layer=1), scoring])).progress
+    third = layered.run(Step([replace(generating, first_layer=1)])).progress
+    assert first == [Progress(0), Progress(1)] and third + second == expected and not layered.paused
+
+    layered.run(Step([replace(scoring, end_layer=1)]))
+    layered.run(Step(left=[scoring.id]))
+    assert not layered.paused
