@@ -194,6 +194,9 @@ class Kernels(Protocol):
     def run(self, function: Callable[..., Values], *arguments: Any) -> Tensor:
         """Call a function that is made of kernels. A backend may record it once, and then replay the recording."""
 
+    def release_scratch(self) -> None:
+        """Free the memory for activations that `run` has kept for its next call."""
+
     def native(self, tensor: Tensor) -> Values:
         """Move a tensor to the backend's device, in the form that its kernels take most cheaply."""
 

@@ -137,6 +137,9 @@ class TorchKernels:
     def run(self, function: Callable[..., Tensor], *arguments: object) -> Tensor:
         return function(*arguments)
 
+    def release_scratch(self) -> None:
+        """PyTorch's own allocator decides what to keep."""
+
     def native(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 

@@ -98,6 +98,9 @@ class ModelRunner:
                 pool.release(free)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
+        # Only a prefill needs much memory for activations. A request's end is a step too, so an idle worker keeps none.
+        if not any(row.kind in ("prefill", "pool") for row in rows):
+            self.model.kernels.release_scratch()
         if not rows:
             return StepResult([])
         try:

@@ -43,6 +43,7 @@ class CpuKernels:
         prune_other_versions()
         self.planner = Planner(min(threads, numba.config.NUMBA_NUM_THREADS), uses_amx)
         self.run = self.planner.run
+        self.release_scratch = self.planner.release_scratch
         numba.set_num_threads(self.planner.threads)
         torch.set_num_threads(1)
         self.memory = WeightMemory()

@@ -24,6 +24,7 @@ class TritonKernels:
         self.device = plain.device
         self.precision = plain.precision
         self.run = plain.run
+        self.release_scratch = plain.release_scratch
         self.native = plain.native
         self.matrix = plain.matrix
         self.state_pool = plain.state_pool

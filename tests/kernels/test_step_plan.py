@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -79,6 +80,18 @@ def test_the_small_kernels_between_two_products_are_one_stage_and_layers_share_t
     short, long = kernels.planner.plans.values()
     assert len(long.regions[0]) - 1 == 4 * 30 + 1
     assert long.arena_bytes == short.arena_bytes
+
+
+def test_plans_share_one_arena_that_grows_until_it_is_released(kernels):
+    ours, theirs = residual_blocks(kernels, 2), residual_blocks(TORCH, 2)
+    arenas, inputs = [], [torch.randn(tokens, 32) for tokens in (5, 2, 9)]
+    for x in inputs:
+        torch.testing.assert_close(kernels.run(ours, x), theirs(x), **CLOSE)
+        arenas.append(weakref.ref(kernels.planner.spare_arena))
+        arenas[-1]().fill(255)  # What a step leaves there may be anything, such as NaN.
+        assert (arenas[0]() is arenas[-1]()) == (len(x) <= 5)
+    kernels.release_scratch()
+    assert not any(arena() is not None for arena in arenas)
 
 
 def test_a_plan_can_call_python_which_can_run_other_plans(kernels):

@@ -92,4 +92,4 @@ def test_a_row_that_pauses_while_others_run_ends_with_the_same_bits(request, mod
 
     layered.run(Step([replace(scoring, end_layer=1)]))
     layered.run(Step(left=[scoring.id]))
-    assert not layered.paused
+    assert not layered.paused and layered.model.kernels.planner.spare_arena is None

@@ -73,11 +73,11 @@ class Plan:
                 self.constants.append(cell)
         return row
 
-    def run(self, inputs: list[Array]) -> Array:
+    def run(self, inputs: list[Array], arena: Array) -> Array:
         output = self.outside[self.output]
         try:
             output.content = np.empty(self.output.shape, self.output.dtype)
-            self.arena.content = aligned(self.arena_bytes, np.empty)
+            self.arena.content = arena
             for variable, array in zip(self.inputs, inputs, strict=True):
                 variable.content = array
             bases = np.array([_as_integer(variable.content) for variable in self.bases])
@@ -137,6 +137,8 @@ class Planner:
         self.uses_amx = uses_amx
         self.plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self.operations = 0  # How many all the plans have together.
+        # A large chunk's arena has hundreds of MB, and the system would clear each page of a new one in every step.
+        self.spare_arena: Array | None = None
 
     def run(self, function: Callable[..., Value], *arguments: Any) -> Any:
         """Call a function that is made of kernels. Given values it only records, as part of a larger plan.
@@ -156,7 +158,19 @@ class Planner:
         while self.operations > KEPT_OPERATIONS:
             _, oldest = self.plans.popitem(last=False)
             self.operations -= len(oldest.offsets)
-        return torch.from_numpy(plan.run(list(arrays.values())))
+        arena = self._take_arena(plan.arena_bytes)
+        output = plan.run(list(arrays.values()), arena)
+        self.spare_arena = arena
+        return torch.from_numpy(output)
+
+    def release_scratch(self) -> None:
+        self.spare_arena = None
+
+    def _take_arena(self, size: int) -> Array:
+        """While a plan has the spare arena there is none, so a plan that it runs through Python gets its own."""
+        arena = self.spare_arena if self.spare_arena is not None and len(self.spare_arena) >= size else None
+        self.spare_arena = None  # One that is too small is freed before the next is made.
+        return aligned(size, np.empty) if arena is None else arena
 
     def _record(self, function: Callable[..., Value], arguments: Sequence[Any], arrays: dict[int, Array]) -> Plan:
         recording = Recording(self.threads, self.uses_amx)
