@@ -1,10 +1,8 @@
 """One child process: starting it, telling whether it has died or hung, and ending it."""
 
 import math
-import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,42 +11,20 @@ from functools import cached_property
 import psutil
 
 from vsgl.launcher.log_relay import LogRelay
+from vsgl.launcher.starter import Starter
 from vsgl.protocol.status import ProcessInfo, Role
 from vsgl.protocol.supervision import Failed, Heartbeat
-from vsgl.protocol.validation import SHARED_KEY_VARIABLE
 from vsgl.runtime.child import ChildArgs
-from vsgl.runtime.keys import API_KEY_VARIABLE
 
-DEFAULT_ENVIRONMENT = {
-    # Compute threads that spin while they wait would starve the other processes. So they spin for only some 40 µs,
-    # which bridges the gap between two kernels, and then sleep.
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "GOMP_SPINCOUNT": "2000",
-    "TOKENIZERS_PARALLELISM": "false",
-    "TRANSFORMERS_VERBOSITY": "error",
-}
 TERMINATE_SECONDS = 5.0  # The time between SIGTERM and SIGKILL.
 STOPPED_SECONDS = 3.0  # A process that a signal has stopped for this long counts as hung, even while it loads.
 
 
 class ChildProcess:
-    def __init__(self, role: Role, args: ChildArgs) -> None:
-        # The key goes in the environment, since any user can read a command line.
-        secrets = {SHARED_KEY_VARIABLE: args.config.shared_key or ""}
-        secrets[API_KEY_VARIABLE] = ""  # No child needs this key, and each would refuse a blank one that it inherited.
+    def __init__(self, role: Role, args: ChildArgs, starter: Starter) -> None:
         self.log_relay = LogRelay()
         with self.log_relay.open() as output:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vsgl.runtime.bootstrap", f"vsgl.{role}_proc.main", args.to_json()],
-                stdin=subprocess.PIPE,  # This pipe closes however the launcher ends, and the child watches for that.
-                stdout=output,
-                stderr=output,
-                pass_fds=args.descriptors,
-                env=DEFAULT_ENVIRONMENT | os.environ | secrets,
-                # In a process group of its own, the child does not get the terminal's Ctrl-C. And if the launcher
-                # dies while the child is stopped, the system sends SIGHUP to the orphaned group.
-                process_group=0,
-            )
+            self.process = starter.start(role, args, output)
         self.info = ProcessInfo(role, args.rank, self.process.pid)
         self.heartbeat: Heartbeat | None = None  # The latest. There is none while it loads, which may take any time.
         self.error = ""  # What it has raised, if anything.
@@ -106,11 +82,11 @@ def terminate(children: Sequence[ChildProcess]) -> None:
     SIGTERM ends a child at once, unless a profiler or a coverage tool in it has asked to save its work first.
     """
     for child in children:
-        child.process.terminate()
+        child.process.send_signal(signal.SIGTERM)
         child.process.send_signal(signal.SIGCONT)  # A stopped process acts on SIGTERM only once it is continued.
     deadline = time.monotonic() + TERMINATE_SECONDS
     for child in children:
         child.wait(deadline - time.monotonic())
-        child.process.kill()
+        child.process.send_signal(signal.SIGKILL)
         child.process.communicate()
         child.log_relay.finish()

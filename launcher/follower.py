@@ -1,7 +1,7 @@
 """With several hosts: the launcher of a node other than 0. It runs only workers, and starts and ends them as told."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import LOST_SECONDS
 from vsgl.launcher.pinning import pin_checkpoints
 from vsgl.launcher.preflight import check_parallelism, find_checkpoint
+from vsgl.launcher.starter import Starter
 from vsgl.launcher.watchdog import POLL_SECONDS, Watchdog
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.supervision import NodeCommand, NodeReport
@@ -24,11 +25,13 @@ def follow(config: EngineConfig) -> None:
     """Run this node's workers until node 0 shuts down."""
     start_logging(config.log_level)
     check_parallelism(config)
-    checkpoint = find_checkpoint(config)
     with ExitStack() as resources:
+        starter = resources.enter_context(closing(Starter()))
+        starter.preload(config)
+        checkpoint = find_checkpoint(config)
         keeper = Keeper(resources)
         args = ChildArgs(config, str(checkpoint.folder), endpoint="", run_folder=keeper.make_run_folder())
-        follower = Follower(args, keeper)
+        follower = Follower(args, keeper, starter)
         follower.args = pin_checkpoints(args, resources)
         keeper.keep_contents(Path(args.run_folder))
         resources.callback(lambda: terminate(follower.workers))
@@ -36,9 +39,10 @@ def follow(config: EngineConfig) -> None:
 
 
 class Follower:
-    def __init__(self, args: ChildArgs, keeper: Keeper) -> None:
+    def __init__(self, args: ChildArgs, keeper: Keeper, starter: Starter) -> None:
         self.args = args
         self.keeper = keeper
+        self.starter = starter
         self.report = NodeReport(args.config.node_rank, identify(args))
         self.watchdog = Watchdog(args)
         self.leader = Spoke[NodeCommand, NodeReport](args.node_address("launcher"), args.config.shared_key, NodeCommand)
@@ -61,7 +65,8 @@ class Follower:
                     return
                 silent_seconds = 0.0
                 leader_lost = False
-                if command.engine_core_id != self.report.engine_core_id:
+                # Node 0 repeats its command, so one that comes while the fork server is importing can be passed over.
+                if command.engine_core_id != self.report.engine_core_id and self.starter.is_ready():
                     self._replace_workers(command)
             if fault := self.watchdog.find_fault(self.workers):
                 self._end_workers(f"on node {node}, {fault.cause}", fatal=bool(fault.error))
@@ -81,7 +86,7 @@ class Follower:
             ranks = args.config.local_ranks
             log.info("starting ranks %d to %d", ranks[0], ranks[-1])
             for rank in ranks:
-                self.workers.append(ChildProcess("worker", replace(args, rank=rank)))
+                self.workers.append(ChildProcess("worker", replace(args, rank=rank), self.starter))
 
     def _end_workers(self, fault: str, fatal: bool = False) -> None:
         log.warning("%s", fault)

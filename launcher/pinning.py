@@ -5,6 +5,7 @@ the descriptors. An open file keeps its contents when it is moved, removed or re
 the file itself loses them, and `Checkpoint.check_unchanged` notices that.
 """
 
+import fcntl
 import os
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.formats.pin import HeldFile, Pin
 from vsgl.checkpoint.template_file import read_template
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.runtime.child import POLICY_ORIGIN_SUFFIX, ChildArgs
+from vsgl.runtime.child import FIRST_PINNED_DESCRIPTOR, POLICY_ORIGIN_SUFFIX, ChildArgs
 from vsgl.runtime.config import EngineConfig
 
 
@@ -57,7 +58,8 @@ def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
     descriptors: list[int] = []
 
     def hold(path: Path) -> int:
-        descriptor = os.open(path, os.O_RDONLY)
+        with path.open("rb") as file:
+            descriptor = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, FIRST_PINNED_DESCRIPTOR)
         resources.callback(os.close, descriptor)
         return descriptor
 

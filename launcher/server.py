@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from vsgl.client.client import Client
@@ -16,6 +16,7 @@ from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import check_parallelism, check_speculation, find_checkpoint, find_draft_checkpoint
+from vsgl.launcher.starter import Starter
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo
@@ -24,6 +25,7 @@ from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime import log, log_output, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.heap import release_freed_memory
 from vsgl.runtime.host import port_endpoint
 
 DRAIN_SECONDS = 30.0
@@ -93,14 +95,17 @@ class Server:
 
         self._early_status = replace(self._early_status, state=EngineState.LOADING)
         log.info("loading %s", config.model)
+        starter = self._resources.enter_context(closing(Starter()))
+        starter.preload(config)
         if listener:  # This comes before the download, so that callers are told that the engine is loading.
             self._serve_http(listener)
         checkpoint = find_checkpoint(config)
         args = ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder)
         if config.uses_draft_model:
             args = replace(args, draft_checkpoint=str(find_draft_checkpoint(config, checkpoint).folder))
-        self.supervisor = Supervisor(args, keeper, user_files)
+        self.supervisor = Supervisor(args, keeper, user_files, starter)
         _log_model(config, self.supervisor.wait_until_ready())
+        release_freed_memory()
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)
 

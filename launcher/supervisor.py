@@ -20,6 +20,7 @@ from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import Leader
 from vsgl.launcher.pinning import UserFiles, pin_checkpoints, pin_user_files
+from vsgl.launcher.starter import Starter
 from vsgl.launcher.watchdog import POLL_SECONDS, Fault, Watchdog, poll_memory
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.protocol.messages import ModelInfo
@@ -30,6 +31,7 @@ from vsgl.runtime import log
 from vsgl.runtime.child import ChildArgs
 
 MEMORY_POLL_SECONDS = 2.0
+STARTER_POLL_SECONDS = 0.02  # How often the fork server is asked whether it is ready, while workers wait for it.
 GOODBYE_SECONDS = 2.0  # At shutdown, the tokenizer process has this long to answer the requests that are still open.
 NODE_RETURN_SECONDS = 15.0  # How long requests wait for a node that is out of reach.
 # These are the waits before each restart in a row. When they run out, the engine has failed.
@@ -40,7 +42,8 @@ STABLE_SECONDS = 60.0
 
 
 class Supervisor:
-    def __init__(self, args: ChildArgs, keeper: Keeper, user_files: UserFiles) -> None:
+    def __init__(self, args: ChildArgs, keeper: Keeper, user_files: UserFiles, starter: Starter) -> None:
+        self._starter = starter
         self._keeper = keeper
         keeper.restore()  # A download may have taken hours.
         with ExitStack() as resources:
@@ -72,6 +75,11 @@ class Supervisor:
     @property
     def children(self) -> list[ChildProcess]:
         return [self.tokenizer, *self.engine_core] if self.tokenizer else self.engine_core
+
+    @property
+    def _lacks_workers(self) -> bool:
+        """Whether the engine core is only its scheduler so far."""
+        return len(self.engine_core) == 1
 
     def wait_until_ready(self) -> ModelInfo:
         _wait(self._first_start_over)
@@ -125,18 +133,20 @@ class Supervisor:
     def _watch(self) -> None:
         """One turn of the loop: do what is due, hear the children, and recover from any fault."""
         now = time.monotonic()
-        if now >= self._start_at and not (self._leader and self._leader.absent):
-            try:
+        try:
+            if now >= self._start_at and not (self._leader and self._leader.absent):
                 self._start()
-            except ModelLoadError as error:
-                self._give_up(error)
-            except (OSError, EngineError) as error:
-                self._recover(Fault(f"a process could not start: {error}"))
+            if self._lacks_workers and self._starter.is_ready():
+                self._start_workers()
+        except ModelLoadError as error:
+            self._give_up(error)
+        except (OSError, EngineError) as error:
+            self._recover(Fault(f"a process could not start: {error}"))
         if now >= self._stable_at:
             self._restarts_in_a_row = 0
         if now >= self._poll_memory_at:
             self._poll_memory()
-        messages = self._watchdog.listen(self.children, POLL_SECONDS)
+        messages = self._watchdog.listen(self.children, STARTER_POLL_SECONDS if self._lacks_workers else POLL_SECONDS)
         if fault := self._watch_files():
             self._recover(fault)
             return
@@ -169,17 +179,20 @@ class Supervisor:
         return leader.exchange(command, self._watchdog.elapsed)
 
     def _start(self) -> None:
-        """Start a new engine core, and a tokenizer process if there is none."""
+        """Start the scheduler of a new engine core, and a tokenizer process if there is none."""
         self._start_at = math.inf
         self.args = replace(self.args, engine_core_id=secrets.token_hex(8))
         self._keeper.keep_folder(self.args.engine_core_folder)
         self._keeper.restore()
-        self.tokenizer = self.tokenizer or ChildProcess("tokenizer", self.args)
+        self.tokenizer = self.tokenizer or ChildProcess("tokenizer", self.args, self._starter)
         for checkpoint in self._checkpoints:  # A worker checks this too, but only once it has loaded everything.
             checkpoint.check_unchanged()
-        self.engine_core.append(ChildProcess("scheduler", self.args))
+        self.engine_core.append(ChildProcess("scheduler", self.args, self._starter))
+        self._announce(processes=[child.info for child in self.children])
+
+    def _start_workers(self) -> None:
         for rank in self.args.config.local_ranks:
-            self.engine_core.append(ChildProcess("worker", replace(self.args, rank=rank)))
+            self.engine_core.append(ChildProcess("worker", replace(self.args, rank=rank), self._starter))
         self._announce(processes=[child.info for child in self.children])
 
     def _on_loaded(self, model: ModelInfo) -> None:

@@ -11,10 +11,11 @@ import shutil
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 
 import zmq
-from pydantic import TypeAdapter
 
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.supervision import Failed
@@ -22,22 +23,30 @@ from vsgl.runtime import log, log_output, start_logging
 from vsgl.runtime.child import ChildArgs, SupervisorLink
 
 
-def run_child(module: str, args: ChildArgs) -> None:
-    """Run a child's loop. If it raises, tell the launcher why, so that the cause is named only once."""
+def prepare_process() -> None:
+    """This comes before the slow imports."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # No child forks, but numba and tqdm each make a multiprocessing lock. Under any other start method, such as Python
-    # 3.14's default, that lock is a named semaphore, which is reported as leaked when a signal ends this process.
+    # No child uses multiprocessing, but numba and tqdm each make a lock of it. Under any other start method, such as
+    # Python 3.14's default, that lock is a named semaphore, which is reported as leaked when a signal ends the process.
     multiprocessing.set_start_method("fork", force=True)
+
+
+def import_frozen(module: str) -> ModuleType:
+    """The imports make millions of objects and no garbage. Once they are frozen, the collector never visits them."""
+    gc.disable()
+    imported = import_module(module)
+    gc.freeze()
+    gc.enable()
+    return imported
+
+
+def run_child(module: str, args: ChildArgs, launcher_lives: Callable[[], bool]) -> None:
+    """Run a child's loop. If it raises, tell the launcher why, so that the cause is named only once."""
     start_logging(args.config.log_level)
-    threading.Thread(target=_exit_with_launcher, args=(args.run_folder,), daemon=True).start()
+    threading.Thread(target=_exit_with_launcher, args=(args.run_folder, launcher_lives), daemon=True).start()
     supervisor = SupervisorLink(args)
     try:
-        # The imports make millions of objects and no garbage. Once they are frozen, the collector never visits them.
-        gc.disable()
-        serve = import_module(module).serve
-        gc.freeze()
-        gc.enable()
-        serve(args, supervisor)
+        import_frozen(module).serve(args, supervisor)
     except EngineError as error:
         supervisor.send(Failed(str(error)))
     except Exception as error:
@@ -52,14 +61,16 @@ def run_child(module: str, args: ChildArgs) -> None:
     threading.Event().wait()  # The launcher ends this process once it has read the cause.
 
 
-def _exit_with_launcher(run_folder: str) -> None:
-    # The launcher holds the other end of stdin and never writes, so stdin becomes readable when the launcher ends.
-    # A fork of the launcher's program may keep that pipe open, so the parent's pid is checked too.
-    launcher = os.getppid()
-    while os.getppid() == launcher and not select.select([sys.stdin], [], [], 1)[0]:
+def _exit_with_launcher(run_folder: str, launcher_lives: Callable[[], bool]) -> None:
+    # The launcher holds the other end of stdin and writes no more, so stdin becomes readable when the launcher ends.
+    # A fork of the launcher's program may keep that end open, so the launcher's pid is checked too.
+    while launcher_lives() and not select.select([sys.stdin], [], [], 1)[0]:
         pass
     shutil.rmtree(run_folder, ignore_errors=True)
     os._exit(1)
 
 
-run_child(sys.argv[1], TypeAdapter(ChildArgs).validate_json(sys.argv[2]))
+if __name__ == "__main__":
+    prepare_process()
+    launcher = os.getppid()
+    run_child(sys.argv[1], ChildArgs.from_json(sys.argv[2]), lambda: os.getppid() == launcher)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import TypeAdapter
 
@@ -14,12 +14,14 @@ from vsgl.protocol.transport import Outbox
 from vsgl.runtime.config import EngineConfig
 
 HEARTBEAT_SECONDS = 1.0  # A main loop must not wait longer than this for a message.
+# A fork must give the pinned weights the launcher's numbers. So those start here, above any file that an import opens.
+FIRST_PINNED_DESCRIPTOR = 32
 POLICY_ORIGIN_SUFFIX = ".vsgl-origin"  # Beside the launcher's copy of a policy, this file has the user's own path.
 
 
 @dataclass(frozen=True)
 class ChildArgs:
-    """What the launcher passes on a child's command line. The addresses of all sockets follow from it."""
+    """What the launcher starts a child with. The addresses of all sockets follow from it."""
 
     config: EngineConfig
     checkpoint: str  # The model's folder. A child is given the launcher's pinned copy of it.
@@ -59,6 +61,10 @@ class ChildArgs:
 
     def to_json(self) -> str:
         return TypeAdapter(ChildArgs).dump_json(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return TypeAdapter(cls).validate_json(text)
 
 
 class SupervisorLink:

@@ -10,6 +10,7 @@ from vsgl.protocol.status import EngineState
 from vsgl.protocol.supervision import ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
+from vsgl.runtime.heap import release_freed_memory
 from vsgl.tokenizer_proc.endpoint import Endpoint
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
@@ -20,6 +21,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     endpoint = Endpoint(args.endpoint, args.config.shared_key)
     inputs = InputProcessor(Checkpoint(args.checkpoint), args.config)
     frontend = Frontend(args.config, inputs, args.totals, Outbox[ToScheduler](), endpoint.send)
+    release_freed_memory()
     uvloop.run(_run(inbox, endpoint, frontend, supervisor))
     endpoint.close()
 

@@ -10,6 +10,7 @@ from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, ModelInfo, Step
 from vsgl.protocol.transport import Inbox, Outbox, Receiver, Spoke
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
+from vsgl.runtime.heap import release_freed_memory
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.drafter import Drafter
@@ -37,6 +38,7 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
         runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info
+    release_freed_memory()
     steps, send = connect(args)
     send(info)
     while True:

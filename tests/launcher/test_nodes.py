@@ -20,6 +20,7 @@ from vsgl.launcher.child_process import terminate
 from vsgl.launcher.follower import Follower
 from vsgl.launcher.identity import worker_sources
 from vsgl.launcher.keeper import Keeper
+from vsgl.launcher.starter import Starter
 from vsgl.protocol.supervision import Failed
 from vsgl.runtime import log_output
 
@@ -33,7 +34,7 @@ class Cluster:
     def join(self, rank, **identity):
         self.joined += 1
         args = make_args(f"{self.folder}/n{self.joined}", self.checkpoint, node_rank=rank, **self.settings)
-        node = Follower(args, Keeper(self.held))
+        node = Follower(args, Keeper(self.held), Starter())
         node.report = replace(node.report, identity=node.report.identity | identity)
         node.cut, node.quit, send, drain = False, False, node.leader.send, node.leader.drain
         node.leader.send = lambda report: 1 / 0 if node.quit else node.cut or send(report)

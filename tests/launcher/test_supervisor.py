@@ -10,8 +10,9 @@ import pytest
 from support.servers import is_gone, wait_until
 from support.stand_ins import make_args, say, use_sleepers
 from vsgl import EngineError, EngineState, ModelLoadError
-from vsgl.launcher import child_process, supervisor
+from vsgl.launcher import child_process, starter, supervisor
 from vsgl.launcher.child_process import ChildProcess, terminate
+from vsgl.launcher.starter import Starter
 from vsgl.launcher.watchdog import Watchdog
 from vsgl.protocol.supervision import Failed, Heartbeat
 from vsgl.runtime import host
@@ -34,7 +35,7 @@ def test_an_error_ends_the_first_start_but_later_restarts_the_engine_core(superv
 def test_a_death_is_named_before_the_error_that_it_causes_and_old_words_are_ignored(monkeypatch, run_folder):
     use_sleepers(monkeypatch)
     watchdog = Watchdog(args := make_args(run_folder))
-    complains, dies = both = [ChildProcess("worker", args), ChildProcess("scheduler", args)]
+    complains, dies = both = [ChildProcess("worker", args, Starter()), ChildProcess("scheduler", args, Starter())]
     watchdog._error_delay = 600
     say(args, Failed("from an earlier engine core", pid=os.getpid()))
     say(args, Failed("a peer has gone", pid=complains.info.pid))
@@ -58,7 +59,7 @@ def test_a_child_that_ignores_sigterm_is_killed(monkeypatch, run_folder):
     use_sleepers(monkeypatch)
     monkeypatch.setattr(child_process, "TERMINATE_SECONDS", 0.01)
     usual = signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    child = ChildProcess("worker", make_args(run_folder))
+    child = ChildProcess("worker", make_args(run_folder), Starter())
     signal.signal(signal.SIGTERM, usual)
     terminate([child])
     assert child.process.returncode == -signal.SIGKILL
@@ -92,7 +93,7 @@ def test_processes_that_cannot_start_are_tried_a_few_times(supervise, monkeypatc
     def refuse(*_, **__):
         raise BlockingIOError("no more processes")
 
-    monkeypatch.setattr(child_process.subprocess, "Popen", refuse)
+    monkeypatch.setattr(starter.subprocess, "Popen", refuse)
     with pytest.raises(ModelLoadError, match=r"2 restarts.*could not start: no more processes"):
         supervise().wait_until_ready()
 

@@ -16,6 +16,7 @@ def serve(args, supervisor):
 """
 # This is Python 3.14's default start method.
 FORKSERVER = "import multiprocessing; multiprocessing.set_start_method('forkserver'); "
+BOOTSTRAP = "import runpy; runpy.run_module('vsgl.runtime.bootstrap', run_name='__main__')"
 
 
 def test_a_child_that_a_signal_ends_leaks_no_semaphore(tmp_path):
@@ -30,4 +31,4 @@ def test_a_child_that_a_signal_ends_leaks_no_semaphore(tmp_path):
 
     assert "leaked semaphore" in stderr_of("import locking; locking.serve(None, None)")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        assert stderr_of("import vsgl.runtime.bootstrap", "locking", make_args(folder).to_json()) == ""
+        assert stderr_of(BOOTSTRAP, "locking", make_args(folder).to_json()) == ""

@@ -106,17 +106,24 @@ class Launched:
         assert "Traceback" not in self.log
 
     def children(self):
-        return [child.pid for child in psutil.Process(self.process.pid).children()]
+        """The pids of the tokenizer process, the scheduler and the workers."""
+        return [pid for pid, name in self._named_children() if name != "fork-server"]
 
     def child(self, name):
-        """The pid of "tokenizer", "scheduler" or "worker-N", if it is there. Needs no answer from the server."""
-        role, _, rank = name.partition("-")
-        for child in psutil.Process(self.process.pid).children():
+        """The pid of "tokenizer", "scheduler", "worker-N" or "fork-server", if it is there. It asks only the system."""
+        name = "worker-0" if name == "worker" else name
+        return next((pid for pid, own in self._named_children() if own == name), None)
+
+    def _named_children(self):
+        for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):
                 command = child.cmdline()
-                if f"vsgl.{role}_proc.main" in command and json.loads(command[-1])["rank"] == int(rank or 0):
-                    return child.pid
-        return None
+                if "vsgl.runtime.fork_server" in command:
+                    name = child.name()
+                    yield child.pid, name.removeprefix("vsgl-") if name.startswith("vsgl-worker") else "fork-server"
+                elif "vsgl.runtime.bootstrap" in command:
+                    role = command[-2].removeprefix("vsgl.").removesuffix("_proc.main")
+                    yield child.pid, f"worker-{json.loads(command[-1])['rank']}" if role == "worker" else role
 
     def send(self, method, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)

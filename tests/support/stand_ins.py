@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from support.servers import wait_until
 from vsgl import EngineState
-from vsgl.launcher import child_process
+from vsgl.launcher import starter
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import UserFiles
 from vsgl.launcher.supervisor import Supervisor
@@ -33,7 +33,7 @@ def use_sleepers(monkeypatch):
     def sleeper(_, **options):
         return subprocess.Popen(["sleep", "600"], **options)
 
-    monkeypatch.setattr(child_process, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": sleeper}))
+    monkeypatch.setattr(starter, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": sleeper}))
 
 
 def make_args(folder, checkpoint="", **settings):
@@ -51,7 +51,7 @@ class Supervised(Supervisor):
     def __init__(self, args, resources):
         keeper = Keeper(resources)
         keeper.keep_folder(Path(args.run_folder))
-        super().__init__(args, keeper, UserFiles())
+        super().__init__(args, keeper, UserFiles(), starter.Starter())
 
     def pid(self, role, restarts=0):
         """Waits for that process of the engine core that follows so many restarts."""
