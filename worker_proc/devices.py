@@ -87,12 +87,12 @@ def make_kernels(
 ) -> Kernels:
     """Choose the backend and the precision. Everything else learns of both from the result."""
     backend = choose_backend(config, device, isa)
+    is_quantized = is_quantized or bool(config.quantization)
     if backend == "cpu" and config.dtype != "float32" and isa.has_amx:  # The exact mode has no use for AMX.
-        isa = _check_amx(isa, threads)
+        isa = _check_amx(isa, threads, is_quantized)
     else:
         isa = isa.without_amx()
     precision = choose_precision(config, backend, device, stored_dtype, isa)
-    is_quantized = is_quantized or bool(precision.quantization)
     if backend == "cpu":
         # Without F16C, compiling a kernel that converts fp16 kills the process. Quantised weights have fp16 scales.
         may_have_fp16 = precision.kv != torch.float32 or stored_dtype == "float16" or is_quantized
@@ -109,9 +109,9 @@ def make_kernels(
     return _with_triton(kernels) if backend == "triton" else kernels
 
 
-def _check_amx(isa: Isa, threads: int) -> Isa:
+def _check_amx(isa: Isa, threads: int, is_quantized: bool) -> Isa:
     with log_compiling():
-        fault = find_amx_fault(threads)
+        fault = find_amx_fault(threads, is_quantized)
     if fault:
         log.warning("not using this CPU's AMX, since %s", fault)
         return isa.without_amx()

@@ -12,32 +12,39 @@ from pathlib import Path
 
 import pytest
 
+from support.servers import Launched
+from vsgl import SamplingParams
 from vsgl.kernels.cpu.vector.target import ISA, list_features
 
+on_x86 = pytest.mark.skipif(not ISA.is_x86, reason="starts from an x86 compiler")
+TESTS = Path(__file__).parents[1]
 AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx512bf16"
 PRINT_ASSEMBLY = """
 import json, sys, numba
 from llvmlite import binding
 from numpy import dtype
 from vsgl.kernels.cpu.ops import gemm
-from vsgl.kernels.cpu.ops import gemm_quantized
+from vsgl.kernels.cpu.ops import gemm_amx, gemm_quantized
 from vsgl.kernels.cpu.jit import Constant, signature_of
 from vsgl.kernels.quantized_weight import Format
 
 float32, int8, int16, int64, uint8, uint16 = map(dtype, ["f4", "i1", "i2", "i8", "u1", "u2"])
-weights = (uint8, int16, int8, None, None)
+tasks = (float32, int64, *[None] * 4)
+quantized = (uint8, int16, int8, None, None, *tasks, float32, None)
 cases = {
-    "float": (gemm._gemm, (float32, None, uint16, None)),
-    "bf16": (gemm._gemm, (uint16, None, uint16, None)),
-    "int8": (gemm_quantized.gemm, (Constant(Format(8)), int16, *weights)),
-    "int4": (gemm_quantized.gemm, (Constant(Format(4, True, True)), int8, *weights)),
+    "float": (gemm._gemm, (float32, None, uint16, None, *tasks)),
+    "bf16": (gemm._gemm, (uint16, None, uint16, None, *tasks)),
+    "int8": (gemm_quantized.gemm, (Constant(Format(8)), int16, *quantized)),
+    "int4": (gemm_quantized.gemm, (Constant(Format(4, True, True)), int8, *quantized)),
+    "bf16 tiles": (gemm_amx.gemm_bf16, (uint16, None, uint16, None, *tasks)),
+    "int4 tiles": (gemm_quantized.gemm_on_amx, (Constant(Format(4, True, True)), int8, *quantized)),
 }
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
 found = {}
 for name in sys.argv[1:]:
     kernel, arguments = cases[name]
-    kernel.compile(signature := signature_of(kernel, (*arguments, float32, int64, *[None] * 4)))
+    kernel.compile(signature := signature_of(kernel, arguments))
     if numba.config.CPU_FEATURES:
         found[name] = kernel.inspect_asm(signature)
     else:
@@ -45,6 +52,25 @@ for name in sys.argv[1:]:
         module.triple, module.data_layout = arm.triple, str(arm.target_data)
         found[name] = arm.emit_assembly(module)
 print(json.dumps(found))
+"""
+TEST_AS_ANOTHER_CPU = """
+import sys, pytest
+from support.other_cpus import pretend
+
+pretend(sys.argv[1])
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+# Each of a server's processes runs this as it starts.
+CLAIM_AMX = """
+from dataclasses import replace
+from vsgl.kernels.cpu.vector import target
+
+amx = {"+amx-tile", "+amx-bf16", "+amx-int8"}
+target.ISA = replace(target.ISA, features=target.ISA.features | amx)
+
+from support.amx import emulate_amx
+
+emulate_amx()
 """
 MULTIPLY_ON_A_MAC = """
 from unittest import mock
@@ -63,23 +89,30 @@ print(numba.threading_layer())
 
 
 @pytest.mark.parametrize(
-    ("triple", "name", "has_sdot"),
+    ("triple", "name", "expected"),
     [
-        ("arm64-apple-darwin", "apple-m1", True),
-        ("aarch64-linux-gnu", "neoverse-n1", True),
-        ("aarch64-linux-gnu", "cortex-a72", False),  # A Raspberry Pi 4 has this one.
+        ("arm64-apple-darwin", "apple-m1", {"+dotprod"}),
+        ("arm64-apple-darwin", "apple-m2", {"+dotprod", "+i8mm"}),
+        ("aarch64-linux-gnu", "neoverse-v1", {"+dotprod", "+i8mm"}),
+        ("aarch64-linux-gnu", "neoverse-n1", {"+dotprod"}),
+        ("aarch64-linux-gnu", "cortex-a72", set()),  # A Raspberry Pi 4 has this one.
     ],
 )
-def test_sdot_is_known_from_an_arm_cpus_name(triple, name, has_sdot):
-    assert ("+dotprod" in list_features(triple, name, "+neon")) == has_sdot
+def test_products_of_bytes_are_known_from_an_arm_cpus_name(triple, name, expected):
+    assert {"+dotprod", "+i8mm"} & set(list_features(triple, name, "+neon")) == expected
 
 
 def test_on_a_mac_products_are_right_on_threads_that_are_not_openmps():
     assert subprocess.check_output([sys.executable, "-c", MULTIPLY_ON_A_MAC], text=True).strip() == "workqueue"
 
 
+def assembly_for(cpu, features, cases, cache):
+    host = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(cache)}
+    return json.loads(subprocess.check_output([sys.executable, "-c", PRINT_ASSEMBLY, *cases], env=os.environ | host))
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="starts from an x86 compiler")
+@on_x86
 @pytest.mark.parametrize(
     ("features", "expected"),
     [
@@ -97,9 +130,7 @@ def test_on_a_mac_products_are_right_on_threads_that_are_not_openmps():
     ids=["AVX-512", "NEON"],
 )
 def test_the_micro_kernels_are_vector_code(tmp_path, features, expected):
-    host = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", PRINT_ASSEMBLY, *expected]
-    found = json.loads(subprocess.check_output(command, env=os.environ | host))
+    found = assembly_for("znver4", features, expected, tmp_path)
     for name, instruction in expected.items():
         assert len(re.findall(instruction, found[name])) >= 16, name
 
@@ -111,3 +142,42 @@ def test_the_kernels_for_avx2_pass_the_same_tests(tmp_path):
     files = ["test_kernels.py", "test_quantized.py", "test_attention.py"]
     command = [sys.executable, "-m", "pytest", *map(Path(__file__).with_name, files)]
     assert subprocess.run(command, env=os.environ | host).returncode == 0
+
+
+@pytest.mark.slow
+@on_x86
+def test_the_amx_kernels_compile_to_tile_instructions(tmp_path):
+    products = {"bf16 tiles": "tdpbf16ps", "int4 tiles": "tdpbsud"}
+    found = assembly_for("sapphirerapids", f"{AVX512},+amx-tile,+amx-bf16,+amx-int8", products, tmp_path)
+    for name, product in products.items():
+        assert all(one in found[name] for one in ("ldtilecfg", "tilezero", "tileloadd", "tilestored", "tilerelease"))
+        # This syntax has the weights first, then the inputs, and then the sums.
+        operands = set(re.findall(rf"{product}\s+%tmm(\d), %tmm(\d), %tmm(\d)", found[name]))
+        assert {"".join(one) for one in operands} == {"640", "741", "652", "753"}
+
+
+@pytest.mark.slow
+@on_x86
+@pytest.mark.parametrize(
+    ("cpu", "file", "chosen"),
+    [
+        ("xeon", "test_amx.py", "rounded_inputs and shape1 or gguf"),
+        ("graviton", "test_quantized.py", "Q6_K or superblock"),
+    ],
+)
+def test_the_kernels_pass_their_tests_with_another_cpus_tiles_and_emulated_products(tmp_path, cpu, file, chosen):
+    command = [sys.executable, "-c", TEST_AS_ANOTHER_CPU, cpu, f"kernels/{file}", "-m", "", "-k", chosen]
+    assert subprocess.run(command, cwd=TESTS, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).returncode == 0
+
+
+@pytest.mark.slow
+@on_x86
+def test_a_server_on_emulated_amx_gives_the_same_bits_alone_and_from_the_cache(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CLAIM_AMX)
+    path = os.pathsep.join([str(tmp_path), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    params = SamplingParams(max_tokens=3, ignore_eos=True, temperature=0, logprobs=1)
+    with Launched(tiny, "--dtype", "bfloat16", env=os.environ | {"PYTHONPATH": path}) as server:
+        client = server.ready().client
+        cold, cached = (client.generate(list(range(5, 40)), params) for _ in range(2))
+        assert "using AMX" in server.log
+    assert cached.outputs == cold.outputs

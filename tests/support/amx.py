@@ -12,7 +12,8 @@ import numpy as np
 from llvmlite import binding
 from numba.core.caching import NullCache
 
-from vsgl.kernels.cpu.ops import gemm_amx
+from vsgl.kernels.cpu.ops.gemm_amx import gemm_bf16
+from vsgl.kernels.cpu.ops.gemm_quantized import gemm_on_amx
 from vsgl.kernels.cpu.vector import amx, emit
 
 TILE, ADDRESS, STRIDE = ctypes.c_uint8, ctypes.c_void_p, ctypes.c_int64
@@ -23,6 +24,8 @@ OPERANDS = {
     "tileloadd64": [TILE, ADDRESS, STRIDE],
     "tilestored64": [TILE, ADDRESS, STRIDE],
     "tdpbf16ps": [TILE] * 3,
+    "tdpbsud": [TILE] * 3,
+    "tdpbssd": [TILE] * 3,
 }
 
 
@@ -81,6 +84,13 @@ class Registers:
         sums = c.view(np.float32)
         sums[:] = flushed(sums + flushed(halves[..., 0] + halves[..., 1]))
 
+    def tdpbsud(self, *numbers, second_type=np.uint8):
+        c, a, b = self.operands(*numbers)
+        c.view(np.int32)[:] += np.einsum("mkb,knb->mn", a.view(np.int8), b.view(second_type), dtype=np.int32)
+
+    def tdpbssd(self, *numbers):
+        self.tdpbsud(*numbers, second_type=np.int8)
+
 
 class Emulator:
     def __init__(self):
@@ -108,6 +118,6 @@ the_emulator = cache(Emulator)  # Compiled code keeps its addresses, so it lives
 def emulate_amx(set_attribute=setattr):
     set_attribute(amx, "emit_call", lambda builder, name, *rest: emit.emit_call(builder, f"emulated.{name}", *rest))
     set_attribute(amx, "request_tiles", lambda: True)
-    for operation in [gemm_amx.gemm_bf16]:  # This code must not be mistaken for the real one by a later start.
+    for operation in (gemm_bf16, gemm_on_amx):  # A later start must not mistake this code for the real one.
         set_attribute(operation, "_cache", NullCache())
     return the_emulator()

@@ -6,29 +6,33 @@ order, so the result is batch-invariant. In the exact mode the inputs stay in fp
 
 Tasks and register tiles are as in `gemm.py`. There is one kernel, which is compiled for each `Format` that a model has.
 With few rows it unpacks the codes in registers. With many, it unpacks each panel once into scratch memory, and all the
-tiles read that. Both ways do the same arithmetic in the same order.
+tiles read that. Both ways do the same arithmetic in the same order. So does `gemm_on_amx`, which gets the dot
+products of many rows from `gemm_amx.py`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Constant, Pointer, inlined, kernel, operation
+from vsgl.kernels.cpu.ops.gemm_amx import PRODUCTS_SIZE, QUANTIZED_ROWS, dot_group_on_amx
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs, terms_size
 from vsgl.kernels.cpu.plan.recording import Scratch, Value
+from vsgl.kernels.cpu.vector.amx import configure_tiles, release_tiles
 from vsgl.kernels.cpu.vector.simd import LANES, itemsize, load, prefetch, splat
-from vsgl.kernels.cpu.vector.simd_int import COLUMNS, dot_rows, dot_unpacked_rows, sizes_of, unpack_block
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS, dot_rows, dot_unpacked_rows, sizes_of, sums_in_int16, unpack_block
 from vsgl.kernels.cpu.vector.simd_scales import add_scaled_rows, convert_units, group_terms, superblock_units
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, Sums, Tile, new_slot, read_slot, row_starts, store_tile
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, Rows, Sums, Tile, new_slot, read_slot, row_starts, store_tile
 from vsgl.kernels.cpu.vector.target import CACHE_LINE, ISA
-from vsgl.kernels.quantized_weight import Format, Layout
+from vsgl.kernels.quantized_weight import GROUP_SIZE, Format, Layout
 
 # The tiles are shorter than that for floats, since they need registers for a group's dot products beside their sums.
 PACKED_ROWS = 6 if ISA.has_wide_registers else 4
-UNPACKED_ROWS = 6 if ISA.has_wide_registers else 5
+UNPACKED_ROWS = 6 if ISA.has_wide_registers else 4 if ISA.has("i8mm") else 5  # i8mm takes rows in pairs.
 SHORTER_ROWS = UNPACKED_ROWS - 1
 MANY_ROWS = 2 * SHORTER_ROWS  # From this many rows on, it pays to unpack a panel once for all of them.
 # Memory serves a Zen 3 core four streams faster than one. A Zen 5 core, which has AVX-512, does best with one.
@@ -78,10 +82,16 @@ def record_gemm(
 ) -> None:
     recording = x.recording
     x_quants = quantize_inputs(x, layout, input_type)
-    tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=UNPACKED_ROWS, tile_panels=TILE_PANELS)
-    group_floats = (layout.format.group_size * input_type.itemsize // 4 + 2) * COLUMNS
-    scratch = recording.scratch(layout.groups * group_floats if len(x) >= MANY_ROWS else 0)
-    recording.add(gemm, tasks, (Constant(layout.format), x_quants, weights, y, cut, scratch))
+    form = layout.format
+    function, tile_rows = gemm, UNPACKED_ROWS
+    floats = layout.groups * (form.group_size * input_type.itemsize // 4 + 2) * COLUMNS
+    # A group of 16 has so few products that AMX would save little.
+    if recording.uses_amx and input_type == np.int8 and form.group_size == GROUP_SIZE and not sums_in_int16(form, 8):
+        function, tile_rows = gemm_on_amx, QUANTIZED_ROWS
+        floats += 2 * COLUMNS + 2 * PRODUCTS_SIZE  # The products lie where the lines of one more group would.
+    tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=tile_rows, tile_panels=TILE_PANELS)
+    scratch = recording.scratch(floats if len(x) >= min(MANY_ROWS, QUANTIZED_ROWS) else 0)
+    recording.add(function, tasks, (Constant(form), x_quants, weights, y, cut, scratch))
 
 
 @operation
@@ -96,22 +106,56 @@ def gemm(
     scratch: Scratch,
 ) -> None:
     matrix, first_row, rows, first_panel, end = locate_task(task, cut)
-    groups = weights.groups
-    sizes = sizes_of(form)
-    x = x_quants + first_row * groups * (terms_size(x_quants) + sizes.group)
-    stripe_blocks = count_stripe_blocks(cut.matrices * cut.panels // TILE_PANELS * groups)
-    superblocks = (groups + (1 << weights.span_shift) - 1) >> weights.span_shift
+    x = x_quants + first_row * weights.groups * (terms_size(x_quants) + sizes_of(form).group)
     width = cut.panels * LANES
     for panel in range(first_panel, end, TILE_PANELS):
-        number = (matrix * cut.panels + panel) // TILE_PANELS
-        scales = weights.scales + number * superblocks * sizes.block_scales
-        subscales = weights.subscales + number * groups * sizes.block_scales
-        w = TileWeights(weights.blocks, stripe_blocks, number * groups, scales, subscales, groups, weights.span_shift)
+        w = _tile_weights(form, weights, cut, matrix, panel)
         y = outputs + (first_row * width + panel * LANES)
         if rows < MANY_ROWS:
             _packed_tiles(rows, (form, x, w, y, width))
         else:
             _multiply_many_rows(form, x, rows, w, scratch.floats + thread * scratch.size, y, width)
+
+
+@operation
+def gemm_on_amx(
+    task: int,
+    thread: int,
+    form: Format,
+    x_quants: Pointer,
+    weights: QuantizedWeights,
+    outputs: Pointer,
+    cut: GemmCut,
+    scratch: Scratch,
+) -> None:
+    matrix, first_row, rows, first_panel, end = locate_task(task, cut)
+    if rows < QUANTIZED_ROWS:
+        gemm(task, thread, form, x_quants, weights, outputs, cut, scratch)
+        return
+    x = x_quants + first_row * weights.groups * (terms_size(x_quants) + GROUP_SIZE)
+    width = cut.panels * LANES
+    unpacked = scratch.floats + thread * scratch.size
+    four = (splat(0.0), splat(0.0), splat(0.0), splat(0.0))
+    zeros = (four + four + four)[:QUANTIZED_ROWS]
+    configure_tiles(QUANTIZED_ROWS, GROUP_SIZE)
+    for panel in range(first_panel, end, TILE_PANELS):
+        w = _tile_weights(form, weights, cut, matrix, panel)
+        y = outputs + (first_row * width + panel * LANES)
+        _unpack_panels(form, x, w, unpacked)
+        for number, row in enumerate(range(0, rows, QUANTIZED_ROWS)):  # The last tile may overlap the one before it.
+            _amx_tile(zeros, min(row, rows - QUANTIZED_ROWS), rows, number, (form, x, w, unpacked, y, width))
+    release_tiles()
+
+
+@inlined
+def _tile_weights(form: Format, weights: QuantizedWeights, cut: GemmCut, matrix: int, panel: int) -> TileWeights:
+    groups = weights.groups
+    stripe_blocks = count_stripe_blocks(cut.matrices * cut.panels // TILE_PANELS * groups)
+    superblocks = (groups + (1 << weights.span_shift) - 1) >> weights.span_shift
+    number = (matrix * cut.panels + panel) // TILE_PANELS
+    scales = weights.scales + number * superblocks * sizes_of(form).block_scales
+    subscales = weights.subscales + number * groups * sizes_of(form).block_scales
+    return TileWeights(weights.blocks, stripe_blocks, number * groups, scales, subscales, groups, weights.span_shift)
 
 
 @inlined
@@ -179,9 +223,7 @@ _packed_tiles = make_tile_loop(PACKED_ROWS, _packed_tile)
 
 
 @inlined
-def _multiply_many_rows(
-    form: Format, x: Pointer, rows: int, w: TileWeights, unpacked: Pointer, y: Pointer, width: int
-) -> None:
+def _unpack_panels(form: Format, x: Pointer, w: TileWeights, unpacked: Pointer) -> None:
     """Unpack the panels once. Each group becomes its scales, its offsets and its weights, ready to be multiplied."""
     units = _unit_one()
     for group in range(w.groups):
@@ -192,6 +234,12 @@ def _multiply_many_rows(
         store_tile(terms, (own, own + COLUMNS))
         unpack_block(form, x, _block(form, w, group), _block(form, w, group + 2 * STRIPES), own + 2 * COLUMNS)
 
+
+@inlined
+def _multiply_many_rows(
+    form: Format, x: Pointer, rows: int, w: TileWeights, unpacked: Pointer, y: Pointer, width: int
+) -> None:
+    _unpack_panels(form, x, w, unpacked)
     # Tiles of two heights that differ by one row cover nearly any number of rows exactly.
     one = (splat(0.0),)
     zeros = one + one + one + one + one + one
@@ -212,28 +260,46 @@ def _unpacked_floats(form: Format, x: Pointer) -> int:
 
 
 @inlined
-def _unpacked_tile(
-    zeros: Sums, row: int, rows: int, number: int, arguments: tuple[Format, Pointer, TileWeights, Pointer, Pointer, int]
-) -> None:
-    """The micro-kernel for many rows. It has the arithmetic of `_packed_tile`, and so its bits."""
-    form, x, w, unpacked, y, width = arguments
-    half_block = sizes_of(form).block_bytes // 2
-    x_group = terms_size(x) + sizes_of(form).group
-    x_rows = row_starts(zeros, x, w.groups * x_group, row, rows)
-    sums = new_slot(for_each_panel(zeros, zeros))
-    units = _unit_one()
+def _dot_group(form: Format, x_rows: Rows, group: int, _groups: int, lines: Pointer, stride: int) -> Tile:
+    start = group * (terms_size(x_rows[0]) + sizes_of(form).group)
+    return dot_unpacked_rows(form, x_rows, start, lines + group * stride)  # type: ignore[no-any-return]
 
-    for group in range(w.groups):
-        if number < 2:  # Each of the first two tiles prefetches half of the next panels.
-            for line in range(0, half_block, CACHE_LINE):
-                prefetch(_block(form, w, w.groups + group), number * half_block + line)
-            prefetch(_subscales(form, w, w.groups + group), 0)
-            prefetch(_scales(form, w, w.groups + group), 0)
-        if _starts_superblock(form, w, group):
-            old_units, units = units, superblock_units(form, _scales(form, w, group))
-            sums[0] = convert_units(read_slot(sums), old_units, units)
-        own = unpacked + group * _unpacked_floats(form, x)
-        dots = dot_unpacked_rows(form, x_rows, group * x_group, own + 2 * COLUMNS)
-        terms = for_each_panel((load(own, 0), load(own, COLUMNS)), (load(own, LANES), load(own, COLUMNS + LANES)))
-        sums[0] = add_scaled_rows(form, read_slot(sums), dots, x_rows, group * x_group, terms)
-    store_tile(convert_units(read_slot(sums), units, _unit_one()), row_starts(zeros, y, width, row, rows))
+
+def _make_unpacked_tile(dot_group: Callable[[Format, Rows, int, int, Pointer, int], Tile]) -> Callable[..., None]:
+    """Make a micro-kernel for many rows. It has the arithmetic of `_packed_tile`, and so its bits."""
+
+    @inlined
+    def unpacked_tile(
+        zeros: Sums,
+        row: int,
+        rows: int,
+        number: int,
+        arguments: tuple[Format, Pointer, TileWeights, Pointer, Pointer, int],
+    ) -> None:
+        form, x, w, unpacked, y, width = arguments
+        half_block = sizes_of(form).block_bytes // 2
+        x_group = terms_size(x) + sizes_of(form).group
+        x_rows = row_starts(zeros, x, w.groups * x_group, row, rows)
+        sums = new_slot(for_each_panel(zeros, zeros))
+        units = _unit_one()
+
+        for group in range(w.groups):
+            if number < 2:  # Each of the first two tiles prefetches half of the next panels.
+                for line in range(0, half_block, CACHE_LINE):
+                    prefetch(_block(form, w, w.groups + group), number * half_block + line)
+                prefetch(_subscales(form, w, w.groups + group), 0)
+                prefetch(_scales(form, w, w.groups + group), 0)
+            if _starts_superblock(form, w, group):
+                old_units, units = units, superblock_units(form, _scales(form, w, group))
+                sums[0] = convert_units(read_slot(sums), old_units, units)
+            own = unpacked + group * _unpacked_floats(form, x)
+            dots = dot_group(form, x_rows, group, w.groups, unpacked + 2 * COLUMNS, _unpacked_floats(form, x))
+            terms = for_each_panel((load(own, 0), load(own, COLUMNS)), (load(own, LANES), load(own, COLUMNS + LANES)))
+            sums[0] = add_scaled_rows(form, read_slot(sums), dots, x_rows, group * x_group, terms)
+        store_tile(convert_units(read_slot(sums), units, _unit_one()), row_starts(zeros, y, width, row, rows))
+
+    return unpacked_tile
+
+
+_unpacked_tile = _make_unpacked_tile(_dot_group)
+_amx_tile = _make_unpacked_tile(dot_group_on_amx)

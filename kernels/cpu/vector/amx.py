@@ -16,12 +16,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from vsgl.kernels.cpu.vector.emit import I8, I16, I64, LANES, emit_call, lowering, pointer
+from vsgl.kernels.cpu.vector.emit import BF16, I8, I16, I64, LANES, emit_call, lowering, pointer
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
 from vsgl.kernels.cpu.vector.target import CACHE_LINE
 
 AMX_ROWS = 16  # A tile has at most this many rows, and a row has at most a cache line.
 SUMS, INPUTS, WEIGHTS = 0, 4, 6  # The first register of each role.
+# The instruction for each type of inputs and of weights.
+PRODUCTS = {(BF16, BF16): "tdpbf16ps", (types.int8, types.uint8): "tdpbsud", (types.int8, types.int8): "tdpbssd"}
 
 SYS_ARCH_PRCTL = 158
 ARCH_REQ_XCOMP_PERM = 0x1023
@@ -73,38 +75,43 @@ def release_tiles(_: Any) -> Any:
     return lowering(types.void(), lambda builder: _emit(builder, "tilerelease"))
 
 
-@intrinsic
-def zero_sums(_: Any) -> Any:
-    def emit(builder: Any) -> None:
-        for register in range(SUMS, INPUTS):
-            _emit(builder, "tilezero", I8(register))
+@intrinsic(prefer_literal=True)
+def zero_sums(_: Any, tile: Any) -> Any:
+    """Clear the sums for tile 0 or 1 of inputs. A register is part of an instruction, so `tile` must be a constant."""
 
-    return lowering(types.void(), emit)
+    def emit(builder: Any, _tile: Any) -> None:
+        for panel in range(TILE_PANELS):
+            _emit(builder, "tilezero", I8(_sums(tile.literal_value, panel)))
+
+    return lowering(types.void(tile), emit)
 
 
-@intrinsic
-def multiply_tiles(_: Any, x_tiles: Any, start: Any, x_stride: Any, panels: Any, w_stride: Any) -> Any:
-    """Add the products of one or two tiles of inputs, from input `start` on, and the panels' tiles to the sums."""
+@intrinsic(prefer_literal=True)
+def multiply_tiles(_: Any, first: Any, x_tiles: Any, start: Any, x_stride: Any, panels: Any, w_stride: Any) -> Any:
+    """Add the products of one or two tiles of inputs, from input `start` on, and the panels' tiles to the sums.
 
-    def emit(builder: Any, xs: Any, start: Any, x_stride: Any, ws: Any, w_stride: Any) -> None:
-        for tile, x in enumerate(cgutils.unpack_tuple(builder, xs)):
+    The tiles of inputs are numbered from `first` on.
+    """
+    instruction = PRODUCTS[x_tiles.dtype.dtype, panels.dtype.dtype]
+
+    def emit(builder: Any, _first: Any, xs: Any, start: Any, x_stride: Any, ws: Any, w_stride: Any) -> None:
+        for tile, x in enumerate(cgutils.unpack_tuple(builder, xs), first.literal_value):
             _emit_move(builder, "tileloadd64", INPUTS + tile, builder.gep(x, [start]), x_stride, x_tiles.dtype)
             for panel, w in enumerate(cgutils.unpack_tuple(builder, ws)):
-                if not tile:
+                if tile == first.literal_value:
                     _emit_move(builder, "tileloadd64", WEIGHTS + panel, w, w_stride, panels.dtype)
-                _emit(builder, "tdpbf16ps", I8(_sums(tile, panel)), I8(INPUTS + tile), I8(WEIGHTS + panel))
+                _emit(builder, instruction, I8(_sums(tile, panel)), I8(INPUTS + tile), I8(WEIGHTS + panel))
 
-    return lowering(types.void(x_tiles, types.intp, types.intp, panels, types.intp), emit)
+    return lowering(types.void(first, x_tiles, types.intp, types.intp, panels, types.intp), emit)
 
 
-@intrinsic
-def store_sums(_: Any, y_tiles: Any, stride: Any) -> Any:
-    """Store the sums for one or two tiles of inputs, with the panels side by side."""
+@intrinsic(prefer_literal=True)
+def store_sums(_: Any, tile: Any, y: Any, stride: Any) -> Any:
+    """Store the sums for a tile of inputs, with the panels side by side."""
 
-    def emit(builder: Any, ys: Any, stride: Any) -> None:
-        for tile, y in enumerate(cgutils.unpack_tuple(builder, ys)):
-            for panel in range(TILE_PANELS):
-                own = builder.gep(y, [I64(panel * LANES)])
-                _emit_move(builder, "tilestored64", _sums(tile, panel), own, stride, y_tiles.dtype)
+    def emit(builder: Any, _tile: Any, data: Any, stride: Any) -> None:
+        for panel in range(TILE_PANELS):
+            own = builder.gep(data, [I64(panel * LANES)])
+            _emit_move(builder, "tilestored64", _sums(tile.literal_value, panel), own, stride, y)
 
-    return lowering(types.void(y_tiles, types.intp), emit)
+    return lowering(types.void(tile, y, types.intp), emit)

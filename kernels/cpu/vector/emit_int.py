@@ -1,7 +1,8 @@
 """Each CPU's instructions for products of small integers, and for a table of 16 bytes.
 
 Every function here works on a cache line of operands, and gives the same integers on any CPU. It calls the best
-instruction that the target has, or else emits plain vector code. A new instruction goes in this file.
+instruction that the target has, or else emits plain vector code. Those that take several rows at once are in
+`i8mm.py` and `amx.py`.
 """
 
 from typing import Any

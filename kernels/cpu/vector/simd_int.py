@@ -24,6 +24,7 @@ from numba.extending import intrinsic
 from vsgl.kernels.cpu.vector import target
 from vsgl.kernels.cpu.vector.emit import (
     F32_VECTOR,
+    I8,
     I32,
     I32_VECTOR,
     I64,
@@ -41,6 +42,7 @@ from vsgl.kernels.cpu.vector.emit_int import (
     emit_add_products,
     emit_look_up,
 )
+from vsgl.kernels.cpu.vector.i8mm import emit_interleave, emit_matrix_dots
 from vsgl.kernels.cpu.vector.simd import LANES, vector
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, pack_tile
 from vsgl.kernels.cpu.vector.target import CACHE_LINE
@@ -188,19 +190,40 @@ def _block_lines(builder: Any, form: Format, input_bits: int, block: Any, ahead:
         yield from zip(*(_operands(builder, form, input_bits, own) for own in codes), strict=True)
 
 
-def _emit_dots(builder: Any, form: Format, input_bits: int, groups: list[Any], weights: Iterator[Any]) -> Any:
-    """Multiply each row's group by the lines of weights. The tile's lanes hold the bits of a `total_type`."""
+def _starts(builder: Any, form: Format, input_bits: int, groups: list[Any]) -> list[Any]:
+    """What each row's dot products start from."""
     kind = total_type(form, input_bits)
-    firsts = [filled(kind, 0)] * len(groups)
     if zero_point(form, input_bits):
-        firsts = [builder.bitcast(splat_word(builder, group, START, I32), kind) for group in groups]
+        return [builder.bitcast(splat_word(builder, group, START, I32), kind) for group in groups]
+    return [filled(kind, 0)] * len(groups)
+
+
+def _pack_dots(builder: Any, tile: list[list[Any]]) -> Any:
+    """The lanes of this tile hold the bits of a `total_type`."""
+    return pack_tile(builder, [[builder.bitcast(dot, F32_VECTOR) for dot in dots] for dots in tile])
+
+
+def _emit_dots(builder: Any, form: Format, input_bits: int, groups: list[Any], weights: Iterator[Any]) -> Any:
+    """Multiply each row's group by the lines of weights."""
+    firsts = _starts(builder, form, input_bits, groups)
     tile = [list(firsts) for _ in range(TILE_PANELS)]
     for word, lines in enumerate(weights, INPUT_TERMS):
         for row, group in enumerate(groups):
             words = splat_word(builder, group, word, I32)
             for dots, line in zip(tile, lines, strict=True):
                 dots[row] = emit_pin(builder, emit_add_products(builder, dots[row], line, words))
-    return pack_tile(builder, [[builder.bitcast(dot, F32_VECTOR) for dot in dots] for dots in tile])
+    return _pack_dots(builder, tile)
+
+
+def _uses_i8mm(input_bits: int) -> bool:
+    return input_bits == 8 and target.ISA.has("i8mm")
+
+
+def _emit_i8mm_dots(builder: Any, form: Format, groups: list[Any], weights: Iterator[Any]) -> Any:
+    starts = _starts(builder, form, 8, groups)
+    inputs = [builder.gep(group, [I64(INPUT_TERMS)]) for group in groups]
+    panels = zip(*weights, strict=True)
+    return _pack_dots(builder, [emit_matrix_dots(builder, starts, inputs, lines) for lines in panels])
 
 
 def _dots_type(x_rows: Any) -> Any:
@@ -229,8 +252,10 @@ def unpack_block(_: Any, constant: Any, x: Any, block: Any, ahead: Any, unpacked
 
     def emit(builder: Any, _form: Any, _x: Any, block: Any, ahead: Any, floats: Any) -> None:
         length = I64(TILE_PANELS * block_lines(form) * CACHE_LINE)
-        lines = chain.from_iterable(_block_lines(builder, form, x.dtype.bitwidth, block, ahead, length))
-        for number, line in enumerate(lines):
+        steps = _block_lines(builder, form, x.dtype.bitwidth, block, ahead, length)
+        if _uses_i8mm(x.dtype.bitwidth):
+            steps = zip(*(emit_interleave(builder, lines) for lines in zip(*steps, strict=True)), strict=True)
+        for number, line in enumerate(chain.from_iterable(steps)):
             builder.store(line, pointer(builder, floats, I64(number * LANES), line.type), align=4)
 
     return lowering(types.void(constant, x, block, ahead, unpacked), emit)
@@ -249,6 +274,31 @@ def dot_unpacked_rows(_: Any, constant: Any, x_rows: Any, start: Any, unpacked: 
             yield [builder.load(pointer(builder, floats, place, line_type), align=4) for place in places]
 
     def emit(builder: Any, _form: Any, rows: Any, start: Any, floats: Any) -> Any:
-        return _emit_dots(builder, form, input_bits, groups_at(builder, rows, start), lines(builder, floats))
+        groups = groups_at(builder, rows, start)
+        if _uses_i8mm(input_bits):
+            return _emit_i8mm_dots(builder, form, groups, lines(builder, floats))
+        return _emit_dots(builder, form, input_bits, groups, lines(builder, floats))
 
     return lowering(_dots_type(x_rows)(constant, x_rows, types.intp, unpacked), emit)
+
+
+@intrinsic
+def as_bytes(_: Any, constant: Any, unpacked: Any) -> Any:
+    """A pointer to the bytes that `unpack_block` has stored, whose type says whether they are signed."""
+    result = types.CPointer(types.int8 if _takes_signed_bytes(constant.value, 8) else types.uint8)
+    return lowering(result(constant, unpacked), lambda builder, _, floats: pointer(builder, floats, I64(0), I8))
+
+
+@intrinsic
+def load_dots(_: Any, constant: Any, x_rows: Any, start: Any, products: Any) -> Any:
+    """This is `dot_rows`, for sums of products that AMX has stored as [rows, columns]. They lack their starts."""
+
+    def emit(builder: Any, _form: Any, rows: Any, start: Any, products: Any) -> Any:
+        tile: list[list[Any]] = [[] for _ in range(TILE_PANELS)]
+        for row, first in enumerate(_starts(builder, constant.value, 8, groups_at(builder, rows, start))):
+            for panel, dots in enumerate(tile):
+                address = pointer(builder, products, I64(row * COLUMNS + panel * LANES), I32_VECTOR)
+                dots.append(builder.add(first, builder.load(address, align=4)))
+        return _pack_dots(builder, tile)
+
+    return lowering(_dots_type(x_rows)(constant, x_rows, types.intp, products), emit)

@@ -28,6 +28,11 @@ define i32 @dot(<16 x i8> %x, <16 x i8> %y) {
   ret i32 %sum
 }
 """
+# For each of ARM's features, an instruction that comes with it, and code for which LLVM would use that.
+ARM_PROBES = {
+    "dotprod": ("sdot", BYTE_DOT_PRODUCT),
+    "i8mm": ("usdot", BYTE_DOT_PRODUCT.replace("sext", "zext", 1)),
+}
 
 
 @dataclass(frozen=True)
@@ -83,9 +88,12 @@ def _assembly(source: str, triple: str, name: str, features: str) -> str:
 
 
 def list_features(triple: str, name: str, features: str) -> list[str]:
-    """LLVM's list of an ARM host's features leaves out `dotprod`, which it knows only from the CPU's name."""
-    has_sdot = not triple.startswith("x86") and "sdot" in _assembly(BYTE_DOT_PRODUCT, triple, name, features)
-    return [*features.split(","), "+dotprod" if has_sdot else "-dotprod"]
+    """LLVM's list of an ARM host's features leaves out those that it knows only from the CPU's name."""
+    listed = features.split(",")
+    for feature, (instruction, source) in ARM_PROBES.items():
+        is_used = not triple.startswith("x86") and instruction in _assembly(source, triple, name, features)
+        listed.append(f"+{feature}" if is_used else f"-{feature}")
+    return listed
 
 
 def probe_isa() -> Isa:
