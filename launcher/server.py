@@ -99,15 +99,17 @@ class Server:
         starter.preload(config)
         if listener:  # This comes before the download, so that callers are told that the engine is loading.
             self._serve_http(listener)
-        checkpoint = find_checkpoint(config)
-        args = ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder)
-        if config.uses_draft_model:
-            args = replace(args, draft_checkpoint=str(find_draft_checkpoint(config, checkpoint).folder))
-        self.supervisor = Supervisor(args, keeper, user_files, starter)
+        self.supervisor = Supervisor(self._find_models(run_folder), keeper, user_files, starter)
         _log_model(config, self.supervisor.wait_until_ready())
         release_freed_memory()
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)
+
+    def _find_models(self, run_folder: str) -> ChildArgs:
+        config = self.config
+        checkpoint = find_checkpoint(config)
+        draft = str(find_draft_checkpoint(config, checkpoint).folder) if config.uses_draft_model else None
+        return ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder, draft_checkpoint=draft)
 
     def _claim_port(self, port: int) -> socket.socket:
         listener = self._resources.enter_context(listen(self.config.host, port))

@@ -7,16 +7,13 @@ from typing import cast
 from transformers import PreTrainedTokenizerFast  # Unlike AutoTokenizer, this does not import torch.
 
 from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
+from vsgl.checkpoint.formats.byte_level import BYTES
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.outputs import Logprob
 from vsgl.tokenizer_proc.chat.output_parser import TAGS
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 
 REPLACEMENT = "\ufffd"  # Bytes decode to this while they are not, or not yet, a whole character.
-# A byte-level vocabulary spells each printable byte as itself, and the others as the characters from 256 on.
-PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-UNPRINTABLE = sorted(set(range(256)) - set(PRINTABLE))
-BYTES = {chr(byte): byte for byte in PRINTABLE} | {chr(256 + index): byte for index, byte in enumerate(UNPRINTABLE)}
 PIECE_CHARACTERS = 2**15
 
 

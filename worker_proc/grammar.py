@@ -21,6 +21,7 @@ from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import Grammar
 from vsgl.runtime.host import large_stack_executor
+from vsgl.worker_proc.vocabulary import index_vocabulary
 
 MASK_SECONDS = 0.05  # A step waits for a mask until this long after it was asked for.
 DRAFT_MASK_SECONDS = 0.005  # A verify row may wait for a mask after each draft, so those waits are shorter.
@@ -53,10 +54,9 @@ class Grammars:
         eos_ids = sorted(token for token in checkpoint.eos_ids if 0 <= token < checkpoint.spec.vocab_size)
         # If it is told of no EOS, llguidance may take token 0 for it, and that is often an ordinary one such as "!".
         eos = eos_ids or checkpoint.tokenizer_eos_id
-        # Indexing holds the GIL for up to a second, so it is done at the start, when it can stall no stream.
+        # Indexing holds the GIL for up to half a second, so it is done at the start, when it can stall no stream.
         try:
-            text = (checkpoint.folder / TOKENIZER).read_text("utf-8")
-            self.vocabulary = LLTokenizer(text, eos_token=eos)
+            self.vocabulary = index_vocabulary(checkpoint.folder / TOKENIZER, eos)
         except (OSError, ValueError) as error:  # Requests with no grammar can still be served.
             self.problem = f"llguidance cannot constrain this model's tokenizer: {error}"
 

@@ -9,13 +9,10 @@ from dataclasses import replace
 
 from vsgl.checkpoint.families.family import GgufArchitecture
 from vsgl.checkpoint.formats.format import TensorLocation
-from vsgl.checkpoint.formats.gguf_header import FLOAT_TYPES, GgufHeader
+from vsgl.checkpoint.formats.gguf_header import NATIVE_TYPES, GgufHeader
 from vsgl.checkpoint.spec import ModelSpec, SelfAttentionSpec
 
 NamedTensors = Iterator[tuple[str, TensorLocation]]
-
-# `qwen3/sources/gguf_blocks.py` reads these without loss. Any other type is rounded to int8.
-LOSSLESS_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 
 YES_NO_HEAD = "cls.output.weight"  # A reranker's file keeps only the head's rows for "yes" and "no", under this name.
 OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -65,11 +62,12 @@ def named_tensors(header: GgufHeader, architecture: GgufArchitecture, spec: Mode
 
 def rounded_types(header: GgufHeader) -> list[str]:
     """The file's types that vsgl has no format for. Raises ValueError for one that `gguf` cannot dequantise either."""
-    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
-    from numpy import uint8, zeros
-
-    names = sorted({tensor.dtype for tensor in header.tensors.values()} - {*FLOAT_TYPES, *LOSSLESS_TYPES})
+    native = {name for name, _, _ in NATIVE_TYPES.values()}
+    names = sorted({tensor.dtype for tensor in header.tensors.values()} - native)
     for name in names:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+        from numpy import uint8, zeros
+
         kind = GGMLQuantizationType[name]
         try:
             dequantize(zeros(GGML_QUANT_SIZES[kind][1], uint8), kind)

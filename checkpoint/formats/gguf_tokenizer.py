@@ -94,7 +94,8 @@ def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     """What `tokenizer_config.json` would say."""
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = _token_types(metadata)
-    config: JsonObject = {"clean_up_tokenization_spaces": False}
+    # Without the second key, transformers would parse all of `tokenizer.json` once more to look for added tokens.
+    config: JsonObject = {"clean_up_tokenization_spaces": False, "added_tokens_decoder": {}}
     for name, key in SPECIAL_TOKENS.items():
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
             token = _token_at(tokens, index)

@@ -1,7 +1,7 @@
 """vsgl: an LLM serving engine. `Engine` starts one, and `Client` talks to one that is running."""
 
-from vsgl.launcher.engine import Engine
-from vsgl.client.client import Client
+from importlib import import_module
+
 from vsgl.protocol.errors import (
     EngineError,
     EngineUnavailableError,
@@ -34,3 +34,16 @@ __all__ = [
     "SamplingParams",
     "TimeoutError",
 ]
+
+# Every process imports this package, and no child needs these two. So they are imported when they are first used.
+_MODULE_OF = {"Client": "vsgl.client.client", "Engine": "vsgl.launcher.engine"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'vsgl' has no attribute {name!r}")
+    return getattr(import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULE_OF]

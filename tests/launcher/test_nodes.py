@@ -128,12 +128,6 @@ def test_a_node_drops_its_workers_when_node_0_has_none(cluster):
 def test_nodes_compare_all_the_source_that_a_worker_loads():
     modules = "vsgl.worker_proc.main, vsgl.kernels.cpu"
     listing = "(module.__file__ for name, module in sys.modules.items() if name.startswith('vsgl.'))"
-    # The package's own __init__ imports the launcher too, so this program stands in an empty one for it.
-    program = (
-        "import importlib.util, sys\n"
-        "sys.modules['vsgl'] = importlib.util.module_from_spec(importlib.util.find_spec('vsgl'))\n"
-        f"import {modules}\n"
-        f"print(*filter(None, {listing}), sep='\\n')"
-    )
+    program = f"import sys, {modules}; print(*filter(None, {listing}), sep='\\n')"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).splitlines()
     assert len(loaded) > 40 and set(map(Path, loaded)) <= set(worker_sources())

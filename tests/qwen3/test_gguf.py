@@ -16,11 +16,12 @@ from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.formats.gguf_header import FLOAT_TYPES, NATIVE_TYPES
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import widen
 from vsgl.launcher.preflight import find_checkpoint
 from vsgl.protocol.calls import Chat
-from vsgl.qwen3.sources.gguf_blocks import read_blocks
+from vsgl.qwen3.sources.gguf_blocks import BLOCK_TYPES, read_blocks
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
@@ -55,6 +56,11 @@ def test_each_types_values_are_exactly_those_of_gguf_in_any_slice(name):
     weight = read_blocks(name, data, rows, 768)
     for inputs in (range(768), range(256, 512), range(96, 640), range(384, 768), range(40, 300), range(32, 32)):
         assert torch.equal(widen(weight.with_inputs(inputs)), expected[:, inputs])
+
+
+def test_the_types_that_a_header_knows_by_itself_are_those_with_a_reader_and_have_ggufs_sizes():
+    kinds = [Type[name] for name in (*FLOAT_TYPES, *BLOCK_TYPES)]
+    assert {kind.value: (kind.name, *gguf.GGML_QUANT_SIZES[kind]) for kind in kinds} == NATIVE_TYPES
 
 
 @pytest.mark.parametrize("family", SHAPES)
@@ -256,6 +262,7 @@ def number(value, size=8):
         (b"", b"PK", "that is no GGUF file"),
         (b"GGUF", number(1, 4), "GGUF version 1 is not supported"),
         (b"GGUF\3\0\0\0", number(2**60), "claims 1,152,921,504,606,846,976 tensors"),
+        (b"ggml.tokens\x09\0\0\0\x08\0\0\0", number(2) + number(2**64 - 1), "claims .* bytes in one list"),
         (b"general.architecture", number(77, 4), "has the type 77"),
         (b"tokenizer.ggml.tokens\x09\0\0\0\x08\0\0\0", number(2**20), "damaged"),
         (b"blk.0.attn_q.weight", number(9, 4), "has 9 axes"),

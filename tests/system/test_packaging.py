@@ -25,7 +25,7 @@ def modules(package):
         Path(folder, name).relative_to(package)
         for folder, _, names in os.walk(package, followlinks=True)
         for name in names
-        if name.endswith((".py", ".typed", ".html", ".css", ".js"))
+        if name.endswith((".py", ".pyi", ".typed", ".html", ".css", ".js"))
     }
 
 
