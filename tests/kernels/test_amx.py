@@ -1,7 +1,5 @@
-"""The AMX kernels on emulated tiles, and the check with which a worker starts."""
+"""The AMX kernels on emulated tiles unless the CPU has real ones, and the check with which a worker starts."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import numba
@@ -15,9 +13,12 @@ from support.other_cpus import check_dots_of_bytes
 from vsgl.kernels.cpu.amx_check import PRECISION
 from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.ops.float_panels import FloatPanels
+from vsgl.kernels.cpu.ops.gemm_amx import gemm_bf16
+from vsgl.kernels.cpu.ops.gemm_quantized import gemm_on_amx
 from vsgl.kernels.cpu.ops.linear import PackedMatrix
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
+from vsgl.kernels.cpu.plan.recording import Recording
 from vsgl.kernels.cpu.vector import amx
 from vsgl.kernels.cpu.vector.amx import request_tiles
 from vsgl.kernels.cpu.vector.simd import as_array, start_of
@@ -37,13 +38,29 @@ XEON = replace(ISA, features=ISA.features - {"+sse4a"} | {"+amx-tile", "+amx-bf1
 
 
 @pytest.fixture(autouse=True)
-def emulator(monkeypatch):
+def tiles(monkeypatch):
+    """A CPU that has tiles uses its own. Other tests of its process would otherwise be left with emulated kernels."""
     torch.manual_seed(0)
+    if probe_isa().has_amx and request_tiles():
+        yield
+        return
     emulator = emulate_amx(monkeypatch.setattr)
-    emulator.counts.clear()
-    yield emulator
+    yield
     assert not emulator.faults
     assert not any(registers.tiles for registers in emulator.threads.values())
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """The operations on AMX that have been recorded."""
+    found = set()
+
+    def add(recording, function, *arguments, usual=Recording.add, **options):
+        found.update({function} & {gemm_bf16, gemm_on_amx})
+        usual(recording, function, *arguments, **options)
+
+    monkeypatch.setattr(Recording, "add", add)
+    return found
 
 
 def test_two_tiles_of_rows_are_multiplied_by_each_panel():
@@ -77,8 +94,8 @@ def test_a_tile_of_bytes_gives_the_exact_dot_products():
     check_dots_of_bytes(run, COLUMNS, zero_point(Format(8), 8))
 
 
-@pytest.mark.parametrize(("shape", "fits"), [((1, 31), True), ((70, 96), True), ((8, 0), False), ((20, 40), False)])
-def test_bf16_products_are_those_of_the_rounded_inputs_in_any_batch(emulator, shape, fits):
+@pytest.mark.parametrize(("shape", "fits"), [((1, 31), True), ((70, 96), True), ((8, 0), True), ((20, 40), False)])
+def test_bf16_products_are_those_of_the_rounded_inputs_in_any_batch(recorded, shape, fits):
     weights, x = (torch.randn(2, *shape) / 8).bfloat16(), torch.randn(100, shape[1])
     x[4, :1] = torch.nan
     matrix = CpuKernels(1, PRECISION, uses_amx=True).matrix(weights[1])
@@ -89,10 +106,10 @@ def test_bf16_products_are_those_of_the_rounded_inputs_in_any_batch(emulator, sh
     for count in (0, 1, 2, 16, 17, 33, 49, 100):
         together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]
         torch.testing.assert_close(together, whole[:count], **SAME)
-    assert bool(emulator.counts["tdpbf16ps"]) == fits
+    assert bool(recorded) == fits
 
 
-def check_quantized(emulator, weights, is_used=True):
+def check_quantized(recorded, weights, is_used=True):
     """`test_quantized.py` compares the vector kernel with the exact products."""
     x = torch.randn(64, weights[0].shape[1])
     x[3], x[4, :1] = 0, torch.nan
@@ -102,60 +119,54 @@ def check_quantized(emulator, weights, is_used=True):
     for count in (0, 1, 11, 12, 13, 24, 64):
         together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]
         torch.testing.assert_close(together, expected[:count], **SAME)
-    assert bool(emulator.counts) == is_used
+    assert bool(recorded) == is_used
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (8, 0), (20, 64), (70, 130)])
-def test_int8_products_have_the_bits_of_the_vector_kernel(emulator, shape):
-    check_quantized(emulator, [quantize(shape, weight.__getitem__, 8) for weight in torch.randn(2, *shape)])
+def test_int8_products_have_the_bits_of_the_vector_kernel(recorded, shape):
+    check_quantized(recorded, [quantize(shape, weight.__getitem__, 8) for weight in torch.randn(2, *shape)])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not ISA.has_vnni, reason="runs in the process of test_other_hosts.py that pretends to be a Xeon")
 @pytest.mark.parametrize("name", ["Q5_K", "Q6_K"])
-def test_gguf_types_have_the_bits_of_the_vector_kernel(emulator, name):
+def test_gguf_types_have_the_bits_of_the_vector_kernel(recorded, name):
     blocks = [random_blocks(name, (37, 768), seed, 0.04) for seed in range(2)]
     weights = [read_blocks(name, one, np.arange(37), 768).with_inputs(range(128, 768)) for one in blocks]
-    check_quantized(emulator, weights, is_used=name != "Q6_K")
+    check_quantized(recorded, weights, is_used=name != "Q6_K")
 
 
 def start(**settings):
     return make_kernels(EngineConfig(**settings), torch.device("cpu"), "bfloat16", 2, isa=XEON)
 
 
-def uses_tiles(kernels, emulator):
-    emulator.counts.clear()
+def uses_tiles(kernels, recorded):
+    recorded.clear()
     kernels.matrix(torch.ones(16, 32).bfloat16())(torch.ones(1, 32))
-    return bool(emulator.counts)
+    return bool(recorded)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_worker_uses_amx_once_it_has_passed_the_check(emulator, caplog, quantization):
+def test_a_worker_uses_amx_once_it_has_passed_the_check(recorded, caplog, quantization):
     caplog.set_level("INFO")
-    assert uses_tiles(start(quantization=quantization), emulator) and "using AMX" in caplog.text
+    assert uses_tiles(start(quantization=quantization), recorded) and "using AMX" in caplog.text
 
 
-def test_the_exact_mode_leaves_amx_alone(emulator):
+def test_the_exact_mode_leaves_amx_alone(recorded):
     kernels = start(dtype="float32")
-    assert not emulator.counts and not uses_tiles(kernels, emulator)
+    assert not recorded and not uses_tiles(kernels, recorded)
 
 
-def test_a_worker_that_is_refused_the_tiles_never_touches_them(emulator, monkeypatch, caplog):
+def test_a_worker_that_is_refused_the_tiles_never_touches_them(recorded, monkeypatch, caplog):
     monkeypatch.setattr(amx, "request_tiles", lambda: False)
     kernels = start()
-    assert not emulator.counts and not uses_tiles(kernels, emulator)
+    assert not recorded and not uses_tiles(kernels, recorded)
     assert kernels.precision.inputs.bf16_weights == torch.float32 and "does not allow it" in caplog.text
 
 
 @pytest.mark.skipif(probe_isa().has_amx, reason="needs a CPU without AMX")
 def test_the_system_refuses_tiles_that_the_cpu_lacks():
     assert not request_tiles()
-
-
-@pytest.mark.skipif(not ISA.has_amx, reason="needs AMX")
-def test_this_cpus_own_tiles_pass_the_check():
-    script = "from vsgl.kernels.cpu.amx_check import find_amx_fault; print(find_amx_fault(2, is_quantized=True))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).startswith(("None", "the system"))
 
 
 @pytest.mark.parametrize(
@@ -167,10 +178,10 @@ def test_this_cpus_own_tiles_pass_the_check():
         (QuantizedPanels, lambda y: y.nextafter(y + 1), "int8 products are wrong"),
     ],
 )
-def test_a_worker_whose_amx_fails_the_check_says_so_and_goes_on(emulator, monkeypatch, caplog, kind, spoil, reason):
+def test_a_worker_whose_amx_fails_the_check_says_so_and_goes_on(recorded, monkeypatch, caplog, kind, spoil, reason):
     def multiply(matrix, x, usual=PackedMatrix.__call__):
         is_faulty = matrix.packed.planner.uses_amx and isinstance(matrix.packed.parts[0], kind)
         return spoil(usual(matrix, x)) if is_faulty else usual(matrix, x)
 
     monkeypatch.setattr(PackedMatrix, "__call__", multiply)
-    assert not uses_tiles(start(quantization="int8"), emulator) and reason in caplog.text
+    assert not uses_tiles(start(quantization="int8"), recorded) and reason in caplog.text

@@ -5,7 +5,7 @@ As on the CPU, each thread has registers of its own. Whatever would make the CPU
 
 import ctypes
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -95,14 +95,12 @@ class Registers:
 class Emulator:
     def __init__(self):
         self.threads = defaultdict(Registers)
-        self.counts = Counter()
         self.faults = []
         self.callbacks = [self.define(name) for name in OPERANDS]
 
     def define(self, name):
         @ctypes.CFUNCTYPE(None, *OPERANDS[name])
         def run(*operands):
-            self.counts[name] += 1
             try:
                 getattr(self.threads[threading.get_ident()], name)(*operands)
             except Exception as error:
