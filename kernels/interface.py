@@ -61,9 +61,14 @@ class AttentionSpec:
     kv_dtype: torch.dtype
 
     @property
+    def unit_bytes(self) -> int:
+        """In a cache of integers, each head of a token's K or V also has an fp32 that says what a unit is worth."""
+        return 0 if self.kv_dtype.is_floating_point else torch.float32.itemsize
+
+    @property
     def head_bytes(self) -> int:
         """The memory that one token's K and V take, for one KV head in all the layers."""
-        return self.layers * 2 * self.heads.dim * self.kv_dtype.itemsize
+        return self.layers * 2 * (self.heads.dim * self.kv_dtype.itemsize + self.unit_bytes)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Precision:
     # The type of float weights, or None for the one that each has in the checkpoint. The `torch` and `triton` backends
     # need one type for all, so None means fp32 to them. Their activations have that type too.
     weights: torch.dtype | None = None
-    kv: torch.dtype = torch.float32  # Attention over a bf16 cache also rounds its queries and its softmax to bf16.
+    kv: torch.dtype = torch.float32  # Attention over int16 or int8 also rounds its queries and its softmax, to int16.
     inputs: InputTypes = InputTypes()
     fp8_as: torch.dtype = torch.float32  # FP8 weights are widened to this as they are read.
     quantization: Literal["int8", "int4"] | None = None  # Float weights are rounded to this as they are read.

@@ -33,7 +33,7 @@ ADVICE = {
     "--gpu-memory-utilization --mem-fraction-static --kv-cache-memory-bytes": (
         "write --kv-cache-tokens N, or leave it out to size the KV cache by the free memory"
     ),
-    "-ctk --cache-type-k -ctv --cache-type-v --kv-cache-dtype": "leave it out, since the KV's type follows --dtype",
+    "-ctk --cache-type-k -ctv --cache-type-v": "write --kv-cache-dtype int8, or leave it out for 16 bits",
     "-b --batch-size -ub --ubatch-size --max-prefill-tokens": "write --chunked-prefill-size N",
     "-tb --threads-batch": "write --threads N, which holds for prompts too",
     "--temp --temperature --top-k --top-p --min-p --repeat-penalty --presence-penalty --frequency-penalty -n "

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.backend import CpuKernels
-from vsgl.kernels.cpu.ops import kv_cache
+from vsgl.kernels.cpu.ops import kv_cache, rotation
 from vsgl.kernels.cpu.ops.attention_tasks import END, MEMBER_COUNT, START, cut_attention
 from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.precision import Precision
@@ -49,19 +50,76 @@ def attend_in_chunks(kernels, heads, qkv, chunks, block=1):
     return torch.cat(outputs)
 
 
-@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("heads", [Heads(4, 2, 48), Heads(9, 3, 24), Heads(1, 1, 128), Heads(64, 1, 16)])
 def test_attention_matches_torch_and_ignores_chunking(heads, kv_dtype):
     ours, theirs = backends(kv_dtype)
     qkv = random_qkv(403, heads)
     whole = attend_in_chunks(ours, heads, qkv, 403)
     expected = attend_in_chunks(theirs, heads, qkv, 403)
-    if kv_dtype == torch.bfloat16:  # The queries and the softmax are rounded too, each by up to 1 part in 2^8.
-        assert (whole - expected).norm() < expected.norm() / 2**8
-    else:
-        torch.testing.assert_close(whole, expected, **CLOSE)
+    torch.testing.assert_close(whole, expected, **CLOSE)
     for chunks in (1, 7, 16, [50, 1, 200, 6, 146]):
         assert torch.equal(attend_in_chunks(ours, heads, qkv, chunks), whole)
+
+
+def error_of(kv_dtype, heads, qkv):
+    """How far attention over such a cache is from attention in float64, as a share of the result's length."""
+    q, k, v = qkv.double().view(len(qkv), -1, heads.dim).transpose(0, 1).split([heads.query, heads.kv, heads.kv])
+    exact = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+    return (attend_in_chunks(backends(kv_dtype)[0], heads, qkv, len(qkv)) - exact).norm() / exact.norm()
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.int16, torch.int8])
+@pytest.mark.parametrize("heads", [Heads(4, 2, 48), Heads(9, 3, 24), Heads(2, 1, 256), Heads(64, 1, 16)])
+def test_attention_in_integers_is_close_to_float64s_and_ignores_chunking(heads, kv_dtype):
+    kernels = backends(kv_dtype)[0]
+    qkv = random_qkv(403, heads)
+    assert error_of(kv_dtype, heads, qkv) < (2**-11 if kv_dtype == torch.int16 else 2**-6)
+    whole = attend_in_chunks(kernels, heads, qkv, 403)
+    for chunks in (1, 7, 16, [50, 1, 200, 6, 146]):
+        assert torch.equal(attend_in_chunks(kernels, heads, qkv, chunks), whole)
+
+
+@pytest.mark.parametrize("outliers", ["none", "one large channel", "four large channels", "a large bias", "large in V"])
+def test_a_cache_of_int16_is_as_accurate_as_one_of_fp16(outliers):
+    heads = Heads(2, 1, 128)
+    qkv = random_qkv(500, heads)
+    keys, values = qkv[:, 256:384], qkv[:, 384:]
+    match outliers:
+        case "one large channel":
+            keys[:, 70] *= 100
+        case "four large channels":
+            keys[:, [5, 63, 70, 127]] *= 100
+        case "a large bias":
+            keys[:, [5, 63, 70, 127]] += 100
+        case "large in V":
+            values[:, [5, 70]] *= 100
+    assert error_of(torch.int16, heads, qkv) <= error_of(torch.float16, heads, qkv)
+
+
+def test_the_rotation_keeps_int8_keys_from_losing_their_small_channels_to_a_large_one():
+    heads = Heads(1, 1, 128)
+    qkv = random_qkv(200, heads)
+    qkv[:, 128 + 70] = 100
+    q, k, v = qkv.split(128, dim=1)
+    unit = k.abs().amax(1, keepdim=True) / 127
+    exact, unrotated = (
+        scaled_dot_product_attention(q, keys, v, is_causal=True) for keys in (k, (k / unit).round() * unit)
+    )
+    assert error_of(torch.int8, heads, qkv) < (unrotated - exact).norm() / exact.norm() / 5
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.int16, torch.int8])
+@pytest.mark.parametrize("size", [0, 1e-12, 1, -1e6])
+def test_integer_sums_do_not_overflow_where_all_their_terms_are_as_large_as_they_can_be(kv_dtype, size):
+    """Every key is its query, and every value is the same. The first is even in all its channels once it is rotated."""
+    for head in (torch.eye(128)[3], torch.ones(128), torch.from_numpy(rotation.SIGNS)):
+        qkv = head.repeat(300, 3) * size
+        if abs(size) > 1:  # These slots get no weight, unless their scores have wrapped around.
+            qkv[3::3, 128:] *= -1
+        output = attend_in_chunks(backends(kv_dtype)[0], Heads(1, 1, 128), qkv, 300)
+        tolerance = abs(size) * (2**-10 if kv_dtype == torch.int16 else 2**-4)
+        torch.testing.assert_close(output, head.expand(300, -1) * size, rtol=0, atol=tolerance)
 
 
 def test_scores_far_apart_in_different_blocks_match_torch():
@@ -73,9 +131,10 @@ def test_scores_far_apart_in_different_blocks_match_torch():
 
 
 @pytest.mark.parametrize("room", [kv_cache.PARTIALS_BYTES, 5000], ids=["all rows split", "room to split some"])
-def test_rows_on_a_shared_prefix_have_the_bits_that_they_have_alone(monkeypatch, room):
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.int16])
+def test_rows_on_a_shared_prefix_have_the_bits_that_they_have_alone(monkeypatch, room, kv_dtype):
     monkeypatch.setattr(kv_cache, "PARTIALS_BYTES", room)
-    heads, kernels = Heads(16, 1, 16), backends()[0]
+    heads, kernels = Heads(16, 1, 16), backends(kv_dtype)[0]
     prefix, tails = random_qkv(272, heads), [random_qkv(count, heads) for count in (1, 3, 1, 16, 1)]
     cache = kernels.kv_cache(AttentionSpec(1, heads, kernels.precision.kv), POOL)
     cache.plan(Batch.of([row_of(0, 272, SCATTERED)]))(0, prefix)

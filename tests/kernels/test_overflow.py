@@ -25,10 +25,14 @@ SCORED = SamplingParams(max_tokens=4, temperature=0, logprobs=3, ignore_eos=True
 
 @pytest.fixture(params=["cpu", "torch", pytest.param("triton", marks=needs_triton)])
 def attend(request):
-    """A function that runs chunks of one sequence, always on the same pages of one fp16 cache."""
-    device = torch.device(DEVICE if request.param == "triton" else "cpu")
-    cache = make_kernels(EngineConfig(backend=request.param), device, "float16", 1).kv_cache(
-        AttentionSpec(1, HEADS, torch.float16), len(PAGES)
+    return attention_over(request.param, torch.float16)
+
+
+def attention_over(backend, kv_dtype):
+    """A function that runs chunks of one sequence, always on the same pages of one cache."""
+    device = torch.device(DEVICE if backend == "triton" else "cpu")
+    cache = make_kernels(EngineConfig(backend=backend), device, "float16", 1).kv_cache(
+        AttentionSpec(1, HEADS, kv_dtype), len(PAGES)
     )
     torch.manual_seed(0)
 
@@ -46,6 +50,17 @@ def attend(request):
 @pytest.mark.parametrize("column", [K, V], ids=["K", "V"])
 @pytest.mark.parametrize("bad", [65_520, -1e6, torch.inf, torch.nan])
 def test_a_value_beyond_the_caches_range_reaches_exactly_the_tokens_that_see_it(attend, column, bad):
+    check_spoilt_slots(attend, column, bad)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.int16, torch.int8])
+@pytest.mark.parametrize("column", [K, V], ids=["K", "V"])
+@pytest.mark.parametrize("bad", [-1e25, torch.inf, torch.nan])
+def test_so_does_a_head_whose_length_is_beyond_fp32_in_a_cache_of_integers(kv_dtype, column, bad):
+    check_spoilt_slots(attention_over("cpu", kv_dtype), column, bad)
+
+
+def check_spoilt_slots(attend, column, bad):
     sound = torch.randn(24, 4 * 24)
     sound[:, [20, 44]] = 1  # A K of minus infinity then has a score that a softmax takes for a mask.
     expected = attend(sound, 24)
@@ -64,27 +79,35 @@ def test_the_largest_value_of_the_caches_type_is_kept(attend):
 
 
 def test_a_query_that_has_overflowed_is_not_taken_for_a_masked_row(attend):
+    check_overflowed_query(attend)
+
+
+def test_nor_is_it_once_it_has_been_rounded_to_integers():
+    check_overflowed_query(attention_over("cpu", torch.int16))
+
+
+def check_overflowed_query(attend):
     qkv = torch.ones(3, 4 * 24)
     qkv[1, 0] = -torch.inf
     for chunks in (1, 3):
         assert attend(qkv, chunks).isfinite().all(dim=1).tolist() == [True, False, True]
 
 
-@pytest.fixture(scope="module")
-def overflowing(tmp_path_factory):
-    """Only `HUGE` has the first element of its embedding, from which the first layer makes a V of about a million."""
-    folder = write_checkpoint(tmp_path_factory.mktemp("overflowing"), torch.float16)
+def overflowing_model(folder, size):
+    """Only `HUGE` has the first element of its embedding, from which the first layer makes a V of about this size."""
+    folder = write_checkpoint(folder, torch.bfloat16)
     tensors = load_file(folder / "model.safetensors")
     embedding = tensors["model.embed_tokens.weight"]
     embedding[:, 0] = 0
     embedding[HUGE, 0] = 100
     tensors["model.layers.0.input_layernorm.weight"][0] = 10
-    tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] *= 50_000
+    tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] *= size / 20
     return edit_tensors(folder, tensors)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
-def test_only_the_requests_that_overflow_fail_and_the_pages_before_the_overflow_serve_others(overflowing, backend):
+@pytest.mark.parametrize(("backend", "size"), [("cpu", 1e25), pytest.param("torch", 1e6, marks=pytest.mark.slow)])
+def test_only_the_requests_that_overflow_fail_and_the_pages_before_the_overflow_serve_others(tmp_path, backend, size):
+    overflowing = overflowing_model(tmp_path, size)
     prefix = random_tokens(37, seed=0)
     bad = [*prefix, HUGE, *random_tokens(60, seed=1)]
     neighbour = random_tokens(20, seed=2)
@@ -97,11 +120,12 @@ def test_only_the_requests_that_overflow_fail_and_the_pages_before_the_overflow_
         assert sharing.cached_tokens == 32
         reusing = engine.generate(random_tokens(150, seed=3), SCORED)  # It needs every page of the pool.
         for output in (beside, sharing, reusing):
-            assert_matches_transformers(overflowing, output, tolerance=0.03)  # K and V are rounded to fp16.
+            assert_matches_transformers(overflowing, output, tolerance=0.03)  # K and V are rounded to 16 bits.
         assert_settles(engine)
 
 
 @pytest.mark.slow
-def test_the_way_out_that_the_error_names_gives_transformers_answer(overflowing):
+def test_the_way_out_that_the_error_names_gives_transformers_answer(tmp_path):
+    overflowing = overflowing_model(tmp_path, 1e6)
     with Engine(overflowing, dtype="float32") as engine:
         assert_matches_transformers(overflowing, engine.generate([*random_tokens(37, seed=0), HUGE, 5], SCORED))

@@ -18,7 +18,17 @@ from llvmlite import binding, ir
 from vsgl.kernels.cpu.jit import Constant, address_of
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.plan import system
-from vsgl.kernels.cpu.vector import emit, emit_int, simd, simd_int, simd_scales, simd_tile, target
+from vsgl.kernels.cpu.vector import (
+    emit,
+    emit_int,
+    simd,
+    simd_int,
+    simd_math,
+    simd_pairs,
+    simd_scales,
+    simd_tile,
+    target,
+)
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS
 from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.quantized_weight import Format
@@ -169,6 +179,49 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     np.testing.assert_array_equal(out, [expected, expected])
 
 
+@pytest.mark.parametrize("w_type", [np.int16, np.int8])
+def test_products_of_pairs_are_exact_in_winograds_way_too(w_type):
+    @numba.njit
+    def run(floats, x, w, out):
+        rows = (simd.start_of(x),)
+        panels = (simd.start_of(w),)
+        simd_pairs.store_rounded(rows[0], 0, simd.load(floats, 0), simd.splat(0.25))
+        simd_pairs.store_row_cross_terms(rows[0], 16)
+        plain = columns = ((simd.splat(0.0),),)
+        for line in range(0, 8, 2):
+            columns = simd_pairs.add_column_cross_terms(columns, panels, line)
+        winograd = simd_pairs.minus_cross_terms(rows, columns)
+        for line in range(0, 8, 2):
+            winograd = simd_pairs.add_winograd_products(winograd, rows, line, panels, line)
+        for line in range(8):
+            plain = simd_pairs.add_pair_products(plain, rows, line, panels, line)
+        for way, tile in enumerate((plain, winograd)):
+            simd.store(out, 16 * way, simd_pairs.scaled_floats(tile, rows, (simd.splat(4.0),))[0][0])
+
+    random = np.random.default_rng(0)
+    floats = random.integers(-65_000, 65_000, 16).astype(np.float32)
+    w = random.integers(-8191, 8192, (8, 16, 2)).astype(w_type)
+    x = np.zeros(32, np.float32)
+    x[simd_pairs.UNIT] = 0.5
+    run(floats, x, w, out := np.empty((2, 16), np.float32))
+    expected = np.float32(2 * (floats / 4).round().astype(int) @ w.transpose(0, 2, 1).reshape(16, 16))
+    np.testing.assert_array_equal(out, [expected, expected])
+
+
+def test_the_hadamard_transform_is_sylvesters_and_the_rough_exponential_is_close():
+    @numba.njit
+    def run(x, powers, out):
+        simd.store(out, 0, simd.hadamard(simd.load(x, 0)))
+        for i in range(0, len(powers), 16):
+            simd.store(out, 16 + i, simd_math.rough_exp(simd.load(powers, i)))
+
+    powers = np.linspace(-40, 0, 1600, dtype=np.float32)
+    run(X.round(), powers, out := np.empty(1616, np.float32))
+    four = np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]])
+    np.testing.assert_array_equal(out[:16], np.kron(four, four) @ X.round())
+    np.testing.assert_allclose(out[16:], np.exp(np.float64(powers)), rtol=4e-6)
+
+
 def assembly(triple, features, emit_body, result_type, operand_type):
     """The machine code of emit_body(builder, sums, x, y) for another CPU."""
     module = ir.Module()
@@ -234,11 +287,10 @@ def test_products_of_bf16_use_the_instruction_for_them(monkeypatch):
 
 def test_an_operation_is_called_by_its_address_with_pointers_and_integers():
     @numba.njit
-    def operation(task, thread, fp16, address, amount):
-        floats = simd_tile.as_inputs_for(fp16, system.floats_at(address))
-        (floats + task)[thread] = amount
+    def operation(task, thread, integers, address, amount):
+        (simd.pointer_like(integers, system.floats_at(address)) + task)[thread] = amount
 
-    out, arguments = np.zeros(5, np.float32), np.zeros(system.MAX_ARGUMENTS, np.int64)
+    out, arguments = np.zeros(5, np.int16), np.zeros(system.MAX_ARGUMENTS, np.int64)
     arguments[1:3] = out.ctypes.data, 7
     call(address_of(operation, (np.dtype(np.int16), None, None)), arguments)
     assert out.tolist() == [0, 0, 0, 7, 0]

@@ -157,7 +157,7 @@ def test_another_engines_value_for_the_default_is_the_default(typed):
         ("--tool-call-parser hermes", "leave it out"),
         ("--trust_remote_code", "runs none from a checkpoint"),
         ("--gpu-memory-utilization=0.9", "--kv-cache-tokens"),
-        ("-ctk q8_0", "--dtype"),
+        ("-ctk q8_0", "--kv-cache-dtype int8"),
         ("-hft secret", "HF_TOKEN"),
         ("--temp 0.6", "--sampling-defaults"),
         ("--max_model_len 9", "did you mean --max-model-len?"),

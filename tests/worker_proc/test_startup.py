@@ -23,6 +23,7 @@ from vsgl.worker_proc.startup import load_model
     [
         ({"context_length": 2000}, "2,000.*1,024"),
         ({"kv_cache_tokens": 10**13}, "--kv-cache-tokens"),
+        ({"kv_cache_dtype": "int8", "backend": "torch"}, "int8 needs the cpu backend, but this is torch"),
         ({"device": "mps", "backend": "cpu"}, "--backend torch"),
         pytest.param(
             {"device": "mps"}, "--device cpu", marks=pytest.mark.skipif(torch.mps.is_available(), reason="mps")

@@ -8,9 +8,12 @@ As in FlashAttention, the softmax is online. Each block of positions gives a par
 of exp(score - peak), and the sum of V weighted by those. Two partial results fold into one. A query's blocks are always
 folded from first to last, either by one task or by `merge_partials`. So the bits do not depend on how
 `attention_tasks.py` has cut the work, and one kernel serves decode, prefill chunks and denoising passes.
+
+This file has what a task does around a block. The arithmetic inside one is in `attention_float.py` or in
+`attention_integer.py`, by the type of the cache.
 """
 
-import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,25 +32,21 @@ from vsgl.kernels.cpu.ops.attention_tasks import (
     TOKEN,
     VISIBLE,
 )
-from vsgl.kernels.cpu.ops.microkernel import Panels, for_each_panel, make_tile_loop, microkernel
-from vsgl.kernels.cpu.plan.recording import Scratch
+from vsgl.kernels.cpu.ops.rotation import rotate_back
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
     first_lanes,
     fma,
-    itemsize,
     lane,
     load,
-    load_first,
     maximum,
+    pointer_like,
     reduce_max,
-    reduce_sum,
     splat,
     store,
     store_first,
 )
 from vsgl.kernels.cpu.vector.simd_math import exp
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, as_inputs_for, row_starts, store_tile
 from vsgl.kernels.interface import Heads
 from vsgl.protocol.messages import PAGE_SIZE
 
@@ -58,10 +57,26 @@ SPARE = LANES  # A tile may store one panel more than a row of sums needs.
 
 
 class LayerCache(NamedTuple):
-    """One layer's part of the pool. Both are [pages, kv heads, padded dim * 16 slots]."""
+    """One layer's part of the pool. K and V are both [pages, kv heads, head size]."""
 
     keys: Pointer
     values: Pointer
+    head_size: int
+
+
+class NewTokens(NamedTuple):
+    """A step's tokens, whose K and V are to be stored."""
+
+    qkv: Pointer
+    slots: Pointer
+    length: int
+
+
+class Queries(NamedTuple):
+    """A step's queries, in the form in which the products take them: [tokens, query heads, size]."""
+
+    rows: Pointer
+    size: int
 
 
 class StepWork(NamedTuple):
@@ -82,66 +97,90 @@ class Pages(NamedTuple):
     length: int  # How many pages the block has.
 
 
-def scratch_floats(rows: int, padded_dim: int) -> int:
-    """What a thread needs for a task: each row's query, and its scores and partial result for one block."""
-    return rows * (padded_dim + BLOCK + HEADER + padded_dim + SPARE)
+class SpanRows(NamedTuple):
+    """A task's rows, in its thread's scratch memory."""
+
+    length: int
+    dim: int  # It is padded to whole vectors.
+    queries: Pointer
+    query_size: int
+    seen: Pointer  # How many of the block's positions each row sees. It may be negative.
+    scores: Pointer  # [rows, BLOCK]
+    results: Pointer  # Each row's partial result for the block.
+    result_size: int
+    spare: Pointer  # What follows is for the arithmetic's own use.
 
 
-@operation
-def attend_span(
-    task: int, thread: int, qkv: Pointer, heads: Heads, cache: LayerCache, work: StepWork, scratch: Scratch
-) -> None:
-    kv_heads = heads.kv
-    group = heads.query // kv_heads
-    dim = heads.dim
-    number, head = divmod(task, kv_heads)
-    span = work.spans + number * SPAN_COLUMNS
-    members = work.members + span[FIRST_MEMBER] * MEMBER_COLUMNS
-    rows = span[MEMBER_COUNT] * group
-    padded_dim = -(-dim // LANES) * LANES
-    queries = scratch.floats + thread * scratch.size  # [rows, padded dim]
-    scores = queries + rows * padded_dim  # [rows, BLOCK]
-    results = scores + rows * BLOCK  # [rows, result size]
-    result_size = HEADER + padded_dim + SPARE
+def scratch_floats(rows: int, padded_dim: int, query_size: int) -> int:
+    """What a thread needs for `SpanRows`, up to its spare memory."""
+    return rows * (query_size + BLOCK + HEADER + padded_dim + SPARE + LANES)
 
-    scale = splat(1 / math.sqrt(dim))
-    for index in range(span[MEMBER_COUNT]):
-        token = members[index * MEMBER_COLUMNS + TOKEN]
-        for query in range(group):
-            q = qkv + (token * kv_heads * (group + 2) + head * group + query) * dim
-            scaled = as_inputs_for(cache.keys, queries + (index * group + query) * padded_dim)
-            for d in range(0, dim, LANES):
-                store(scaled, d, load_first(q, d, dim - d) * scale)
 
-    layout = (work.block_tables, kv_heads, padded_dim * PAGE_SIZE)
-    for start in range(span[START], span[END], BLOCK):
-        k = _block_pages(cache.keys, layout, span, head, start)
-        v = _block_pages(cache.values, layout, span, head, start)
-        # QK prefetches this block's V. PV prefetches the next K that the thread is likely to need.
-        if start + BLOCK < span[END]:
-            next_k = _block_pages(cache.keys, layout, span, head, start + BLOCK)
-        elif head + 1 < kv_heads:
-            next_k = _block_pages(cache.keys, layout, span, head + 1, span[START])
-        else:
-            next_k = _block_pages(cache.keys, layout, span + SPAN_COLUMNS, 0, span[SPAN_COLUMNS + START])
+@inlined
+def padded(dim: int) -> int:
+    return -(-dim // LANES) * LANES
 
-        _qk(queries, rows, padded_dim, k, v, scores)
+
+def make_attend_span(attend_block: Callable[[SpanRows, Pages, Pages, Pages], None]) -> Callable[..., None]:
+    """Make the compiled body of a task, for one kind of arithmetic.
+
+    `attend_block(rows, k, v, next k)` computes each row's partial result. Its QK prefetches V, and its PV the next K.
+    """
+
+    @inlined
+    def attend_span(
+        task: int, queries: Queries, heads: Heads, cache: LayerCache, work: StepWork, scratch: Pointer
+    ) -> None:
+        group = heads.query // heads.kv
+        number, head = divmod(task, heads.kv)
+        span = work.spans + number * SPAN_COLUMNS
+        members = work.members + span[FIRST_MEMBER] * MEMBER_COLUMNS
+        rows = _place_rows(span[MEMBER_COUNT] * group, padded(heads.dim), queries.size, scratch, members)
         for index in range(span[MEMBER_COUNT]):
-            seen = min(BLOCK, members[index * MEMBER_COLUMNS + VISIBLE] - start)
-            for row in range(index * group, (index + 1) * group):
-                _softmax(scores + row * BLOCK, seen, v, results + row * result_size)
-        _pv(scores, rows, padded_dim, v, next_k, results + HEADER, result_size)
+            own = queries.rows + (members[index * MEMBER_COLUMNS + TOKEN] * heads.query + head * group) * queries.size
+            for i in range(0, group * queries.size, LANES):
+                store(rows.queries, index * group * queries.size + i, load(own, i))
 
-        for index in range(span[MEMBER_COUNT]):
-            member = members + index * MEMBER_COLUMNS
-            for query in range(group if member[VISIBLE] > start else 0):
-                partial = work.partials + ((member[PARTIAL] * kv_heads + head) * group + query) * (HEADER + padded_dim)
-                result = results + (index * group + query) * result_size
-                if start > span[START]:
-                    _fold(partial, result, padded_dim)
-                    continue
-                for i in range(0, HEADER + padded_dim, LANES):
-                    store(partial, i, load(result, i))
+        layout = (work.block_tables, heads.kv, cache.head_size)
+        for start in range(span[START], span[END], BLOCK):
+            k = _block_pages(cache.keys, layout, span, head, start)
+            v = _block_pages(cache.values, layout, span, head, start)
+            if start + BLOCK < span[END]:  # This is the K that the thread is likely to need next.
+                next_k = _block_pages(cache.keys, layout, span, head, start + BLOCK)
+            elif head + 1 < heads.kv:
+                next_k = _block_pages(cache.keys, layout, span, head + 1, span[START])
+            else:
+                next_k = _block_pages(cache.keys, layout, span + SPAN_COLUMNS, 0, span[SPAN_COLUMNS + START])
+            for index in range(span[MEMBER_COUNT]):
+                for row in range(index * group, (index + 1) * group):
+                    rows.seen[row] = min(BLOCK, members[index * MEMBER_COLUMNS + VISIBLE] - start)
+
+            attend_block(rows, k, v, next_k)
+
+            for index in range(span[MEMBER_COUNT]):
+                member = members + index * MEMBER_COLUMNS
+                first = member[PARTIAL] * heads.query + head * group
+                for query in range(group if member[VISIBLE] > start else 0):
+                    partial = work.partials + (first + query) * (HEADER + rows.dim)
+                    result = rows.results + (index * group + query) * rows.result_size
+                    if start > span[START]:
+                        _fold(partial, result, rows.dim)
+                        continue
+                    for i in range(0, HEADER + rows.dim, LANES):
+                        store(partial, i, load(result, i))
+
+    return attend_span
+
+
+@inlined
+def _place_rows(count: int, dim: int, query_size: int, scratch: Pointer, integers: Pointer) -> SpanRows:
+    """`integers` is any pointer to int64."""
+    result_size = HEADER + dim + SPARE
+    scores = scratch + count * query_size
+    results = scores + count * BLOCK
+    seen = results + count * result_size
+    spare = seen + count * LANES
+    return SpanRows(count, dim, scratch, query_size, pointer_like(integers, seen), scores, results, result_size, spare)
 
 
 @inlined
@@ -153,81 +192,26 @@ def _block_pages(cache: Pointer, layout: tuple[Pointer, int, int], span: Pointer
 
 
 @inlined
-def _page(block: Pages, index: int) -> Pointer:
-    """One page of a block. The last page stands in for any beyond it, which may not be in the block table."""
-    return block.first + block.numbers[min(index, block.length - 1)] * block.stride
-
-
-@routine
-def _qk(queries: Pointer, rows: int, dim: int, k: Pages, ahead: Pages, scores: Pointer) -> None:
-    """Score each query against whole pages of keys. Scores beyond what a token sees are left out by the softmax."""
-    x = as_inputs_for(k.first, queries)
-    stride = dim * 4 // itemsize(x)
-    for page in range(0, k.length, TILE_PANELS):
-        panels = for_each_panel(_page(k, page), _page(k, page + 1))
-        later = for_each_panel(_page(ahead, page), _page(ahead, page + 1))
-        _qk_tiles(rows, (x, stride, dim, panels, later, scores + page * PAGE_SIZE))
+def page_offset(block: Pages, index: int) -> int:
+    """Where one page of a block lies. The last page stands in for any beyond it, which may not be in the table."""
+    return int(block.numbers[min(index, block.length - 1)] * block.stride)
 
 
 @inlined
-def _qk_tile(zeros: Sums, row: int, rows: int, arguments: tuple[Pointer, int, int, Panels, Panels, Pointer]) -> None:
-    x, stride, dim, panels, ahead, scores = arguments
-    x_rows = row_starts(zeros, x, stride, row, rows)
-    tile = microkernel(for_each_panel(zeros, zeros), dim, x_rows, 0, panels, ahead, LANES)
-    store_tile(tile, row_starts(zeros, scores, BLOCK, row, rows))
+def page_of(block: Pages, index: int) -> Pointer:
+    return block.first + page_offset(block, index)
 
 
-_qk_tiles = make_tile_loop(TILE_ROWS, _qk_tile)
-
-
-@routine
-def _softmax(scores: Pointer, seen: int, v: Pages, result: Pointer) -> None:
-    """Replace the first `seen` scores with exp(score - peak), and the rest with zeros, in the type that PV takes."""
+@inlined
+def find_peak(scores: Pointer, seen: int) -> float:
+    """The highest of the first `seen` scores."""
     whole = max(0, seen) // LANES * LANES  # The vectors before this position have no masked lanes.
     peaks = splat(-np.inf)
     for i in range(0, whole, LANES):
         peaks = maximum(peaks, load(scores, i))
     if whole < seen:
         peaks = first_lanes(maximum(peaks, load(scores, whole)), seen - whole, peaks)
-    peak = reduce_max(peaks)
-
-    weights = as_inputs_for(v.first, scores)
-    totals = splat(0.0)
-    for i in range(0, v.length * PAGE_SIZE, LANES):
-        numerators = first_lanes(exp(load(scores, i) - splat(peak)), seen - i, splat(0.0))
-        store(weights, i, numerators)
-        totals = totals + numerators
-    result[PEAK] = peak
-    result[TOTAL] = reduce_sum(totals)
-
-
-@routine
-def _pv(scores: Pointer, rows: int, dim: int, v: Pages, ahead: Pages, sums: Pointer, sums_stride: int) -> None:
-    """Add up the block's values, each times its softmax numerator. A masked slot adds zero, which changes no bit."""
-    x = as_inputs_for(v.first, scores)
-    for column in range(0, dim, TILE_PANELS * LANES):
-        offsets = (column * PAGE_SIZE, min(column + LANES, dim - LANES) * PAGE_SIZE)
-        _pv_tiles(rows, (x, v, ahead, offsets, sums + column, sums_stride))
-
-
-@inlined
-def _pv_tile(
-    zeros: Sums, row: int, rows: int, arguments: tuple[Pointer, Pages, Pages, tuple[int, int], Pointer, int]
-) -> None:
-    """Compute one tile, with a call of the micro-kernel for each page."""
-    x, v, ahead, offsets, sums, sums_stride = arguments
-    x_rows = row_starts(zeros, x, BLOCK * 4 // itemsize(x), row, rows)
-    tile = for_each_panel(zeros, zeros)
-    for page in range(v.length):
-        now = _page(v, page)
-        later = _page(ahead, page)
-        panels = for_each_panel(now + offsets[0], now + offsets[1])
-        later_panels = for_each_panel(later + offsets[0], later + offsets[1])
-        tile = microkernel(tile, PAGE_SIZE, x_rows, page * PAGE_SIZE, panels, later_panels, LANES)
-    store_tile(tile, row_starts(zeros, sums, sums_stride, row, rows))
-
-
-_pv_tiles = make_tile_loop(TILE_ROWS, _pv_tile)
+    return reduce_max(peaks)  # type: ignore[no-any-return]
 
 
 @routine
@@ -245,15 +229,17 @@ def _fold(partial: Pointer, later: Pointer, dim: int) -> None:
 
 @operation
 def merge_partials(
-    task: int, _thread: int, partials: Pointer, bounds: Pointer, query_heads: int, dim: int, y: Pointer
+    task: int, _thread: int, partials: Pointer, bounds: Pointer, query_heads: int, dim: int, is_rotated: int, y: Pointer
 ) -> None:
     """Fold the partial results of one head of one token, and divide by the softmax's total."""
     token, head = divmod(task, query_heads)
-    padded_dim = -(-dim // LANES) * LANES
+    padded_dim = padded(dim)
     size = HEADER + padded_dim
     merged = partials + (bounds[token] * query_heads + head) * size
     for later in range(1, bounds[token + 1] - bounds[token]):
         _fold(merged, merged + later * query_heads * size, padded_dim)
+    if is_rotated:
+        rotate_back(merged + HEADER, padded_dim)
     total = splat(merged[TOTAL])
     for d in range(0, dim, LANES):
         store_first(y, task * dim + d, load(merged, HEADER + d) / total, dim - d)

@@ -5,7 +5,7 @@ context that none here needs, and returns a signature and a function that emits 
 needs this file. The kernels are written with those of `simd.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -75,8 +75,8 @@ def emit_call(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), arguments)
 
 
-def emit_slice(builder: Any, x: Any, lanes: range) -> Any:
-    """A shorter vector, made of the given lanes of x."""
+def emit_slice(builder: Any, x: Any, lanes: Sequence[int]) -> Any:
+    """A vector that is made of the given lanes of x."""
     return builder.shuffle_vector(x, x, i32_constants(*lanes))
 
 

@@ -87,6 +87,12 @@ def start_of(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def pointer_like(_: Any, model: Any, memory: Any) -> Any:
+    """A pointer to `memory` that has the type of the pointer `model`."""
+    return lowering(model(model, memory), lambda builder, model, memory: builder.bitcast(memory, model.type))
+
+
+@intrinsic
 def itemsize(_: Any, data: Any) -> Any:
     """The bytes of an element. It is a constant, so a branch on it costs nothing."""
     return lowering(types.intp(data), lambda _builder, _data: I64(data.dtype.bitwidth // 8))
@@ -236,6 +242,19 @@ def first_lanes(_: Any, x: Any, count: Any, rest: Any) -> Any:
         return builder.select(emit_first_lanes_mask(builder, count), x, rest)
 
     return lowering(vector(vector, types.intp, vector), emit)
+
+
+@intrinsic
+def hadamard(_: Any, x: Any) -> Any:
+    """The Walsh-Hadamard transform of the lanes. In each round, pairs of lanes become their sum and difference."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        for distance in (1, 2, 4, 8):
+            signs = ir.Constant(F32_VECTOR, [-1 if lane & distance else 1 for lane in range(LANES)])
+            x = emit_fma(builder, x, signs, emit_slice(builder, x, [lane ^ distance for lane in range(LANES)]))
+        return x
+
+    return lowering(vector(vector), emit)
 
 
 # From a vector to one float

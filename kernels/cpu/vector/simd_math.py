@@ -15,6 +15,7 @@ LN2_LOW = math.log(2) - LN2_HIGH
 # Adding this to an fp32 rounds it to an integer n, and leaves n + 127, the exponent field of 2^n, in the low bits.
 EXPONENT_ROUNDING_BIAS = 1.5 * 2**23 + 127
 TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))  # For e^r, from the highest power down.
+POWER_OF_TWO = (0.00958285, 0.05590643, 0.24024099, 0.69312419, 1.0)  # The best quartic for 2^f, with |f| up to 1/2.
 # An fp32 this large has no bits for a fraction. So adding it and subtracting it again rounds to the nearest integer.
 ROUNDING_BIAS = 1.5 * 2**23
 TINY = 1e-30  # Divisors are at least this, so that a group of zeros does not give NaN.
@@ -35,6 +36,18 @@ def exp(x: Vector) -> Vector:
     series = splat(TAYLOR[0])
     for term in range(1, len(TAYLOR)):
         series = fma(series, r, splat(TAYLOR[term]))
+    return series * as_exponent(biased)
+
+
+@inlined
+def rough_exp(x: Vector) -> Vector:
+    """e^x within 4 parts in a million, for x up to 0. It is for results that are then rounded to 16 bits."""
+    x = maximum(x, splat(-40.0))
+    biased = fma(x, splat(LOG2_E), splat(EXPONENT_ROUNDING_BIAS))
+    fraction = fma(x, splat(LOG2_E), splat(EXPONENT_ROUNDING_BIAS) - biased)
+    series = splat(POWER_OF_TWO[0])
+    for term in range(1, len(POWER_OF_TWO)):
+        series = fma(series, fraction, splat(POWER_OF_TWO[term]))
     return series * as_exponent(biased)
 
 

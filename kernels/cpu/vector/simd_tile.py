@@ -185,14 +185,3 @@ def prefetch_each(_: Any, pointers: Any, index: Any) -> Any:
             emit_prefetch(builder, start, index)
 
     return lowering(types.void(pointers, types.intp), emit)
-
-
-@intrinsic
-def as_inputs_for(_: Any, panel: Any, memory: Any) -> Any:
-    """A pointer to `memory`, as bf16 if the panel is bf16 and otherwise as fp32."""
-    result = types.CPointer(BF16 if panel.dtype == BF16 else types.float32)
-
-    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        return builder.bitcast(values[1], context.get_value_type(result))
-
-    return result(panel, memory), generate

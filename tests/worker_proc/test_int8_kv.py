@@ -1,0 +1,35 @@
+"""`--kv-cache-dtype int8`, through the real processes."""
+
+import pytest
+
+from support.oracle import assert_matches_transformers, random_tokens
+from vsgl import Engine, SamplingParams
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.runtime.config import EngineConfig
+from vsgl.worker_proc import pool_sizes
+from vsgl.worker_proc.startup import load_model
+
+SCORED = SamplingParams(max_tokens=12, temperature=0.8, seed=1, logprobs=3, ignore_eos=True)
+
+
+@pytest.mark.parametrize(("model", "tp"), [("tiny", 1), pytest.param("tiny_hybrid_moe", 2, marks=pytest.mark.slow)])
+def test_answers_are_close_to_transformers_and_have_the_same_bits_however_they_are_run(request, model, tp):
+    folder = request.getfixturevalue(model)
+    prompts = [random_tokens(count, seed=count) for count in (300, 5, 140)]
+    with Engine(folder, kv_cache_dtype="int8", tp=tp, chunked_prefill_size=100) as engine:
+        alone = [engine.generate(prompt, SCORED) for prompt in prompts]
+        cached = engine.generate_batch(prompts, SCORED, progress=False)
+        engine.flush_cache()
+        together = engine.generate_batch(prompts, SCORED, progress=False)
+    assert cached[0].cached_tokens > 200 and not together[0].cached_tokens
+    for first, *others in zip(alone, cached, together, strict=True):
+        assert all(other.outputs[0].logprobs == first.outputs[0].logprobs for other in others)
+        assert_matches_transformers(folder, first, tolerance=0.1)
+
+
+def test_the_same_memory_holds_nearly_twice_the_tokens(tiny, monkeypatch):
+    monkeypatch.setattr(pool_sizes, "free_memory", lambda: 2**24)
+    wide, narrow = (load_model(EngineConfig(kv_cache_dtype=name), Checkpoint(tiny)) for name in ("auto", "int8"))
+    pools = [model.new_cache(info.pages).pool.tensor.nbytes for model, info in (wide, narrow)]
+    assert pools == pytest.approx([2**23, 2**23], rel=0.01)
+    assert narrow[1].pages > 1.7 * wide[1].pages  # A head of 128 has 1.97 times, since its unit weighs less.
