@@ -148,7 +148,8 @@ class TokenBudget:
         self.steps_that_fit += 1
         if not (self.target_seconds and rows):
             return
-        self.fastest_step = min(self.fastest_step, seconds)
+        if not any(row.is_layered for row in rows):  # A few layers may take less time than reading all the weights.
+            self.fastest_step = min(self.fastest_step, seconds)
         layers = self.layering.layers
         done = sum(work(row.start, len(row.tokens), self.attention_doubles_at) * row.depth(layers) for row in rows)
         # A small step is bound by reading the weights, so it says little about what one more token costs.

@@ -14,6 +14,7 @@ from vsgl.checkpoint.footprint import (
     check_file_fits,
     check_fit,
     count_parameters,
+    efficient_chunk,
 )
 from vsgl.runtime.config import EngineConfig
 
@@ -37,6 +38,11 @@ def test_the_count_is_that_of_transformers_matrices(changes):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | changes))
     expected = sum(weight.numel() for weight in model.parameters() if weight.dim() > 1)
     assert count_parameters(parse_config(TINY | changes)) == expected
+
+
+def test_an_efficient_chunk_gives_each_expert_32_rows_within_limits():
+    moes = [MOE | {"num_experts": experts, "num_experts_per_tok": 8} for experts in (16, 128, 512)]
+    assert [efficient_chunk(parse_config(TINY | changes)) for changes in [{}, *moes]] == [128, 128, 512, 1024]
 
 
 def test_attention_costs_as_much_as_the_gemms_at_the_position_given():

@@ -3,7 +3,8 @@
 import pytest
 
 from support.simulation import Simulation, text
-from vsgl.protocol.messages import Layering
+from vsgl.protocol.messages import Layering, Progress, StepResult
+from vsgl.scheduler_proc.snapshot import SnapshotRecorder
 
 MOE = Layering(layers=48, efficient_chunk=512)
 
@@ -60,6 +61,24 @@ def test_a_model_with_time_for_efficient_chunks_soon_stops_layering():
     simulation = slow()
     simulation.submit(text(0, 9000))
     assert [simulation.step(0.02).rows[0].is_layered for _ in range(4)] == [True, True, False, False]
+
+
+def test_a_quick_step_of_a_few_layers_does_not_make_the_model_look_small():
+    simulation = slow(Layering(layers=481, efficient_chunk=512))
+    simulation.submit(text(0, 65), max_tokens=1)
+    assert [simulation.step(seconds).rows[0].end_layer for seconds in (0.64, 0.002)] == [472, None]
+    simulation.submit(text(1, 9000))
+    assert [simulation.step(0.5).rows[0].end_layer for _ in range(2)] == [46, 138]
+
+
+def test_the_page_shows_a_chunks_tokens_once_over_its_steps():
+    simulation = slow(Layering(layers=5, efficient_chunk=512))
+    recorder = SnapshotRecorder(simulation.scheduler)
+    recorder.request()
+    simulation.submit(text(0, 256))
+    for _ in range(4):
+        recorder.record(simulation.step(1), StepResult([Progress(0)]))
+    assert [row.tokens for step in recorder.take().steps for row in step.rows] == [64] * 4
 
 
 @pytest.mark.parametrize("shared", [0, 32])

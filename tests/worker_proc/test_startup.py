@@ -11,6 +11,7 @@ from support.servers import free_ports
 from support.stand_ins import make_args
 from vsgl import EngineError, ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.protocol.messages import Layering, ModelInfo, Row, Step
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import main
 from vsgl.worker_proc.collectives import join_group
@@ -62,3 +63,10 @@ def test_a_closed_port_on_node_0_is_named(tmp_path, monkeypatch):
     port = free_ports(3)
     with pytest.raises(EngineError, match=f":{port + 2}; is that port open"):
         main.connect(make_args(tmp_path, tp=2, nnodes=2, node_rank=1, dist_init_addr=f"127.0.0.1:{port}"))
+
+
+def test_the_watchdog_allows_a_layered_row_the_time_of_only_its_layers():
+    info = ModelInfo("cpu", "cpu", 1, 9, 999, (), attention_doubles_at=100, layering=Layering(41, 128))
+    whole = Row(0, "prefill", 0, [0] * 100, [], sample=False)
+    rows = [whole, replace(whole, end_layer=10), replace(whole, first_layer=20)]
+    assert [main.max_step_seconds(Step([row]), 0.5, info) for row in rows] == [100, 25, 50]
