@@ -7,7 +7,7 @@ list of its request's pages in order of position. A recurrent layer needs each r
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +80,23 @@ class Batch:
     def layers(self) -> Layers:
         """All of a batch's rows go through the same ones."""
         return Layers(self.rows[0].first_layer, self.rows[0].end_layer)
+
+    def of_outputs(self) -> "Batch":
+        """The output tokens alone, as attention's queries. A row that has none is left out."""
+        counts = np.diff(self.outputs.searchsorted(self.bounds))
+        has_outputs = counts > 0
+        page_counts = np.diff(self.page_bounds)
+        return Batch(
+            tokens=self.tokens[self.outputs],
+            positions=self.positions[self.outputs],
+            slots=self.slots[self.outputs],
+            visible=self.visible[self.outputs],
+            bounds=indices(accumulate(counts[has_outputs], initial=0)),
+            pages=self.pages[has_outputs.repeat(page_counts)],
+            page_bounds=indices(accumulate(page_counts[has_outputs], initial=0)),
+            rows=list(compress(self.rows, has_outputs)),
+            outputs=np.arange(len(self.outputs)),
+        )
 
     def check_pages(self, total: int) -> None:
         """Kernels check no bounds, so a page beyond the pool would read or write other memory."""

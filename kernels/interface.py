@@ -134,8 +134,12 @@ class Routes(Protocol):
         """For each token, the weighted sum of the outputs of its routes to this rank: [tokens, hidden]."""
 
 
-# (layer, qkv) -> [tokens, query heads * dim]. It stores the tokens' K and V in the cache, then attends over the cache.
-Attend = Callable[[int, Values], Values]
+class Attend(Protocol):
+    def __call__(self, layer: int, qkv: Values, outputs: Values | None = None) -> Values:
+        """Store the tokens' K and V in the cache, then attend over the cache: [tokens, query heads * dim].
+
+        If only some of the batch's tokens are outputs, `outputs` may be their indices. Then only those tokens attend.
+        """
 
 
 class KVCache(Protocol):

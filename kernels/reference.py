@@ -65,6 +65,23 @@ class TorchKVCache:
         heads = self.heads
         device = self.pool.device
         new_slots = torch.from_numpy(batch.slots).to(device)
+        attend_all = self._plan_queries(batch)
+        attend_outputs = attend_all if batch.outputs_all else self._plan_queries(batch.of_outputs())
+
+        def attend(layer: int, qkv: Tensor, outputs: Tensor | None = None) -> Tensor:
+            q, kv = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, 2 * heads.kv], dim=1)
+            kv = kv.unflatten(1, (2, heads.kv))  # [tokens, K or V, kv heads, dim]
+            stored = kv.to(self.pool.dtype, copy=True)  # A value that is too large for the cache becomes infinite.
+            # PyTorch's softmax may pass over a score that is not finite. Adding zero times K spoils V as well.
+            stored[:, 1].add_(stored[:, 0], alpha=0)
+            self.pool[layer, new_slots] = stored
+            return attend_all(layer, q) if outputs is None else attend_outputs(layer, q[outputs])
+
+        return attend
+
+    def _plan_queries(self, batch: Batch) -> Callable[[int, Tensor], Tensor]:
+        """The result takes a layer and the batch's queries, once their K and V are in the cache."""
+        device = self.pool.device
         visible = torch.from_numpy(batch.visible).to(device)
         rows = []
         for row, (start, end) in enumerate(pairwise(batch.bounds.tolist())):
@@ -75,14 +92,8 @@ class TorchKVCache:
             spans = [slice(first, last) for first, last in pairwise(cuts)]
             rows.append((slots.to(device), slice(start, end), spans))
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            q, kv = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, 2 * heads.kv], dim=1)
-            kv = kv.unflatten(1, (2, heads.kv))  # [tokens, K or V, kv heads, dim]
-            stored = kv.to(self.pool.dtype, copy=True)  # A value that is too large for the cache becomes infinite.
-            # PyTorch's softmax may pass over a score that is not finite. Adding zero times K spoils V as well.
-            stored[:, 1].add_(stored[:, 0], alpha=0)
-            self.pool[layer, new_slots] = stored
-            # For the same reason, zero times this is added to each token's output.
+        def attend(layer: int, q: Tensor) -> Tensor:
+            # A query that is not finite must show too, so zero times this is added to each token's output.
             checks = q.sum((1, 2), dtype=torch.float32)
             outputs = []
             for slots, tokens, spans in rows:

@@ -9,6 +9,7 @@ A step's rows are packed into one flat list of tokens, so there is no batch axis
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -73,7 +74,7 @@ class Attention:
             qkv = self.kernels.add_bias(qkv, self.qkv_bias)
         qkv = self.kernels.norm_and_rope(qkv, self.heads, context.rotation, self.qk_norms, self.eps)  # All but V.
         # Paged attention stores K and V in their slots, then attends over each request's pages.
-        y = context.keep(context.attend(self.layer, qkv))  # [kept tokens, query heads * head dim]
+        y = context.attend(self.layer, qkv)  # [kept tokens, query heads * head dim]
         if self.gate_proj:
             y = self.kernels.sigmoid_gate(y, self.gate_proj(context.keep(x)))
         return self.o_proj(y)
@@ -183,7 +184,8 @@ class Decoder:
         if layers.end:
             return x
         if outputs is not None:
-            context = Context(rotation, attend, recurrence, keep=lambda x: self.kernels.take_rows(x, outputs))
+            keep = partial(self.kernels.take_rows, which=outputs)
+            context = Context(rotation, partial(attend, outputs=outputs), recurrence, keep)
         return self.norm(self.layers[-1](x, context))
 
     def logits(self, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ differ only in how many positions each token sees.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -40,6 +40,24 @@ class PagedCache:
         A CUDA graph reads them from the address that it was captured with, so its owner passes that buffer as `fixed`.
         """
         batch.check_pages(self.pages)
+        kv_width = 2 * self.heads.kv * self.heads.dim
+        block_width = triton.next_power_of_2(kv_width)
+        largest = torch.finfo(self.pool.dtype).max
+        slots, attend_all = self._plan_queries(batch, fixed)
+        attend_outputs = attend_all if batch.outputs_all else self._plan_queries(batch.of_outputs())[1]
+
+        def attend(layer: int, qkv: Tensor, outputs: Tensor | None = None) -> Tensor:
+            qkv = qkv.contiguous()
+            pool = self.pool[layer]
+            store_kernel[(len(qkv),)](qkv, pool, slots, largest, qkv.shape[1], kv_width, block_width)
+            return attend_all(qkv, pool) if outputs is None else attend_outputs(qkv[outputs], pool)
+
+        return attend
+
+    def _plan_queries(
+        self, batch: Batch, fixed: Tensor | None = None
+    ) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
+        """The batch's indices on the device, which start with its slots, and its attention over one layer's pool."""
         heads = self.heads
         tokens = len(batch.tokens)
         group = heads.group
@@ -54,8 +72,6 @@ class PagedCache:
             "BLOCK_SLOTS": BLOCK_SLOTS * 2 // self.pool.itemsize,  # Half as many in fp32, to fit in shared memory.
             "PAGE": PAGE_SIZE,
         }
-        kv_width = 2 * heads.kv * heads.dim
-        largest = torch.finfo(self.pool.dtype).max
         scale = 1 / math.sqrt(heads.dim)
 
         spans = batch.spans(block_rows // group)
@@ -63,16 +79,12 @@ class PagedCache:
         indices = torch.from_numpy(np.concatenate([batch.slots, batch.visible, spans.ravel(), batch.pages]))
         metadata = indices.to(self.pool.device) if fixed is None else fixed[: len(indices)].copy_(indices)
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            qkv = qkv.contiguous()
+        def attend(qkv: Tensor, pool: Tensor) -> Tensor:
             y = qkv.new_empty(tokens, heads.query * heads.dim)
-            pool = self.pool[layer]
-            block_width = triton.next_power_of_2(kv_width)
-            store_kernel[(tokens,)](qkv, pool, metadata, largest, qkv.shape[1], kv_width, block_width)
             attend_kernel[(len(spans), heads.kv)](qkv, pool, metadata, y, tokens, len(spans), scale, **sizes)
             return y
 
-        return attend
+        return metadata, attend
 
 
 @triton.jit

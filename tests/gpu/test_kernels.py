@@ -88,6 +88,20 @@ def test_attention_for_chunks_decode_and_denoising_on_a_pool_full_of_nan(backend
     backends.agree(run)
 
 
+def test_attention_for_only_the_output_tokens():
+    backends, heads, outputs = Backends("float32"), Heads(4, 2, 32), [3, 17, 18, 31]
+    rows = [Row(0, "prefill", 0, [0] * count, pages, False) for count, pages in [(20, [3, 0]), (7, [1]), (5, [2])]]
+    qkv = backends.random(32, heads.qkv_width)
+
+    def run(kernels):
+        attend = kernels.kv_cache(AttentionSpec(2, heads, kernels.precision.kv), 4).plan(Batch.of(rows, outputs))
+        some = attend(1, qkv, torch.tensor(outputs, device=qkv.device))
+        torch.testing.assert_close(some, attend(0, qkv)[outputs], atol=2e-5, rtol=2e-5)
+        return some
+
+    backends.agree(run)
+
+
 def test_a_page_past_the_pool_is_refused():
     with pytest.raises(IndexError, match="not all among 2"):
         Backends("float32").both[0].kv_cache(AttentionSpec(1, Heads(1, 1, 16), torch.float32), 2).plan(

@@ -173,3 +173,16 @@ def test_releasing_pages_spares_those_beside_them(heads):
         expected = cache.plan(last)(1, qkv[32:])
         cache.release([page for page in range(50) if page not in (20, 3)])
         assert torch.equal(cache.plan(last)(1, qkv[32:]), expected)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.int16])
+def test_output_tokens_get_the_same_bits_when_no_others_attend(kv_dtype):
+    """The rows have many outputs, none, and one. All K and V are stored either way."""
+    heads, outputs = Heads(4, 2, 48), [5, *range(130, 190), 349]
+    rows = [row_of(0, 200, SCATTERED), row_of(0, 10, SCATTERED[20:]), row_of(0, 140, SCATTERED[25:])]
+    qkv = random_qkv(350, heads)
+    cache = backends(kv_dtype)[0].kv_cache(AttentionSpec(2, heads, kv_dtype), POOL)
+    attend = cache.plan(Batch.of(rows, outputs))
+    assert torch.equal(attend(0, qkv, torch.tensor(outputs)), attend(1, qkv)[outputs])
+    first, second = cache.pool.tensor.view(torch.uint8).chunk(2)
+    assert torch.equal(first, second)

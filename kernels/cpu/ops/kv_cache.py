@@ -22,12 +22,10 @@ from vsgl.kernels.cpu.ops.attention import (
     scratch_floats,
 )
 from vsgl.kernels.cpu.ops.attention_tasks import cut_attention
+from vsgl.kernels.cpu.ops.pointwise import take_rows
 from vsgl.kernels.cpu.plan.recording import BY_KV_HEAD, Value, Variable, checked
 from vsgl.kernels.cpu.plan.step_plan import Planner
-from vsgl.kernels.cpu.vector.simd import (
-    LANES,
-    as_array,
-)
+from vsgl.kernels.cpu.vector.simd import LANES, as_array
 from vsgl.kernels.host_pool import HostPool
 from vsgl.kernels.interface import Attend, AttentionSpec, Values
 from vsgl.protocol.messages import PAGE_SIZE
@@ -65,6 +63,15 @@ INTEGERS = Arithmetic(
 )
 
 
+class PlannedTasks:
+    """The variables through which a step plan finds attention's tasks, for the tokens that attend in a layer."""
+
+    def __init__(self) -> None:
+        self.count = Variable()
+        self.work = StepWork(block_tables=Variable(), spans=Variable(), members=Variable(), partials=Variable())
+        self.partial_bounds = Variable()
+
+
 class PagedCache:
     def __init__(self, spec: AttentionSpec, pages: int, planner: Planner) -> None:
         self.heads = heads = spec.heads
@@ -79,9 +86,8 @@ class PagedCache:
         self.layers = [LayerCache(k, v, head_size) for k, v in zip(regions[::2], regions[1::2], strict=True)]
         # A step plan serves many steps. What differs between them reaches its operations through these.
         self.slots = Variable()
-        self.task_count = Variable()
-        self.work = StepWork(block_tables=Variable(), spans=Variable(), members=Variable(), partials=Variable())
-        self.partial_bounds = Variable()
+        self.all_tokens = PlannedTasks()
+        self.output_tokens = PlannedTasks()
 
     def release(self, pages: Sequence[int]) -> None:
         self.pool.release(pages)
@@ -89,24 +95,29 @@ class PagedCache:
     def plan(self, batch: Batch) -> Attend:
         """The result is for this batch until the next call."""
         batch.check_pages(self.pages)
+        self.slots.content = batch.slots
+        self._cut(batch, self.all_tokens)
+        if not batch.outputs_all:
+            self._cut(batch.of_outputs(), self.output_tokens)
+        return self.attend
+
+    def _cut(self, batch: Batch, planned: PlannedTasks) -> None:
         heads = self.heads
         partial_bytes = 4 * heads.query * (HEADER + self.padded_dim)
         tasks = cut_attention(batch, self.span_tokens, heads.kv, self.planner.threads, PARTIALS_BYTES // partial_bytes)
-        self.slots.content = batch.slots
-        self.work.block_tables.content = batch.pages
-        self.task_count.content = (len(tasks.spans) - 1) * heads.kv
-        self.work.spans.content = tasks.spans
-        self.work.members.content = tasks.members
-        self.partial_bounds.content = tasks.partial_bounds
-        self.work.partials.content = aligned(tasks.partial_bounds[-1] * partial_bytes, np.empty).view(np.float32)
-        return self.attend
+        planned.count.content = (len(tasks.spans) - 1) * heads.kv
+        planned.partial_bounds.content = tasks.partial_bounds
+        planned.work.block_tables.content = batch.pages
+        planned.work.spans.content = tasks.spans
+        planned.work.members.content = tasks.members
+        planned.work.partials.content = aligned(tasks.partial_bounds[-1] * partial_bytes, np.empty).view(np.float32)
 
-    def attend(self, layer: int, qkv: Values) -> Values:
+    def attend(self, layer: int, qkv: Values, outputs: Values | None = None) -> Values:
         if len(qkv) != len(self.slots.content):
             raise ValueError(f"the batch has {len(self.slots.content)} tokens, but qkv has {len(qkv)}")
-        return self.planner.run(self._record, layer, qkv)
+        return self.planner.run(self._record, layer, qkv, outputs)
 
-    def _record(self, layer: int, qkv: Value) -> Value:
+    def _record(self, layer: int, qkv: Value, outputs: Value | None) -> Value:
         recording = qkv.recording
         heads = self.heads
         tokens = len(qkv)
@@ -119,11 +130,16 @@ class PagedCache:
         # sees them in the same chunk or in a later one.
         storing = (NewTokens(qkv, self.slots, tokens), heads, cache, queries, recording.scratch(self.padded_dim))
         recording.add(arithmetic.store_kv, heads.kv * tokens, storing, BY_KV_HEAD)
+        tasks = self.all_tokens
+        if outputs is not None:
+            tasks = self.output_tokens
+            tokens = len(outputs)
+            queries = Queries(take_rows(queries.rows, outputs), query_size)
         rows = self.span_tokens * heads.group
         size = scratch_floats(rows, self.padded_dim, query_size) + arithmetic.spare_floats(rows, self.padded_dim)
         scratch = recording.scratch(math.ceil(size / LANES) * LANES)
-        recording.add(arithmetic.attend_span, self.task_count, (queries, heads, cache, self.work, scratch))
+        recording.add(arithmetic.attend_span, tasks.count, (queries, heads, cache, tasks.work, scratch))
         y = recording.empty(tokens, heads.query * heads.dim)
-        merging = (self.work.partials, self.partial_bounds, heads.query, heads.dim, int(arithmetic.is_rotated), y)
+        merging = (tasks.work.partials, tasks.partial_bounds, heads.query, heads.dim, int(arithmetic.is_rotated), y)
         recording.add(merge_partials, tokens * heads.query, merging)
         return y
