@@ -18,6 +18,7 @@ from vsgl.launcher.server import DRAIN_SECONDS, Server
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.runtime import log, take_over_stderr
 from vsgl.runtime.config import DEFAULT_PORT, Aliases, EngineConfig
+from vsgl.runtime.heap import release_freed_memory
 
 OPEN_FILES = 10240
 FLAG = re.compile(r"(--?[a-zA-Z][\w.-]*)(=.*)?", re.DOTALL)
@@ -125,6 +126,7 @@ def _raise_file_limit() -> None:
 def _serve(server: Server) -> None:
     try:
         server.start(findable=True)
+        release_freed_memory()
         gc.freeze()  # A full collection stops every stream, so spare it the objects that the imports have made.
         while True:
             time.sleep(0.5)  # signal.pause() would miss a signal that lands on another thread.

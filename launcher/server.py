@@ -25,7 +25,6 @@ from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime import log, log_output, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.heap import release_freed_memory
 from vsgl.runtime.host import port_endpoint
 
 DRAIN_SECONDS = 30.0
@@ -101,7 +100,6 @@ class Server:
             self._serve_http(listener)
         self.supervisor = Supervisor(self._find_models(run_folder), keeper, user_files, starter)
         _log_model(config, self.supervisor.wait_until_ready())
-        release_freed_memory()
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)
 

@@ -2,12 +2,13 @@
 
 import re
 from itertools import accumulate
-from typing import cast
+from typing import Any, cast
 
 from transformers import PreTrainedTokenizerFast  # Unlike AutoTokenizer, this does not import torch.
 
 from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
 from vsgl.checkpoint.formats.byte_level import BYTES
+from vsgl.checkpoint.formats.small_files import TOKENIZER_CONFIG
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.outputs import Logprob
 from vsgl.tokenizer_proc.chat.output_parser import TAGS
@@ -15,6 +16,7 @@ from vsgl.tokenizer_proc.chat.template import ChatTemplate
 
 REPLACEMENT = "\ufffd"  # Bytes decode to this while they are not, or not yet, a whole character.
 PIECE_CHARACTERS = 2**15
+OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 
 
 class Tokenizer:
@@ -22,7 +24,7 @@ class Tokenizer:
         if not (checkpoint.folder / TOKENIZER).exists():
             raise ModelLoadError(f"{checkpoint.origin} has no {TOKENIZER}")
         try:
-            hf_tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+            hf_tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, **_load_options(checkpoint))
         except Exception as error:  # The Rust library raises plain Exceptions.
             raise ModelLoadError(f"cannot load the tokenizer in {checkpoint.origin}: {error}") from None
         self.template = ChatTemplate(hf_tokenizer)
@@ -70,3 +72,13 @@ class Tokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # This is how SentencePiece spells a byte.
             return [int(byte[1], 16)]
         return [BYTES[letter] for letter in spelling] if set(spelling) <= BYTES.keys() else None
+
+
+def _load_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Unless it is given a list of added tokens, transformers parses all of `tokenizer.json` a second time for them.
+
+    The tokenizer has those already. So the list can be empty, unless the config or an older file has more to add.
+    """
+    is_listed = "added_tokens_decoder" in checkpoint.format.read_json(TOKENIZER_CONFIG, optional=True)
+    has_old_files = any((checkpoint.folder / name).exists() for name in OLD_TOKEN_FILES)
+    return {} if is_listed or has_old_files else {"added_tokens_decoder": {}}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from numba.core.registry import cpu_target
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.errors import EngineError
@@ -17,6 +18,9 @@ from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.placement import place_rank
 from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner, time_step
+
+# numba leaves many of its imports to its first kernel. They are made here, so that the fork server has them too.
+cpu_target.target_context.refresh()
 
 
 def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:

@@ -124,7 +124,7 @@ class GgufModel:
             if name == TOKENIZER:
                 is_embedder = self.pooling.task == "embed" and self.pooling.mode == LAST_TOKEN
                 suffix = self._architecture.embedder_suffix if is_embedder else None
-                return str(gguf_tokenizer.build_tokenizer(metadata, suffix).to_str())
+                return gguf_tokenizer.tokenizer_json(metadata, suffix)
             if name == TOKENIZER_CONFIG:
                 return json.dumps(gguf_tokenizer.tokenizer_config(metadata))
             if name == GENERATION_CONFIG:

@@ -1,18 +1,23 @@
-"""Building a tokenizer from a GGUF file's vocabulary.
+"""Writing `tokenizer.json` from a GGUF file's vocabulary.
 
 The file has the tokens, and either their merges or their scores. It does not have the rule by which text is split
 before merging, but only that rule's name. A wrong rule would quietly harm the model, so an unknown one is refused.
+
+The `tokenizers` library writes only the rules. The tokens and the merges are put into its JSON afterwards, since it
+would take half a second to index them. The tokenizer process does that anyway, and then refuses any damaged merge.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from vsgl.protocol.validation import JsonObject
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # The types of a token.
 ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, before the text is split.
+MATCHED_AS_IT_IS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 MAX_PIECE = 512  # SentencePiece makes no longer token.
 SPACE = "\u2581"  # SentencePiece spells a space so.
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -53,7 +58,7 @@ RULES = {
 }
 
 
-def build_tokenizer(metadata: dict[str, Any], suffix: str | None = None) -> Tokenizer:
+def tokenizer_json(metadata: dict[str, Any], suffix: str | None = None) -> str:
     """Raises ValueError for a tokenizer that is unknown or damaged, and KeyError for a key that is missing.
 
     The token `suffix` is put after a text, unless the file asks for its EOS there.
@@ -71,13 +76,13 @@ def build_tokenizer(metadata: dict[str, Any], suffix: str | None = None) -> Toke
 
     model = metadata["tokenizer.ggml.model"]
     if model == "gpt2":
-        tokenizer = _byte_level(vocabulary, metadata, _find_rule(metadata.get("tokenizer.ggml.pre")))
+        tokenizer = _byte_level(_find_rule(metadata.get("tokenizer.ggml.pre")))
+        merges: list[Any] = list(metadata["tokenizer.ggml.merges"])
     elif model == "llama":
         tokenizer = _sentencepiece(vocabulary, metadata)
+        merges = _merges_by_score(vocabulary, metadata)
     else:
         raise ValueError(f"the tokenizer {model!r:.80} is not supported; vsgl builds gpt2 (byte-level BPE) and llama")
-    added = [(token, kinds[index]) for token, index in vocabulary.items() if kinds[index] in ADDED_TYPES]
-    tokenizer.add_tokens([AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added])
 
     ends = {
         "bos": metadata["tokenizer.ggml.bos_token_id"] if _adds_bos(metadata) else None,
@@ -87,15 +92,22 @@ def build_tokenizer(metadata: dict[str, Any], suffix: str | None = None) -> Toke
         special = [{"id": name, "ids": [token], "tokens": [_token_at(tokens, token)]} for name, token in ids.items()]
         single = " ".join(part for part in ("bos", "$A", "eos") if part in ("$A", *ids))
         tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=special)
-    return tokenizer
+
+    saved = json.loads(tokenizer.to_str())
+    saved["model"] |= {"vocab": vocabulary, "merges": merges}
+    saved["added_tokens"] = [
+        {"id": index, "content": token, "special": kinds[index] != USER_DEFINED, **MATCHED_AS_IT_IS}
+        for token, index in vocabulary.items()
+        if token and kinds[index] in ADDED_TYPES
+    ]
+    return json.dumps(saved, ensure_ascii=False)
 
 
 def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     """What `tokenizer_config.json` would say."""
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = _token_types(metadata)
-    # Without the second key, transformers would parse all of `tokenizer.json` once more to look for added tokens.
-    config: JsonObject = {"clean_up_tokenization_spaces": False, "added_tokens_decoder": {}}
+    config: JsonObject = {"clean_up_tokenization_spaces": False}
     for name, key in SPECIAL_TOKENS.items():
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
             token = _token_at(tokens, index)
@@ -144,16 +156,8 @@ def _find_rule(name: Any) -> ByteLevelRule:
     return RULES[name]
 
 
-def _bpe(vocabulary: dict[str, int], merges: list[Any], **options: Any) -> Tokenizer:
-    try:
-        return Tokenizer(models.BPE(vocabulary, merges, **options))
-    except Exception as error:  # The Rust library raises plain Exceptions.
-        raise ValueError(f"the tokenizer is damaged: {error!s:.200}") from None
-
-
-def _byte_level(vocabulary: dict[str, int], metadata: dict[str, Any], rule: ByteLevelRule) -> Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
-    tokenizer = _bpe(vocabulary, merges, ignore_merges=rule.ignore_merges)
+def _byte_level(rule: ByteLevelRule) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ignore_merges=rule.ignore_merges))
     if rule.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(rule.pattern), "isolated")] if rule.pattern else []
@@ -163,17 +167,20 @@ def _byte_level(vocabulary: dict[str, int], metadata: dict[str, Any], rule: Byte
     return tokenizer
 
 
-def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Tokenizer:
+def _merges_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> list[tuple[str, str]]:
     """SentencePiece merges whichever pair makes the token with the best score. That is BPE in order of score."""
     scores = dict(zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.scores"], strict=True))
-    merges = [
+    return [
         (token[:cut], token[cut:])
         for token in sorted(vocabulary, key=lambda token: -scores.get(token, 0))
         for cut in range(1, min(len(token), MAX_PIECE))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+
+
+def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Tokenizer:
     unknown = _token_at(list(vocabulary), metadata.get("tokenizer.ggml.unknown_token_id", 0))
-    tokenizer = _bpe(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    tokenizer = Tokenizer(models.BPE(unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get("tokenizer.ggml.add_space_prefix", True):

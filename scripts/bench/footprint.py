@@ -28,9 +28,7 @@ TIME_LOADER = """
 import gc, sys, time
 from vsgl.launcher.cli import parse_flags
 from vsgl.launcher.preflight import find_checkpoint
-from vsgl.worker_proc import startup
-from numba.core.registry import cpu_target
-cpu_target.target_context.refresh()  # These are the last of numba's imports.
+from vsgl.worker_proc import main, startup
 gc.freeze()
 config = parse_flags(sys.argv[1:])
 checkpoint = find_checkpoint(config)

@@ -16,8 +16,8 @@ from vsgl.checkpoint.formats.gguf_tokenizer import (
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
-    build_tokenizer,
     tokenizer_config,
+    tokenizer_json,
 )
 
 # This is the folder of `scripts/bench/make_peer.sh`, which has llama.cpp's sources.
@@ -28,6 +28,10 @@ TEXTS = [
     "cafe\u0301 caf\u00e9 \u4f60\u597d \U0001f98a \u0928\u092e\u0938\u094d\u0924\u0947 \u00bd",
     "<|im_start|>user\n<think>a</think><|im_end|> <|endoftext|>",
 ]
+
+
+def build_tokenizer(metadata):
+    return Tokenizer.from_str(tokenizer_json(metadata))
 
 
 def metadata_of(original, pre):

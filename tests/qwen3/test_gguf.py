@@ -76,6 +76,12 @@ def test_a_file_of_floats_gives_the_logits_of_the_checkpoint_that_it_came_from(f
     assert torch.equal(*(our_logits(model, tokens, "torch", quantization="int4") for model in (path, folders[family])))
 
 
+def test_a_damaged_merge_is_refused_when_the_tokenizer_loads(write, tmp_path):
+    Checkpoint(write(metadata={"tokenizer.ggml.merges": ["no such"]})).write_small_files(tmp_path)
+    with pytest.raises(ModelLoadError, match=r"cannot load the tokenizer.*out of vocabulary"):
+        Tokenizer(Checkpoint(tmp_path))
+
+
 def test_quantised_tensors_are_not_rounded_again(write):
     path, tokens = write(), random_tokens(30, seed=0)
     assert torch.equal(our_logits(path, tokens, "torch", quantization="int4"), our_logits(path, tokens, "torch"))
@@ -213,7 +219,6 @@ def test_any_shard_stands_for_the_model_and_a_missing_one_is_named(folders, writ
         ({"tokenizer.ggml.pre": "new"}, "pre-tokenizer 'new' is not supported; vsgl knows qwen2, "),
         ({"tokenizer.ggml.pre": None}, "too old to name its pre-tokenizer"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5' is not supported"),
-        ({"tokenizer.ggml.merges": ["no such"]}, "the tokenizer is damaged"),
         ({"tokenizer.ggml.token_type": [1]}, "333 tokens, but 1 token types"),
         ({"tokenizer.ggml.eos_token_id": 999}, "a special token has the id 999"),
         ({"qwen3.block_count": None}, "has no 'qwen3.block_count'"),

@@ -1,3 +1,4 @@
+import json
 from itertools import pairwise
 
 import pytest
@@ -155,3 +156,19 @@ def test_a_broken_file_is_named(tiny, tmp_path, file, text, named):
     path.write_text(text) if text else path.unlink()
     with pytest.raises(ModelLoadError, match=named):
         InputProcessor(Checkpoint(tmp_path), EngineConfig())
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("tokenizer_config.json", {"eos_token": "<new>"}),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"999": {"content": "<new>", "special": True}}}),
+        ("special_tokens_map.json", {"pad_token": "<new>"}),
+        ("added_tokens.json", {"<new>": 999}),
+    ],
+)
+def test_a_token_that_another_file_adds_is_read_as_transformers_reads_it(tiny, tmp_path, file, content):
+    (copy_checkpoint(tiny, tmp_path) / file).write_text(json.dumps(content))
+    ours, theirs = Tokenizer(Checkpoint(tmp_path)), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert ours.encode("<new><|im_end|>") == theirs.encode("<new><|im_end|>") and len(ours.encode("<new>")) == 1
+    assert ours.eos_id == theirs.eos_token_id
