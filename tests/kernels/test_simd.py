@@ -180,32 +180,23 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
 
 
 @pytest.mark.parametrize("w_type", [np.int16, np.int8])
-def test_products_of_pairs_are_exact_in_winograds_way_too(w_type):
+def test_products_of_pairs_are_exact(w_type):
     @numba.njit
     def run(floats, x, w, out):
         rows = (simd.start_of(x),)
         panels = (simd.start_of(w),)
         simd_pairs.store_rounded(rows[0], 0, simd.load(floats, 0), simd.splat(0.25))
-        simd_pairs.store_row_cross_terms(rows[0], 16)
-        plain = columns = ((simd.splat(0.0),),)
-        for line in range(0, 8, 2):
-            columns = simd_pairs.add_column_cross_terms(columns, panels, line)
-        winograd = simd_pairs.minus_cross_terms(rows, columns)
-        for line in range(0, 8, 2):
-            winograd = simd_pairs.add_winograd_products(winograd, rows, line, panels, line)
-        for line in range(8):
-            plain = simd_pairs.add_pair_products(plain, rows, line, panels, line)
-        for way, tile in enumerate((plain, winograd)):
-            simd.store(out, 16 * way, simd_pairs.scaled_floats(tile, rows, (simd.splat(4.0),))[0][0])
+        tile = simd_pairs.add_pair_products(((simd.splat(0.0),),), rows, 0, panels, panels)
+        simd.store(out, 0, simd_pairs.scaled_floats(tile, rows, (simd.splat(4.0),))[0][0])
 
     random = np.random.default_rng(0)
     floats = random.integers(-65_000, 65_000, 16).astype(np.float32)
     w = random.integers(-8191, 8192, (8, 16, 2)).astype(w_type)
     x = np.zeros(32, np.float32)
     x[simd_pairs.UNIT] = 0.5
-    run(floats, x, w, out := np.empty((2, 16), np.float32))
+    run(floats, x, w, out := np.empty(16, np.float32))
     expected = np.float32(2 * (floats / 4).round().astype(int) @ w.transpose(0, 2, 1).reshape(16, 16))
-    np.testing.assert_array_equal(out, [expected, expected])
+    np.testing.assert_array_equal(out, expected)
 
 
 def test_the_hadamard_transform_is_sylvesters_and_the_rough_exponential_is_close():

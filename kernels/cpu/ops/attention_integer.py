@@ -29,7 +29,7 @@ from vsgl.kernels.cpu.ops.attention import (
 )
 from vsgl.kernels.cpu.ops.attention_rounding import LARGEST_VALUE, units_of
 from vsgl.kernels.cpu.ops.attention_tasks import BLOCK
-from vsgl.kernels.cpu.ops.microkernel import Panels, for_each_panel, make_tile_loop
+from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop
 from vsgl.kernels.cpu.plan.recording import Scratch
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
@@ -47,28 +47,20 @@ from vsgl.kernels.cpu.vector.simd_math import TINY, rough_exp
 from vsgl.kernels.cpu.vector.simd_pairs import (
     LINE,
     ROW_HEADER,
+    SEGMENT_LINES,
     UNIT,
-    add_column_cross_terms,
     add_pair_products,
-    add_winograd_products,
-    minus_cross_terms,
     scaled_floats,
     store_rounded,
-    store_row_cross_terms,
 )
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, prefetch_each, row_starts, store_tile
-from vsgl.kernels.cpu.vector.target import ISA
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
 from vsgl.kernels.interface import Heads
 from vsgl.protocol.messages import PAGE_SIZE
 
-SEGMENT_LINES = PAGE_SIZE // 2
 SEGMENT = SEGMENT_LINES * LINE
 NUMERATORS_SIZE = ROW_HEADER + BLOCK // 2  # The floats that a row of rounded numerators takes.
-LARGEST_NUMERATOR = np.float32(2**15 - 1 - LARGEST_VALUE)
+LARGEST_NUMERATOR = np.float32(2**15 - 1)
 LARGEST_TOTAL = np.float32(2**31 // LARGEST_VALUE - BLOCK)  # Rounding may add a half to each numerator.
-USES_WINOGRAD = ISA.register_bits == 256 and not ISA.has_vnni
-MANY_ROWS = 20  # From this many rows on, Winograd's products pay for the cross terms of the columns.
-WINOGRAD_ROWS = 4
 
 
 class Product(NamedTuple):
@@ -161,8 +153,6 @@ def _softmax(rows: SpanRows, value_units: Pointer, numerators: Pointer) -> None:
         multiplier = splat(np.float32(1) / own[UNIT])
         for i in range(0, BLOCK, LANES):
             store_rounded(own, i, load(rows.scores, row * BLOCK + i), multiplier)
-        if USES_WINOGRAD:
-            store_row_cross_terms(own, BLOCK // 2)
 
 
 @inlined
@@ -189,53 +179,22 @@ def _weigh(scores: Pointer, seen: int, value_units: Pointer, result: Pointer) ->
     return float(max(np.float32(TINY), for_largest, for_total))
 
 
-@routine
-def _multiply(rows: int, product: Product) -> None:
-    if not USES_WINOGRAD or rows < MANY_ROWS:
-        _plain_tiles(rows, product)
-        return
-    one = (splat(0.0),)
-    column_terms = for_each_panel(one, one)
-    for segment in range(product.segments):
-        for line in range(0, SEGMENT_LINES, 2):
-            column_terms = add_column_cross_terms(column_terms, _panels(product, segment), line)
-    shape = (one + one + one + one)[:WINOGRAD_ROWS]
-    for row in range(0, rows, WINOGRAD_ROWS):
-        x_rows = row_starts(shape, product.x, product.x_stride, row, rows)
-        tile = minus_cross_terms(x_rows, column_terms)
-        for segment in range(product.segments):
-            prefetch_each(_panels_ahead(product, segment), row // WINOGRAD_ROWS * LINE)  # Each tile takes one line.
-            panels = _panels(product, segment)
-            for line in range(0, SEGMENT_LINES, 2):
-                tile = add_winograd_products(tile, x_rows, segment * SEGMENT_LINES + line, panels, line)
-        y_rows = row_starts(shape, product.y, product.y_stride, row, rows)
-        store_tile(scaled_floats(tile, x_rows, product.column_units), y_rows)
-
-
 @inlined
-def _plain_tile(zeros: Sums, row: int, rows: int, product: Product) -> None:
+def _tile(zeros: Sums, row: int, rows: int, product: Product) -> None:
     x_rows = row_starts(zeros, product.x, product.x_stride, row, rows)
     tile = for_each_panel(zeros, zeros)
     for segment in range(product.segments):
-        panels = _panels(product, segment)
-        ahead = _panels_ahead(product, segment)
-        for line in range(SEGMENT_LINES):
-            prefetch_each(ahead, line * LINE)
-            tile = add_pair_products(tile, x_rows, segment * SEGMENT_LINES + line, panels, line)
+        offsets = product.offsets + 4 * segment
+        panels = for_each_panel(product.pool + offsets[0], product.pool + offsets[1])
+        ahead = for_each_panel(product.ahead_pool + offsets[2], product.ahead_pool + offsets[3])
+        tile = add_pair_products(tile, x_rows, segment * SEGMENT_LINES, panels, ahead)
     y_rows = row_starts(zeros, product.y, product.y_stride, row, rows)
     store_tile(scaled_floats(tile, x_rows, product.column_units), y_rows)
 
 
-_plain_tiles = make_tile_loop(TILE_ROWS, _plain_tile)
+_tiles = make_tile_loop(TILE_ROWS, _tile)
 
 
-@inlined
-def _panels(product: Product, segment: int) -> Panels:
-    offsets = product.offsets + 4 * segment
-    return for_each_panel(product.pool + offsets[0], product.pool + offsets[1])  # type: ignore[no-any-return]
-
-
-@inlined
-def _panels_ahead(product: Product, segment: int) -> Panels:
-    offsets = product.offsets + 4 * segment
-    return for_each_panel(product.ahead_pool + offsets[2], product.ahead_pool + offsets[3])  # type: ignore[no-any-return]
+@routine
+def _multiply(rows: int, product: Product) -> None:
+    _tiles(rows, product)

@@ -29,13 +29,13 @@ from vsgl.kernels.cpu.vector.simd import (
     store,
 )
 from vsgl.kernels.cpu.vector.simd_math import TINY, rounded
-from vsgl.kernels.cpu.vector.simd_pairs import LINE, ROW_HEADER, UNIT, store_rounded, store_row_cross_terms
+from vsgl.kernels.cpu.vector.simd_pairs import LINE, ROW_HEADER, UNIT, store_rounded
 from vsgl.kernels.interface import Heads
 from vsgl.protocol.messages import PAGE_SIZE
 
 # A score is at most the product of two lengths, and must fit an int32. That leaves about 12 bits for a typical element.
 LONGEST = 46_000
-LARGEST_KEY = 2**14 - 1  # This holds for a query too, so that an element of each can be added in an int16.
+LARGEST_INT16 = 2**15 - 1
 LARGEST_VALUE = 2**13 - 1  # The other 18 bits of a sum are for the softmax's numerators.
 LARGEST_BYTE = 127
 
@@ -82,19 +82,17 @@ def store_kv(
     group = heads.query // heads.kv
     for query in range(head * group, (head + 1) * group):
         rotate(qkv + query * heads.dim, heads.dim, x)
-        unit = _choose_unit(x, dim, LARGEST_KEY)
+        unit = _choose_unit(x, dim, LARGEST_INT16)
         row = queries.rows + (token * heads.query + query) * queries.size
         row[UNIT] = unit / (rotation_gain(dim) * math.sqrt(heads.dim))
-        store(row, queries.size - LANES, splat(0.0))
         for d in range(0, dim, LANES):
             store_rounded(row, d, load(x, d), splat(1 / unit))
-        store_row_cross_terms(row, queries.size - ROW_HEADER)
 
     has_bytes = itemsize(cache.keys) == 1
     page, slot = divmod(new.slots[token], PAGE_SIZE)
     keys = cache.keys + (page * heads.kv + head) * cache.head_size
     rotate(qkv + (heads.query + head) * heads.dim, heads.dim, x)
-    key_unit = _choose_unit(x, dim, LARGEST_BYTE if has_bytes else LARGEST_KEY)
+    key_unit = _choose_unit(x, dim, LARGEST_BYTE if has_bytes else LARGEST_INT16)
     _round_in_place(x, dim, key_unit)
     for pair in range(dim // 2):
         keys[pair * LINE + 2 * slot] = np.int32(x[2 * pair])
