@@ -186,7 +186,7 @@ def test_products_of_pairs_are_exact(w_type):
         rows = (simd.start_of(x),)
         panels = (simd.start_of(w),)
         simd_pairs.store_rounded(rows[0], 0, simd.load(floats, 0), simd.splat(0.25))
-        tile = simd_pairs.add_pair_products(((simd.splat(0.0),),), rows, 0, panels, panels)
+        tile = simd_pairs.add_pair_products(((simd.splat(0.0),),), rows, 0, panels)
         simd.store(out, 0, simd_pairs.scaled_floats(tile, rows, (simd.splat(4.0),))[0][0])
 
     random = np.random.default_rng(0)

@@ -28,11 +28,12 @@ from vsgl.kernels.cpu.ops.attention import (
     page_offset,
 )
 from vsgl.kernels.cpu.ops.attention_rounding import LARGEST_VALUE, units_of
-from vsgl.kernels.cpu.ops.attention_tasks import BLOCK
+from vsgl.kernels.cpu.ops.attention_tasks import BLOCK, BLOCK_PAGES
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop
 from vsgl.kernels.cpu.plan.recording import Scratch
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
+    Vector,
     first_lanes,
     load,
     maximum,
@@ -54,6 +55,7 @@ from vsgl.kernels.cpu.vector.simd_pairs import (
     store_rounded,
 )
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
+from vsgl.kernels.cpu.vector.target import ISA
 from vsgl.kernels.interface import Heads
 from vsgl.protocol.messages import PAGE_SIZE
 
@@ -61,6 +63,8 @@ SEGMENT = SEGMENT_LINES * LINE
 NUMERATORS_SIZE = ROW_HEADER + BLOCK // 2  # The floats that a row of rounded numerators takes.
 LARGEST_NUMERATOR = np.float32(2**15 - 1)
 LARGEST_TOTAL = np.float32(2**31 // LARGEST_VALUE - BLOCK)  # Rounding may add a half to each numerator.
+# A product needs a register before it is added, so with 16 registers the tile is shorter than that for floats.
+PAIR_ROWS = TILE_ROWS if ISA.has_wide_registers else 4
 
 
 class Product(NamedTuple):
@@ -68,51 +72,33 @@ class Product(NamedTuple):
 
     x: Pointer
     x_stride: int
-    pool: Pointer  # A segment lies at an offset from this.
-    ahead_pool: Pointer
-    offsets: Pointer  # [segments, 4]: a segment of each of two panels, and then those to prefetch meanwhile.
+    w: Pointer
+    offsets: Pointer  # [segments, 2]: where each segment of each panel lies, counted from w.
     segments: int
     column_units: Sums
     y: Pointer
     y_stride: int
+    # Each segment prefetches the next line of all of a later block's pages. Memory serves a core eight such streams a
+    # quarter faster than one page after another.
+    ahead: Pointer
+    ahead_offsets: Pointer
 
 
 def spare_floats(rows: int, padded_dim: int) -> int:
-    """The numerators, the units of a block's V, and a table of offsets in int64."""
-    return rows * NUMERATORS_SIZE + BLOCK + max(BLOCK, padded_dim) // 2
+    """The numerators, the units of a block's V, and two tables of offsets in int64."""
+    return rows * NUMERATORS_SIZE + BLOCK + 2 * BLOCK_PAGES + 4 * max(BLOCK_PAGES, padded_dim // LANES)
 
 
 @inlined
 def _attend_block(rows: SpanRows, k: Pages, v: Pages, next_k: Pages) -> None:
     numerators = rows.spare
     value_units = numerators + rows.length * NUMERATORS_SIZE
-    offsets = pointer_like(k.numbers, value_units + BLOCK)
-    columns = rows.dim // LANES
-
-    for page in range(0, k.length, TILE_PANELS):
-        for column in range(columns):
-            _list_segments(offsets + 4 * column, k, v, (page, page + 1), (column, column))
-        prefetch(page_of(v, page), rows.dim * PAGE_SIZE)
-        first_units = load(units_of(page_of(k, page), rows.dim, numerators), 0)
-        units = for_each_panel(first_units, load(units_of(page_of(k, page + 1), rows.dim, numerators), 0))
-        scores = rows.scores + page * PAGE_SIZE
-        qk = Product(rows.queries, rows.query_size, k.first, v.first, offsets, columns, units, scores, BLOCK)
-        _multiply(rows.length, qk)
-
+    tables = pointer_like(k.numbers, value_units + BLOCK)
+    _qk(rows, k, v, tables)
     for page in range(v.length):
-        store(value_units, page * PAGE_SIZE, load(units_of(page_of(v, page), rows.dim, numerators), 0))
-        prefetch(page_of(next_k, page), rows.dim * PAGE_SIZE)
+        store(value_units, page * PAGE_SIZE, _load_units(rows, v, page))
     _softmax(rows, value_units, numerators)
-
-    ones = for_each_panel(splat(1.0), splat(1.0))
-    for column in range(0, columns, TILE_PANELS):
-        for page in range(v.length):
-            _list_segments(offsets + 4 * page, v, next_k, (page, page), (column, min(column + 1, columns - 1)))
-        sums = rows.results + (HEADER + column * LANES)
-        pv = Product(
-            numerators, NUMERATORS_SIZE, v.first, next_k.first, offsets, v.length, ones, sums, rows.result_size
-        )
-        _multiply(rows.length, pv)
+    _pv(rows, numerators, v, next_k, tables)
 
 
 _attend_span = make_attend_span(_attend_block)
@@ -126,13 +112,53 @@ def attend_span(
 
 
 @inlined
-def _list_segments(
-    offsets: Pointer, now: Pages, later: Pages, pages: tuple[int, int], columns: tuple[int, int]
-) -> None:
-    """Fill in one row of a `Product`'s offsets."""
-    for panel in range(TILE_PANELS):
-        offsets[panel] = page_offset(now, pages[panel]) + columns[panel] * SEGMENT
-        offsets[2 + panel] = page_offset(later, pages[panel]) + columns[panel] * SEGMENT
+def _load_units(rows: SpanRows, block: Pages, page: int) -> Vector:
+    return load(units_of(page_of(block, page), rows.dim, rows.scores), 0)
+
+
+@inlined
+def _list_pages(rows: SpanRows, ahead: Pages, offsets: Pointer) -> None:
+    """Note where the pages that will be prefetched lie, and prefetch their units."""
+    for page in range(BLOCK_PAGES):
+        offsets[page] = page_offset(ahead, page)
+        prefetch(page_of(ahead, page), rows.dim * PAGE_SIZE)
+
+
+@inlined
+def _qk(rows: SpanRows, k: Pages, ahead: Pages, tables: Pointer) -> None:
+    """Score each query against whole pages of keys. Scores beyond what a token sees are left out by the softmax."""
+    _list_pages(rows, ahead, tables)
+    offsets = tables + BLOCK_PAGES
+    segments = rows.dim // LANES
+    for page in range(0, k.length, TILE_PANELS):
+        for segment in range(segments):
+            for panel in range(TILE_PANELS):
+                offsets[2 * segment + panel] = page_offset(k, page + panel) + segment * SEGMENT
+        units = for_each_panel(_load_units(rows, k, page), _load_units(rows, k, page + 1))
+        scores = rows.scores + page * PAGE_SIZE
+        later = ahead.first + page * segments * LINE
+        product = Product(
+            rows.queries, rows.query_size, k.first, offsets, segments, units, scores, BLOCK, later, tables
+        )
+        _multiply(rows.length, product)
+
+
+@inlined
+def _pv(rows: SpanRows, numerators: Pointer, v: Pages, ahead: Pages, tables: Pointer) -> None:
+    """Add up the block's values, each times its numerator, which is zero for a masked slot."""
+    _list_pages(rows, ahead, tables)
+    offsets = tables + BLOCK_PAGES
+    ones = for_each_panel(splat(1.0), splat(1.0))
+    for column in range(0, rows.dim, TILE_PANELS * LANES):
+        for page in range(v.length):
+            for panel in range(TILE_PANELS):
+                first_dim = min(column + panel * LANES, rows.dim - LANES)
+                offsets[2 * page + panel] = page_offset(v, page) + first_dim * PAGE_SIZE
+        sums = rows.results + (HEADER + column)
+        stride = rows.result_size
+        later = ahead.first + column * PAGE_SIZE
+        product = Product(numerators, NUMERATORS_SIZE, v.first, offsets, v.length, ones, sums, stride, later, tables)
+        _multiply(rows.length, product)
 
 
 @routine
@@ -184,15 +210,18 @@ def _tile(zeros: Sums, row: int, rows: int, product: Product) -> None:
     x_rows = row_starts(zeros, product.x, product.x_stride, row, rows)
     tile = for_each_panel(zeros, zeros)
     for segment in range(product.segments):
-        offsets = product.offsets + 4 * segment
-        panels = for_each_panel(product.pool + offsets[0], product.pool + offsets[1])
-        ahead = for_each_panel(product.ahead_pool + offsets[2], product.ahead_pool + offsets[3])
-        tile = add_pair_products(tile, x_rows, segment * SEGMENT_LINES, panels, ahead)
+        if row == 0:
+            for page in range(BLOCK_PAGES):
+                for panel in range(TILE_PANELS):
+                    prefetch(product.ahead, product.ahead_offsets[page] + (segment * TILE_PANELS + panel) * LINE)
+        offsets = product.offsets + 2 * segment
+        panels = for_each_panel(product.w + offsets[0], product.w + offsets[1])
+        tile = add_pair_products(tile, x_rows, segment * SEGMENT_LINES, panels)
     y_rows = row_starts(zeros, product.y, product.y_stride, row, rows)
     store_tile(scaled_floats(tile, x_rows, product.column_units), y_rows)
 
 
-_tiles = make_tile_loop(TILE_ROWS, _tile)
+_tiles = make_tile_loop(PAIR_ROWS, _tile)
 
 
 @routine

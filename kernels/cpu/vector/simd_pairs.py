@@ -21,7 +21,6 @@ from vsgl.kernels.cpu.vector.emit import (
     I64,
     emit_fma,
     emit_pin,
-    emit_prefetch,
     emit_splat,
     filled,
     lowering,
@@ -45,20 +44,18 @@ def _unpack_sums(builder: Any, tile: Any) -> list[list[Any]]:
 
 
 @intrinsic
-def add_pair_products(_: Any, tile: Any, x_rows: Any, word: Any, panels: Any, ahead: Any) -> Any:
-    """Add a segment of each panel, times each row's words from `word` on, to the tile. Prefetch those `ahead`."""
+def add_pair_products(_: Any, tile: Any, x_rows: Any, word: Any, panels: Any) -> Any:
+    """Add a segment of each panel, times each row's words from `word` on, to the tile."""
 
     def load_line(builder: Any, panel: Any, line: int) -> Any:
         address = pointer(builder, panel, I64(line * LINE), ir.VectorType(panel.type.pointee, LINE))
         return builder.sext(builder.load(address, align=1), I16_VECTOR)
 
-    def emit(builder: Any, old: Any, rows: Any, word: Any, starts: Any, later: Any) -> Any:
+    def emit(builder: Any, old: Any, rows: Any, word: Any, starts: Any) -> Any:
         unpack = partial(cgutils.unpack_tuple, builder)
         sums = _unpack_sums(builder, old)
         words = [pointer(builder, row, word, I32) for row in unpack(rows)]
         for line in range(SEGMENT_LINES):
-            for start in unpack(later):
-                emit_prefetch(builder, start, I64(line * LINE))
             lines = [load_line(builder, start, line) for start in unpack(starts)]
             for row, own in enumerate(words):
                 inputs = emit_splat(builder, builder.load(builder.gep(own, [I64(ROW_HEADER + line)])))
@@ -66,7 +63,7 @@ def add_pair_products(_: Any, tile: Any, x_rows: Any, word: Any, panels: Any, ah
                     totals[row] = emit_pin(builder, emit_add_products(builder, totals[row], weights, inputs))
         return pack_tile(builder, [[builder.bitcast(total, F32_VECTOR) for total in totals] for totals in sums])
 
-    return lowering(tile(tile, x_rows, types.intp, panels, ahead), emit)
+    return lowering(tile(tile, x_rows, types.intp, panels), emit)
 
 
 @intrinsic
