@@ -42,6 +42,7 @@ def draw(axes: Axes, rows: list[dict[str, Any]], figure: str) -> None:
         axes.bar_label(axes.bar(places, heights, width, label=name, color=COLORS.get(name)), fmt="%.3g")
     if figure in ("ratio", "gain"):
         axes.axhline(1, color="grey", linewidth=1, linestyle="--")
+    axes.margins(y=0.12)
     axes.set_xticks(range(len(workloads)), workloads)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
