@@ -18,10 +18,8 @@ FIGURES = {
     "int16": ["fp32_gflops", "int16_gops"],
     "int8": ["fp32_gflops", "int8_gops", "amx_int8_gops"],
 }
-# fp16 is widened before it is multiplied.
 TYPE_NAMES = {
     torch.float32: "fp32",
-    torch.float16: "fp32",
     torch.bfloat16: "bf16",
     torch.int16: "int16",
     torch.int8: "int8",
@@ -65,4 +63,5 @@ def gemm_type(precision: Precision, weights: str) -> str:
 
 
 def attention_type(precision: Precision) -> str:
-    return TYPE_NAMES[precision.kv]
+    """A cache of int8 is widened, and multiplied in int16 too."""
+    return "fp32" if precision.kv.is_floating_point else "int16"

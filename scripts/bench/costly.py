@@ -163,7 +163,7 @@ def measure(case: Case, port: int, pid: int) -> dict[str, object]:
         while not last_token.value:
             time.sleep(0.1)
         time.sleep(0.5)
-        processes = [psutil.Process(pid), *psutil.Process(pid).children()]
+        processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
         for process in processes:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # This sets the peak to what is resident now.
         before = [peak_mb(process) for process in processes]

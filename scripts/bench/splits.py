@@ -12,6 +12,7 @@ import json
 import shlex
 import time
 from statistics import median
+from urllib.request import urlopen
 
 import load
 import psutil
@@ -19,8 +20,9 @@ from servers import LAUNCH_PLAIN, running
 
 
 def run(checkpoint: str, flags: str, workload: str, seed: int) -> dict[str, float]:
-    with running([*LAUNCH_PLAIN, "--model", checkpoint, *shlex.split(flags)]) as (port, pid):
-        workers = [child for child in psutil.Process(pid).children() if "vsgl.worker_proc.main" in child.cmdline()]
+    with running([*LAUNCH_PLAIN, "--model", checkpoint, *shlex.split(flags)]) as (port, _):
+        processes = json.load(urlopen(f"http://127.0.0.1:{port}/health"))["processes"]
+        workers = [psutil.Process(one["pid"]) for one in processes if one["role"] == "worker"]
         resident = max(worker.memory_info().rss for worker in workers)
         load.warm_up(port)
         result = load.measure(port, workload, seed)

@@ -73,7 +73,8 @@ def growth(port: int, pid: int) -> None:
             seconds = load.measure(port, workload, time.time_ns())["seconds"]
             client.flush_cache()
             client.generate([1000], SamplingParams(max_tokens=1))  # By then the worker has given the KV back.
-            resident = sum(one.memory_info().rss for one in [psutil.Process(pid), *psutil.Process(pid).children()])
+            processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+            resident = sum(one.memory_full_info().pss for one in processes)
             print(json.dumps({"tenfold": name, "seconds": seconds, "resident_mb": resident // 10**6}), flush=True)
 
 

@@ -202,10 +202,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--kv-cache-dtype")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
-    kv_setting = {"kv_cache_dtype": args.kv_cache_dtype} if args.kv_cache_dtype else {}
-    config = EngineConfig(backend="cpu", threads=args.threads, **kv_setting)
+    config = EngineConfig(backend="cpu", threads=args.threads, kv_cache_dtype=args.kv_cache_dtype)
     torch.manual_seed(0)
     machine = Ceilings.measure(args.threads) | Ceilings.measure(args.threads)
     print(json.dumps(machine.figures), flush=True)

@@ -73,7 +73,7 @@ def server_commands(args: argparse.Namespace, workload: str) -> dict[str, list[A
     ours = ["--model", our_model(args), *NO_DRAFTS]
     if args.weights in QUANTIZATIONS:
         ours += ["--quantization", QUANTIZATIONS[args.weights]]
-    commands = {"vsgl": [LAUNCH, *ours, *(["--kv-cache-dtype", args.kv_cache_dtype] if args.kv_cache_dtype else [])]}
+    commands = {"vsgl": [LAUNCH, *ours, "--kv-cache-dtype", args.kv_cache_dtype]}
     if args.earlier:  # With this PYTHONPATH, it might import this version's modules.
         commands["earlier"] = ["env", "-u", "PYTHONPATH", args.earlier, *ours]
     # These are the peers' fastest settings of those tried. Their slots do not share a prefix, so there one slot wins.
@@ -122,8 +122,7 @@ def compare(args: argparse.Namespace, workload: str) -> dict[str, Any]:
         result["ratio"] = round(min(seconds[peer] for peer in args.peers) / seconds["vsgl"], 2)
     if args.earlier:
         result["gain"] = round(seconds["earlier"] / seconds["vsgl"], 2)
-    kv_setting = {"kv_cache_dtype": args.kv_cache_dtype} if args.kv_cache_dtype else {}
-    config = EngineConfig(quantization=QUANTIZATIONS.get(args.weights), **kv_setting)
+    config = EngineConfig(quantization=QUANTIZATIONS.get(args.weights), kv_cache_dtype=args.kv_cache_dtype)
     floor = floors.seconds(Checkpoint(our_model(args)), config, load.WORKLOADS[workload], ceilings)
     return result | {"share_of_floor": round(floor / seconds["vsgl"], 2), "ready_s": ready}
 
@@ -152,7 +151,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", help="by default, all that can serve the model; '' for none")
     parser.add_argument("--ik-server", type=Path, help="the path of ik_llama.cpp's server")
     parser.add_argument("--earlier", type=Path, help="the path of an earlier vsgl's vsgl-launch")
-    parser.add_argument("--kv-cache-dtype", help="for this vsgl alone")
+    parser.add_argument("--kv-cache-dtype", default="auto", help="for this vsgl alone")
     parser.add_argument("--name", help="what to call the model in the output")
     args = parser.parse_args()
 
