@@ -14,6 +14,7 @@ from typing import Any, Protocol, get_args
 from vsgl.launcher.log_relay import LogRelay
 from vsgl.protocol.status import Role
 from vsgl.protocol.validation import SHARED_KEY_VARIABLE
+from vsgl.runtime import log
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.keys import API_KEY_VARIABLE
@@ -39,13 +40,17 @@ class Process(Protocol):
 
     pid: int
 
-    def poll(self) -> int | None: ...
+    def poll(self) -> int | None:
+        """The exit code, if it has ended. That of a signal is negative."""
 
-    def send_signal(self, sig: int) -> None: ...
+    def send_signal(self, sig: int) -> None:
+        """This does nothing once it has ended."""
 
-    def wait(self, timeout: float | None = None) -> int: ...
+    def wait(self, timeout: float | None = None) -> int:
+        """Raises `subprocess.TimeoutExpired` if it is still running then."""
 
-    def communicate(self) -> object: ...
+    def communicate(self) -> object:
+        """Wait for its end, and close its stdin."""
 
 
 class Starter:
@@ -66,6 +71,7 @@ class Starter:
             try:
                 return self._server.fork(args, output)
             except (OSError, EOFError):
+                log.info("the fork server has ended, so each worker will do its own imports")
                 self.close()
         command = ["vsgl.runtime.bootstrap", MODULES[role], args.to_json()]
         # The pipe closes however the launcher ends, and the child watches for that.

@@ -37,7 +37,7 @@ def fork_on_request(launcher: int) -> tuple[int, int]:
         readable, _, _ = select.select([control.fileno(), woken], [], [], 1)
         if woken in readable:
             os.read(woken, MAX_MESSAGE_BYTES)
-            _report_exits(lines)
+        _report_exits(lines)
         if control.fileno() not in readable:
             continue
         if not (descriptors := _receive_descriptors(control, 2)):
@@ -63,6 +63,7 @@ def become_worker(line: int, output: int) -> ChildArgs:
     os.dup2(output, 2)
     os.close(output)
     with socket.socket(fileno=line) as launcher:
+        launcher.setblocking(True)  # The launcher's program may have given all its sockets a timeout.
         args = ChildArgs.from_json(launcher.recv(MAX_MESSAGE_BYTES))
         for number in args.descriptors:
             (received,) = _receive_descriptors(launcher, 1)

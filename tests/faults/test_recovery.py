@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support.oracle import random_tokens
@@ -40,6 +41,33 @@ def test_a_request_that_keeps_crashing_the_worker_fails_alone(client, tiny_long)
         expected = client.generate("hello", ENDLESS.model_copy(update={"max_tokens": len(survived)}))
         assert survived == expected.outputs[0].token_ids
         assert_settles(server.client)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
+def test_a_stream_outlasts_a_forked_restart_the_fork_servers_death_and_a_restart_without_it(tiny_long):
+    with ThreadPoolExecutor() as pool, Launched(tiny_long) as server:
+        client = server.ready().client
+        request = pool.submit(client.generate, "hello", ENDLESS, "long")
+
+        def kill_and_go_on(name, restarts):
+            os.kill(server.child(name), signal.SIGKILL)
+            wait_until(lambda: client.get_stats().restarts == restarts and client.get_health().status == "healthy", 200)
+            tokens = client.get_stats().tokens_generated
+            wait_until(lambda: client.get_stats().tokens_generated > tokens + 20)
+
+        fork_server = server.child("fork-server")
+        kill_and_go_on("worker", restarts=1)
+        worker = psutil.Process(server.child("worker"))
+        assert worker.ppid() == fork_server
+        kill_and_go_on("fork-server", restarts=1)
+        worker.kill()
+        wait_until(lambda: server.child("worker"))
+        kill_and_go_on("scheduler", restarts=3)
+        client.abort("long")
+        survived = request.result().outputs[0].token_ids
+        expected = client.generate("hello", ENDLESS.model_copy(update={"max_tokens": len(survived)}))
+        assert survived == expected.outputs[0].token_ids and "Traceback" not in server.log
 
 
 def test_restarts_are_bounded_and_then_every_request_is_answered(tiny_long):

@@ -64,7 +64,7 @@ class Scene:
     def hit(self, how, victim, phase):
         server = self.server
         if phase == "load":
-            wait_until(lambda: len(server.children()) == 2 + self.tp and server.child(f"worker-{self.tp - 1}"))
+            wait_until(lambda: len(server.children()) == 2 + self.tp and server.child(f"worker-{self.tp - 1}"), 200)
         else:
             client = self.open_streams()
             wait_until(lambda: client.get_stats().pages_cached > 50)

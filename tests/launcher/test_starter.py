@@ -31,10 +31,11 @@ def serve(args, supervisor):
     time.sleep(600)
 """
 LAUNCHER = """
-import os, sys, time
+import os, socket, sys, time
 from vsgl.launcher import starter
 from vsgl.runtime.child import ChildArgs
 starter.MODULES["worker"] = "small_worker"
+socket.setdefaulttimeout(60)
 args, own = ChildArgs.from_json(sys.argv[1]), starter.Starter()
 own.preload(args.config)
 while not own.is_ready():
@@ -85,9 +86,9 @@ def test_workers_import_nothing_and_are_otherwise_like_spawned_children(preload,
         (path := tmp_path / str(number)).write_text(str(number))
         with path.open() as file:
             workers.held.callback(os.close, os.dup2(file.fileno(), number))
-    first, second = workers.start(descriptors=numbers), workers.start(rank=1)
-    assert workers.seen_by(first) == {"imported_by": workers.server.pid, "pinned": list(map(str, numbers))}
-    assert workers.seen_by(second)["imported_by"] == workers.server.pid
+    first, second = workers.start(), workers.start(rank=1, descriptors=numbers)
+    assert workers.seen_by(first)["imported_by"] == workers.server.pid
+    assert workers.seen_by(second) == {"imported_by": workers.server.pid, "pinned": list(map(str, numbers))}
     assert psutil.Process(second.info.pid).name() == "vsgl-worker-1" and os.getpgid(first.info.pid) == first.info.pid
 
     workers.server.suspend()

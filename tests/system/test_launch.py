@@ -34,10 +34,12 @@ def test_a_real_model_answers_sensibly_and_ctrl_c_exits_cleanly(tmp_path):
         assert not Path(server.endpoint.removeprefix("ipc://")).exists()
 
 
-def test_ctrl_c_while_loading_exits_cleanly(tiny):
+@pytest.mark.parametrize("latest", ["scheduler", pytest.param("worker", marks=pytest.mark.slow)])
+def test_ctrl_c_while_loading_exits_cleanly(tiny, latest):
+    """The scheduler starts while the fork server is still importing."""
     with Launched(tiny) as server:
-        wait_until(lambda: len(server.children()) == 3)
-        children = server.children()
+        wait_until(lambda: server.child(latest), 200)
+        children = [child.pid for child in psutil.Process(server.process.pid).children(recursive=True)]
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(20) == 0
         assert all(map(is_gone, children)) and "Traceback" not in server.log
@@ -66,6 +68,13 @@ def test_only_workers_load_torch(server):
         if not maps.exists():
             pytest.skip("needs /proc")
         assert ("libtorch" in maps.read_text()) == loads and "libtriton" not in maps.read_text()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs the fork server")
+def test_a_worker_is_a_fork_of_a_server_that_has_torch_and_no_thread(server):
+    parent = psutil.Process(server.child("worker-0")).parent()
+    assert parent.pid == server.child("fork-server") and parent.num_threads() == 1
+    assert any("libtorch" in part.path for part in parent.memory_maps())
 
 
 def test_a_host_open_to_the_network_with_no_key_is_warned_of(caplog):

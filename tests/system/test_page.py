@@ -393,7 +393,9 @@ def test_the_page_says_what_has_happened_to_its_server_and_reconnects(tiny_long,
     with Launched(tiny_long, *flags) as server:
         tab.open(server.ready()).ask("hello", ENDLESS_LINES)
         expect_the_answer_to_go_on()
-        os.kill(server.child("worker-0"), signal.SIGKILL)
+        # With the fork server, a restart could fall between two of the page's polls.
+        for victim in filter(None, [server.child("fork-server"), server.child("worker-0")]):
+            os.kill(victim, signal.SIGKILL)
         expect_state("recovering", "recovering")
         expect_the_answer_to_go_on()
         with stopped(server.process.pid):
