@@ -127,7 +127,8 @@ class Routes(Protocol):
     def dispatch(self, x: Values) -> Values:
         """Copy the token of each route to this rank, in order of expert: [routes, hidden].
 
-        A backend whose shapes must not depend on the routes puts those to other ranks after them.
+        A backend whose shapes must not depend on the routes puts those to other ranks after them. The result is only
+        for `Matrices`, so a backend may leave the copying to them.
         """
 
     def combine(self, outputs: Values) -> Values:

@@ -47,10 +47,11 @@ def test_routed_experts_match_a_loop_over_tokens(kernels, top_k, held, normalize
 
 def test_a_nan_among_a_tokens_router_logits_spoils_that_token_alone(kernels):
     routing = Routing(2, True, range(8), kernels.expert_counters(8))
+    identities = kernels.matrices([torch.eye(20)] * 8, (8, 20, 20))
 
     def there_and_back(x, logits):
         routes = kernels.route(logits, routing)
-        return routes.combine(routes.dispatch(x))
+        return routes.combine(identities(routes.dispatch(x), routes.counts))
 
     x, logits = torch.randn(3, 20), torch.randn(3, 8)
     logits[0], logits[1, 7] = torch.nan, torch.nan

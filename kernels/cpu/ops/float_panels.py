@@ -15,7 +15,7 @@ from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Array, kernel
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops.gemm import DEPTH_STEP, record_gemm
-from vsgl.kernels.cpu.plan.recording import Value
+from vsgl.kernels.cpu.plan.recording import Inputs, Value
 from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array, start_of
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
 from vsgl.kernels.quantized_weight import Part, cut_rows
@@ -48,7 +48,7 @@ class FloatPanels:
         elements = source.reshape(-1).view(lines.dtype).reshape(len(source), lines.shape[1])
         _pack_panels(elements, first_output + rows.start, lines)
 
-    def multiply(self, x: Value, counts: Value | Indices, y: Value) -> None:
+    def multiply(self, x: Inputs, counts: Value | Indices, y: Value) -> None:
         record_gemm(x, counts, self.panels, self.input_type, y)
 
     def unpack(self, ids: Indices) -> Tensor:

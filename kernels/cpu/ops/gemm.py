@@ -19,7 +19,7 @@ from vsgl.kernels.cpu.ops.microkernel import (
     microkernel,
     prefetch_range,
 )
-from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Inputs, Value
 from vsgl.kernels.cpu.vector.amx import AMX_ROWS
 from vsgl.kernels.cpu.vector.simd import LANES, load_first, splat, store
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
@@ -30,7 +30,7 @@ GEMV_PANELS = 4 if TILE_PANELS == 1 else 1
 DEPTH_STEP = 2  # A panel's depth is padded with zeros to a multiple of this.
 
 
-def record_gemm(x: Value, counts: Value | Indices, panels: Array, input_type: np.dtype, y: Value) -> None:
+def record_gemm(x: Inputs, counts: Value | Indices, panels: Array, input_type: np.dtype, y: Value) -> None:
     """Record y = x @ panels, with x rounded to `input_type`. The panels are [matrices, panels, depth, 16 outputs]."""
     recording = x.recording
     rows, width = x.shape
@@ -38,8 +38,13 @@ def record_gemm(x: Value, counts: Value | Indices, panels: Array, input_type: np
     # A row is an odd number of cache lines long, so that a tile's rows do not compete for the same cache sets.
     row_bytes = (math.ceil(depth * input_type.itemsize / CACHE_LINE) | 1) * CACHE_LINE
     stride = row_bytes // input_type.itemsize
-    inputs = recording.empty(rows, stride, dtype=input_type)
-    recording.add(_convert_inputs, rows, (x, width, inputs, stride), BY_ROW)
+
+    def convert(tokens: Value) -> Value:
+        converted = recording.empty(len(tokens), stride, dtype=input_type)
+        recording.add(_convert_inputs, len(tokens), (tokens, width, converted, stride), BY_ROW)
+        return converted
+
+    inputs = x.map_rows(convert)
     is_bf16 = input_type == np.uint16
     if recording.uses_amx and is_bf16 and depth % AMX_DEPTH == 0:
         tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=AMX_ROWS, tile_panels=TILE_PANELS)

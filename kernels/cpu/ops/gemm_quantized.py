@@ -5,38 +5,35 @@ then an exact integer, which is multiplied by the two groups' scales and added t
 order, so the result is batch-invariant. In the exact mode the inputs stay in fp32, and so do the dot products.
 
 Tasks and register tiles are as in `gemm.py`. There is one kernel, which is compiled for each `Format` that a model has.
-With few rows it unpacks the codes in registers. With many, it unpacks each panel once into scratch memory, and all the
-tiles read that. Both ways do the same arithmetic in the same order. So does `gemm_on_amx`, which gets the dot
-products of many rows from `gemm_amx.py`.
+Its tiles are in `microkernel_quantized.py`. `gemm_on_amx` gives the same bits, with dot products from `gemm_amx.py`.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Constant, Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.ops.gemm_amx import PRODUCTS_SIZE, QUANTIZED_ROWS, dot_group_on_amx
+from vsgl.kernels.cpu.ops.gemm_amx import PRODUCTS_SIZE, QUANTIZED_ROWS
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
-from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop, prefetch_range
+from vsgl.kernels.cpu.ops.microkernel_quantized import (
+    MANY_ROWS,
+    STRIPES,
+    UNPACKED_ROWS,
+    TileWeights,
+    amx_tile,
+    multiply_few_rows,
+    multiply_many_rows,
+    unpack_panels,
+)
 from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs, terms_size
-from vsgl.kernels.cpu.plan.recording import Scratch, Value
+from vsgl.kernels.cpu.plan.recording import Inputs, Scratch, Value
 from vsgl.kernels.cpu.vector.amx import configure_tiles, release_tiles
-from vsgl.kernels.cpu.vector.simd import LANES, itemsize, load, prefetch, splat
-from vsgl.kernels.cpu.vector.simd_int import COLUMNS, dot_rows, dot_unpacked_rows, sizes_of, sums_in_int16, unpack_block
-from vsgl.kernels.cpu.vector.simd_scales import add_scaled_rows, convert_units, group_terms, superblock_units
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, Rows, Sums, Tile, new_slot, read_slot, row_starts, store_tile
-from vsgl.kernels.cpu.vector.target import CACHE_LINE, ISA
+from vsgl.kernels.cpu.vector.simd import LANES, splat
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS, sizes_of, sums_in_int16
+from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
 from vsgl.kernels.quantized_weight import GROUP_SIZE, Format, Layout
 
-# The tiles are shorter than that for floats, since they need registers for a group's dot products beside their sums.
-PACKED_ROWS = 6 if ISA.has_wide_registers else 4
-UNPACKED_ROWS = 6 if ISA.has_wide_registers else 4 if ISA.has("i8mm") else 5  # i8mm takes rows in pairs.
-SHORTER_ROWS = UNPACKED_ROWS - 1
-MANY_ROWS = 2 * SHORTER_ROWS  # From this many rows on, it pays to unpack a panel once for all of them.
-# Memory serves a Zen 3 core four streams faster than one. A Zen 5 core, which has AVX-512, does best with one.
-STRIPES = 1 if ISA.has_wide_registers else 4
 SPARE_BLOCKS = 19  # Any small odd number would do.
 
 
@@ -50,38 +47,17 @@ class QuantizedWeights(NamedTuple):
     span_shift: int  # The base-2 logarithm of the groups in a superblock.
 
 
-class TileWeights(NamedTuple):
-    """The panels of one register tile."""
-
-    blocks: Pointer  # The first stripe.
-    stripe_blocks: int
-    first_block: int  # The number of these panels' first block.
-    scales: Pointer
-    subscales: Pointer
-    groups: int
-    span_shift: int
-
-
 @kernel
 def count_stripe_blocks(blocks: int) -> int:
     """A stripe has some spare room. If stripes lay a power of two apart, they would compete for the same cache sets."""
     return blocks // STRIPES + SPARE_BLOCKS
 
 
-@inlined
-def locate_block(number: int, stripe_blocks: int) -> int:
-    """Where a block lies, counted in blocks. They are dealt out in turn to a few stripes that lie far apart in memory.
-
-    So a tile that reads one panel reads several streams at once, and the CPU's prefetcher runs ahead in each of them.
-    """
-    return number % STRIPES * stripe_blocks + number // STRIPES
-
-
 def record_gemm(
-    x: Value, counts: Value | Indices, weights: QuantizedWeights, layout: Layout, input_type: np.dtype, y: Value
+    x: Inputs, counts: Value | Indices, weights: QuantizedWeights, layout: Layout, input_type: np.dtype, y: Value
 ) -> None:
     recording = x.recording
-    x_quants = quantize_inputs(x, layout, input_type)
+    x_quants = x.map_rows(lambda rows: quantize_inputs(rows, layout, input_type))
     form = layout.format
     function, tile_rows = gemm, UNPACKED_ROWS
     floats = layout.groups * (form.group_size * input_type.itemsize // 4 + 2) * COLUMNS
@@ -112,9 +88,9 @@ def gemm(
         w = _tile_weights(form, weights, cut, matrix, panel)
         y = outputs + (first_row * width + panel * LANES)
         if rows < MANY_ROWS:
-            _packed_tiles(rows, (form, x, w, y, width))
+            multiply_few_rows(rows, (form, x, w, y, width))
         else:
-            _multiply_many_rows(form, x, rows, w, scratch.floats + thread * scratch.size, y, width)
+            multiply_many_rows(form, x, rows, w, scratch.floats + thread * scratch.size, y, width)
 
 
 @operation
@@ -141,9 +117,9 @@ def gemm_on_amx(
     for panel in range(first_panel, end, TILE_PANELS):
         w = _tile_weights(form, weights, cut, matrix, panel)
         y = outputs + (first_row * width + panel * LANES)
-        _unpack_panels(form, x, w, unpacked)
+        unpack_panels(form, x, w, unpacked)
         for number, row in enumerate(range(0, rows, QUANTIZED_ROWS)):  # The last tile may overlap the one before it.
-            _amx_tile(zeros, min(row, rows - QUANTIZED_ROWS), rows, number, (form, x, w, unpacked, y, width))
+            amx_tile(zeros, min(row, rows - QUANTIZED_ROWS), rows, number, (form, x, w, unpacked, y, width))
     release_tiles()
 
 
@@ -156,150 +132,3 @@ def _tile_weights(form: Format, weights: QuantizedWeights, cut: GemmCut, matrix:
     scales = weights.scales + number * superblocks * sizes_of(form).block_scales
     subscales = weights.subscales + number * groups * sizes_of(form).block_scales
     return TileWeights(weights.blocks, stripe_blocks, number * groups, scales, subscales, groups, weights.span_shift)
-
-
-@inlined
-def _unit_one() -> Tile:
-    ones = (splat(1.0), splat(1.0))
-    return for_each_panel(ones, ones)  # type: ignore[no-any-return]
-
-
-@inlined
-def _starts_superblock(form: Format, w: TileWeights, group: int) -> bool:
-    """Whether a tile must change its units before this group."""
-    return bool(sizes_of(form).has_subscales) and group & (1 << w.span_shift) - 1 == 0
-
-
-@inlined
-def _scales(form: Format, w: TileWeights, group: int) -> Pointer:
-    return w.scales + (group >> w.span_shift) * sizes_of(form).block_scales
-
-
-@inlined
-def _subscales(form: Format, w: TileWeights, group: int) -> Pointer:
-    return w.subscales + group * sizes_of(form).block_scales
-
-
-@inlined
-def _block(form: Format, w: TileWeights, group: int) -> Pointer:
-    return w.blocks + locate_block(w.first_block + group, w.stripe_blocks) * sizes_of(form).block_bytes
-
-
-@inlined
-def _packed_tile(
-    zeros: Sums, row: int, rows: int, arguments: tuple[Format, Pointer, TileWeights, Pointer, int]
-) -> None:
-    """The micro-kernel for few rows, which unpacks the weights in registers as it streams them from memory."""
-    form, x, w, y, width = arguments
-    block_bytes = sizes_of(form).block_bytes
-    # `prefetch_range` counts in 16-bit weights.
-    distance, length = prefetch_range(1, w.groups * block_bytes // 2, row, rows, len(zeros))
-    pace = -(-2 * length // max(1, w.groups))  # The bytes to prefetch for each block that is read, rounded up.
-    lead = 2 * distance // STRIPES  # How far ahead of a block to prefetch, in its own stripe.
-    stripe_bytes = w.stripe_blocks * block_bytes
-    place = locate_block(w.first_block, w.stripe_blocks) * block_bytes
-    x_group = terms_size(x) + sizes_of(form).group
-    x_rows = row_starts(zeros, x, w.groups * x_group, row, rows)
-    tile = for_each_panel(zeros, zeros)
-    units = _unit_one()
-
-    for group in range(w.groups):
-        block = w.blocks + place
-        ahead = block + lead
-        place += stripe_bytes  # The next block is in the next stripe, or else one further on in the first.
-        if place >= STRIPES * stripe_bytes:
-            place += block_bytes - STRIPES * stripe_bytes
-            lead += pace - block_bytes  # A tile that prefetches only its share of the next panel moves more slowly.
-        if _starts_superblock(form, w, group):
-            old_units, units = units, superblock_units(form, _scales(form, w, group))
-            tile = convert_units(tile, old_units, units)
-        dots = dot_rows(form, x_rows, group * x_group, block, ahead, pace)
-        terms = group_terms(form, x, _scales(form, w, group), _subscales(form, w, group), units)
-        tile = add_scaled_rows(form, tile, dots, x_rows, group * x_group, terms)
-    store_tile(convert_units(tile, units, _unit_one()), row_starts(zeros, y, width, row, rows))
-
-
-_packed_tiles = make_tile_loop(PACKED_ROWS, _packed_tile)
-
-
-@inlined
-def _unpack_panels(form: Format, x: Pointer, w: TileWeights, unpacked: Pointer) -> None:
-    """Unpack the panels once. Each group becomes its scales, its offsets and its weights, ready to be multiplied."""
-    units = _unit_one()
-    for group in range(w.groups):
-        if _starts_superblock(form, w, group):
-            units = superblock_units(form, _scales(form, w, group))
-        own = unpacked + group * _unpacked_floats(form, x)
-        terms = group_terms(form, x, _scales(form, w, group), _subscales(form, w, group), units)
-        store_tile(terms, (own, own + COLUMNS))
-        unpack_block(form, x, _block(form, w, group), _block(form, w, group + 2 * STRIPES), own + 2 * COLUMNS)
-
-
-@inlined
-def _multiply_many_rows(
-    form: Format, x: Pointer, rows: int, w: TileWeights, unpacked: Pointer, y: Pointer, width: int
-) -> None:
-    _unpack_panels(form, x, w, unpacked)
-    # Tiles of two heights that differ by one row cover nearly any number of rows exactly.
-    one = (splat(0.0),)
-    zeros = one + one + one + one + one + one
-    tiles = -(-rows // UNPACKED_ROWS)
-    row = 0
-    for number in range(tiles):
-        if rows - row > (tiles - number) * (UNPACKED_ROWS - 1):
-            _unpacked_tile(zeros[:UNPACKED_ROWS], row, rows, number, (form, x, w, unpacked, y, width))
-            row += UNPACKED_ROWS
-        else:
-            _unpacked_tile(zeros[:SHORTER_ROWS], row, rows, number, (form, x, w, unpacked, y, width))
-            row += SHORTER_ROWS
-
-
-@inlined
-def _unpacked_floats(form: Format, x: Pointer) -> int:
-    return int(sizes_of(form).group * itemsize(x) // 4 + 2) * COLUMNS
-
-
-@inlined
-def _dot_group(form: Format, x_rows: Rows, group: int, _groups: int, lines: Pointer, stride: int) -> Tile:
-    start = group * (terms_size(x_rows[0]) + sizes_of(form).group)
-    return dot_unpacked_rows(form, x_rows, start, lines + group * stride)  # type: ignore[no-any-return]
-
-
-def _make_unpacked_tile(dot_group: Callable[[Format, Rows, int, int, Pointer, int], Tile]) -> Callable[..., None]:
-    """Make a micro-kernel for many rows. It has the arithmetic of `_packed_tile`, and so its bits."""
-
-    @inlined
-    def unpacked_tile(
-        zeros: Sums,
-        row: int,
-        rows: int,
-        number: int,
-        arguments: tuple[Format, Pointer, TileWeights, Pointer, Pointer, int],
-    ) -> None:
-        form, x, w, unpacked, y, width = arguments
-        half_block = sizes_of(form).block_bytes // 2
-        x_group = terms_size(x) + sizes_of(form).group
-        x_rows = row_starts(zeros, x, w.groups * x_group, row, rows)
-        sums = new_slot(for_each_panel(zeros, zeros))
-        units = _unit_one()
-
-        for group in range(w.groups):
-            if number < 2:  # Each of the first two tiles prefetches half of the next panels.
-                for line in range(0, half_block, CACHE_LINE):
-                    prefetch(_block(form, w, w.groups + group), number * half_block + line)
-                prefetch(_subscales(form, w, w.groups + group), 0)
-                prefetch(_scales(form, w, w.groups + group), 0)
-            if _starts_superblock(form, w, group):
-                old_units, units = units, superblock_units(form, _scales(form, w, group))
-                sums[0] = convert_units(read_slot(sums), old_units, units)
-            own = unpacked + group * _unpacked_floats(form, x)
-            dots = dot_group(form, x_rows, group, w.groups, unpacked + 2 * COLUMNS, _unpacked_floats(form, x))
-            terms = for_each_panel((load(own, 0), load(own, COLUMNS)), (load(own, LANES), load(own, COLUMNS + LANES)))
-            sums[0] = add_scaled_rows(form, read_slot(sums), dots, x_rows, group * x_group, terms)
-        store_tile(convert_units(read_slot(sums), units, _unit_one()), row_starts(zeros, y, width, row, rows))
-
-    return unpacked_tile
-
-
-_unpacked_tile = _make_unpacked_tile(_dot_group)
-_amx_tile = _make_unpacked_tile(dot_group_on_amx)

@@ -13,7 +13,7 @@ from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Pointer, operation
 from vsgl.kernels.cpu.ops.float_panels import FloatPanels
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
-from vsgl.kernels.cpu.plan.recording import BY_ROW, Value, checked
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Inputs, Value, checked
 from vsgl.kernels.cpu.plan.step_plan import Planner
 from vsgl.kernels.cpu.vector.simd import LANES, load, store_first
 from vsgl.kernels.interface import Values
@@ -30,7 +30,7 @@ class PackedMatrices:
             raise ValueError(f"{self.shape[0]} matrices cannot take {len(x)} rows as {counts}")
         return self.planner.run(self.multiply, x, counts)
 
-    def multiply(self, x: Value, counts: Value | Indices) -> Value:
+    def multiply(self, x: Inputs, counts: Value | Indices) -> Value:
         count, outputs, inputs = self.shape
         rows = len(x)
         # The GEMM stores whole register tiles, so it needs room for the spare columns of its last panels.

@@ -23,13 +23,12 @@ from vsgl.kernels.bit_fields import LOW_NIBBLES, Places, high_mask, word_at
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops.gemm_quantized import (
-    STRIPES,
     QuantizedWeights,
     count_stripe_blocks,
-    locate_block,
     record_gemm,
 )
-from vsgl.kernels.cpu.plan.recording import BY_ROW, Value
+from vsgl.kernels.cpu.ops.microkernel_quantized import STRIPES, locate_block
+from vsgl.kernels.cpu.plan.recording import BY_ROW, Inputs, Value
 from vsgl.kernels.cpu.vector.simd import LANES, start_of
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_lines
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
@@ -86,14 +85,15 @@ class QuantizedPanels:
         order = None if self.columns is None else self.columns[0]
         return in_input_order(layout.dequantize(quants), order, self.inputs)
 
-    def multiply(self, x: Value, counts: Value | Indices, y: Value) -> None:
+    def multiply(self, x: Inputs, counts: Value | Indices, y: Value) -> None:
         recording = x.recording
         rows = len(x)
         layout = self.layout
         if self.columns is not None:
             gathered = recording.empty(rows, layout.depth)
             orders = InputOrders(self.columns, layout.depth, counts, self.count)
-            recording.add(_gather_columns, rows, (x, self.inputs, orders, gathered), BY_ROW)
+            in_memory = x.map_rows(lambda tokens: tokens)  # The order differs between the copies of one token.
+            recording.add(_gather_columns, rows, (in_memory, self.inputs, orders, gathered), BY_ROW)
             x = gathered
         weights = QuantizedWeights(
             blocks=self.blocks.view(np.uint8),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vsgl.kernels.cpu.jit import Pointer, operation
-from vsgl.kernels.cpu.plan.recording import BY_ROW, Value, checked
+from vsgl.kernels.cpu.plan.recording import BY_ROW, GatheredRows, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, first_lanes, fma, lane, load_first, reduce_sum, splat, store_first
 from vsgl.kernels.cpu.vector.simd_math import exp
 from vsgl.kernels.routing import Routing
@@ -58,10 +58,12 @@ class SortedRoutes:
         load = checked(routing.counters.load.numpy(), experts, dtype=np.int64)
         recording.add(_sort_routes, 1, (chosen, self.routes, self.sorting, load))
 
-    def dispatch(self, x: Value) -> Value:
-        width = x.shape[1]
-        y = x.recording.empty(self.routes, width)
-        arguments = (checked(x, self.tokens, width), self.sorting.route_of_row, self.choices.top_k, y, width)
+    def dispatch(self, x: Value) -> GatheredRows:
+        return GatheredRows(checked(x, self.tokens, x.shape[1]), self.routes, self._gather)
+
+    def _gather(self, x: Value) -> Value:
+        y = x.recording.empty(self.routes, x.shape[1], dtype=x.dtype)
+        arguments = (x, self.sorting.route_of_row, self.choices.top_k, y, x.shape[1])
         x.recording.add(_dispatch, self.routes, arguments, BY_ROW, reads_other_rows=True)
         return y
 
@@ -126,8 +128,10 @@ def _sort_routes(_task: int, _thread: int, chosen: Pointer, routes: int, sorting
 @operation
 def _dispatch(row: int, _thread: int, x: Pointer, route_of_row: Pointer, top_k: int, y: Pointer, width: int) -> None:
     token = route_of_row[row] // top_k
-    for i in range(0, width, LANES):
-        store_first(y, row * width + i, load_first(x, token * width + i, width - i), width - i)
+    source = x + token * width
+    target = y + row * width
+    for i in range(width):
+        target[i] = source[i]
 
 
 @operation

@@ -47,11 +47,38 @@ class Value:
         self.recording.add(_add, len(y), (self, checked(other, *self.shape), y, y.shape[1]), BY_ROW)
         return y
 
+    def map_rows(self, convert: Callable[["Value"], "Value"]) -> "Value":
+        """Apply a function that treats each row alone. This is here so that a GEMM can take `GatheredRows` too."""
+        return convert(self)
+
     def on_host(self, function: Callable[[Tensor], Tensor]) -> "Value":
         """Leave the parallel region at this point, to call a Python function that keeps the shape of its argument."""
         y = self.recording.empty(*self.shape)
         self.recording.stages.append(HostCall(function, self, y))
         return y
+
+
+class GatheredRows:
+    """Copies of some of a value's rows, which are made only once it is known in what form they are wanted.
+
+    A token goes to several experts. So its inputs are rounded once, and only the narrow result is copied.
+    """
+
+    def __init__(self, source: Value, rows: int, gather: Callable[[Value], Value]) -> None:
+        self.source = source
+        self.gather = gather
+        self.recording = source.recording
+        self.shape = (rows, source.shape[1])
+        self.dtype = source.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def map_rows(self, convert: Callable[[Value], Value]) -> Value:
+        return self.gather(convert(self.source))
+
+
+Inputs = Value | GatheredRows  # What a GEMM can multiply.
 
 
 @operation
