@@ -1,4 +1,4 @@
-"""Integer dot products for quantised weights: the intrinsics behind `gemm_quantized.py`.
+"""Integer dot products for quantised weights: the intrinsics behind `microkernel_quantized.py`.
 
 CPUs have instructions that multiply small integers and add neighbouring products into one 32-bit lane. As in the float
 micro-kernel, each lane stands for one of a panel's 16 columns. One step unpacks four codes of each column into the
