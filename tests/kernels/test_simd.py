@@ -117,8 +117,12 @@ def block_of(form, codes):
     """Codes of [inputs, columns] in the layout that `quantized_panels.py` describes."""
     steps = codes.reshape(-1, 4, COLUMNS).transpose(0, 2, 1)
     lines = list(steps if form.bits == 8 else steps[::2] & 15 | (steps[1::2] & 15) << 4)
-    if form.bits in (5, 6):
-        lines.append(sum(step >> 4 << number * (form.bits - 4) for number, step in enumerate(steps)))
+    if form.bits == 5:
+        lines.append(sum(step >> 4 << number for number, step in enumerate(steps)))
+    if form.bits == 6:
+        a, b, c, d = np.ascontiguousarray(steps, np.uint8).view(np.uint32)
+        tops = (d ^ a >> 2 ^ b >> 4 ^ c >> 6).view(np.uint8)
+        lines = [step | (tops >> 4 - 2 * number & 3) << 6 for number, step in enumerate(steps[:3])]
     return np.array(lines, np.uint8)
 
 

@@ -5,7 +5,9 @@ so a column's codes lie in that column's lane. A step here is one turn of `simd_
 
     8 bits: a line has one step.
     4 bits: a line has two steps, the first in the low nibbles and the second in the high ones.
-    5 and 6 bits: the low four bits lie in the same way. One more line has the high bits, from the first step's up.
+    5 bits: the low four bits lie in the same way. One more line has the fifth bits, from the first step's up.
+    6 bits: each of three lines has a step in the low six bits of its bytes. Their top bits are chosen so that the
+        fourth step is the XOR of the lines, shifted right by 2, 4 and 6. That takes half the instructions of masking.
 
 The scales and the subscales have arrays of their own, in which the 16 columns also lie side by side.
 
@@ -32,6 +34,8 @@ from vsgl.kernels.cpu.plan.recording import BY_ROW, Inputs, Value
 from vsgl.kernels.cpu.vector.simd import LANES, start_of
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_lines
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
+
+SIX_BITS = 0x3F3F3F3F
 
 
 class QuantizedPanels:
@@ -157,6 +161,17 @@ def _pack_block(
             for column in range(columns):
                 lines[step * COLUMNS + column] = word_at(source + column * stride, place)
         return
+    if bits == 6:
+        for column in range(columns):
+            row = source + column * stride
+            a = _six_bit_step(row, places, 0)
+            b = _six_bit_step(row, places, 1)
+            c = _six_bit_step(row, places, 2)
+            tops = _six_bit_step(row, places, 3) ^ _fourth_step(a, b, c)
+            lines[column] = a | tops << 2 & ~SIX_BITS
+            lines[COLUMNS + column] = b | tops << 4 & ~SIX_BITS
+            lines[2 * COLUMNS + column] = c | tops << 6 & ~SIX_BITS
+        return
     for line in range(steps // 2):
         first = places[4 * line]
         second = places[4 * line + 2]
@@ -167,11 +182,20 @@ def _pack_block(
     if bits == 4:
         return
     high_line = lines + steps // 2 * COLUMNS
-    mask = high_mask(bits)
     for step in range(steps):
         place = places[2 * step + 1]
         for column in range(columns):
-            high_line[column] |= (word_at(source + column * stride, place) & mask) << step * (bits - 4)
+            high_line[column] |= (word_at(source + column * stride, place) & high_mask(5)) << step
+
+
+@inlined
+def _six_bit_step(row: Pointer, places: Pointer, step: int) -> int:
+    return word_at(row, places[2 * step]) & LOW_NIBBLES | (word_at(row, places[2 * step + 1]) & high_mask(6)) << 4
+
+
+@inlined
+def _fourth_step(first: int, second: int, third: int) -> int:
+    return (first >> 2 ^ second >> 4 ^ third >> 6) & SIX_BITS
 
 
 @kernel
@@ -182,9 +206,14 @@ def _unpack_codes(blocks: Array, outputs: Array, groups: int, bits: int, steps: 
         for group in range(groups):
             lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
             for step in range(group_steps):
-                low = lines[step // 2] >> step % 2 * 4 & LOW_NIBBLES
-                high = lines[-1] >> step * (bits - 4) & high_mask(bits)
-                steps[row, group * group_steps + step] = lines[step] if bits == 8 else low | high << 4
+                if bits == 8:
+                    codes = lines[step]
+                elif bits == 6:
+                    codes = lines[step] & SIX_BITS if step < 3 else _fourth_step(lines[0], lines[1], lines[2])
+                else:
+                    fifth_bits = lines[-1] >> step & high_mask(bits)
+                    codes = lines[step // 2] >> step % 2 * 4 & LOW_NIBBLES | fifth_bits << 4
+                steps[row, group * group_steps + step] = codes
 
 
 @operation

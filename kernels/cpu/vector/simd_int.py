@@ -101,20 +101,22 @@ def total_type(form: Format, input_bits: int) -> Any:
 def _unpack(builder: Any, form: Format, block: Any, panel: int, step: int) -> Any:
     """The unsigned bytes of one step of one panel."""
 
-    def bits_of(line: int, shift: int, mask: int) -> Any:
-        # x86 cannot shift single bytes. The mask removes the bits that a 16-bit shift moves in from the next byte.
-        words = builder.load(
-            pointer(builder, block, I64((line * TILE_PANELS + panel) * CACHE_LINE), I16_VECTOR), align=2
-        )
-        shifted = (builder.lshr if shift > 0 else builder.shl)(words, filled(I16_VECTOR, abs(shift)))
-        return builder.and_(shifted, filled(I16_VECTOR, mask * 0x0101))
+    def line(number: int, shift: int = 0) -> Any:
+        address = pointer(builder, block, I64((number * TILE_PANELS + panel) * CACHE_LINE), I32_VECTOR)
+        words = builder.load(address, align=4)
+        return (builder.lshr if shift > 0 else builder.shl)(words, filled(I32_VECTOR, abs(shift)))
+
+    def masked(words: Any, mask: int) -> Any:
+        # x86 cannot shift single bytes. The mask removes the bits that a shift has moved in from the next byte.
+        return builder.and_(builder.bitcast(words, I8_VECTOR), filled(I8_VECTOR, mask))
 
     if form.bits == 8:
-        return builder.bitcast(bits_of(step, 0, 255), I8_VECTOR)
-    codes = bits_of(step // 2, step % 2 * 4, 15)
-    if extra := form.bits - 4:
-        codes = builder.or_(codes, bits_of(block_lines(form) - 1, step * extra - 4, (2**extra - 1) << 4))
-    codes = builder.bitcast(codes, I8_VECTOR)
+        return masked(line(step), 255)
+    if form.bits == 6:
+        return masked(line(step) if step < 3 else builder.xor(builder.xor(line(0, 2), line(1, 4)), line(2, 6)), 63)
+    codes = masked(line(step // 2, step % 2 * 4), 15)
+    if form.bits == 5:
+        codes = builder.or_(codes, masked(line(4, step - 4), 16))
     return emit_look_up(builder, form.table, codes) if form.table else codes
 
 
