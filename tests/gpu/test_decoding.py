@@ -86,3 +86,15 @@ def check_padded_steps(folder):
         assert torch.equal(
             graphs.inputs[0][: len(rows)], model.embed(Batch.of(rows))[0]
         )  # It went through the buffers.
+
+
+@needs_triton
+def test_a_prefill_pauses_and_keeps_only_its_output_beside_the_graphs(tmp_path):
+    folder, prompt = write_checkpoint(tmp_path), random_tokens(3, seed=0)
+    config = EngineConfig(backend="triton", dtype="float32", max_concurrent=1, kv_cache_tokens=32)
+    model, info = load_model(config, Checkpoint(folder), torch.device(DEVICE))
+    forward = make_runner(model, info, config).forward
+    residual = forward([Row(0, "prefill", 0, prompt, [1], True, end_layer=1)], range(3))
+    hidden = forward([Row(0, "prefill", 0, prompt, [1], True, first_layer=1)], [2], residual)
+    expected = reference_logits(folder, prompt)[-1:]
+    torch.testing.assert_close(model.logits(hidden).cpu(), expected, atol=TOLERANCE, rtol=0)
