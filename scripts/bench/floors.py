@@ -51,7 +51,7 @@ def token_costs(checkpoint: Checkpoint, config: EngineConfig, ceilings: Ceilings
 
     matrices: list[list[TokenCost]] = [[] for _ in spec.layers]
     for name, tensor in checkpoint.tensors.items():
-        found = re.match(r"model\.layers\.(\d+)\.", name)
+        found = re.match(r"model\.(?:language_model\.)*layers\.(\d+)\.", name)
         if found and int(found[1]) < len(spec.layers) and len(tensor.shape) > 1:
             mlp = spec.layers[int(found[1])].mlp
             # This counts one token's experts, so its bytes are too few for a batch.
@@ -71,7 +71,8 @@ def token_costs(checkpoint: Checkpoint, config: EngineConfig, ceilings: Ceilings
                 position_bytes=2 * layer.mixer.kv_width * precision.kv.itemsize,
             )
         layers.append(total([mixer, *own_matrices]))
-    return layers, matrix_cost("model.embed_tokens.weight" if spec.tie_word_embeddings else "lm_head.weight")
+    head = "embed_tokens.weight" if spec.tie_word_embeddings else "lm_head.weight"
+    return layers, matrix_cost(next(name for name in checkpoint.tensors if name.endswith(head)))
 
 
 def seconds(checkpoint: Checkpoint, config: EngineConfig, workload: load.Workload, ceilings: Ceilings) -> float:

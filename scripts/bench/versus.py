@@ -83,7 +83,7 @@ def server_commands(args: argparse.Namespace, workload: str) -> dict[str, list[A
     if "llama" in args.peers:
         commands["llama"] = [args.peer / "llama-server", "-m", gguf_file(args), *theirs]
     if "ik" in args.peers:  # -rtr interleaves the weights' rows as they load.
-        commands["ik"] = [args.ik_server, "-m", gguf_file(args), *theirs, "-rtr"]
+        commands["ik"] = [args.ik_server, "-m", gguf_file(args), *theirs, "-rtr", "--log-disable"]
     return commands
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gguf import GGUFReader
 
-from support.checkpoints import write_checkpoint
+from support.checkpoints import publish_hybrid, write_checkpoint
 from support.gguf_files import SHAPES, write_gguf
 from support.logits import our_logits
 from support.oracle import random_tokens
@@ -51,6 +51,15 @@ def test_the_floor_counts_a_chained_prompt_once(script, tiny_hybrid_moe):
     turns = workload(3, 1, (10, 10), (1, 1), prefixes=1, prefix_tokens=70, chained=True)
     assert floor(turns) == pytest.approx(floor(workload(1, 1, (100, 100), (1, 1))))
     assert floor(turns) > 0
+
+
+def test_the_floor_is_the_same_in_a_hybrids_published_layout(script, tiny_hybrid_moe, tmp_path):
+    ceilings = script("ceilings").Ceilings(FIGURES)
+    plain, published = (
+        script("floors").token_costs(Checkpoint(folder), EngineConfig(), ceilings)[0]
+        for folder in (tiny_hybrid_moe, publish_hybrid(tiny_hybrid_moe, tmp_path))
+    )
+    assert [layer.seconds for layer in published] == pytest.approx([layer.seconds for layer in plain])
 
 
 def test_a_deepened_file_repeats_the_layers_of_its_slice(script, tiny_hybrid_moe, tmp_path):
