@@ -25,10 +25,11 @@ DEFAULT_ENVIRONMENT = {
     # which bridges the gap between two kernels, and then sleep.
     "OMP_WAIT_POLICY": "PASSIVE",
     "GOMP_SPINCOUNT": "2000",
-    "OPENBLAS_NUM_THREADS": "1",  # Importing numpy would start a thread for each core, which no child has work for.
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+# Importing numpy would start threads that no child has work for, and that would keep the fork server from forking.
+FIXED_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 CAN_FORK = sys.platform == "linux"  # On macOS, the system's libraries that torch loads do not survive a fork.
 ANSWER_SECONDS = 10.0  # A fork server that takes this long to fork is given up.
 UNKNOWN_EXIT = 255  # The exit code of a worker that has outlived the fork server, which alone could have read it.
@@ -91,7 +92,7 @@ def _spawn(command: list[str], config: EngineConfig, output: int, **options: Any
         [sys.executable, "-P", "-m", *command],
         stdout=output,
         stderr=output,
-        env=DEFAULT_ENVIRONMENT | os.environ | secrets,
+        env=DEFAULT_ENVIRONMENT | os.environ | FIXED_ENVIRONMENT | secrets,
         # In a process group of its own, the child does not get the terminal's Ctrl-C. And if its parent dies while
         # the child is stopped, the system sends SIGHUP to the orphaned group.
         process_group=0,
@@ -125,11 +126,14 @@ class _ForkServer:
         with theirs:
             socket.send_fds(self._control, [b"."], [theirs.fileno(), output])
         pid = _receive_number(line, ANSWER_SECONDS)
-        with suppress(OSError):  # The worker has died already, which `poll` will show.
+        worker = _Fork(pid, line, self)
+        try:
             line.send(args.to_json().encode())
             for descriptor in args.descriptors:
                 socket.send_fds(line, [b"."], [descriptor])
-        return _Fork(pid, line, self)
+        except OSError:  # If the worker is still alive, it would wait for ever. Its death is handled like any other.
+            worker.send_signal(signal.SIGKILL)
+        return worker
 
     def close(self) -> None:
         """A server that is ready ends when its socket does. One that is importing has nothing to lose."""

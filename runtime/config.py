@@ -145,7 +145,7 @@ class EngineConfig(Validated):
         description="the size of the KV pool (default: up to half of the free memory, or 0.8 of a GPU's)",
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
-        default="auto", description="int8 holds twice the tokens in the same memory, and is a little less exact"
+        default="auto", description="int8 holds twice the tokens in the same memory, and is less exact"
     )
     max_cache_tokens: int | None = Field(
         default=None, ge=0, description="the most KV that the radix tree keeps for later (default: the whole pool)"

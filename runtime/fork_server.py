@@ -62,7 +62,8 @@ def become_worker(line: int, output: int) -> ChildArgs:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
-    with socket.socket(fileno=line) as launcher:
+    os.close(line)  # With many ranks, its number may be one that the pinned weights are to have.
+    with socket.socket(fileno=os.dup(0)) as launcher:
         launcher.setblocking(True)  # The launcher's program may have given all its sockets a timeout.
         args = ChildArgs.from_json(launcher.recv(MAX_MESSAGE_BYTES))
         for number in args.descriptors:
@@ -102,9 +103,8 @@ def main(module: str) -> None:
         import_frozen(module)
     except Exception:  # The launcher then spawns a worker, which meets the same error and reports it.
         os._exit(1)
-    if (
-        len(os.listdir("/proc/self/task")) > 1
-    ):  # A library, such as a GPU's driver, has a thread that a fork would lack.
+    # A library, such as a GPU's driver, may have started a thread, which a fork would lack.
+    if len(os.listdir("/proc/self/task")) > 1:
         os._exit(1)
     args = become_worker(*fork_on_request(launcher))
     run_child(module, args, lambda: psutil.pid_exists(launcher))

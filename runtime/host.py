@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 import psutil
@@ -44,7 +45,7 @@ def allowed_cpus(root: Path = ROOT) -> list[Cpu]:
     """
     numbers = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     folders = {number: root / f"sys/devices/system/cpu/cpu{number}" for number in numbers}
-    with_l3 = [number for number in numbers if (folders[number] / "cache/index3").exists()] or numbers
+    with_l3 = [number for number in numbers if os.path.exists(folders[number] / "cache/index3")] or numbers
     capacities = {number: int("".join(_words(folders[number] / "cpu_capacity")) or 1) for number in with_l3}
     least_capacity = SLOW_CAPACITY * max(capacities.values(), default=0)
     return [
@@ -52,7 +53,7 @@ def allowed_cpus(root: Path = ROOT) -> list[Cpu]:
             number,
             # Where the system does not list the threads of a core, each CPU is a core.
             core="".join(_words(folder / "topology/thread_siblings_list")) or str(number),
-            numa_node=next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0),
+            numa_node=next((int(name.removeprefix("node")) for name in glob("node[0-9]*", root_dir=folder)), 0),
             is_fast=capacities.get(number, 0) >= least_capacity,
         )
         for number, folder in folders.items()

@@ -26,9 +26,8 @@ LONG_STEP_RATIO = 50
 MIN_TARGET_SECONDS = 0.08
 LOGPROB_SECONDS = 20e-6  # About what one of a prompt's logprobs costs on its way to the client, whatever the model.
 OLDEST_SHARE = 0.5  # The oldest prefill can count on this share of each step, so it ends however many others come.
-# A layered chunk has this many times the tokens of the smallest efficient one. It also takes the rest of its prompt,
-# if that makes it no larger than the second number says, since a short last chunk would read all the weights again.
-LAYERED_CHUNK = 2
+LAYERED_CHUNK = 2  # A layered chunk has this many times the tokens of the smallest efficient one.
+# It may grow to this many times, to take the rest of its prompt. A short last chunk would read all the weights again.
 LARGEST_LAYERED_CHUNK = 2.5
 ROUNDING = 1e-9  # Shares are sums of floats, so a chunk that fits exactly may seem to be this much too large.
 

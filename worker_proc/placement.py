@@ -39,6 +39,7 @@ def choose_placement(allowed: list[Cpu], ranks: int, asked_threads: int | None, 
     shares = [_share(nodes, rank, ranks) for rank in range(ranks)]
     own_cpus = [[cpu for cpu in cpus if cpu.numa_node in share] for share in shares]
     sharers = Counter(shares)
+    # --threads may ask for a core's second thread, so it is compared with the logical CPUs.
     count = len if asked_threads else count_cores
     room = min(count(own) // sharers[share] for own, share in zip(own_cpus, shares, strict=True))
     if room < (threads if asked_threads else LEAST_SHARE * threads):
@@ -67,7 +68,9 @@ def place_rank(config: EngineConfig, rank: int) -> EngineConfig:
     nodes = len({cpu.numa_node for cpu in own})
     if nodes > 1 and len(ranks) == 1:
         tp = nodes * config.nnodes
-        log.info("this host has %d NUMA nodes; with --tp %d, each would read only its own memory", nodes, tp)
+        log.info(
+            "this host has %d NUMA nodes; with --tp %d, if the model allows it, each reads its own memory", nodes, tp
+        )
     return config.model_copy(update={"threads": placement.threads * len(ranks)})
 
 

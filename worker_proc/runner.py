@@ -98,7 +98,8 @@ class ModelRunner:
                 pool.release(free)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
-        # Only a prefill needs much memory for activations. A request's end is a step too, so an idle worker keeps none.
+        # Only a prefill needs much memory for activations. When the last request ends, the workers get a step with no
+        # rows, so an idle worker frees that memory here.
         if not any(row.kind in ("prefill", "pool") for row in rows):
             self.model.kernels.release_scratch()
         if not rows:
@@ -119,6 +120,7 @@ class ModelRunner:
                 raise
             log.warning("a step of %d tokens ran out of memory", sum(len(row.tokens) for row in rows))
             self.model.expert_counters.take()
+            self.model.kernels.release_scratch()  # Otherwise a smaller step would free none of it.
             return StepResult([], out_of_memory=True)
         if all(one.deferred for one in progress.values()):
             time.sleep(DEFERRED_PAUSE)

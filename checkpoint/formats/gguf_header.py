@@ -87,7 +87,7 @@ def _other_type(tensor: str, number: int) -> tuple[str, int, int]:
 
 
 class _Strings(Sequence[str]):
-    """The tokens or the merges, which are most of a header. They are decoded when they are used, as no worker does."""
+    """The tokens or the merges, which are most of a header. Decoding waits for their use, so no worker pays for it."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data

@@ -1,6 +1,7 @@
 """Loading one rank's heads of an attention layer."""
 
 import torch
+from torch import Tensor
 
 from vsgl.checkpoint.spec import SelfAttentionSpec
 from vsgl.kernels.interface import Heads
@@ -8,10 +9,25 @@ from vsgl.qwen3.loader.shards import Shards, rows_of
 from vsgl.qwen3.model import Attention
 from vsgl.qwen3.sharding import ProcessGroup, partition_heads
 
+MOST_BALANCING = 12  # The largest exponent that `balance_norms` moves. It matters only where a weight is zero.
+
 
 def own_heads(spec: SelfAttentionSpec, group: ProcessGroup) -> Heads:
     query_heads, kv_heads = partition_heads(spec.query_heads, spec.kv_heads, group.rank, group.size)
     return Heads(len(query_heads), len(kv_heads), spec.head_dim)
+
+
+def balance_norms(query: Tensor, key: Tensor, rotary_dim: int) -> list[Tensor]:
+    """Move a power of two between the two weights of each channel, so that they are about equally large.
+
+    No score changes. But a head of integers has one unit, so a large channel of the keys would cost all the others
+    their precision, even if the queries nearly ignore it. Two channels that RoPE mixes must get the same factor.
+    """
+    sizes = torch.stack([query, key]).abs()
+    pairs = sizes[:, :rotary_dim].unflatten(1, (2, -1))
+    sizes[:, :rotary_dim] = pairs.amax(1).repeat(1, 2)
+    exponents = (sizes[1] / sizes[0]).log2().div(2).round().nan_to_num(0).clamp(-MOST_BALANCING, MOST_BALANCING)
+    return [query.ldexp(exponents), key.ldexp(-exponents)]
 
 
 def load_attention(shards: Shards, spec: SelfAttentionSpec, name: str, index: int) -> Attention:
@@ -46,6 +62,8 @@ def load_attention(shards: Shards, spec: SelfAttentionSpec, name: str, index: in
     qk_norms = None
     if spec.qk_norm:
         norms = [shards.norm_weight(f"{name}.q_norm", dim), shards.norm_weight(f"{name}.k_norm", dim)]
+        if not kernels.precision.kv.is_floating_point:
+            norms = balance_norms(*norms, rotary_dim=shards.spec.rotary_dim)
         qk_norms = kernels.native(torch.stack(norms))
     return Attention(
         kernels,

@@ -97,6 +97,13 @@ def test_a_cache_of_int16_is_as_accurate_as_one_of_fp16(outliers):
     assert error_of(torch.int16, heads, qkv) <= error_of(torch.float16, heads, qkv)
 
 
+def test_int16_stays_close_where_the_queries_are_small_in_just_the_keys_large_channels():
+    qkv = random_qkv(300, Heads(1, 1, 128))
+    qkv[:, [5, 63, 70, 127]] /= 100
+    qkv[:, [133, 191, 198, 255]] *= 100
+    assert error_of(torch.int16, Heads(1, 1, 128), qkv) < 2**-9
+
+
 def test_the_rotation_keeps_int8_keys_from_losing_their_small_channels_to_a_large_one():
     heads = Heads(1, 1, 128)
     qkv = random_qkv(200, heads)

@@ -79,8 +79,9 @@ def preload(write_worker, run_folder):
         yield lambda at_import="": write_worker(at_import) and Workers(make_args(run_folder), held)
 
 
-def test_workers_import_nothing_and_are_otherwise_like_spawned_children(preload, tmp_path, capfd):
-    workers = preload()
+def test_workers_import_nothing_and_are_otherwise_like_spawned_children(preload, tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    workers = preload("import numpy")
     numbers = (FIRST_PINNED_DESCRIPTOR + 700, FIRST_PINNED_DESCRIPTOR + 701)
     for number in numbers:
         (path := tmp_path / str(number)).write_text(str(number))
@@ -97,6 +98,20 @@ def test_workers_import_nothing_and_are_otherwise_like_spawned_children(preload,
     assert not psutil.pid_exists(first.info.pid)
     assert workers.seen_by(workers.start())["imported_by"] == workers.server.pid
     assert capfd.readouterr().err == "the worker prints\n" * 3
+
+
+def test_a_worker_whose_line_has_the_number_of_a_pinned_file_still_gets_that_file(preload, tmp_path):
+    number = FIRST_PINNED_DESCRIPTOR + 700
+    workers = preload(f"while os.open('/', os.O_RDONLY) < {number - 4}: pass")  # The server itself opens three more.
+    (path := tmp_path / "weights").write_text("weights")
+    with path.open() as file:
+        workers.held.callback(os.close, os.dup2(file.fileno(), number))
+    assert workers.seen_by(workers.start(descriptors=(number,)))["pinned"] == ["weights"]
+
+
+def test_a_worker_that_cannot_be_given_its_files_is_ended(preload):
+    child = preload().start(descriptors=(FIRST_PINNED_DESCRIPTOR + 703,))  # This one is not open.
+    assert wait_until(child.check_exit) == "worker 0 was ended by a signal (Killed)"
 
 
 def test_a_worker_outlives_the_fork_server_and_the_next_is_spawned(preload):

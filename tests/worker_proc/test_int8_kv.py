@@ -1,10 +1,18 @@
 """`--kv-cache-dtype int8`, through the real processes."""
 
-import pytest
+import shutil
 
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support.checkpoints import edit_tensors
 from support.oracle import assert_matches_transformers, random_tokens
 from vsgl import Engine, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.batch import Batch
+from vsgl.protocol.messages import Row
+from vsgl.qwen3.loader.attention import balance_norms
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import pool_sizes
 from vsgl.worker_proc.startup import load_model
@@ -25,6 +33,25 @@ def test_answers_are_close_to_transformers_and_have_the_same_bits_however_they_a
     for first, *others in zip(alone, cached, together, strict=True):
         assert all(other.outputs[0].logprobs == first.outputs[0].logprobs for other in others)
         assert_matches_transformers(folder, first, tolerance=0.1)
+
+
+def test_a_key_norm_with_a_few_large_weights_costs_no_precision_if_the_query_norm_makes_up_for_them(tiny, tmp_path):
+    tensors = load_file(tiny / "model.safetensors")
+    for name, weight in tensors.items():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):  # RoPE mixes these two channels, so no score changes.
+            weight[[3, 3 + len(weight) // 2]] *= 128 if "k_norm" in name else 1 / 128
+    lopsided = edit_tensors(shutil.copytree(tiny, tmp_path / "lopsided"), tensors)
+    batch = Batch.of([Row(0, "prefill", 0, random_tokens(40, seed=0), [0, 1, 2], True)])
+    models = [load_model(EngineConfig(kv_cache_dtype="int8"), Checkpoint(folder))[0] for folder in (tiny, lopsided)]
+    assert torch.equal(*(model.forward(batch, model.new_cache(3)) for model in models))
+
+
+def test_balancing_changes_no_product_and_treats_the_channels_that_rope_mixes_alike():
+    query = torch.tensor([1.0, 0, 1, 0, 1, 2**-4, 0])
+    key = torch.tensor([64.0, 0, 1, 0, 16, -16, 3])
+    new_query, new_key = balance_norms(query, key, rotary_dim=4)
+    assert new_query.tolist() == [8, 0, 8, 0, 4, 1, 0]
+    assert new_key.tolist() == [8, 0, 1 / 8, 0, 4, -1, 3 / 2**12]
 
 
 def test_the_same_memory_holds_nearly_twice_the_tokens(tiny, monkeypatch):

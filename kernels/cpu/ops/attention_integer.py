@@ -27,7 +27,7 @@ from vsgl.kernels.cpu.ops.attention import (
     page_of,
     page_offset,
 )
-from vsgl.kernels.cpu.ops.attention_rounding import LARGEST_VALUE, units_of
+from vsgl.kernels.cpu.ops.attention_rounding import LARGEST_INT16, LARGEST_VALUE, units_of
 from vsgl.kernels.cpu.ops.attention_tasks import BLOCK, BLOCK_PAGES
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop
 from vsgl.kernels.cpu.plan.recording import Scratch
@@ -61,7 +61,6 @@ from vsgl.protocol.messages import PAGE_SIZE
 
 SEGMENT = SEGMENT_LINES * LINE
 NUMERATORS_SIZE = ROW_HEADER + BLOCK // 2  # The floats that a row of rounded numerators takes.
-LARGEST_NUMERATOR = np.float32(2**15 - 1)
 LARGEST_TOTAL = np.float32(2**31 // LARGEST_VALUE - BLOCK)  # Rounding may add a half to each numerator.
 # A product needs a register before it is added, so with 16 registers the tile is shorter than that for floats.
 PAIR_ROWS = TILE_ROWS if ISA.has_wide_registers else 4
@@ -200,7 +199,7 @@ def _weigh(scores: Pointer, seen: int, value_units: Pointer, result: Pointer) ->
         weighted_totals = weighted_totals + weighted
         largest = maximum(largest, weighted)
     result[TOTAL] = reduce_sum(totals)
-    for_largest = reduce_max(largest) * np.float32(1 / LARGEST_NUMERATOR)
+    for_largest = reduce_max(largest) * np.float32(1 / LARGEST_INT16)
     for_total = reduce_sum(weighted_totals) * np.float32(1 / LARGEST_TOTAL)
     return float(max(np.float32(TINY), for_largest, for_total))
 

@@ -22,6 +22,7 @@ from vsgl.kernels.cpu.ops.microkernel_quantized import (
     UNPACKED_ROWS,
     TileWeights,
     amx_tile,
+    count_unpacked_floats,
     multiply_few_rows,
     multiply_many_rows,
     unpack_panels,
@@ -60,11 +61,11 @@ def record_gemm(
     x_quants = x.map_rows(lambda rows: quantize_inputs(rows, layout, input_type))
     form = layout.format
     function, tile_rows = gemm, UNPACKED_ROWS
-    floats = layout.groups * (form.group_size * input_type.itemsize // 4 + 2) * COLUMNS
+    floats = layout.groups * count_unpacked_floats(form.group_size, input_type.itemsize)
     # A group of 16 has so few products that AMX would save little.
     if recording.uses_amx and input_type == np.int8 and form.group_size == GROUP_SIZE and not sums_in_int16(form, 8):
         function, tile_rows = gemm_on_amx, QUANTIZED_ROWS
-        floats += 2 * COLUMNS + 2 * PRODUCTS_SIZE  # The products lie where the lines of one more group would.
+        floats += 2 * COLUMNS + 2 * PRODUCTS_SIZE  # AMX stores two groups' products after the last group.
     tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=tile_rows, tile_panels=TILE_PANELS)
     scratch = recording.scratch(floats if len(x) >= min(MANY_ROWS, QUANTIZED_ROWS) else 0)
     recording.add(function, tasks, (Constant(form), x_quants, weights, y, cut, scratch))

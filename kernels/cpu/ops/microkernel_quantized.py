@@ -7,7 +7,7 @@ once into scratch memory, and all the tiles read that. Both ways do the same ari
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vsgl.kernels.cpu.jit import Pointer, inlined
+from vsgl.kernels.cpu.jit import Pointer, inlined, kernel
 from vsgl.kernels.cpu.ops.gemm_amx import dot_group_on_amx
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.ops.quantized_inputs import terms_size
@@ -154,9 +154,15 @@ def multiply_many_rows(
             row += SHORTER_ROWS
 
 
+@kernel
+def count_unpacked_floats(group_size: int, input_bytes: int) -> int:
+    """The scratch memory that one group takes: a line of scales, one of offsets, and weights as wide as the inputs."""
+    return (2 + group_size * input_bytes // 4) * COLUMNS
+
+
 @inlined
 def _unpacked_floats(form: Format, x: Pointer) -> int:
-    return int(sizes_of(form).group * itemsize(x) // 4 + 2) * COLUMNS
+    return count_unpacked_floats(sizes_of(form).group, itemsize(x))
 
 
 @inlined
