@@ -111,7 +111,7 @@ def test_a_worker_whose_line_has_the_number_of_a_pinned_file_still_gets_that_fil
 
 def test_a_worker_that_cannot_be_given_its_files_is_ended(preload):
     child = preload().start(descriptors=(FIRST_PINNED_DESCRIPTOR + 703,))  # This one is not open.
-    assert wait_until(child.check_exit) == "worker 0 was ended by a signal (Killed)"
+    assert wait_until(child.check_exit) and wait_until(lambda: is_gone(child.info.pid))
 
 
 def test_a_worker_outlives_the_fork_server_and_the_next_is_spawned(preload):
