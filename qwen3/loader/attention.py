@@ -63,7 +63,7 @@ def load_attention(shards: Shards, spec: SelfAttentionSpec, name: str, index: in
     if spec.qk_norm:
         norms = [shards.norm_weight(f"{name}.q_norm", dim), shards.norm_weight(f"{name}.k_norm", dim)]
         if not kernels.precision.kv.is_floating_point:
-            norms = balance_norms(*norms, rotary_dim=shards.spec.rotary_dim)
+            norms = balance_norms(norms[0], norms[1], shards.spec.rotary_dim)
         qk_norms = kernels.native(torch.stack(norms))
     return Attention(
         kernels,

@@ -24,14 +24,16 @@ import json, sys, numba
 from llvmlite import binding
 from numpy import dtype
 from vsgl.kernels.cpu.ops import gemm
-from vsgl.kernels.cpu.ops import gemm_amx, gemm_quantized
+from vsgl.kernels.cpu.ops import attention_integer, gemm_amx, gemm_quantized
 from vsgl.kernels.cpu.jit import Constant, signature_of
 from vsgl.kernels.quantized_weight import Format
 
 float32, int8, int16, int64, uint8, uint16 = map(dtype, ["f4", "i1", "i2", "i8", "u1", "u2"])
 tasks = (float32, int64, *[None] * 4)
 quantized = (uint8, int16, int8, None, None, *tasks, float32, None)
+work = (int64, int64, int64, float32, float32, None)
 cases = {
+    "attention": (attention_integer.attend_span, (float32, *[None] * 4, int16, int16, None, *work)),
     "float": (gemm._gemm, (float32, None, uint16, None, *tasks)),
     "bf16": (gemm._gemm, (uint16, None, uint16, None, *tasks)),
     "int8": (gemm_quantized.gemm, (Constant(Format(8)), int16, *quantized)),
@@ -123,6 +125,7 @@ def assembly_for(cpu, features, cases, cache):
                 "bf16": "vdpbf16ps.*zmm",
                 "int8": "(vpmaddwd|vpdpwssd).*zmm",
                 "int4": "vpdpbusd.*zmm",
+                "attention": "vpdpwssd.*zmm",
             },
         ),
         ("", {"float": "fmla.*4s", "int8": "sm(ull|lal).*4s", "int4": "(sm(ull|lal)|mul|mla).*8h"}),
@@ -162,6 +165,7 @@ def test_the_amx_kernels_compile_to_tile_instructions(tmp_path):
     ("cpu", "file", "chosen"),
     [
         ("xeon", "test_amx.py", "rounded_inputs and shape1 or gguf"),
+        ("xeon", "test_attention.py", "float64s and kv_dtype0 and (heads0 or heads1)"),
         ("graviton", "test_quantized.py", "Q6_K or superblock"),
     ],
 )
