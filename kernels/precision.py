@@ -14,6 +14,7 @@ class InputTypes:
     """What the `cpu` backend rounds a GEMM's inputs to, for each kind of weight. fp32 leaves them as they are.
 
     A dot-product instruction needs both of its operands narrow. Sums, norms and the residual stream stay in fp32.
+    With AMX, the inputs of quantised weights may be bf16, to which those weights are then widened too.
     """
 
     bf16_weights: torch.dtype = torch.float32  # Or bf16.

@@ -7,26 +7,24 @@ import numpy as np
 import pytest
 import torch
 
-from support.amx import emulate_amx
-from support.gguf_files import random_blocks
-from support.other_cpus import check_dots_of_bytes
+from support.amx import OPERATIONS, emulate_amx
+from support.gguf_files import LOSSLESS, random_blocks
+from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.amx_check import PRECISION
 from vsgl.kernels.cpu.backend import CpuKernels
 from vsgl.kernels.cpu.ops.float_panels import FloatPanels
-from vsgl.kernels.cpu.ops.gemm_amx import gemm_bf16
-from vsgl.kernels.cpu.ops.gemm_quantized import gemm_on_amx
+from vsgl.kernels.cpu.ops.kv_cache import PagedCache
 from vsgl.kernels.cpu.ops.linear import PackedMatrix
-from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
 from vsgl.kernels.cpu.plan.recording import Recording
 from vsgl.kernels.cpu.vector import amx
 from vsgl.kernels.cpu.vector.amx import request_tiles
 from vsgl.kernels.cpu.vector.simd import as_array, start_of
-from vsgl.kernels.cpu.vector.simd_int import COLUMNS, as_bytes, load_dots, unpack_block, zero_point
-from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, store_tile
 from vsgl.kernels.cpu.vector.target import ISA, probe_isa
+from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.quantize import quantize
-from vsgl.kernels.quantized_weight import Format
+from vsgl.kernels.quantized_weight import widen
+from vsgl.protocol.messages import Row
 from vsgl.qwen3.sources.gguf_blocks import read_blocks
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.devices import make_kernels
@@ -56,42 +54,28 @@ def recorded(monkeypatch):
     found = set()
 
     def add(recording, function, *arguments, usual=Recording.add, **options):
-        found.update({function} & {gemm_bf16, gemm_on_amx})
+        found.update({function} & OPERATIONS)
         usual(recording, function, *arguments, **options)
 
     monkeypatch.setattr(Recording, "add", add)
     return found
 
 
-def test_two_tiles_of_rows_are_multiplied_by_each_panel():
+def test_a_tile_of_rows_is_multiplied_by_a_panel():
     @numba.njit
     def run(x, w, y):
-        amx.configure_tiles(3, 16)
-        amx.zero_sums(0)
-        amx.zero_sums(1)
-        amx.multiply_tiles(0, (start_of(x), start_of(x[3])), 2, 10, for_each_panel(start_of(w), start_of(w[1])), 32)
-        amx.store_sums(0, start_of(y), y.shape[1])
-        amx.store_sums(1, start_of(y[3]), y.shape[1])
+        amx.configure_tiles(3)
+        amx.tile_zero(1)
+        amx.tile_stream(4, start_of(x), x.shape[1])
+        amx.tile_load(7, start_of(w), 32)
+        amx.tile_multiply("tdpbf16ps", 1, 4, 7)
+        amx.tile_store(1, start_of(y), y.shape[1])
         amx.release_tiles()
 
-    x, w = torch.randint(-9, 9, (6, 10)).bfloat16(), torch.randint(-9, 9, (2, 16, 8)).bfloat16()
-    y = torch.empty(6, 16 * TILE_PANELS)
-    run(as_array(x), as_array(w.view(2, 16, 4, 2).transpose(1, 2).contiguous()), y.numpy())
-    assert torch.equal(y, x[:, 2:].float() @ w[:TILE_PANELS].flatten(0, 1).float().T)
-
-
-def test_a_tile_of_bytes_gives_the_exact_dot_products():
-    @numba.njit
-    def run(task, thread, form, x, block, scratch, out):
-        unpack_block(form, x, block, block, scratch)
-        w = as_bytes(form, scratch)
-        amx.configure_tiles(3, 32)
-        amx.multiply_tiles(1, (x,), 12, 44, for_each_panel(w, w + 64), 4 * COLUMNS)
-        amx.store_sums(1, scratch, COLUMNS)
-        amx.release_tiles()
-        store_tile(load_dots(form, (x, x + 44, x + 88), 0, scratch), (out, out + COLUMNS, out + 2 * COLUMNS))
-
-    check_dots_of_bytes(run, COLUMNS, zero_point(Format(8), 8))
+    x, w = torch.randint(-9, 9, (3, 40)).bfloat16(), torch.randint(-9, 9, (16, 32)).bfloat16()
+    y = torch.zeros(4, 20)
+    run(as_array(x), as_array(w.view(16, 16, 2).transpose(0, 1).contiguous()), y.numpy())
+    assert torch.equal(y, torch.nn.functional.pad(x[:, :32].float() @ w.float().T, (0, 4, 0, 1)))
 
 
 @pytest.mark.parametrize(("shape", "fits"), [((1, 31), True), ((70, 96), True), ((8, 0), True), ((20, 40), False)])
@@ -109,31 +93,66 @@ def test_bf16_products_are_those_of_the_rounded_inputs_in_any_batch(recorded, sh
     assert bool(recorded) == fits
 
 
-def check_quantized(recorded, weights, is_used=True):
-    """`test_quantized.py` compares the vector kernel with the exact products."""
-    x = torch.randn(64, weights[0].shape[1])
+def check_quantized(recorded, weights):
+    """The rows of the identity show the weights as the kernel has rounded them."""
+    exact = widen(weights[1])
+    matrix = CpuKernels(1, PRECISION, uses_amx=True).matrix(weights[1])
+    rounded = matrix(torch.eye(exact.shape[1])).T
+    error = (rounded - exact).norm()
+    assert error <= 1.5 * (exact.bfloat16() - exact).norm() + 1e-4 * exact.norm()
+    assert abs(((rounded - exact) * exact).sum()) <= 0.15 * error * exact.norm() or exact.numel() < 1000  # No bias.
+
+    x = torch.randn(70, exact.shape[1])
     x[3], x[4, :1] = 0, torch.nan
-    alone = CpuKernels(1, PRECISION).matrix(weights[1])
-    expected = torch.cat([alone(row[None]) for row in x])
-    grouped = CpuKernels(2, PRECISION, uses_amx=True).matrices(weights, (2, *weights[0].shape))
-    for count in (0, 1, 11, 12, 13, 24, 64):
+    whole = matrix(x)
+    torch.testing.assert_close(whole, x.bfloat16().float() @ rounded.T, **CLOSE)
+    grouped = CpuKernels(2, PRECISION, uses_amx=True).matrices(weights, (2, *exact.shape))
+    for count in (0, 1, 16, 17, 33, 70):
         together = grouped(torch.cat([x[:3], x[:count]]), np.array([3, count]))[3:]
-        torch.testing.assert_close(together, expected[:count], **SAME)
-    assert bool(recorded) == is_used
+        torch.testing.assert_close(together, whole[:count], **SAME)
+    assert recorded
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (8, 0), (20, 64), (70, 130)])
-def test_int8_products_have_the_bits_of_the_vector_kernel(recorded, shape):
-    check_quantized(recorded, [quantize(shape, weight.__getitem__, 8) for weight in torch.randn(2, *shape)])
+@pytest.mark.parametrize("shape", [(1, 1), (8, 0), (20, 64), (70, 200)])
+def test_int8_weights_are_widened_to_bf16_alike_in_any_batch(recorded, shape):
+    check_quantized(recorded, [quantize(shape, weight.__getitem__, 8) for weight in torch.randn(2, *shape) / 8])
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not ISA.has_vnni, reason="runs in the process of test_other_hosts.py that pretends to be a Xeon")
-@pytest.mark.parametrize("name", ["Q5_K", "Q6_K"])
-def test_gguf_types_have_the_bits_of_the_vector_kernel(recorded, name):
-    blocks = [random_blocks(name, (37, 768), seed, 0.04) for seed in range(2)]
-    weights = [read_blocks(name, one, np.arange(37), 768).with_inputs(range(128, 768)) for one in blocks]
-    check_quantized(recorded, weights, is_used=name != "Q6_K")
+@pytest.mark.parametrize("name", LOSSLESS if probe_isa().has_amx else ["Q4_K", "Q6_K"])
+def test_gguf_types_are_widened_to_bf16_alike_in_any_batch(recorded, name):
+    blocks = [random_blocks(name, (37, 512), seed, 0.04) for seed in range(2)]
+    check_quantized(
+        recorded, [read_blocks(name, one, np.arange(37), 512).with_inputs(range(128, 512)) for one in blocks]
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_dtype"),
+    [
+        (Heads(2, 1, 128), torch.int16),
+        (Heads(3, 3, 64), torch.int16),
+        pytest.param(Heads(2, 1, 256), torch.int8, marks=pytest.mark.slow),
+    ],
+)
+def test_attention_has_the_bits_of_the_vector_kernel(recorded, heads, kv_dtype):
+    """`test_attention.py` compares the vector kernel with float64."""
+
+    def attend(uses_amx, chunks):
+        cache = CpuKernels(2, PRECISION, uses_amx).kv_cache(AttentionSpec(1, heads, kv_dtype), 12)
+        starts = np.cumsum([0, *chunks]).tolist()
+        rows = [
+            Row(0, "prefill", at, [0] * n, [*range(11, 0, -1)], False) for at, n in zip(starts, chunks, strict=False)
+        ]
+        return torch.cat(
+            [cache.plan(Batch.of([row]))(0, own) for row, own in zip(rows, qkv.split(chunks), strict=True)]
+        )
+
+    qkv = torch.randn(170, heads.qkv_width)
+    qkv[::7] = torch.eye(heads.dim)[3].repeat(heads.qkv_width // heads.dim) * 9  # These come nearest to overflowing.
+    expected = attend(False, [170])
+    assert not recorded
+    assert torch.equal(attend(True, [20, 1, 149]), expected) and recorded
 
 
 def start(**settings):
@@ -175,7 +194,7 @@ def test_the_system_refuses_tiles_that_the_cpu_lacks():
         (FloatPanels, lambda y: y + 0.01, "bf16 products are wrong"),
         (FloatPanels, lambda y: y * torch.nan, "bf16 products are wrong"),
         (FloatPanels, lambda y: y.nextafter(y + 1) if len(y) == 1 else y, "depend on the batch"),
-        (QuantizedPanels, lambda y: y.nextafter(y + 1), "int8 products are wrong"),
+        (QuantizedPanels, lambda y: y + 0.1, "quantised products are wrong"),
     ],
 )
 def test_a_worker_whose_amx_fails_the_check_says_so_and_goes_on(recorded, monkeypatch, caplog, kind, spoil, reason):
@@ -185,3 +204,12 @@ def test_a_worker_whose_amx_fails_the_check_says_so_and_goes_on(recorded, monkey
 
     monkeypatch.setattr(PackedMatrix, "__call__", multiply)
     assert not uses_tiles(start(quantization="int8"), recorded) and reason in caplog.text
+
+
+def test_a_worker_whose_attention_on_amx_is_off_by_a_bit_does_not_use_it(recorded, monkeypatch, caplog):
+    def attend(cache, layer, qkv, usual=PagedCache.attend):
+        y = usual(cache, layer, qkv)
+        return y.nextafter(y + 1) if len(y) >= amx.AMX_ROWS else y
+
+    monkeypatch.setattr(PagedCache, "attend", attend)
+    assert not uses_tiles(start(), recorded) and "attention is wrong" in caplog.text

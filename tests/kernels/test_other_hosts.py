@@ -24,7 +24,7 @@ import json, sys, numba
 from llvmlite import binding
 from numpy import dtype
 from vsgl.kernels.cpu.ops import gemm
-from vsgl.kernels.cpu.ops import attention_integer, gemm_amx, gemm_quantized
+from vsgl.kernels.cpu.ops import attention_amx, attention_integer, gemm_amx, gemm_quantized
 from vsgl.kernels.cpu.jit import Constant, signature_of
 from vsgl.kernels.quantized_weight import Format
 
@@ -38,8 +38,9 @@ cases = {
     "bf16": (gemm._gemm, (uint16, None, uint16, None, *tasks)),
     "int8": (gemm_quantized.gemm, (Constant(Format(8)), int16, *quantized)),
     "int4": (gemm_quantized.gemm, (Constant(Format(4, True, True)), int8, *quantized)),
-    "bf16 tiles": (gemm_amx.gemm_bf16, (uint16, None, uint16, None, *tasks)),
-    "int4 tiles": (gemm_quantized.gemm_on_amx, (Constant(Format(4, True, True)), int8, *quantized)),
+    "bf16 tiles": (gemm_amx.gemm_bf16, (uint16, None, uint16, None, *tasks, float32, None)),
+    "int4 tiles": (gemm_amx.gemm_widened, (Constant(Format(4, True, True)), uint16, None, *quantized)),
+    "attention tiles": (attention_amx.attend_span, (float32, *[None] * 4, int16, int16, None, *work)),
 }
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
@@ -150,13 +151,16 @@ def test_the_kernels_for_avx2_pass_the_same_tests(tmp_path):
 @pytest.mark.slow
 @on_x86
 def test_the_amx_kernels_compile_to_tile_instructions(tmp_path):
-    products = {"bf16 tiles": "tdpbf16ps", "int4 tiles": "tdpbsud"}
+    # This syntax has the weights' register first, then that of the inputs, and then that of the sums.
+    gemm = {f"tdpbf16ps {registers}" for registers in ("640", "741", "652", "753")}
+    attention = {"tdpbssd 640", "tdpbsud 741", "tdpbusd 651", "tdpbuud 752"}
+    products = {"bf16 tiles": gemm, "int4 tiles": gemm, "attention tiles": attention}
     found = assembly_for("sapphirerapids", f"{AVX512},+amx-tile,+amx-bf16,+amx-int8", products, tmp_path)
-    for name, product in products.items():
+    for name, expected in products.items():
         assert all(one in found[name] for one in ("ldtilecfg", "tilezero", "tileloadd", "tilestored", "tilerelease"))
-        # This syntax has the weights first, then the inputs, and then the sums.
-        operands = set(re.findall(rf"{product}\s+%tmm(\d), %tmm(\d), %tmm(\d)", found[name]))
-        assert {"".join(one) for one in operands} == {"640", "741", "652", "753"}
+        instructions = re.findall(r"(tdp\w+)\s+%tmm(\d), %tmm(\d), %tmm(\d)", found[name])
+        assert {f"{product} {w}{x}{sums}" for product, w, x, sums in instructions} == expected
+    assert "vpmaddwd" not in found["attention tiles"]  # LLVM would put it, and an addition, in place of `vpdpwssd`.
 
 
 @pytest.mark.slow
@@ -164,7 +168,7 @@ def test_the_amx_kernels_compile_to_tile_instructions(tmp_path):
 @pytest.mark.parametrize(
     ("cpu", "file", "chosen"),
     [
-        ("xeon", "test_amx.py", "rounded_inputs and shape1 or gguf"),
+        ("xeon", "test_amx.py", "rounded_inputs and shape1 or Q6_K or attention and heads0"),
         ("xeon", "test_attention.py", "float64s and kv_dtype0 and (heads0 or heads1)"),
         ("graviton", "test_quantized.py", "Q6_K or superblock"),
     ],

@@ -16,12 +16,14 @@ import torch
 from llvmlite import binding, ir
 
 from vsgl.kernels.cpu.jit import Constant, address_of
+from vsgl.kernels.cpu.memory import aligned
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.plan import system
 from vsgl.kernels.cpu.vector import (
     emit,
     emit_int,
     simd,
+    simd_bf16,
     simd_int,
     simd_math,
     simd_pairs,
@@ -183,6 +185,46 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     np.testing.assert_array_equal(out, [expected, expected])
 
 
+@pytest.mark.parametrize("form", [Format(4, True, True), Format(6, has_subscales=True), Format(8), TABLE])
+def test_a_block_is_widened_to_within_a_last_place_of_bf16(form):
+    @numba.njit
+    def run(task, thread, form, block, scales, subscales, out):
+        simd_bf16.widen_block(form, 0, block, block, scales, subscales, out)
+
+    codes = RANDOM.integers(0, 2**form.bits, (form.group_size, COLUMNS))
+    scales, subscales = np.float16([2, 3]).repeat(COLUMNS).view(np.int16), np.int8([5, -7]).repeat(COLUMNS)
+    arrays = [block_of(form, codes), scales, subscales, out := np.empty((form.group_size // 2, 16), np.float32)]
+    arguments = np.zeros(system.MAX_ARGUMENTS, np.int64)
+    arguments[1:5] = [array.ctypes.data for array in arrays]
+    call(address_of(run, (Constant(form), *(array.dtype for array in arrays))), arguments)
+    scale, offset = (10, -21) if form.has_subscales else (2, 3)
+    expected = scale * form.levels[codes[:, :16]] + offset * form.has_offsets
+    widened = torch.from_numpy(out).view(torch.bfloat16).view(-1, 16, 2).transpose(1, 2).flatten(0, 1).float()
+    np.testing.assert_allclose(widened, expected, rtol=2**-7, atol=scale * 2**-8)
+
+
+def test_products_of_int16s_are_joined_from_those_of_their_bytes():
+    @numba.njit
+    def split(lines, out):
+        high, low = simd_pairs.split_bytes(simd.start_of(lines), simd.start_of(lines[1]))
+        simd.prefetch_to_l2(out, 10**9)
+        simd.store_past_cache(out, 0, high)
+        simd.store_past_cache(out, 16, low)
+        simd.fence()
+
+    @numba.njit
+    def join(parts, out):
+        simd.store(out, 0, simd_pairs.join_sums(simd.load(parts, 0), simd.load(parts, 16), simd.load(parts, 32)))
+
+    lines = RANDOM.integers(-(2**15), 2**15, (2, 32), np.int16)
+    split(lines, planes := aligned(128, np.empty).view(np.float32))
+    high, low = planes[:16].view(np.int8).astype(int), planes[16:].view(np.uint8).astype(int)
+    np.testing.assert_array_equal(256 * high + low, lines.T.flatten())
+    parts = np.int32([high * high, 2 * high * low, low * low])[:, :16].copy()
+    join(parts.view(np.float32), out := np.empty(16, np.float32))
+    np.testing.assert_array_equal(out, np.float32(lines.T.flatten()[:16].astype(int) ** 2))
+
+
 @pytest.mark.parametrize("w_type", [np.int16, np.int8])
 def test_products_of_pairs_are_exact(w_type):
     @numba.njit
@@ -249,6 +291,8 @@ def test_products_of_bytes_use_the_instruction_that_a_cpu_has_for_them(monkeypat
     [
         ("x86_64", ["+avx2"], "vpshufb.*ymm.*vpmaddwd.*ymm"),
         ("x86_64", ["+avx512f", "+avx512bw"], "vpshufb.*zmm.*vpmaddwd.*zmm"),
+        ("x86_64", ["+avx2", "+avxvnni"], "vpshufb.*ymm.*{vex}\\s+vpdpwssd.*ymm"),
+        ("x86_64", ["+avx512f", "+avx512bw", "+avx512vnni"], "vpshufb.*zmm.*vpdpwssd.*zmm"),
         ("aarch64", ["+neon"], "tbl.*16b.*smull"),
     ],
 )

@@ -6,26 +6,26 @@ As on the CPU, each thread has registers of its own. Whatever would make the CPU
 import ctypes
 import threading
 from collections import defaultdict
-from functools import cache
+from functools import cache, partialmethod
 
 import numpy as np
 from llvmlite import binding
 from numba.core.caching import NullCache
 
-from vsgl.kernels.cpu.ops.gemm_amx import gemm_bf16
-from vsgl.kernels.cpu.ops.gemm_quantized import gemm_on_amx
+from vsgl.kernels.cpu.ops import attention_amx, gemm_amx
 from vsgl.kernels.cpu.vector import amx, emit
 
+OPERATIONS = {gemm_amx.gemm_bf16, gemm_amx.gemm_widened, attention_amx.attend_span}
 TILE, ADDRESS, STRIDE = ctypes.c_uint8, ctypes.c_void_p, ctypes.c_int64
 OPERANDS = {
     "ldtilecfg": [ADDRESS],
     "tilerelease": [],
     "tilezero": [TILE],
     "tileloadd64": [TILE, ADDRESS, STRIDE],
+    "tileloaddt164": [TILE, ADDRESS, STRIDE],
     "tilestored64": [TILE, ADDRESS, STRIDE],
     "tdpbf16ps": [TILE] * 3,
-    "tdpbsud": [TILE] * 3,
-    "tdpbssd": [TILE] * 3,
+    **{f"tdpb{first}{second}d": [TILE] * 3 for first in "su" for second in "su"},
 }
 
 
@@ -61,6 +61,8 @@ class Registers:
     def tileloadd64(self, tile, address, stride):
         self.tiles[tile][:] = self.rows_at(tile, address, stride)
 
+    tileloaddt164 = tileloadd64
+
     def tilestored64(self, tile, address, stride):
         self.rows_at(tile, address, stride)[:] = self.tiles[tile]
 
@@ -84,12 +86,14 @@ class Registers:
         sums = c.view(np.float32)
         sums[:] = flushed(sums + flushed(halves[..., 0] + halves[..., 1]))
 
-    def tdpbsud(self, *numbers, second_type=np.uint8):
+    def add_byte_products(self, first_type, second_type, *numbers):
         c, a, b = self.operands(*numbers)
-        c.view(np.int32)[:] += np.einsum("mkb,knb->mn", a.view(np.int8), b.view(second_type), dtype=np.int32)
+        c.view(np.int32)[:] += np.einsum("mkb,knb->mn", a.view(first_type), b.view(second_type), dtype=np.int32)
 
-    def tdpbssd(self, *numbers):
-        self.tdpbsud(*numbers, second_type=np.int8)
+    tdpbssd = partialmethod(add_byte_products, np.int8, np.int8)
+    tdpbsud = partialmethod(add_byte_products, np.int8, np.uint8)
+    tdpbusd = partialmethod(add_byte_products, np.uint8, np.int8)
+    tdpbuud = partialmethod(add_byte_products, np.uint8, np.uint8)
 
 
 class Emulator:
@@ -116,6 +120,6 @@ the_emulator = cache(Emulator)  # Compiled code keeps its addresses, so it lives
 def emulate_amx(set_attribute=setattr):
     set_attribute(amx, "emit_call", lambda builder, name, *rest: emit.emit_call(builder, f"emulated.{name}", *rest))
     set_attribute(amx, "request_tiles", lambda: True)
-    for operation in (gemm_bf16, gemm_on_amx):  # A later start must not mistake this code for the real one.
+    for operation in OPERATIONS:  # A later start must not mistake this code for the real one.
         set_attribute(operation, "_cache", NullCache())
     return the_emulator()

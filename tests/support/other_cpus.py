@@ -20,6 +20,10 @@ class WideIsa(Isa):
 
 
 def emit_plain_call(builder, name, result_type, *operands):
+    if name == "vpdpwssd":
+        total, *words = operands
+        shorts = [builder.bitcast(x, ir.VectorType(emit.I16, 2 * total.type.count)) for x in words]
+        return builder.add(total, emit_int.emit_multiply_add_pairs(builder, *shorts))
     if not any(instruction in name for instruction in ("smmla", "sdot", "vpdpbusd")):
         return emit.emit_call(builder, name, result_type, *operands)
     total, first, second = operands
@@ -46,6 +50,7 @@ def pretend(cpu, set_attribute=setattr):
     set_attribute(target, "ISA", isas[cpu])
     for module in (emit_int, i8mm):
         set_attribute(module, "emit_call", emit_plain_call)
+    set_attribute(emit_int, "emit_assembly", emit_plain_call)
 
 
 def check_dots_of_bytes(function, columns, zero_point):

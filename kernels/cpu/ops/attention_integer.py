@@ -8,11 +8,12 @@ One routine serves both products. It reads a panel in segments of 8 lines. A pag
 its dims, 16 at a time. For V those roles are swapped: 16 dims are a panel, whose segments are the block's pages.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from vsgl.kernels.cpu.jit import Pointer, inlined, operation, routine
+from vsgl.kernels.cpu.jit import Pointer, inlined, kernel, operation, routine
 from vsgl.kernels.cpu.ops.attention import (
     HEADER,
     PEAK,
@@ -24,6 +25,7 @@ from vsgl.kernels.cpu.ops.attention import (
     StepWork,
     find_peak,
     make_attend_span,
+    padded,
     page_of,
     page_offset,
 )
@@ -64,6 +66,7 @@ NUMERATORS_SIZE = ROW_HEADER + BLOCK // 2  # The floats that a row of rounded nu
 LARGEST_TOTAL = np.float32(2**31 // LARGEST_VALUE - BLOCK)  # Rounding may add a half to each numerator.
 # A product needs a register before it is added, so with 16 registers the tile is shorter than that for floats.
 PAIR_ROWS = TILE_ROWS if ISA.has_wide_registers else 4
+SOFTMAX_ROWS = 16  # The scores of so many rows stay in the L1 cache between the softmax's passes.
 
 
 class Product(NamedTuple):
@@ -81,33 +84,39 @@ class Product(NamedTuple):
     # quarter faster than one page after another.
     ahead: Pointer
     ahead_offsets: Pointer
+    is_first: bool  # The products that follow have the same rows.
+    spare: Pointer
 
 
 def spare_floats(rows: int, padded_dim: int) -> int:
     """The numerators, the units of a block's V, and two tables of offsets in int64."""
-    return rows * NUMERATORS_SIZE + BLOCK + 2 * BLOCK_PAGES + 4 * max(BLOCK_PAGES, padded_dim // LANES)
+    return rows * NUMERATORS_SIZE + BLOCK + tables_size(padded_dim)
 
 
-@inlined
-def _attend_block(rows: SpanRows, k: Pages, v: Pages, next_k: Pages) -> None:
-    numerators = rows.spare
-    value_units = numerators + rows.length * NUMERATORS_SIZE
-    tables = pointer_like(k.numbers, value_units + BLOCK)
-    _qk(rows, k, v, tables)
-    for page in range(v.length):
-        store(value_units, page * PAGE_SIZE, _load_units(rows, v, page))
-    _softmax(rows, value_units, numerators)
-    _pv(rows, numerators, v, next_k, tables)
+@kernel
+def tables_size(padded_dim: int) -> int:
+    return 2 * BLOCK_PAGES + 4 * max(BLOCK_PAGES, padded(padded_dim // LANES))
 
 
-_attend_span = make_attend_span(_attend_block)
+def make_attend_block(multiply: Callable[[int, Product], None]) -> Callable[[SpanRows, Pages, Pages, Pages], None]:
+    @inlined
+    def attend_block(rows: SpanRows, k: Pages, v: Pages, next_k: Pages) -> None:
+        numerators = rows.spare
+        value_units = numerators + rows.length * NUMERATORS_SIZE
+        tables = pointer_like(k.numbers, value_units + BLOCK)
+        spare = value_units + (BLOCK + tables_size(rows.dim))
+        _list_pages(rows, v, tables)
+        for page in range(0, k.length, TILE_PANELS):
+            multiply(rows.length, _qk(rows, k, page, v, tables, spare))
+        for page in range(v.length):
+            store(value_units, page * PAGE_SIZE, _load_units(rows, v, page))
+        for first in range(0, rows.length, SOFTMAX_ROWS):
+            _softmax(rows, first, min(rows.length, first + SOFTMAX_ROWS), value_units, numerators)
+        _list_pages(rows, next_k, tables)
+        for column in range(0, rows.dim, TILE_PANELS * LANES):
+            multiply(rows.length, _pv(rows, numerators, v, column, next_k, tables, spare))
 
-
-@operation
-def attend_span(
-    task: int, thread: int, queries: Queries, heads: Heads, cache: LayerCache, work: StepWork, scratch: Scratch
-) -> None:
-    _attend_span(task, queries, heads, cache, work, scratch.floats + thread * scratch.size)
+    return attend_block
 
 
 @inlined
@@ -124,48 +133,61 @@ def _list_pages(rows: SpanRows, ahead: Pages, offsets: Pointer) -> None:
 
 
 @inlined
-def _qk(rows: SpanRows, k: Pages, ahead: Pages, tables: Pointer) -> None:
-    """Score each query against whole pages of keys. Scores beyond what a token sees are left out by the softmax."""
-    _list_pages(rows, ahead, tables)
+def _qk(rows: SpanRows, k: Pages, page: int, ahead: Pages, tables: Pointer, spare: Pointer) -> Product:
+    """Each query's scores for whole pages of keys. Scores beyond what a token sees are left out by the softmax."""
     offsets = tables + BLOCK_PAGES
     segments = rows.dim // LANES
-    for page in range(0, k.length, TILE_PANELS):
-        for segment in range(segments):
-            for panel in range(TILE_PANELS):
-                offsets[2 * segment + panel] = page_offset(k, page + panel) + segment * SEGMENT
-        units = for_each_panel(_load_units(rows, k, page), _load_units(rows, k, page + 1))
-        scores = rows.scores + page * PAGE_SIZE
-        later = ahead.first + page * segments * LINE
-        product = Product(
-            rows.queries, rows.query_size, k.first, offsets, segments, units, scores, BLOCK, later, tables
-        )
-        _multiply(rows.length, product)
+    for segment in range(segments):
+        for panel in range(TILE_PANELS):
+            offsets[2 * segment + panel] = page_offset(k, page + panel) + segment * SEGMENT
+    return Product(
+        x=rows.queries,
+        x_stride=rows.query_size,
+        w=k.first,
+        offsets=offsets,
+        segments=segments,
+        column_units=for_each_panel(_load_units(rows, k, page), _load_units(rows, k, page + 1)),
+        y=rows.scores + page * PAGE_SIZE,
+        y_stride=BLOCK,
+        ahead=ahead.first + page * segments * LINE,
+        ahead_offsets=tables,
+        is_first=page == 0,
+        spare=spare,
+    )
 
 
 @inlined
-def _pv(rows: SpanRows, numerators: Pointer, v: Pages, ahead: Pages, tables: Pointer) -> None:
-    """Add up the block's values, each times its numerator, which is zero for a masked slot."""
-    _list_pages(rows, ahead, tables)
+def _pv(
+    rows: SpanRows, numerators: Pointer, v: Pages, column: int, ahead: Pages, tables: Pointer, spare: Pointer
+) -> Product:
+    """Some dims of the sum of the block's values, each times its numerator, which is zero for a masked slot."""
     offsets = tables + BLOCK_PAGES
-    ones = for_each_panel(splat(1.0), splat(1.0))
-    for column in range(0, rows.dim, TILE_PANELS * LANES):
-        for page in range(v.length):
-            for panel in range(TILE_PANELS):
-                first_dim = min(column + panel * LANES, rows.dim - LANES)
-                offsets[2 * page + panel] = page_offset(v, page) + first_dim * PAGE_SIZE
-        sums = rows.results + (HEADER + column)
-        stride = rows.result_size
-        later = ahead.first + column * PAGE_SIZE
-        product = Product(numerators, NUMERATORS_SIZE, v.first, offsets, v.length, ones, sums, stride, later, tables)
-        _multiply(rows.length, product)
+    for page in range(v.length):
+        for panel in range(TILE_PANELS):
+            first_dim = min(column + panel * LANES, rows.dim - LANES)
+            offsets[2 * page + panel] = page_offset(v, page) + first_dim * PAGE_SIZE
+    return Product(
+        x=numerators,
+        x_stride=NUMERATORS_SIZE,
+        w=v.first,
+        offsets=offsets,
+        segments=v.length,
+        column_units=for_each_panel(splat(1.0), splat(1.0)),
+        y=rows.results + (HEADER + column),
+        y_stride=rows.result_size,
+        ahead=ahead.first + column * PAGE_SIZE,
+        ahead_offsets=tables,
+        is_first=column == 0,
+        spare=spare,
+    )
 
 
 @routine
-def _softmax(rows: SpanRows, value_units: Pointer, numerators: Pointer) -> None:
-    """Each pass goes over all the rows, so that the CPU works on the next row while it waits for one's reductions."""
-    for row in range(rows.length):
+def _softmax(rows: SpanRows, first: int, end: int, value_units: Pointer, numerators: Pointer) -> None:
+    """Each pass goes over several rows, so that the CPU works on the next row while it waits for one's reductions."""
+    for row in range(first, end):
         rows.results[row * rows.result_size + PEAK] = find_peak(rows.scores + row * BLOCK, rows.seen[row])
-    for row in range(rows.length):
+    for row in range(first, end):
         scores = rows.scores + row * BLOCK
         result = rows.results + row * rows.result_size
         if rows.seen[row] == BLOCK:  # With a constant, the masks are compiled away.
@@ -173,7 +195,7 @@ def _softmax(rows: SpanRows, value_units: Pointer, numerators: Pointer) -> None:
         else:
             unit = _weigh(scores, rows.seen[row], value_units, result)
         numerators[row * NUMERATORS_SIZE + UNIT] = unit
-    for row in range(rows.length):
+    for row in range(first, end):
         own = numerators + row * NUMERATORS_SIZE
         multiplier = splat(np.float32(1) / own[UNIT])
         for i in range(0, BLOCK, LANES):
@@ -208,11 +230,12 @@ def _weigh(scores: Pointer, seen: int, value_units: Pointer, result: Pointer) ->
 def _tile(zeros: Sums, row: int, rows: int, product: Product) -> None:
     x_rows = row_starts(zeros, product.x, product.x_stride, row, rows)
     tile = for_each_panel(zeros, zeros)
+    pace = -(-BLOCK_PAGES * len(zeros) // rows)  # Each tile prefetches its share of the pages, rounded up.
+    first_page = row // len(zeros) * pace
     for segment in range(product.segments):
-        if row == 0:
-            for page in range(BLOCK_PAGES):
-                for panel in range(TILE_PANELS):
-                    prefetch(product.ahead, product.ahead_offsets[page] + (segment * TILE_PANELS + panel) * LINE)
+        for page in range(first_page, min(BLOCK_PAGES, first_page + pace)):
+            for panel in range(TILE_PANELS):
+                prefetch(product.ahead, product.ahead_offsets[page] + (segment * TILE_PANELS + panel) * LINE)
         offsets = product.offsets + 2 * segment
         panels = for_each_panel(product.w + offsets[0], product.w + offsets[1])
         tile = add_pair_products(tile, x_rows, segment * SEGMENT_LINES, panels)
@@ -224,5 +247,15 @@ _tiles = make_tile_loop(PAIR_ROWS, _tile)
 
 
 @routine
-def _multiply(rows: int, product: Product) -> None:
+def multiply_on_vectors(rows: int, product: Product) -> None:
     _tiles(rows, product)
+
+
+_attend_span = make_attend_span(make_attend_block(multiply_on_vectors))
+
+
+@operation
+def attend_span(
+    task: int, thread: int, queries: Queries, heads: Heads, cache: LayerCache, work: StepWork, scratch: Scratch
+) -> None:
+    _attend_span(task, queries, heads, cache, work, scratch.floats + thread * scratch.size)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Array, kernel
 from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.ops import gemm_amx
 from vsgl.kernels.cpu.ops.gemm import DEPTH_STEP, record_gemm
 from vsgl.kernels.cpu.plan.recording import Inputs, Value
 from vsgl.kernels.cpu.vector.simd import LANES, array_type, as_array, start_of
@@ -49,7 +50,10 @@ class FloatPanels:
         _pack_panels(elements, first_output + rows.start, lines)
 
     def multiply(self, x: Inputs, counts: Value | Indices, y: Value) -> None:
-        record_gemm(x, counts, self.panels, self.input_type, y)
+        if x.recording.uses_amx and self.input_type == gemm_amx.BF16 and self.depth % gemm_amx.DEPTH == 0:
+            gemm_amx.record_gemm(x, counts, self.panels, y)
+        else:
+            record_gemm(x, counts, self.panels, self.input_type, y)
 
     def unpack(self, ids: Indices) -> Tensor:
         """The first matrix's rows `ids`, in fp32."""

@@ -10,7 +10,6 @@ import numpy as np
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
-from vsgl.kernels.cpu.ops.gemm_amx import AMX_DEPTH, gemm_bf16
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import (
     PREFETCH_DISTANCE,
@@ -20,7 +19,6 @@ from vsgl.kernels.cpu.ops.microkernel import (
     prefetch_range,
 )
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Inputs, Value
-from vsgl.kernels.cpu.vector.amx import AMX_ROWS
 from vsgl.kernels.cpu.vector.simd import LANES, load_first, splat, store
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, TILE_ROWS, Sums, row_starts, store_tile
 from vsgl.kernels.cpu.vector.target import CACHE_LINE
@@ -32,33 +30,30 @@ DEPTH_STEP = 2  # A panel's depth is padded with zeros to a multiple of this.
 
 def record_gemm(x: Inputs, counts: Value | Indices, panels: Array, input_type: np.dtype, y: Value) -> None:
     """Record y = x @ panels, with x rounded to `input_type`. The panels are [matrices, panels, depth, 16 outputs]."""
-    recording = x.recording
-    rows, width = x.shape
     _, panel_count, depth, _ = panels.shape
+    inputs = convert_inputs(x, depth, input_type)
+    tile_panels = GEMV_PANELS if len(x) == 1 else TILE_PANELS
+    tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=TILE_ROWS, tile_panels=tile_panels)
+    x.recording.add(_gemm, tasks, (inputs, inputs.shape[1], panels, depth, y, cut))
+
+
+def convert_inputs(x: Inputs, depth: int, input_type: np.dtype) -> Value:
+    """Record a copy of x in the type that a micro-kernel takes, with zeros up to the weights' depth."""
     # A row is an odd number of cache lines long, so that a tile's rows do not compete for the same cache sets.
     row_bytes = (math.ceil(depth * input_type.itemsize / CACHE_LINE) | 1) * CACHE_LINE
     stride = row_bytes // input_type.itemsize
 
     def convert(tokens: Value) -> Value:
-        converted = recording.empty(len(tokens), stride, dtype=input_type)
-        recording.add(_convert_inputs, len(tokens), (tokens, width, converted, stride), BY_ROW)
+        converted = x.recording.empty(len(tokens), stride, dtype=input_type)
+        x.recording.add(_convert_row, len(tokens), (tokens, x.shape[1], converted, stride), BY_ROW)
         return converted
 
-    inputs = x.map_rows(convert)
-    is_bf16 = input_type == np.uint16
-    if recording.uses_amx and is_bf16 and depth % AMX_DEPTH == 0:
-        tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=AMX_ROWS, tile_panels=TILE_PANELS)
-        recording.add(gemm_bf16, tasks, (inputs, stride, panels, depth, y, cut))
-        return
-    tile_panels = GEMV_PANELS if rows == 1 else TILE_PANELS
-    tasks, cut = cut_gemm(inputs, counts, panel_count, tile_rows=TILE_ROWS, tile_panels=tile_panels)
-    recording.add(_gemm, tasks, (inputs, stride, panels, depth, y, cut))
+    return x.map_rows(convert)
 
 
 @operation
-def _convert_inputs(row: int, _thread: int, x: Pointer, width: int, inputs: Pointer, stride: int) -> None:
-    """Copy a row in the type that the micro-kernel takes, with zeros up to a whole vector."""
-    for i in range(0, width, LANES):
+def _convert_row(row: int, _thread: int, x: Pointer, width: int, inputs: Pointer, stride: int) -> None:
+    for i in range(0, stride, LANES):
         store(inputs, row * stride + i, load_first(x, row * width + i, width - i))
 
 

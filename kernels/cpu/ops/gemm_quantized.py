@@ -5,7 +5,7 @@ then an exact integer, which is multiplied by the two groups' scales and added t
 order, so the result is batch-invariant. In the exact mode the inputs stay in fp32, and so do the dot products.
 
 Tasks and register tiles are as in `gemm.py`. There is one kernel, which is compiled for each `Format` that a model has.
-Its tiles are in `microkernel_quantized.py`. `gemm_on_amx` gives the same bits, with dot products from `gemm_amx.py`.
+Its tiles are in `microkernel_quantized.py`.
 """
 
 from typing import NamedTuple
@@ -14,26 +14,22 @@ import numpy as np
 
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Constant, Pointer, inlined, kernel, operation
-from vsgl.kernels.cpu.ops.gemm_amx import PRODUCTS_SIZE, QUANTIZED_ROWS
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel_quantized import (
     MANY_ROWS,
     STRIPES,
     UNPACKED_ROWS,
     TileWeights,
-    amx_tile,
     count_unpacked_floats,
     multiply_few_rows,
     multiply_many_rows,
-    unpack_panels,
 )
 from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs, terms_size
 from vsgl.kernels.cpu.plan.recording import Inputs, Scratch, Value
-from vsgl.kernels.cpu.vector.amx import configure_tiles, release_tiles
-from vsgl.kernels.cpu.vector.simd import LANES, splat
-from vsgl.kernels.cpu.vector.simd_int import COLUMNS, sizes_of, sums_in_int16
+from vsgl.kernels.cpu.vector.simd import LANES
+from vsgl.kernels.cpu.vector.simd_int import sizes_of
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
-from vsgl.kernels.quantized_weight import GROUP_SIZE, Format, Layout
+from vsgl.kernels.quantized_weight import Format, Layout
 
 SPARE_BLOCKS = 19  # Any small odd number would do.
 
@@ -60,15 +56,10 @@ def record_gemm(
     recording = x.recording
     x_quants = x.map_rows(lambda rows: quantize_inputs(rows, layout, input_type))
     form = layout.format
-    function, tile_rows = gemm, UNPACKED_ROWS
     floats = layout.groups * count_unpacked_floats(form.group_size, input_type.itemsize)
-    # A group of 16 has so few products that AMX would save little.
-    if recording.uses_amx and input_type == np.int8 and form.group_size == GROUP_SIZE and not sums_in_int16(form, 8):
-        function, tile_rows = gemm_on_amx, QUANTIZED_ROWS
-        floats += 2 * COLUMNS + 2 * PRODUCTS_SIZE  # AMX stores two groups' products after the last group.
-    tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=tile_rows, tile_panels=TILE_PANELS)
-    scratch = recording.scratch(floats if len(x) >= min(MANY_ROWS, QUANTIZED_ROWS) else 0)
-    recording.add(function, tasks, (Constant(form), x_quants, weights, y, cut, scratch))
+    tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=UNPACKED_ROWS, tile_panels=TILE_PANELS)
+    scratch = recording.scratch(floats if len(x) >= MANY_ROWS else 0)
+    recording.add(gemm, tasks, (Constant(form), x_quants, weights, y, cut, scratch))
 
 
 @operation
@@ -86,7 +77,7 @@ def gemm(
     x = x_quants + first_row * weights.groups * (terms_size(x_quants) + sizes_of(form).group)
     width = cut.panels * LANES
     for panel in range(first_panel, end, TILE_PANELS):
-        w = _tile_weights(form, weights, cut, matrix, panel)
+        w = tile_weights(form, weights, cut, matrix, panel)
         y = outputs + (first_row * width + panel * LANES)
         if rows < MANY_ROWS:
             multiply_few_rows(rows, (form, x, w, y, width))
@@ -94,38 +85,8 @@ def gemm(
             multiply_many_rows(form, x, rows, w, scratch.floats + thread * scratch.size, y, width)
 
 
-@operation
-def gemm_on_amx(
-    task: int,
-    thread: int,
-    form: Format,
-    x_quants: Pointer,
-    weights: QuantizedWeights,
-    outputs: Pointer,
-    cut: GemmCut,
-    scratch: Scratch,
-) -> None:
-    matrix, first_row, rows, first_panel, end = locate_task(task, cut)
-    if rows < QUANTIZED_ROWS:
-        gemm(task, thread, form, x_quants, weights, outputs, cut, scratch)
-        return
-    x = x_quants + first_row * weights.groups * (terms_size(x_quants) + GROUP_SIZE)
-    width = cut.panels * LANES
-    unpacked = scratch.floats + thread * scratch.size
-    four = (splat(0.0), splat(0.0), splat(0.0), splat(0.0))
-    zeros = (four + four + four)[:QUANTIZED_ROWS]
-    configure_tiles(QUANTIZED_ROWS, GROUP_SIZE)
-    for panel in range(first_panel, end, TILE_PANELS):
-        w = _tile_weights(form, weights, cut, matrix, panel)
-        y = outputs + (first_row * width + panel * LANES)
-        unpack_panels(form, x, w, unpacked)
-        for number, row in enumerate(range(0, rows, QUANTIZED_ROWS)):  # The last tile may overlap the one before it.
-            amx_tile(zeros, min(row, rows - QUANTIZED_ROWS), rows, number, (form, x, w, unpacked, y, width))
-    release_tiles()
-
-
 @inlined
-def _tile_weights(form: Format, weights: QuantizedWeights, cut: GemmCut, matrix: int, panel: int) -> TileWeights:
+def tile_weights(form: Format, weights: QuantizedWeights, cut: GemmCut, matrix: int, panel: int) -> TileWeights:
     groups = weights.groups
     stripe_blocks = count_stripe_blocks(cut.matrices * cut.panels // TILE_PANELS * groups)
     superblocks = (groups + (1 << weights.span_shift) - 1) >> weights.span_shift

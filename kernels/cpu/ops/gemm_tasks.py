@@ -11,8 +11,11 @@ from typing import NamedTuple
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.cpu.jit import Pointer, inlined
 from vsgl.kernels.cpu.plan.recording import Value
+from vsgl.kernels.cpu.vector.target import ISA
 
-BLOCK_BYTES = 256 * 1024  # A block of input rows this large stays in the L2 cache while the panels stream past it.
+# A block of input rows this large stays in the L2 cache while the panels stream past it. A CPU with AMX has 2 MB of
+# that, and multiplies so fast that with smaller blocks it would wait for the weights.
+BLOCK_BYTES = (1088 if ISA.has_amx else 256) * 1024
 TASK_PANELS = 8  # A task has at most this many panels.
 TASKS_PER_THREAD = 4  # Tasks are made smaller until each thread has this many, so that stealing can even them out.
 

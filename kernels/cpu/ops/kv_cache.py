@@ -5,13 +5,13 @@ A page has as many slots as a vector has lanes, so the cache can hold K and V al
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.memory import aligned
-from vsgl.kernels.cpu.ops import attention_float, attention_integer, attention_rounding
+from vsgl.kernels.cpu.ops import attention_amx, attention_float, attention_integer, attention_rounding
 from vsgl.kernels.cpu.ops.attention import (
     HEADER,
     LayerCache,
@@ -31,8 +31,6 @@ from vsgl.kernels.interface import Attend, AttentionSpec, Values
 from vsgl.protocol.messages import PAGE_SIZE
 
 assert PAGE_SIZE == LANES
-# A task has about this many queries: enough to share each page that is read, and few enough to stay in the CPU's cache.
-TASK_QUERIES = 48
 PARTIALS_BYTES = 64 * 2**20  # Once a step's partial results take this much, its other rows are not split.
 
 
@@ -45,6 +43,8 @@ class Arithmetic:
     query_floats: Callable[[int], int]
     spare_floats: Callable[[int, int], int]
     is_rotated: bool
+    # A task has about this many queries: enough to share each page that is read, and few enough to stay in the cache.
+    task_queries: int = 48
 
 
 FLOATS = Arithmetic(
@@ -61,6 +61,15 @@ INTEGERS = Arithmetic(
     attention_integer.spare_floats,
     is_rotated=True,
 )
+INTEGERS_ON_AMX = replace(
+    INTEGERS, attend_span=attention_amx.attend_span, spare_floats=attention_amx.spare_floats, task_queries=192
+)
+
+
+def _choose_arithmetic(spec: AttentionSpec, uses_amx: bool) -> Arithmetic:
+    if spec.kv_dtype.is_floating_point:
+        return FLOATS
+    return INTEGERS_ON_AMX if uses_amx and spec.heads.dim % attention_amx.DEPTH == 0 else INTEGERS
 
 
 class PlannedTasks:
@@ -77,9 +86,9 @@ class PagedCache:
         self.heads = heads = spec.heads
         self.pages = pages
         self.planner = planner
-        self.span_tokens = max(1, TASK_QUERIES // heads.group)
         self.padded_dim = math.ceil(heads.dim / LANES) * LANES
-        self.arithmetic = FLOATS if spec.kv_dtype.is_floating_point else INTEGERS
+        self.arithmetic = _choose_arithmetic(spec, planner.uses_amx)
+        self.span_tokens = max(1, self.arithmetic.task_queries // heads.group)
         head_size = (self.padded_dim + spec.unit_bytes // spec.kv_dtype.itemsize) * PAGE_SIZE
         self.pool = HostPool((2 * spec.layers, pages, heads.kv, head_size), spec.kv_dtype)
         regions = as_array(self.pool.tensor)

@@ -4,11 +4,9 @@ With few rows, a tile unpacks the codes in registers as it streams them from mem
 once into scratch memory, and all the tiles read that. Both ways do the same arithmetic in the same order.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from vsgl.kernels.cpu.jit import Pointer, inlined, kernel
-from vsgl.kernels.cpu.ops.gemm_amx import dot_group_on_amx
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.ops.quantized_inputs import terms_size
 from vsgl.kernels.cpu.vector.simd import LANES, itemsize, load, prefetch, splat
@@ -16,7 +14,6 @@ from vsgl.kernels.cpu.vector.simd_int import COLUMNS, dot_rows, dot_unpacked_row
 from vsgl.kernels.cpu.vector.simd_scales import add_scaled_rows, convert_units, group_terms, superblock_units
 from vsgl.kernels.cpu.vector.simd_tile import (
     TILE_PANELS,
-    Rows,
     Sums,
     Tile,
     new_slot,
@@ -33,8 +30,8 @@ PACKED_ROWS = 6 if ISA.has_wide_registers else 4
 UNPACKED_ROWS = 6 if ISA.has_wide_registers else 4 if ISA.has("i8mm") else 5  # i8mm takes rows in pairs.
 SHORTER_ROWS = UNPACKED_ROWS - 1
 MANY_ROWS = 2 * SHORTER_ROWS  # From this many rows on, it pays to unpack a panel once for all of them.
-# Memory serves a Zen 3 core four streams faster than one. A Zen 5 core, which has AVX-512, does best with one.
-STRIPES = 1 if ISA.has_wide_registers else 4
+# Memory serves a core of Zen 3 or of a Xeon four streams faster than one. Zen 5, which has AVX-512, does best with one.
+STRIPES = 1 if ISA.has_wide_registers and ISA.is_amd else 4
 
 
 class TileWeights(NamedTuple):
@@ -71,17 +68,17 @@ def _starts_superblock(form: Format, w: TileWeights, group: int) -> bool:
 
 
 @inlined
-def _scales(form: Format, w: TileWeights, group: int) -> Pointer:
+def scales_of(form: Format, w: TileWeights, group: int) -> Pointer:
     return w.scales + (group >> w.span_shift) * sizes_of(form).block_scales
 
 
 @inlined
-def _subscales(form: Format, w: TileWeights, group: int) -> Pointer:
+def subscales_of(form: Format, w: TileWeights, group: int) -> Pointer:
     return w.subscales + group * sizes_of(form).block_scales
 
 
 @inlined
-def _block(form: Format, w: TileWeights, group: int) -> Pointer:
+def block_of(form: Format, w: TileWeights, group: int) -> Pointer:
     return w.blocks + locate_block(w.first_block + group, w.stripe_blocks) * sizes_of(form).block_bytes
 
 
@@ -111,10 +108,10 @@ def _packed_tile(
             place += block_bytes - STRIPES * stripe_bytes
             lead += pace - block_bytes  # A tile that prefetches only its share of the next panel moves more slowly.
         if _starts_superblock(form, w, group):
-            old_units, units = units, superblock_units(form, _scales(form, w, group))
+            old_units, units = units, superblock_units(form, scales_of(form, w, group))
             tile = convert_units(tile, old_units, units)
         dots = dot_rows(form, x_rows, group * x_group, block, ahead, pace)
-        terms = group_terms(form, x, _scales(form, w, group), _subscales(form, w, group), units)
+        terms = group_terms(form, x, scales_of(form, w, group), subscales_of(form, w, group), units)
         tile = add_scaled_rows(form, tile, dots, x_rows, group * x_group, terms)
     store_tile(convert_units(tile, units, _unit_one()), row_starts(zeros, y, width, row, rows))
 
@@ -123,23 +120,23 @@ multiply_few_rows = make_tile_loop(PACKED_ROWS, _packed_tile)
 
 
 @inlined
-def unpack_panels(form: Format, x: Pointer, w: TileWeights, unpacked: Pointer) -> None:
+def _unpack_panels(form: Format, x: Pointer, w: TileWeights, unpacked: Pointer) -> None:
     """Unpack the panels once. Each group becomes its scales, its offsets and its weights, ready to be multiplied."""
     units = _unit_one()
     for group in range(w.groups):
         if _starts_superblock(form, w, group):
-            units = superblock_units(form, _scales(form, w, group))
+            units = superblock_units(form, scales_of(form, w, group))
         own = unpacked + group * _unpacked_floats(form, x)
-        terms = group_terms(form, x, _scales(form, w, group), _subscales(form, w, group), units)
+        terms = group_terms(form, x, scales_of(form, w, group), subscales_of(form, w, group), units)
         store_tile(terms, (own, own + COLUMNS))
-        unpack_block(form, x, _block(form, w, group), _block(form, w, group + 2 * STRIPES), own + 2 * COLUMNS)
+        unpack_block(form, x, block_of(form, w, group), block_of(form, w, group + 2 * STRIPES), own + 2 * COLUMNS)
 
 
 @inlined
 def multiply_many_rows(
     form: Format, x: Pointer, rows: int, w: TileWeights, unpacked: Pointer, y: Pointer, width: int
 ) -> None:
-    unpack_panels(form, x, w, unpacked)
+    _unpack_panels(form, x, w, unpacked)
     # Tiles of two heights that differ by one row cover nearly any number of rows exactly.
     one = (splat(0.0),)
     zeros = one + one + one + one + one + one
@@ -166,50 +163,32 @@ def _unpacked_floats(form: Format, x: Pointer) -> int:
 
 
 @inlined
-def _dot_group(form: Format, x_rows: Rows, group: int, _groups: int, lines: Pointer, stride: int) -> Tile:
-    start = group * (terms_size(x_rows[0]) + sizes_of(form).group)
-    return dot_unpacked_rows(form, x_rows, start, lines + group * stride)  # type: ignore[no-any-return]
+def _unpacked_tile(
+    zeros: Sums, row: int, rows: int, number: int, arguments: tuple[Format, Pointer, TileWeights, Pointer, Pointer, int]
+) -> None:
+    """The micro-kernel for many rows. It has the arithmetic of `_packed_tile`, and so its bits."""
+    form, x, w, unpacked, y, width = arguments
+    half_block = sizes_of(form).block_bytes // 2
+    x_group = terms_size(x) + sizes_of(form).group
+    x_rows = row_starts(zeros, x, w.groups * x_group, row, rows)
+    y_rows = row_starts(zeros, y, width, row, rows)
+    # Stores commit in order, so one that had to wait for memory would hold up those to the next tile's sums.
+    for panel in range(TILE_PANELS):
+        prefetch_each(y_rows, panel * LANES)
+    sums = new_slot(for_each_panel(zeros, zeros))
+    units = _unit_one()
 
-
-def _make_unpacked_tile(dot_group: Callable[[Format, Rows, int, int, Pointer, int], Tile]) -> Callable[..., None]:
-    """Make a micro-kernel for many rows. It has the arithmetic of `_packed_tile`, and so its bits."""
-
-    @inlined
-    def unpacked_tile(
-        zeros: Sums,
-        row: int,
-        rows: int,
-        number: int,
-        arguments: tuple[Format, Pointer, TileWeights, Pointer, Pointer, int],
-    ) -> None:
-        form, x, w, unpacked, y, width = arguments
-        half_block = sizes_of(form).block_bytes // 2
-        x_group = terms_size(x) + sizes_of(form).group
-        x_rows = row_starts(zeros, x, w.groups * x_group, row, rows)
-        y_rows = row_starts(zeros, y, width, row, rows)
-        # Stores commit in order, so one that had to wait for memory would hold up those to the next tile's sums.
-        for panel in range(TILE_PANELS):
-            prefetch_each(y_rows, panel * LANES)
-        sums = new_slot(for_each_panel(zeros, zeros))
-        units = _unit_one()
-
-        for group in range(w.groups):
-            if number < 2:  # Each of the first two tiles prefetches half of the next panels.
-                for line in range(0, half_block, CACHE_LINE):
-                    prefetch(_block(form, w, w.groups + group), number * half_block + line)
-                prefetch(_subscales(form, w, w.groups + group), 0)
-                prefetch(_scales(form, w, w.groups + group), 0)
-            if _starts_superblock(form, w, group):
-                old_units, units = units, superblock_units(form, _scales(form, w, group))
-                sums[0] = convert_units(read_slot(sums), old_units, units)
-            own = unpacked + group * _unpacked_floats(form, x)
-            dots = dot_group(form, x_rows, group, w.groups, unpacked + 2 * COLUMNS, _unpacked_floats(form, x))
-            terms = for_each_panel((load(own, 0), load(own, COLUMNS)), (load(own, LANES), load(own, COLUMNS + LANES)))
-            sums[0] = add_scaled_rows(form, read_slot(sums), dots, x_rows, group * x_group, terms)
-        store_tile(convert_units(read_slot(sums), units, _unit_one()), y_rows)
-
-    return unpacked_tile
-
-
-_unpacked_tile = _make_unpacked_tile(_dot_group)
-amx_tile = _make_unpacked_tile(dot_group_on_amx)
+    for group in range(w.groups):
+        if number < 2:  # Each of the first two tiles prefetches half of the next panels.
+            for line in range(0, half_block, CACHE_LINE):
+                prefetch(block_of(form, w, w.groups + group), number * half_block + line)
+            prefetch(subscales_of(form, w, w.groups + group), 0)
+            prefetch(scales_of(form, w, w.groups + group), 0)
+        if _starts_superblock(form, w, group):
+            old_units, units = units, superblock_units(form, scales_of(form, w, group))
+            sums[0] = convert_units(read_slot(sums), old_units, units)
+        own = unpacked + group * _unpacked_floats(form, x)
+        dots = dot_unpacked_rows(form, x_rows, group * x_group, own + 2 * COLUMNS)
+        terms = for_each_panel((load(own, 0), load(own, COLUMNS)), (load(own, LANES), load(own, COLUMNS + LANES)))
+        sums[0] = add_scaled_rows(form, read_slot(sums), dots, x_rows, group * x_group, terms)
+    store_tile(convert_units(read_slot(sums), units, _unit_one()), y_rows)

@@ -24,6 +24,7 @@ from vsgl.kernels.batch import Indices
 from vsgl.kernels.bit_fields import LOW_NIBBLES, Places, high_mask, word_at
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
+from vsgl.kernels.cpu.ops import gemm_amx
 from vsgl.kernels.cpu.ops.gemm_quantized import (
     QuantizedWeights,
     count_stripe_blocks,
@@ -106,7 +107,10 @@ class QuantizedPanels:
             groups=layout.groups,
             span_shift=layout.span.bit_length() - 1,
         )
-        record_gemm(x, counts, weights, layout, self.input_type, y)
+        if self.input_type == gemm_amx.BF16:
+            gemm_amx.record_quantized_gemm(x, counts, weights, layout, y)
+        else:
+            record_gemm(x, counts, weights, layout, self.input_type, y)
 
 
 class InputOrders(NamedTuple):

@@ -76,7 +76,7 @@ class Plan:
     def run(self, inputs: list[Array], arena: Array) -> Array:
         output = self.outside[self.output]
         try:
-            output.content = np.empty(self.output.shape, self.output.dtype)
+            output.content = aligned(self.output.nbytes, np.empty).view(self.output.dtype).reshape(self.output.shape)
             self.arena.content = arena
             for variable, array in zip(self.inputs, inputs, strict=True):
                 variable.content = array

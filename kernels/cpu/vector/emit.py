@@ -107,10 +107,16 @@ def emit_minimum(builder: Any, x: Any, y: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", x, y), y, x)
 
 
-def emit_prefetch(builder: Any, data: Any, index: Any) -> None:
+def emit_prefetch(builder: Any, data: Any, index: Any, level: int = 1) -> None:
+    """Prefetch as far as this level of the cache."""
     address = pointer(builder, data, index, I8)
-    # The three constants mean: for reading, into every level of the cache, as data.
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    # The three constants mean: for reading, how near to the core, and as data.
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
+
+
+def emit_opaque(builder: Any, value: Any, is_volatile: bool = False) -> Any:
+    """The same address or integer, passed through empty assembly code, so that LLVM knows nothing about it."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=is_volatile)
 
 
 def emit_pin(builder: Any, x: Any) -> Any:

@@ -7,10 +7,24 @@ instruction that the target has, or else emits plain vector code. Those that tak
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from vsgl.kernels.cpu.vector import target
-from vsgl.kernels.cpu.vector.emit import I8, I16, I32_VECTOR, LANES, emit_call, emit_fma, emit_join, emit_slice, filled
+from vsgl.kernels.cpu.vector.emit import (
+    F32_VECTOR,
+    I8,
+    I16,
+    I32_VECTOR,
+    I64,
+    LANES,
+    Emit,
+    emit_call,
+    emit_fma,
+    emit_join,
+    emit_opaque,
+    emit_slice,
+    filled,
+)
 
 # Each of these is as large as a cache line, and as `I32_VECTOR`.
 I8_VECTOR = ir.VectorType(I8, 4 * LANES)
@@ -22,6 +36,8 @@ def emit_add_products(builder: Any, total: Any, weights: Any, words: Any) -> Any
     inputs = builder.bitcast(words, weights.type)
     if weights.type == I8_VECTOR:
         return emit_add_byte_products(builder, total, weights, inputs)
+    if weights.type == I16_VECTOR and target.ISA.has_vnni:
+        return _emit_vnni(builder, "vpdpwssd", total, weights, inputs, emit_assembly)
     if weights.type == I16_VECTOR:
         return builder.add(total, emit_multiply_add_pairs(builder, weights, inputs))
     return emit_fma(builder, weights, inputs, total)
@@ -33,9 +49,7 @@ def emit_add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) 
     LLVM does not find the instructions for this, so they are called by name.
     """
     if target.ISA.has_vnni:
-        bits = 512 if target.ISA.has("avx512vnni") else 256
-        words = [builder.bitcast(x, I32_VECTOR) for x in (weights, inputs)]
-        return _by_registers(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", 512 // bits, I32_VECTOR, total, *words)
+        return _emit_vnni(builder, f"llvm.x86.avx512.vpdpbusd.{_vnni_bits()}", total, weights, inputs, emit_call)
     if target.ISA.has("dotprod"):
         return _by_registers(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, I32_VECTOR, total, weights, inputs)
     if total.type == I32_VECTOR:
@@ -52,6 +66,24 @@ def emit_add_byte_products(builder: Any, total: Any, weights: Any, inputs: Any) 
     return builder.add(total, pairs)
 
 
+def _emit_vnni(builder: Any, name: str, total: Any, weights: Any, inputs: Any, call: Emit) -> Any:
+    words = [builder.bitcast(x, I32_VECTOR) for x in (weights, inputs)]
+    return _by_registers(builder, name, 512 // _vnni_bits(), I32_VECTOR, total, *words, call=call)
+
+
+def _vnni_bits() -> int:
+    return 512 if target.ISA.has("avx512vnni") else 256
+
+
+def emit_assembly(builder: Any, instruction: str, result_type: Any, *operands: Any) -> Any:
+    """Emit a VNNI instruction as it is written. Left to itself, LLVM makes `vpdpwssd` two for Intel's CPUs."""
+    binding.initialize_native_asmparser()
+    prefix, registers = ("", "v") if _vnni_bits() == 512 else ("{vex} ", "x")
+    kind = ir.FunctionType(result_type, [result_type] * 3)
+    constraints = f"={registers},0,{registers},{registers}"
+    return builder.asm(kind, f"{prefix}{instruction} $3, $2, $0", constraints, operands, side_effect=False)
+
+
 def emit_multiply_add_pairs(builder: Any, x: Any, y: Any) -> Any:
     """Multiply at twice the width, and add neighbouring products. For int16 this is x86's `pmaddwd`."""
     if x.type == I16_VECTOR and target.ISA.has("avx512bw"):
@@ -65,7 +97,9 @@ def emit_multiply_add_pairs(builder: Any, x: Any, y: Any) -> Any:
     return builder.add(even, odd)
 
 
-def _by_registers(builder: Any, name: str, registers: int, result_type: Any, *operands: Any) -> Any:
+def _by_registers(
+    builder: Any, name: str, registers: int, result_type: Any, *operands: Any, call: Emit | None = None
+) -> Any:
     """Call an instruction by its name, once for each of the registers that a cache line takes."""
     part_type = ir.VectorType(result_type.element, result_type.count // registers)
     results = []
@@ -74,17 +108,36 @@ def _by_registers(builder: Any, name: str, registers: int, result_type: Any, *op
             range(x.type.count * register // registers, x.type.count * (register + 1) // registers) for x in operands
         ]
         parts = [emit_slice(builder, x, own) for x, own in zip(operands, lanes, strict=True)]
-        results.append(emit_call(builder, name, part_type, *parts))
+        results.append((call or emit_call)(builder, name, part_type, *parts))
     return emit_join(builder, results)
 
 
-def emit_look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
-    """Replace each byte with its entry in a table of 16, plus 128. That is one shuffle for each register."""
+def _emit_shuffle(builder: Any, entries: Any, indices: Any) -> Any:
+    """Each index picks one of the 16 entries in its own quarter of the line."""
     if target.ISA.has("avx512bw"):
         name, registers = "llvm.x86.avx512.pshuf.b.512", 1
     elif target.ISA.has("avx2"):
         name, registers = "llvm.x86.avx2.pshuf.b", 2
     else:
         name, registers = "llvm.x86.ssse3.pshuf.b.128" if target.ISA.is_x86 else "llvm.aarch64.neon.tbl1.v16i8", 4
-    entries = ir.Constant(I8_VECTOR, [level + 128 for level in table] * 4)
-    return _by_registers(builder, name, registers, I8_VECTOR, entries, codes)
+    return _by_registers(builder, name, registers, I8_VECTOR, entries, indices)
+
+
+def emit_look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
+    """Replace each byte with its entry in a table of 16, plus 128. That is one shuffle for each register."""
+    return _emit_shuffle(builder, ir.Constant(I8_VECTOR, [level + 128 for level in table] * 4), codes)
+
+
+def emit_move_bytes(builder: Any, source: Any, destination: Any, moves: dict[int, int]) -> Any:
+    """In each lane, replace byte i of the destination with byte `moves[i]` of the source.
+
+    With AVX-512 that is one instruction. LLVM would choose slower ones if it could see the mask.
+    """
+    places = [divmod(byte, 4) for byte in range(16)] * 4
+    indices = ir.Constant(I8_VECTOR, [4 * lane + moves.get(byte, 0) for lane, byte in places])
+    mask = emit_opaque(builder, I64(sum(1 << bit for bit, (_, byte) in enumerate(places) if byte in moves)))
+    mask.attributes.add("readnone")  # LLVM may then make the mask once for all its uses.
+    mask.attributes.add("nounwind")
+    is_moved = builder.bitcast(mask, ir.VectorType(ir.IntType(1), len(places)))
+    moved = _emit_shuffle(builder, builder.bitcast(source, I8_VECTOR), indices)
+    return builder.bitcast(builder.select(is_moved, moved, builder.bitcast(destination, I8_VECTOR)), F32_VECTOR)

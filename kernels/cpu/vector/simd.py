@@ -162,9 +162,31 @@ def store_ints(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_past_cache(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Store a whole, aligned cache line of fp32 straight to memory. Other threads may not see it before a `fence`."""
+
+    def emit(builder: Any, data: Any, index: Any, x: Any) -> None:
+        instruction = builder.store(x, pointer(builder, data, index, F32_VECTOR), align=4 * LANES)
+        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return lowering(types.void(array, types.intp, vector), emit)
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    return lowering(types.void(), lambda builder: builder.fence("seq_cst"))
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask the CPU to start loading an element's cache line. An index beyond the array is harmless."""
     return lowering(types.void(array, types.intp), emit_prefetch)
+
+
+@intrinsic
+def prefetch_to_l2(_: Any, array: Any, index: Any) -> Any:
+    """This is for what is needed much later, and would only crowd the L1 cache until then."""
+    return lowering(types.void(array, types.intp), partial(emit_prefetch, level=2))
 
 
 # Arithmetic, lane by lane

@@ -24,7 +24,6 @@ from numba.extending import intrinsic
 from vsgl.kernels.cpu.vector import target
 from vsgl.kernels.cpu.vector.emit import (
     F32_VECTOR,
-    I8,
     I32,
     I32_VECTOR,
     I64,
@@ -98,7 +97,7 @@ def total_type(form: Format, input_bits: int) -> Any:
     return I16_VECTOR if sums_in_int16(form, input_bits) else I32_VECTOR
 
 
-def _unpack(builder: Any, form: Format, block: Any, panel: int, step: int) -> Any:
+def unpack_step(builder: Any, form: Format, block: Any, panel: int, step: int) -> Any:
     """The unsigned bytes of one step of one panel."""
 
     def line(number: int, shift: int = 0) -> Any:
@@ -188,7 +187,7 @@ def _block_lines(builder: Any, form: Format, input_bits: int, block: Any, ahead:
     for step in range(form.group_size // STEP_INPUTS):
         for panel in panels if step < block_lines(form) else []:
             emit_prefetch(builder, ahead, builder.mul(I64(step * TILE_PANELS + panel), pace))
-        codes = [_unpack(builder, form, block, panel, step) for panel in panels]
+        codes = [unpack_step(builder, form, block, panel, step) for panel in panels]
         yield from zip(*(_operands(builder, form, input_bits, own) for own in codes), strict=True)
 
 
@@ -282,25 +281,3 @@ def dot_unpacked_rows(_: Any, constant: Any, x_rows: Any, start: Any, unpacked: 
         return _emit_dots(builder, form, input_bits, groups, lines(builder, floats))
 
     return lowering(_dots_type(x_rows)(constant, x_rows, types.intp, unpacked), emit)
-
-
-@intrinsic
-def as_bytes(_: Any, constant: Any, unpacked: Any) -> Any:
-    """A pointer to the bytes that `unpack_block` has stored, whose type says whether they are signed."""
-    result = types.CPointer(types.int8 if _takes_signed_bytes(constant.value, 8) else types.uint8)
-    return lowering(result(constant, unpacked), lambda builder, _, floats: pointer(builder, floats, I64(0), I8))
-
-
-@intrinsic
-def load_dots(_: Any, constant: Any, x_rows: Any, start: Any, products: Any) -> Any:
-    """This is `dot_rows`, for sums of products that AMX has stored as [rows, columns]. They lack their starts."""
-
-    def emit(builder: Any, _form: Any, rows: Any, start: Any, products: Any) -> Any:
-        tile: list[list[Any]] = [[] for _ in range(TILE_PANELS)]
-        for row, first in enumerate(_starts(builder, constant.value, 8, groups_at(builder, rows, start))):
-            for panel, dots in enumerate(tile):
-                address = pointer(builder, products, I64(row * COLUMNS + panel * LANES), I32_VECTOR)
-                dots.append(builder.add(first, builder.load(address, align=4)))
-        return _pack_dots(builder, tile)
-
-    return lowering(_dots_type(x_rows)(constant, x_rows, types.intp, products), emit)

@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 from vsgl.kernels.cpu.vector.emit import (
     F32,
     F32_VECTOR,
+    I16,
     I32,
     I32_VECTOR,
     I64,
@@ -26,7 +27,7 @@ from vsgl.kernels.cpu.vector.emit import (
     lowering,
     pointer,
 )
-from vsgl.kernels.cpu.vector.emit_int import I16_VECTOR, emit_add_products
+from vsgl.kernels.cpu.vector.emit_int import I16_VECTOR, emit_add_products, emit_move_bytes
 from vsgl.kernels.cpu.vector.simd import LANES, vector
 from vsgl.kernels.cpu.vector.simd_math import ROUNDING_BIAS
 from vsgl.kernels.cpu.vector.simd_tile import pack_tile
@@ -43,20 +44,23 @@ def _unpack_sums(builder: Any, tile: Any) -> list[list[Any]]:
     return [[builder.bitcast(row, I32_VECTOR) for row in unpack(rows)] for rows in unpack(tile)]
 
 
+def _load_line(builder: Any, panel: Any, line: int) -> Any:
+    """A row of inputs is addressed as floats, though it holds int16."""
+    element = I16 if panel.type.pointee == F32 else panel.type.pointee
+    address = pointer(builder, panel, I64(line * LINE), ir.VectorType(element, LINE))
+    return builder.sext(builder.load(address, align=1), I16_VECTOR)
+
+
 @intrinsic
 def add_pair_products(_: Any, tile: Any, x_rows: Any, word: Any, panels: Any) -> Any:
     """Add a segment of each panel, times each row's words from `word` on, to the tile."""
-
-    def load_line(builder: Any, panel: Any, line: int) -> Any:
-        address = pointer(builder, panel, I64(line * LINE), ir.VectorType(panel.type.pointee, LINE))
-        return builder.sext(builder.load(address, align=1), I16_VECTOR)
 
     def emit(builder: Any, old: Any, rows: Any, word: Any, starts: Any) -> Any:
         unpack = partial(cgutils.unpack_tuple, builder)
         sums = _unpack_sums(builder, old)
         words = [pointer(builder, row, word, I32) for row in unpack(rows)]
         for line in range(SEGMENT_LINES):
-            lines = [load_line(builder, start, line) for start in unpack(starts)]
+            lines = [_load_line(builder, start, line) for start in unpack(starts)]
             for row, own in enumerate(words):
                 inputs = emit_splat(builder, builder.load(builder.gep(own, [I64(ROW_HEADER + line)])))
                 for totals, weights in zip(sums, lines, strict=True):
@@ -94,3 +98,29 @@ def store_rounded(_: Any, row: Any, index: Any, x: Any, multiplier: Any) -> Any:
         builder.store(narrow, pointer(builder, integers, index, narrow.type), align=2)
 
     return lowering(types.void(row, types.intp, vector, vector), emit)
+
+
+@intrinsic
+def split_bytes(_: Any, first: Any, second: Any) -> Any:
+    """The high bytes of two lines, and their low bytes. Each result has the two lines' bytes in turn."""
+
+    def emit(builder: Any, *starts: Any) -> Any:
+        a, b = (_load_line(builder, start, 0) for start in starts)
+        high = emit_move_bytes(builder, a, b, {0: 1, 2: 3})
+        low = emit_move_bytes(builder, b, a, {1: 0, 3: 2})
+        return cgutils.pack_array(builder, [high, low])
+
+    return lowering(types.UniTuple(vector, 2)(first, second), emit)
+
+
+@intrinsic
+def join_sums(_: Any, high: Any, middle: Any, low: Any) -> Any:
+    """The sums of products of int16s, as floats, from those of their high bytes, of one of each, and of the low."""
+
+    def emit(builder: Any, *parts: Any) -> Any:
+        total, *rest = (builder.bitcast(part, I32_VECTOR) for part in parts)
+        for part in rest:
+            total = builder.add(builder.shl(total, filled(I32_VECTOR, 8)), part)
+        return builder.sitofp(total, F32_VECTOR)
+
+    return lowering(vector(vector, vector, vector), emit)

@@ -48,9 +48,14 @@ def _places(form: Format, panel: int) -> list[Any]:
     return [I64(term * COLUMNS + panel * LANES) for term in range(form.terms)]
 
 
-def _load_floats(builder: Any, form: Format, floats: Any, dtype: Any, panel: int) -> list[Any]:
+def load_scales(builder: Any, form: Format, floats: Any, dtype: Any, panel: int) -> list[Any]:
     emit_prefetch(builder, floats, I64(SCALES_AHEAD + panel * form.terms * LANES))
     return [emit_load(builder, floats, place, dtype) for place in _places(form, panel)]
+
+
+def load_subscales(builder: Any, form: Format, signed_bytes: Any, panel: int) -> list[Any]:
+    addresses = [pointer(builder, signed_bytes, at, ir.VectorType(I8, LANES)) for at in _places(form, panel)]
+    return [builder.load(address, align=1) for address in addresses]
 
 
 def _scales_in_integers(form: Format, input_bits: int) -> bool:
@@ -64,7 +69,7 @@ def superblock_units(_: Any, constant: Any, scales: Any) -> Any:
     def emit(builder: Any, _form: Any, floats: Any) -> Any:
         units = []
         for panel in range(TILE_PANELS):
-            terms = _load_floats(builder, constant.value, floats, scales.dtype, panel)
+            terms = load_scales(builder, constant.value, floats, scales.dtype, panel)
             unit = builder.fadd(terms[0], filled(F32_VECTOR, NEARLY_ZERO))
             units.append([unit, builder.fdiv(terms[-1], unit)])
         return pack_tile(builder, units)
@@ -93,12 +98,11 @@ def group_terms(_: Any, constant: Any, x: Any, scales: Any, subscales: Any, unit
 
     def panel_terms(builder: Any, floats: Any, signed_bytes: Any, offset_unit: Any, panel: int) -> list[Any]:
         if form.has_subscales:
-            addresses = [pointer(builder, signed_bytes, at, ir.VectorType(I8, LANES)) for at in _places(form, panel)]
-            integers = [builder.load(address, align=1) for address in addresses]
+            integers = load_subscales(builder, form, signed_bytes, panel)
             scale = builder.sitofp(integers[0], F32_VECTOR)
             offset = builder.fmul(builder.sitofp(integers[-1], F32_VECTOR), offset_unit)
         else:
-            terms = _load_floats(builder, form, floats, scales.dtype, panel)
+            terms = load_scales(builder, form, floats, scales.dtype, panel)
             scale, offset = terms[0], terms[-1]
         if middle_code(form):
             # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.

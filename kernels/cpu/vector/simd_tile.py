@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -26,6 +25,7 @@ from vsgl.kernels.cpu.vector.emit import (
     emit_call,
     emit_fma,
     emit_load,
+    emit_opaque,
     emit_pin,
     emit_prefetch,
     emit_splat,
@@ -50,11 +50,6 @@ def pack_tile(builder: Any, panels: list[list[Any]]) -> Any:
     return cgutils.pack_array(builder, [cgutils.pack_array(builder, rows) for rows in panels])
 
 
-def _opaque(builder: Any, value: Any, is_volatile: bool = False) -> Any:
-    """The same address, passed through empty assembly code, so that LLVM cannot relate it to any other."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=is_volatile)
-
-
 def _widen_bf16(builder: Any, pairs: Any, half: int) -> Any:
     """Each 32-bit lane holds two bf16s. A bf16 is the top half of an fp32, so a shift or a mask widens one of them."""
     bits = builder.and_(pairs, filled(I32_VECTOR, ~0xFFFF)) if half else builder.shl(pairs, filled(I32_VECTOR, 16))
@@ -67,7 +62,7 @@ def _load_line(builder: Any, panel: Any, index: Any, half: int, dtype: Any) -> A
         return emit_load(builder, panel, builder.add(index, I64(half * LANES)), dtype)
     address = pointer(builder, panel, index, I32_VECTOR)
     # With AVX2 there is no register in which to keep the pairs for their second half, and LLVM would spill one.
-    return _widen_bf16(builder, builder.load(_opaque(builder, address) if half else address, align=2), half)
+    return _widen_bf16(builder, builder.load(emit_opaque(builder, address) if half else address, align=2), half)
 
 
 def emit_bf16_dot(builder: Any, sums: Any, x: Any, w: Any) -> Any:
@@ -92,7 +87,7 @@ def row_starts(_: Any, sums: Any, x: Any, stride: Any, first: Any, rows: Any) ->
         starts = []
         for index in range(sums.count):
             row = emit_call(builder, "llvm.smin.i64", I64, builder.add(first, I64(index)), last)
-            starts.append(_opaque(builder, builder.gep(data, [builder.mul(stride, row)])))
+            starts.append(emit_opaque(builder, builder.gep(data, [builder.mul(stride, row)])))
         return cgutils.pack_array(builder, starts)
 
     return lowering(types.UniTuple(x, sums.count)(sums, x, types.intp, types.intp, types.intp), emit)
@@ -171,7 +166,9 @@ def read_slot(_: Any, slot: Any) -> Any:
     """The tile in a slot. Hiding the address keeps it in memory, unless the CPU has registers to spare."""
 
     def emit(builder: Any, address: Any) -> Any:
-        return builder.load(address if target.ISA.has_wide_registers else _opaque(builder, address, is_volatile=True))
+        return builder.load(
+            address if target.ISA.has_wide_registers else emit_opaque(builder, address, is_volatile=True)
+        )
 
     return lowering(slot.dtype(slot), emit)
 

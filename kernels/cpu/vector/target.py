@@ -58,9 +58,13 @@ class Isa:
         return self.register_bits == 512
 
     @property
+    def is_amd(self) -> bool:
+        return self.has("sse4a")  # No other maker's CPUs have it.
+
+    @property
     def has_fast_bf16_dot(self) -> bool:
-        """AMD's CPUs, which alone have SSE4a, run `vdpbf16ps` as fast as an FMA. On Intel's it is slower than two."""
-        return self.has("avx512bf16") and self.has("sse4a")
+        """AMD's CPUs run `vdpbf16ps` as fast as an FMA. On Intel's it is slower than two."""
+        return self.has("avx512bf16") and self.is_amd
 
     @property
     def has_vnni(self) -> bool:
