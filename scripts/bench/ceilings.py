@@ -11,12 +11,13 @@ import torch
 
 from vsgl.kernels.precision import Precision
 
-# The figures of limits.c that may bound each type. The highest one counts, so a CPU that has AMX is held to its tiles.
+# The figures of limits.c that may bound each type, each with how many of its products make one of that type. The
+# highest counts, so a CPU that has AMX is held to its tiles wherever vsgl uses them.
 FIGURES = {
-    "fp32": ["fp32_gflops"],
-    "bf16": ["fp32_gflops", "bf16_gflops", "amx_bf16_gflops"],
-    "int16": ["fp32_gflops", "int16_gops"],
-    "int8": ["fp32_gflops", "int8_gops", "amx_int8_gops"],
+    "fp32": {"fp32_gflops": 1},
+    "bf16": {"fp32_gflops": 1, "bf16_gflops": 1, "amx_bf16_gflops": 1},
+    "int16": {"fp32_gflops": 1, "int16_gops": 1, "amx_int8_gops": 4},
+    "int8": {"fp32_gflops": 1, "int8_gops": 1},
 }
 TYPE_NAMES = {
     torch.float32: "fp32",
@@ -50,7 +51,7 @@ class Ceilings:
 
     def operations_per_second(self, number_type: str) -> float:
         """A multiply-add is two operations."""
-        return 1e9 * max(self.figures.get(name, 0) for name in FIGURES[number_type])
+        return 1e9 * max(self.figures.get(name, 0) / products for name, products in FIGURES[number_type].items())
 
 
 def gemm_type(precision: Precision, weights: str) -> str:

@@ -6,7 +6,8 @@
 
 The default text is the prose of Python's language reference, which comes with Python. `--gguf` is a file of the same
 model, which both vsgl and transformers run. vsgl is run with the types of a CPU that has dot products, and of one that
-has none. The kernels emulate an instruction that the host lacks. Prints one JSON line a case.
+has none. The kernels emulate an instruction that the host lacks. A host that has AMX also runs with that. Prints one
+JSON line a case.
 """
 
 import argparse
@@ -27,11 +28,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.hub import SMALL_MODEL, fetch
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.cpu.vector.target import Isa
+from vsgl.kernels.cpu.vector.target import ISA, Isa
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import devices, startup
 
+PLAIN = Isa(is_x86=True, features=frozenset(["+avx2"]))
+WITH_DOT_PRODUCTS = Isa(is_x86=True, features=PLAIN.features | {"+avx512bf16", "+sse4a", "+avx512vnni"})
 BLOCK = 256  # A long window's logits would take gigabytes, so they are made for this many tokens at a time.
 
 
@@ -52,9 +55,7 @@ def stock(path: Path, dtype: torch.dtype = torch.float32) -> Model:
     return Model(lambda tokens: model.model(tokens[None], use_cache=False).last_hidden_state[0], model.lm_head)
 
 
-def ours(path: Path, dot_products: bool, **settings: str | None) -> Model:
-    features = ["+avx2", "+avx512bf16", "+sse4a", "+avx512vnni"] if dot_products else ["+avx2"]
-    isa = Isa(is_x86=True, features=frozenset(features))
+def ours(path: Path, isa: Isa, **settings: str | None) -> Model:
     with patch.object(startup, "make_kernels", partial(devices.make_kernels, isa=isa)):
         model, _ = startup.load_model(EngineConfig(device="cpu", **settings), Checkpoint(path))
 
@@ -97,11 +98,13 @@ def compare(folder: Path, file: Path | None, windows: Tensor, only: str, setting
     true_hidden = [truth.hidden(window) for window in windows]
     cases = {"transformers in bf16": partial(stock, folder, torch.bfloat16)}
     if file:
-        cases |= {"GGUF": partial(ours, file, False, **settings), "GGUF in transformers": partial(stock, file)}
+        cases |= {"GGUF": partial(ours, file, PLAIN, **settings), "GGUF in transformers": partial(stock, file)}
     for quantization in (None, "int8", "int4"):
         name = quantization or "16 bits"
-        cases[name] = partial(ours, folder, False, quantization=quantization, **settings)
-        cases[f"{name}, dot products"] = partial(ours, folder, True, quantization=quantization, **settings)
+        cases[name] = partial(ours, folder, PLAIN, quantization=quantization, **settings)
+        cases[f"{name}, dot products"] = partial(ours, folder, WITH_DOT_PRODUCTS, quantization=quantization, **settings)
+        if ISA.has_amx:
+            cases[f"{name}, AMX"] = partial(ours, folder, ISA, quantization=quantization, **settings)
     for name, make in cases.items():
         if re.search(only, name):
             case = {"weights": name, "window": windows.shape[1], **(settings if make.func is ours else {})}

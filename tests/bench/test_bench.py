@@ -13,6 +13,7 @@ from support.gguf_files import SHAPES, write_gguf
 from support.logits import our_logits
 from support.oracle import random_tokens
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.kernels.cpu.vector.target import ISA
 from vsgl.runtime.config import EngineConfig
 
 FIGURES = {"read_gb_per_s": 1, "fp32_gflops": 1, "int16_gops": 2, "int8_gops": 4}
@@ -21,6 +22,7 @@ FIGURES = {"read_gb_per_s": 1, "fp32_gflops": 1, "int16_gops": 2, "int8_gops": 4
 @pytest.fixture
 def script(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/bench")
+    monkeypatch.setattr("floors.ISA", ISA.without_amx())
     return importlib.import_module
 
 

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-import numba
 import numpy as np
 import pytest
 import torch
 
-from support.amx import OPERATIONS, emulate_amx
+from support.amx import OPERATIONS, real_or_emulated_tiles
 from support.gguf_files import LOSSLESS, random_blocks
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.amx_check import PRECISION
@@ -19,11 +18,10 @@ from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
 from vsgl.kernels.cpu.plan.recording import Recording
 from vsgl.kernels.cpu.vector import amx
 from vsgl.kernels.cpu.vector.amx import request_tiles
-from vsgl.kernels.cpu.vector.simd import as_array, start_of
 from vsgl.kernels.cpu.vector.target import ISA, probe_isa
 from vsgl.kernels.interface import AttentionSpec, Heads
 from vsgl.kernels.quantize import quantize
-from vsgl.kernels.quantized_weight import widen
+from vsgl.kernels.quantized_weight import Format, Layout, QuantizedWeight, Quants, widen
 from vsgl.protocol.messages import Row
 from vsgl.qwen3.sources.gguf_blocks import read_blocks
 from vsgl.runtime.config import EngineConfig
@@ -37,15 +35,9 @@ XEON = replace(ISA, features=ISA.features - {"+sse4a"} | {"+amx-tile", "+amx-bf1
 
 @pytest.fixture(autouse=True)
 def tiles(monkeypatch):
-    """A CPU that has tiles uses its own. Other tests of its process would otherwise be left with emulated kernels."""
     torch.manual_seed(0)
-    if probe_isa().has_amx and request_tiles():
+    with real_or_emulated_tiles(monkeypatch):
         yield
-        return
-    emulator = emulate_amx(monkeypatch.setattr)
-    yield
-    assert not emulator.faults
-    assert not any(registers.tiles for registers in emulator.threads.values())
 
 
 @pytest.fixture
@@ -59,23 +51,6 @@ def recorded(monkeypatch):
 
     monkeypatch.setattr(Recording, "add", add)
     return found
-
-
-def test_a_tile_of_rows_is_multiplied_by_a_panel():
-    @numba.njit
-    def run(x, w, y):
-        amx.configure_tiles(3)
-        amx.tile_zero(1)
-        amx.tile_stream(4, start_of(x), x.shape[1])
-        amx.tile_load(7, start_of(w), 32)
-        amx.tile_multiply("tdpbf16ps", 1, 4, 7)
-        amx.tile_store(1, start_of(y), y.shape[1])
-        amx.release_tiles()
-
-    x, w = torch.randint(-9, 9, (3, 40)).bfloat16(), torch.randint(-9, 9, (16, 32)).bfloat16()
-    y = torch.zeros(4, 20)
-    run(as_array(x), as_array(w.view(16, 16, 2).transpose(0, 1).contiguous()), y.numpy())
-    assert torch.equal(y, torch.nn.functional.pad(x[:, :32].float() @ w.float().T, (0, 4, 0, 1)))
 
 
 @pytest.mark.parametrize(("shape", "fits"), [((1, 31), True), ((70, 96), True), ((8, 0), True), ((20, 40), False)])
@@ -116,6 +91,19 @@ def check_quantized(recorded, weights):
 @pytest.mark.parametrize("shape", [(1, 1), (8, 0), (20, 64), (70, 200)])
 def test_int8_weights_are_widened_to_bf16_alike_in_any_batch(recorded, shape):
     check_quantized(recorded, [quantize(shape, weight.__getitem__, 8) for weight in torch.randn(2, *shape) / 8])
+
+
+@pytest.mark.slow
+def test_bytes_with_offsets_and_fp32_scales_may_start_inside_a_group(recorded):
+    def weight(seed):
+        random = np.random.default_rng(seed)
+        scales = np.float32(random.uniform(0.5, 1, (37, 2, 1)) * [0.001, -0.128])
+        codes, subscales = random.integers(0, 256, (37, 256), np.uint8), np.empty((37, 8, 0), np.int8)
+        layout = Layout(Format(8, has_offsets=True), 256, span=4, scale_type=np.float32)
+        whole = QuantizedWeight((37, 256), layout, lambda rows: Quants(codes[rows], scales[rows], subscales[rows]))
+        return whole.with_inputs(range(40, 250))
+
+    check_quantized(recorded, [weight(0), weight(1)])
 
 
 @pytest.mark.slow

@@ -76,4 +76,4 @@ def test_a_block_is_unpacked_in_the_order_that_the_instruction_takes(monkeypatch
         store_tile(dot_unpacked_rows(form, (x, x + 44, x + 88), 0, scratch), (out, out + COLUMNS, out + 2 * COLUMNS))
 
     pretend("graviton", monkeypatch.setattr)
-    check_dots_of_bytes(run, COLUMNS, zero_point=0)
+    check_dots_of_bytes(run, COLUMNS)

@@ -15,11 +15,13 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
+from support.amx import real_or_emulated_tiles
 from vsgl.kernels.cpu.jit import Constant, address_of
 from vsgl.kernels.cpu.memory import aligned
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
 from vsgl.kernels.cpu.plan import system
 from vsgl.kernels.cpu.vector import (
+    amx,
     emit,
     emit_int,
     simd,
@@ -110,6 +112,24 @@ def test_a_tile_adds_each_rows_two_inputs_times_their_weights(monkeypatch, x_typ
     out = np.empty((2, 16), np.float32)
     run(simd.as_array(x), simd.as_array(w.T.contiguous() if w_type == torch.bfloat16 else w), out)
     np.testing.assert_allclose(out, 1 + x.float() @ w.float(), atol=1e-4)
+
+
+def test_a_tile_of_rows_is_multiplied_by_a_panel_on_amx(monkeypatch):
+    @numba.njit
+    def run(x, w, y):
+        amx.configure_tiles(3)
+        amx.tile_zero(1)
+        amx.tile_stream(4, simd.start_of(x), x.shape[1])
+        amx.tile_load(7, simd.start_of(w), 32)
+        amx.tile_multiply("tdpbf16ps", 1, 4, 7)
+        amx.tile_store(1, simd.start_of(y), y.shape[1])
+        amx.release_tiles()
+
+    x, w = torch.randint(-9, 9, (3, 40)).bfloat16(), torch.randint(-9, 9, (16, 32)).bfloat16()
+    y = torch.zeros(4, 20)
+    with real_or_emulated_tiles(monkeypatch):
+        run(simd.as_array(x), simd.as_array(w.view(16, 16, 2).transpose(0, 1).contiguous()), y.numpy())
+    assert torch.equal(y, torch.nn.functional.pad(x[:, :32].float() @ w.float().T, (0, 4, 0, 1)))
 
 
 TABLE = Format(4, table=IQ4_LEVELS)
@@ -297,6 +317,9 @@ def test_products_of_bytes_use_the_instruction_that_a_cpu_has_for_them(monkeypat
     ],
 )
 def test_a_table_is_a_shuffle_and_int16_products_are_vector_code(monkeypatch, cpu, features, instructions):
+    if "vpdpwssd" in instructions and not target.ISA.is_x86:
+        pytest.skip("needs x86's assembler")
+
     def products(builder, total, codes, inputs):
         levels = emit_int.emit_look_up(builder, IQ4_LEVELS, codes)
         return emit_int.emit_add_products(builder, total, builder.bitcast(levels, emit_int.I16_VECTOR), inputs)

@@ -6,6 +6,7 @@ As on the CPU, each thread has registers of its own. Whatever would make the CPU
 import ctypes
 import threading
 from collections import defaultdict
+from contextlib import contextmanager
 from functools import cache, partialmethod
 
 import numpy as np
@@ -14,6 +15,7 @@ from numba.core.caching import NullCache
 
 from vsgl.kernels.cpu.ops import attention_amx, gemm_amx
 from vsgl.kernels.cpu.vector import amx, emit
+from vsgl.kernels.cpu.vector.target import probe_isa
 
 OPERATIONS = {gemm_amx.gemm_bf16, gemm_amx.gemm_widened, attention_amx.attend_span}
 TILE, ADDRESS, STRIDE = ctypes.c_uint8, ctypes.c_void_p, ctypes.c_int64
@@ -123,3 +125,15 @@ def emulate_amx(set_attribute=setattr):
     for operation in OPERATIONS:  # A later start must not mistake this code for the real one.
         set_attribute(operation, "_cache", NullCache())
     return the_emulator()
+
+
+@contextmanager
+def real_or_emulated_tiles(monkeypatch):
+    """A CPU that has tiles uses its own. Other tests of its process would otherwise be left with emulated kernels."""
+    if probe_isa().has_amx and amx.request_tiles():
+        yield
+        return
+    emulator = emulate_amx(monkeypatch.setattr)
+    yield
+    assert not emulator.faults
+    assert not any(registers.tiles for registers in emulator.threads.values())

@@ -44,7 +44,7 @@ def pretend(cpu, set_attribute=setattr):
     host = target.ISA
     features = frozenset(one for one in host.features if "vnni" not in one and "amx" not in one)
     isas = {
-        "xeon": WideIsa(host.is_x86, features | {"+avxvnni"}),
+        "xeon": WideIsa(host.is_x86, features - {"+sse4a"} | {"+avxvnni"}),
         "graviton": Isa(host.is_x86, features | {"+dotprod", "+i8mm"}),
     }
     set_attribute(target, "ISA", isas[cpu])
@@ -53,11 +53,10 @@ def pretend(cpu, set_attribute=setattr):
     set_attribute(emit_int, "emit_assembly", emit_plain_call)
 
 
-def check_dots_of_bytes(function, columns, zero_point):
+def check_dots_of_bytes(function, columns):
     """`function(task, thread, form, x, block, scratch, out)` must store the dot products of three rows with a block."""
     random = np.random.default_rng(0)
     x = random.integers(-127, 128, (3, 12 + 32), np.int8)
-    x[:, 8:12].view(np.int32)[:, 0] = -zero_point * x[:, 12:].sum(1)
     codes = random.integers(0, 256, (columns, 32), np.uint8)
     block = codes.reshape(columns, 8, 4).transpose(1, 0, 2).copy()
     out = np.zeros((3, columns), np.float32)

@@ -9,7 +9,7 @@ from vsgl.kernels.cpu.jit import Pointer, inlined, operation, routine
 from vsgl.kernels.cpu.ops import attention_integer
 from vsgl.kernels.cpu.ops.attention import LayerCache, Queries, StepWork, make_attend_span
 from vsgl.kernels.cpu.ops.attention_integer import Product, make_attend_block, multiply_on_vectors
-from vsgl.kernels.cpu.ops.attention_tasks import BLOCK, BLOCK_PAGES
+from vsgl.kernels.cpu.ops.attention_tasks import BLOCK, BLOCK_PAGES, MEMBER_COUNT, SPAN_COLUMNS
 from vsgl.kernels.cpu.plan.recording import Scratch
 from vsgl.kernels.cpu.vector.amx import (
     AMX_ROWS,
@@ -137,6 +137,9 @@ _attend_span = make_attend_span(make_attend_block(_multiply))
 def attend_span(
     task: int, thread: int, queries: Queries, heads: Heads, cache: LayerCache, work: StepWork, scratch: Scratch
 ) -> None:
-    configure_tiles(AMX_ROWS)
+    members = work.spans[task // heads.kv * SPAN_COLUMNS + MEMBER_COUNT]
+    if uses_tiles := members * heads.query >= AMX_ROWS * heads.kv:
+        configure_tiles(AMX_ROWS)
     _attend_span(task, queries, heads, cache, work, scratch.floats + thread * scratch.size)
-    release_tiles()
+    if uses_tiles:
+        release_tiles()

@@ -19,7 +19,7 @@ from vsgl.kernels.cpu.ops.gemm import convert_inputs
 from vsgl.kernels.cpu.ops.gemm_quantized import QuantizedWeights, tile_weights
 from vsgl.kernels.cpu.ops.gemm_tasks import GemmCut, cut_gemm, locate_task
 from vsgl.kernels.cpu.ops.microkernel import prefetch_range
-from vsgl.kernels.cpu.ops.microkernel_quantized import STRIPES, TileWeights, block_of, scales_of, subscales_of
+from vsgl.kernels.cpu.ops.microkernel_quantized import TileWeights, block_of, scales_of, subscales_of
 from vsgl.kernels.cpu.plan.recording import Inputs, Scratch, Value
 from vsgl.kernels.cpu.vector.amx import (
     AMX_ROWS,
@@ -46,7 +46,7 @@ SUMS_SIZE = 4 * TILE
 STEP_SIZE = 2 * TILE  # The floats that one step's widened weights take.
 WIDEN_AHEAD = 2  # A tile cannot be loaded while its stores are under way, so weights are widened this many steps early.
 RING_STEPS = 4  # If one pass covers all the rows, it keeps only this many steps of weights, which stay in the L1 cache.
-BLOCKS_AHEAD = 4 * STRIPES
+BLOCKS_AHEAD = 4  # How far to prefetch, in each stripe.
 
 
 class Rows(NamedTuple):
@@ -76,7 +76,8 @@ def record_quantized_gemm(
 ) -> None:
     inputs = convert_inputs(x, layout.depth, BF16)
     tasks, cut = _cut(inputs, counts, y)
-    scratch = x.recording.scratch(SUMS_SIZE + layout.depth // DEPTH * STEP_SIZE)
+    steps = RING_STEPS if len(x) <= 2 * AMX_ROWS else max(RING_STEPS, layout.depth // DEPTH)
+    scratch = x.recording.scratch(SUMS_SIZE + steps * STEP_SIZE)
     x.recording.add(gemm_widened, tasks, (Constant(layout.format), inputs, inputs.shape[1], weights, y, cut, scratch))
 
 
@@ -167,7 +168,7 @@ def _widen_step(form: Format, panel: int, w: TileWeights, step: int, lines: Poin
     for index in range(groups):
         group = step * groups + index
         block = block_of(form, w, group)
-        ahead = block + BLOCKS_AHEAD // STRIPES * sizes_of(form).block_bytes
+        ahead = block + BLOCKS_AHEAD * sizes_of(form).block_bytes
         own = lines + index * TILE // groups
         widen_block(form, panel, block, ahead, scales_of(form, w, group), subscales_of(form, w, group), own)
 

@@ -108,6 +108,7 @@ class QuantizedPanels:
             span_shift=layout.span.bit_length() - 1,
         )
         if self.input_type == gemm_amx.BF16:
+            assert recording.uses_amx
             gemm_amx.record_quantized_gemm(x, counts, weights, layout, y)
         else:
             record_gemm(x, counts, weights, layout, self.input_type, y)

@@ -24,7 +24,7 @@ GAIN = 1 + 0.0027
 
 
 def _scale_and_offset(builder: Any, form: Format, floats: Any, signed_bytes: Any, dtype: Any, panel: int) -> Any:
-    """What makes a weight of `BIAS` plus an unpacked byte."""
+    """What makes a weight of `BIAS` plus an unpacked byte. Rounding the offset costs at most 1/256 of a level."""
     terms = [builder.fmul(x, filled(F32_VECTOR, GAIN)) for x in load_scales(builder, form, floats, dtype, panel)]
     if form.has_subscales:
         subscales = load_subscales(builder, form, signed_bytes, panel)
