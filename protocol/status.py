@@ -91,6 +91,8 @@ class EngineStats:
     start_time: Annotated[float, Gauge()]
     draft_tokens: Annotated[int, Counter("Drafts that speculative decoding verified")] = 0
     draft_tokens_accepted: Annotated[int, Counter("Drafts that were accepted")] = 0
+    pages_evicted: Annotated[int, Counter("Cached pages that had to make room")] = 0
+    snapshots_evicted: Annotated[int, Counter("Snapshots of recurrent state that had to make room")] = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -75,7 +75,7 @@ class Scheduler:
         self.policy = make_policy(config)
         target_seconds = config.step_target_ms / 1000
         self.budget = TokenBudget(config.chunked_prefill_size, target_seconds, attention_doubles_at, layering)
-        self.cache = Cache(config, caches)
+        self.cache = Cache(config, caches, attention_doubles_at)
         self.speculator = Speculator(max_drafts, self.cache, self.budget)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
@@ -161,6 +161,7 @@ class Scheduler:
     def take_output(self) -> TokenBatch:
         output = self.pending_output
         self.pending_output = TokenBatch()
+        output.counts.add(**self.cache.take_counts().amounts)
         pages = self.cache.pages.pool
         output.load = SchedulerLoad(len(self.running), pages.total, pages.free, self.cache.tree.size)
         return output

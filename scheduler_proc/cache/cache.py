@@ -4,10 +4,11 @@ A request can go on only from a position that every group of a model has, and ca
 room for it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.messages import PAGE_SIZE, CacheSpec, Row
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.cache.attention import AttentionGroup, DrafterAttentionGroup
@@ -15,6 +16,7 @@ from vsgl.scheduler_proc.cache.group import CacheGroup
 from vsgl.scheduler_proc.cache.radix_tree import Node, RadixTree
 from vsgl.scheduler_proc.cache.state import StateGroup
 from vsgl.scheduler_proc.request import Request
+from vsgl.scheduler_proc.token_budget import work
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class ModelGroups:
 
 
 class Cache:
-    def __init__(self, config: EngineConfig, specs: Sequence[CacheSpec]) -> None:
+    def __init__(self, config: EngineConfig, specs: Sequence[CacheSpec], attention_doubles_at: float) -> None:
+        self.work_up_to: Callable[[int], float] = lambda end: work(0, end, attention_doubles_at)
+        self.counts = Counts()  # What has been counted since `take_counts`.
         max_cached = specs[0].size if config.max_cache_tokens is None else config.max_cache_tokens // PAGE_SIZE
-        self.tree = RadixTree(max_cached, on_evicted=self._evict)
+        self.tree = RadixTree(max_cached, on_evicted=self._evict, saved_work=self._saved_work)
         self.pages = AttentionGroup(specs[0].size, self.tree, config.caching)
         self.groups = {spec.name: self._new_group(spec, config) for spec in specs}
         self.served = ModelGroups([self.groups[spec.name] for spec in specs if spec.owner == "model"])
@@ -92,8 +96,15 @@ class Cache:
 
     def flush(self) -> dict[str, list[int]]:
         """Empty the cache. Returns, by the name of its group, all that is free and has ever been written to."""
+        counted = self.take_counts()  # What a flush removes does not count as evicted.
         self.tree.evict(self.tree.size)
+        self.counts = counted
         return {name: list(group.pool.returned) for name, group in self.groups.items() if group.pool.returned}
+
+    def take_counts(self) -> Counts:
+        counts = self.counts
+        self.counts = Counts()
+        return counts
 
     def _new_group(self, spec: CacheSpec, config: EngineConfig) -> CacheGroup:
         """A new kind of memory is one more case here."""
@@ -101,7 +112,12 @@ class Cache:
             case "attention":
                 return self.pages if spec.owner == "model" else DrafterAttentionGroup(self.pages)
             case "state":
-                return StateGroup(spec.size, config.state_snapshots if config.caching else 0)
+                return StateGroup(
+                    spec.size,
+                    config.state_snapshots if config.caching else 0,
+                    self.work_up_to,
+                    on_evicted=lambda: self.counts.add(snapshots_evicted=1),
+                )
             case unknown:
                 assert_never(unknown)
 
@@ -109,6 +125,11 @@ class Cache:
         for group in self.groups.values():
             group.release(request)
 
+    def _saved_work(self, node: Node) -> float:
+        """A leaf stands for its whole prefix, which wears away from there, unless no request can start at it."""
+        return self.work_up_to(node.length) if all(group.can_start_at(node) for group in self.served.groups) else 0
+
     def _evict(self, node: Node) -> None:
+        self.counts.add(pages_evicted=1)
         for group in self.groups.values():
             group.evict(node)

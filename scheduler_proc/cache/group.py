@@ -25,6 +25,9 @@ class CacheGroup(ABC):
         """The most drafts that it is worth proposing for one more row."""
         return sys.maxsize
 
+    def can_start_at(self, node: Node) -> bool:
+        return True
+
     def match(self, request: Request, node: Node, limit: int) -> int:
         """The last position up to `limit` from which the request can go on, given the path to this node."""
         return limit

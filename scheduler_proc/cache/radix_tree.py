@@ -1,7 +1,8 @@
 """The prefix cache: a radix tree of finished pages of KV, found by the tokens that they hold.
 
 Only whole pages are shared, so each edge is one page and no node is ever split. A running request locks the path that
-it reads. Unlocked nodes stay for later requests, and are evicted in LRU order when their pages are needed.
+it reads. Unlocked nodes stay for later requests, and when their pages are needed, the leaves of least
+worth are evicted.
 """
 
 from collections import OrderedDict
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from vsgl.protocol.messages import PAGE_SIZE
+from vsgl.scheduler_proc.cache.eviction import EvictionQueue
 
 Key = tuple[int | str, ...]  # All that a page depends on, given the pages before it. Usually that is its tokens.
 
@@ -22,6 +24,7 @@ class Node:
     locks: int = 0  # The number of running requests that read this page.
     evicted: bool = False
     changed_at: int = 0  # When it last gained a child or was evicted, by the tree's clock.
+    used_at: int = 0  # When its last reader left, by the same clock.
     children: dict[Key, "Node"] = field(default_factory=dict)
 
     def path(self) -> Iterator["Node"]:
@@ -40,14 +43,14 @@ class Node:
 
 
 class RadixTree:
-    def __init__(self, max_size: int, on_evicted: Callable[[Node], None]) -> None:
+    def __init__(self, max_size: int, on_evicted: Callable[[Node], None], saved_work: Callable[[Node], float]) -> None:
         self.max_size = max_size  # Only pages that are locked can take it beyond this.
         self.on_evicted = on_evicted
         self.root = Node()
         self.size = 0  # In pages.
-        self.clock = 0  # It ticks whenever the tree changes.
-        # The least recently used comes first. Paths are unlocked from the leaf up, so the first is always a leaf.
-        self.unlocked: OrderedDict[Node, None] = OrderedDict()
+        self.clock = 0  # It ticks whenever the tree changes, or a path is unlocked.
+        self.unlocked: OrderedDict[Node, None] = OrderedDict()  # The least recently used comes first.
+        self.leaves = EvictionQueue(saved_work)  # Those of them that have no children.
 
     def match(self, key_at: Callable[[int], Key], limit: int, earlier: Node) -> Node:
         """The longest cached prefix of up to `limit` tokens. To save time, it goes on from an `earlier` match."""
@@ -63,10 +66,13 @@ class RadixTree:
             self._lock_one(node)
 
     def unlock(self, last: Node) -> None:
+        self.clock += 1
         for node in last.path():
             node.locks -= 1
             if not node.locks:
                 self.unlocked[node] = None
+                node.used_at = self.clock
+        self._offer(last)
         self.evict(self.size - self.max_size)
 
     def extend(self, last: Node, key: Key, page: int) -> Node:
@@ -80,19 +86,27 @@ class RadixTree:
         return last.children[key]
 
     def evict(self, count: int) -> None:
-        """Remove up to `count` of the pages that have gone unused longest."""
+        """Remove up to `count` of the pages that no request reads."""
         for _ in range(min(count, len(self.unlocked))):
-            node, _unused = self.unlocked.popitem(last=False)
+            node = self.leaves.pop(self.clock)
+            del self.unlocked[node]
             assert node.parent is not None and not node.children
             del node.parent.children[node.key]
             node.evicted = True
             self.size -= 1
             self._touch(node)
             self.on_evicted(node)
+            self._offer(node.parent)
+
+    def _offer(self, node: Node) -> None:
+        if node in self.unlocked and not node.children:
+            self.leaves.add(node, node.used_at)
 
     def _lock_one(self, node: Node) -> None:
         node.locks += 1
         self.unlocked.pop(node, None)
+        if not node.children:
+            self.leaves.discard(node)
 
     def _touch(self, node: Node) -> None:
         self.clock += 1

@@ -8,16 +8,21 @@ Every slot is free, or owned by one running request, or a snapshot. A row starts
 its request owns, so nothing is ever copied. To take a snapshot, the request hands one of those over to the tree.
 """
 
-from collections import OrderedDict
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Pooling, Row
+from vsgl.scheduler_proc.cache.eviction import worth
 from vsgl.scheduler_proc.cache.group import CacheGroup
 from vsgl.scheduler_proc.cache.pool import Pool
 from vsgl.scheduler_proc.cache.radix_tree import Node
 from vsgl.scheduler_proc.request import Request
 
 SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept at each multiple of this position.
+INTERVAL_CHANCE = 1 / 4  # A request is this much less likely to start from one of those than from a branch point.
+FIRST_SNAPSHOT = 2 * PAGE_SIZE  # None is taken before this position, since it would save almost nothing.
+RECENT_SHARE = 1 / 4  # The latest snapshots, this share of all, go last. So a short chat that is going on keeps its own.
 SNAPSHOT_SHARE = 2 / 3  # Lasting snapshots fill at most this much of a small pool, which leaves slots for drafts.
 
 
@@ -37,11 +42,17 @@ class RequestState:
 
 
 class StateGroup(CacheGroup):
-    def __init__(self, slots: int, max_snapshots: int) -> None:
+    def __init__(
+        self, slots: int, max_snapshots: int, work_up_to: Callable[[int], float], on_evicted: Callable[[], None]
+    ) -> None:
         self.pool = Pool(slots)
+        self.work_up_to = work_up_to
+        self.on_evicted = on_evicted
         self.max_snapshots = min(max_snapshots, int(slots * SNAPSHOT_SHARE))
         self.states: dict[int, RequestState] = {}  # By request id.
-        self.snapshots: OrderedDict[Node, int] = OrderedDict()  # The least recently used comes first.
+        self.snapshots: dict[Node, int] = {}  # Each one's slot.
+        self.used_at: dict[Node, int] = {}  # When each lasting one was last taken or used, by the clock.
+        self.clock = 0
         # Nobody knows where an output will end, so each request also has a snapshot at its last whole page. The next
         # one replaces it, unless another request has started from it. Until its request ends, such a snapshot takes
         # only a free slot, and does not count toward `max_snapshots`. This maps each to its request's id.
@@ -50,6 +61,9 @@ class StateGroup(CacheGroup):
     @property
     def most_drafts(self) -> int:
         return self.pool.free  # Each draft takes a slot.
+
+    def can_start_at(self, node: Node) -> bool:
+        return node in self.snapshots
 
     def match(self, request: Request, node: Node, limit: int) -> int:
         """That is a snapshot's position, or the request's own. A drafter's state may lag far behind."""
@@ -78,7 +92,7 @@ class StateGroup(CacheGroup):
         while snapshots and not self._take_slots(request, drafts + len(snapshots), may_evict=True):
             snapshots.pop()
         last_page = outcomes.start - outcomes.start % PAGE_SIZE
-        if self.max_snapshots and row.start < last_page < outcomes.start and last_page not in snapshots:
+        if self._may_snapshot(last_page) and row.start < last_page < outcomes.start and last_page not in snapshots:
             snapshots.append(last_page)
             self._take_slots(request, drafts + len(snapshots))  # If no slot is free, `zip` below leaves this one out.
         writable = [slot for slot in state.slots if slot != state.source or row.start not in outcomes]
@@ -100,7 +114,7 @@ class StateGroup(CacheGroup):
         state.position = min(request.computed, max(row.states))
         state.source = row.states.get(state.position)
         for position in sorted(row.states):
-            if self.max_snapshots and position % PAGE_SIZE == 0 and row.start < position <= state.position:
+            if self._may_snapshot(position) and row.start < position <= state.position:
                 node = next(node for node in request.prefix.path() if node.length == position)
                 self._take_snapshot(request, node, row.states[position])
         state.slots.sort(key=lambda slot: slot != state.source)  # The next row then updates that slot in place.
@@ -111,14 +125,23 @@ class StateGroup(CacheGroup):
         """Free the slots that a request owns. Its last snapshot stays, for whatever follows its output."""
         if state := self.states.pop(request.id, None):
             self.pool.release(state.slots)
+            is_pooled = isinstance(request.submit.task, Pooling) and not request.pending  # Nothing follows it.
             for node in [node for node, owner in self.provisional.items() if owner == request.id]:
-                self._keep(node)
+                if is_pooled:
+                    self.evict(node)
+                else:
+                    self._keep(node)
 
     def evict(self, node: Node) -> None:
         """Drop a node's snapshot, if it has one."""
         if node in self.snapshots:
             self.pool.release([self.snapshots.pop(node)])
             self.provisional.pop(node, None)
+            if self.used_at.pop(node, None):
+                self.on_evicted()
+
+    def _may_snapshot(self, position: int) -> bool:
+        return bool(self.max_snapshots) and position >= FIRST_SNAPSHOT and position % PAGE_SIZE == 0
 
     def _last_snapshot(self, node: Node, limit: int) -> Node:
         """The deepest node on the path to this one that has a snapshot and at most `limit` tokens, or else the root."""
@@ -129,13 +152,8 @@ class StateGroup(CacheGroup):
     def _attach(self, request: Request, node: Node) -> bool:
         """Let a request go on from the root or from a node's snapshot, if there are slots for it."""
         task = request.submit.task
-        assert isinstance(task, Generation | Pooling)
-        foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
         may_defer = isinstance(task, Generation) and task.grammar is not None
-        # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
-        # beyond the snapshot, two requests have branched already.
-        points = {*foreseen, request.prompt_tokens - 1, request.matched.length}
-        state = RequestState({point - point % PAGE_SIZE for point in points}, may_defer)
+        state = RequestState(_branch_points(request), may_defer)
         state.position = node.length
         state.source = self.snapshots.get(node)
         earlier = self.states.get(request.id)  # A drafter may have to go back to a snapshot.
@@ -166,11 +184,13 @@ class StateGroup(CacheGroup):
         """The positions between these two at which a snapshot is worth keeping. The branch points come first."""
         intervals = range(start - start % SNAPSHOT_INTERVAL, end, SNAPSHOT_INTERVAL)
         wanted = dict.fromkeys([*sorted(state.branch_points), *intervals])
-        return [position for position in wanted if start < position < end][: self.max_snapshots]
+        return [position for position in wanted if start < position < end and position >= FIRST_SNAPSHOT][
+            : self.max_snapshots
+        ]
 
     def _take_snapshot(self, request: Request, node: Node, slot: int) -> None:
         state = self.states[request.id]
-        is_lasting = node.length in state.branch_points or node.length % SNAPSHOT_INTERVAL == 0
+        is_lasting = node.length in state.branch_points or _is_interval(node)
         for earlier in [earlier for earlier, owner in self.provisional.items() if owner == request.id]:
             self.evict(earlier)
         if node not in self.snapshots and self._take_slots(request, extra=1, may_evict=is_lasting):
@@ -181,15 +201,46 @@ class StateGroup(CacheGroup):
             self._keep(node)
 
     def _keep(self, node: Node) -> None:
-        """Make a snapshot a lasting one, and the last to be evicted. Another goes if there are then too many."""
-        self.snapshots.move_to_end(node)
+        """Make a snapshot a lasting one that has just been used. Another goes if there are then too many."""
+        self.clock += 1
+        self.used_at[node] = self.clock
         self.provisional.pop(node, None)
-        lasting = [one for one in self._evictable() if one not in self.provisional]
-        for victim in lasting[: max(0, len(self.snapshots) - len(self.provisional) - self.max_snapshots)]:
-            self.evict(victim)
+        if (excess := len(self.used_at) - self.max_snapshots) > 0:
+            for victim in [one for one in self._evictable() if one in self.used_at][:excess]:
+                self.evict(victim)
 
     def _evictable(self) -> list[Node]:
-        """The snapshots that no request will start from: the provisional ones, and then the least recently used."""
+        """The snapshots that no request will start from: the provisional ones, and then those of least worth."""
         sources = {state.source for state in self.states.values()}
-        unread = [node for node, slot in self.snapshots.items() if slot not in sources]
-        return sorted(unread, key=lambda node: node not in self.provisional)
+        return sorted((node for node, slot in self.snapshots.items() if slot not in sources), key=self._worth)
+
+    def _worth(self, node: Node) -> float:
+        """A snapshot saves the work since the one before it.
+
+        Those at intervals are likely to go first, so a branch point's is measured from the last branch point.
+        """
+        if node not in self.used_at:
+            return 0
+        above = (one for one in node.path() if one is not node and one in self.used_at)
+        before = next((one.length for one in above if _is_interval(node) or not _is_interval(one)), 0)
+        saved_work = self.work_up_to(node.length) - self.work_up_to(before)
+        age = self.clock - self.used_at[node]
+        if age <= RECENT_SHARE * self.max_snapshots:
+            return math.inf
+        return worth(saved_work * (INTERVAL_CHANCE if _is_interval(node) else 1), age)
+
+
+def _is_interval(node: Node) -> bool:
+    return node.length % SNAPSHOT_INTERVAL == 0
+
+
+def _branch_points(request: Request) -> set[int]:
+    """Where a later request is likely to leave this one's tokens."""
+    points = {request.matched.length}  # If earlier KV matches beyond a snapshot, two requests have branched already.
+    task = request.submit.task
+    if isinstance(task, Pooling):
+        points.add(task.shared_tokens)
+    else:  # Another choice of the same prompt branches before its last token.
+        assert isinstance(task, Generation)
+        points |= {*task.turn_ends, request.prompt_tokens - 1}
+    return {point - point % PAGE_SIZE for point in points}

@@ -16,7 +16,7 @@ def read(tree, *pages):
 
 
 def test_a_shared_prefix_ends_where_its_readers_part():
-    tree = RadixTree(10_000, on_evicted=lambda node: None)
+    tree = RadixTree(10_000, on_evicted=lambda node: None, saved_work=lambda node: 1)
     first = read(tree, *range(7))
     for _ in range(7):
         read(tree, *range(6))
@@ -24,7 +24,7 @@ def test_a_shared_prefix_ends_where_its_readers_part():
 
 
 def test_running_requests_come_first_and_then_what_was_used_last():
-    tree = RadixTree(10_000, on_evicted=lambda node: None)
+    tree = RadixTree(10_000, on_evicted=lambda node: None, saved_work=lambda node: 1)
     oldest = read(tree, "chat", 1, 2)
     for burst in range(10):
         for ending in range(8):

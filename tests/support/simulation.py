@@ -10,6 +10,7 @@ from copy import deepcopy
 from dataclasses import replace
 from random import Random
 
+from vsgl.protocol.counts import Counts
 from vsgl.protocol.messages import (
     PAGE_SIZE,
     PLACEHOLDER,
@@ -106,7 +107,7 @@ class Simulation:
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
         self.admissions, self.preemptions = [], 0
         self.is_late = lambda: False  # Whether a row's grammar has not got its mask yet.
-        self.steps = 0
+        self.steps, self.counts = 0, Counts()
         self.ahead, self.next_tokens = None, {}
         self.submitted_at, self.first_token_at = {}, {}
         self.overtaken = Counter()
@@ -299,6 +300,7 @@ class Simulation:
 
     def _record(self, batch):
         self.admissions += batch.admissions
+        self.counts.add(**batch.counts.amounts)
         self.preemptions += batch.counts["preemptions"]
         self.drafted += batch.counts["draft_tokens"]
         self.accepted += batch.counts["draft_tokens_accepted"]
@@ -321,6 +323,7 @@ class Simulation:
         assert sorted(free + owned + [node.page for node in nodes]) == list(range(pool.total))
         readers = Counter(node for request in scheduler.running for node in request.prefix.path())
         assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
+        assert tree.leaves.tickets.keys() == {node for node in tree.unlocked if not node.children}
         assert tree.size == len(nodes) and (tree.size <= tree.max_size or not tree.unlocked)
         assert len(scheduler.running) <= scheduler.max_concurrent
         for table in self.state_groups:  # The same goes for state slots.
@@ -328,5 +331,6 @@ class Simulation:
             owned = [slot for state in table.states.values() for slot in state.slots]
             assert sorted([*free, *owned, *table.snapshots.values()]) == list(range(table.pool.total))
             assert table.provisional.keys() <= table.snapshots.keys() <= set(nodes)
+            assert table.used_at.keys() == table.snapshots.keys() - table.provisional.keys()
             assert len(table.snapshots) - len(table.provisional) <= table.max_snapshots + scheduler.max_concurrent
             assert table.states.keys() <= {request.id for request in scheduler.running}
