@@ -157,6 +157,9 @@ class KVCache(Protocol):
     def release(self, pages: Sequence[int]) -> None:
         """Give these pages' memory back to the system, where the device allows it. They can be written again later."""
 
+    def view(self, page: int, /) -> Tensor:
+        """All that a page holds, in place and in the backend's own layout, for the disk cache to save and restore."""
+
 
 class Recurrence(Protocol):
     """The two kernels of Gated DeltaNet that carry a state from each of a row's tokens to the next."""
@@ -184,6 +187,9 @@ class StatePool(Protocol):
 
     def release(self, slots: Sequence[int]) -> None:
         """This is `KVCache.release`, for slots."""
+
+    def view(self, slot: int, /) -> Tensor:
+        """This is `KVCache.view`, for a slot."""
 
 
 class Kernels(Protocol):

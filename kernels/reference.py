@@ -61,6 +61,9 @@ class TorchKVCache:
         if self.host:  # Unless on a GPU, whose pool keeps its memory.
             self.host.release(pages)
 
+    def view(self, page: int) -> Tensor:
+        return self.pool[:, page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+
     def plan(self, batch: Batch) -> Attend:
         heads = self.heads
         device = self.pool.device

@@ -29,6 +29,9 @@ class TorchStatePool:
         if self.host:  # Unless on a GPU, whose pool keeps its memory.
             self.host.release(slots)
 
+    def view(self, slot: int) -> Tensor:
+        return self.pool[:, slot]
+
     def plan(self, batch: Batch) -> "TorchRecurrence":
         heads = self.heads
         sources, targets = batch.state_slots()

@@ -10,7 +10,7 @@ from vsgl.launcher.identity import identify
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import LOST_SECONDS
 from vsgl.launcher.pinning import pin_checkpoints
-from vsgl.launcher.preflight import check_parallelism, find_checkpoint
+from vsgl.launcher.preflight import check_disk_cache, check_parallelism, find_checkpoint
 from vsgl.launcher.starter import Starter
 from vsgl.launcher.watchdog import POLL_SECONDS, Watchdog
 from vsgl.protocol.errors import EngineError
@@ -25,6 +25,7 @@ def follow(config: EngineConfig) -> None:
     """Run this node's workers until node 0 shuts down."""
     start_logging(config.log_level)
     check_parallelism(config)
+    check_disk_cache(config)
     with ExitStack() as resources:
         starter = resources.enter_context(closing(Starter()))
         starter.preload(config)

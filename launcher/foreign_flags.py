@@ -34,6 +34,9 @@ ADVICE = {
         "write --kv-cache-tokens N, or leave it out to size the KV cache by the free memory"
     ),
     "-ctk --cache-type-k -ctv --cache-type-v": "write --kv-cache-dtype int8, or leave it out for 16 bits",
+    "--slot-save-path --prompt-cache --enable-hierarchical-cache --hicache-storage-backend": (
+        "write --kv-cache-dir DIR, which saves and restores prompts by itself"
+    ),
     "-b --batch-size -ub --ubatch-size --max-prefill-tokens": "write --chunked-prefill-size N",
     "-tb --threads-batch": "write --threads N, which holds for prompts too",
     "--temp --temperature --top-k --top-p --min-p --repeat-penalty --presence-penalty --frequency-penalty -n "

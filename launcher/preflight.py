@@ -1,5 +1,6 @@
 """What is checked before any process starts, so that a bad flag or model is refused at once."""
 
+import errno
 import subprocess
 import sys
 from functools import partial
@@ -15,7 +16,7 @@ from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.host import free_memory
+from vsgl.runtime.host import free_memory, kv_cache_folder
 
 # The launcher never loads torch, so a process of its own prints the bytes of each GPU.
 LIST_GPUS = """
@@ -60,6 +61,24 @@ def check_speculation(config: EngineConfig) -> None:
             "with --expert-capacity-factor, drafts would take the experts' capacity and change the output; "
             "leave out either it, or --speculative-tokens and --draft-model"
         )
+
+
+def check_disk_cache(config: EngineConfig) -> None:
+    if config.kv_cache_dir is None:
+        if "kv_cache_dir_gb" in config.model_fields_set:
+            raise InvalidRequestError("--kv-cache-dir-gb needs --kv-cache-dir, which names the folder")
+        return
+    if not config.caching:
+        raise InvalidRequestError(
+            "--kv-cache-dir needs the radix cache; leave out --disable-radix-cache and --expert-capacity-factor"
+        )
+    try:
+        folder = kv_cache_folder(config.kv_cache_dir)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Room may come later, and the workers warn until it does.
+            return
+        raise InvalidRequestError(f"cannot use --kv-cache-dir {config.kv_cache_dir}: {error.strerror}") from None
+    log.info("keeping up to %g GB of KV in %s; those files reveal the prompts", config.kv_cache_dir_gb, folder)
 
 
 def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoint:

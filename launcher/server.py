@@ -15,7 +15,13 @@ from vsgl.client.client import Client
 from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import read_user_files
-from vsgl.launcher.preflight import check_parallelism, check_speculation, find_checkpoint, find_draft_checkpoint
+from vsgl.launcher.preflight import (
+    check_disk_cache,
+    check_parallelism,
+    check_speculation,
+    find_checkpoint,
+    find_draft_checkpoint,
+)
 from vsgl.launcher.starter import Starter
 from vsgl.launcher.supervisor import Supervisor
 from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
@@ -79,6 +85,7 @@ class Server:
         start_logging(config.log_level)
         check_parallelism(config)
         check_speculation(config)
+        check_disk_cache(config)
         if config.node_rank:
             raise InvalidRequestError("only node 0 takes requests; start the other nodes with vsgl-launch")
         user_files = read_user_files(config)

@@ -120,14 +120,15 @@ class Supervisor:
             self._ended.set()
 
     def _keep_going(self) -> bool:
-        """After `stop`, this starts a drain, and is true until the last request has ended or the time is up."""
+        """After `stop`, this starts a drain, and is true until the last request and write have ended, or time is up."""
         if not self._is_stopping:
             return True
         if self.status.state is EngineState.READY:
             self._announce(state=EngineState.DRAINING)
         if self.status.state is not EngineState.DRAINING or not self.report:
             return False
-        drained = self.report.state is EngineState.DRAINING and not self.report.open_requests
+        is_busy = self.report.open_requests or self.report.disk_writes_pending
+        drained = self.report.state is EngineState.DRAINING and not is_busy
         return not drained and time.monotonic() < self._stop_at
 
     def _watch(self) -> None:

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, SkipValidation
 
 from vsgl.protocol.counts import Counts
+from vsgl.protocol.disk import DiskOrders, DiskReport
 from vsgl.protocol.errors import Failure
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.snapshot import Snapshot
@@ -129,6 +130,8 @@ class Abort:
 class Flush:
     """Asks the scheduler to empty the radix cache."""
 
+    clears_disk: bool = False
+
 
 @dataclass(frozen=True)
 class SnapshotRequest:
@@ -192,10 +195,11 @@ class Step:
     release: dict[str, list[int]] = field(default_factory=dict)
     # The draft model runs these first. After a row that samples, it makes the drafts for that request's verify row.
     draft_rows: list[Row] = field(default_factory=list)
+    disk: DiskOrders | None = None
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rows or self.left or self.release)
+        return not (self.rows or self.left or self.release or self.disk)
 
     @property
     def is_planned_ahead(self) -> bool:
@@ -254,6 +258,7 @@ class StepResult:
     out_of_memory: bool = False  # If so, there is no progress, and the step's requests must join again.
     seconds: float = field(default=0.0, compare=False)  # How long the worker took.
     draft_seconds: float = field(default=0.0, compare=False)  # How much of that went to the draft model.
+    disk: DiskReport | None = None
 
 
 @dataclass(frozen=True)
@@ -348,6 +353,7 @@ class SchedulerLoad:
     pages_total: int = 0
     pages_free: int = 0
     pages_cached: int = 0
+    disk_writes_pending: int = 0
 
 
 @dataclass

@@ -75,7 +75,7 @@ class EngineStats:
     current_queue_size: Annotated[int, Gauge("Choices that are waiting", name="requests_waiting")]
     tokens_generated: Annotated[int, Counter("Tokens out", name="generated_tokens")]
     prompt_tokens: Annotated[int, Counter("Tokens in")]
-    cached_tokens: Annotated[int, Counter("Tokens in that came from the radix cache")]
+    cached_tokens: Annotated[int, Counter("Tokens in that came from the cache, in memory or on disk")]
     cache_hit_rate: Annotated[float, Gauge("Cached over all prompt tokens so far")]
     total_latency_ms: Annotated[float, Counter()]
     avg_tokens_per_step: Annotated[float, Gauge()]
@@ -93,6 +93,9 @@ class EngineStats:
     draft_tokens_accepted: Annotated[int, Counter("Drafts that were accepted")] = 0
     pages_evicted: Annotated[int, Counter("Cached pages that had to make room")] = 0
     snapshots_evicted: Annotated[int, Counter("Snapshots of recurrent state that had to make room")] = 0
+    disk_cached_tokens: Annotated[int, Counter("Tokens whose KV was read from the disk cache")] = 0
+    disk_bytes_written: Annotated[int, Counter("Bytes written to the disk cache", name="disk_written_bytes")] = 0
+    disk_writes_pending: Annotated[int, Gauge("Pages and snapshots that have yet to be written to disk")] = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

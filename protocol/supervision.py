@@ -110,6 +110,7 @@ class FrontendReport(FromChild):
     open_requests: int
     activity: int  # A counter that grows as long as the engine core runs requests.
     totals: Counts  # The launcher passes these to the next tokenizer process, if this one dies.
+    disk_writes_pending: int = 0
 
 
 @dataclass(frozen=True)

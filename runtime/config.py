@@ -1,6 +1,7 @@
 """The engine's settings. Each flag, `Engine` keyword, help text and range comes from a field here."""
 
 import json
+import os
 from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -147,6 +148,15 @@ class EngineConfig(Validated):
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="int8 holds twice the tokens in the same memory, and is less exact"
     )
+    kv_cache_dir: str | None = Field(
+        default=None,
+        min_length=1,
+        description="a folder in which long prompts' KV is kept, so that it outlasts a restart; its files reveal the "
+        "prompts (default: none)",
+    )
+    kv_cache_dir_gb: float = Field(
+        default=20, gt=0, le=1e6, description="the most that --kv-cache-dir holds, for all models together"
+    )
     max_cache_tokens: int | None = Field(
         default=None, ge=0, description="the most KV that the radix tree keeps for later (default: the whole pool)"
     )
@@ -242,6 +252,12 @@ class EngineConfig(Validated):
         except TypeError as error:
             raise ValueError(str(error)) from None
         return given
+
+    @field_validator("kv_cache_dir", mode="before")
+    @classmethod
+    def _make_absolute(cls, given: object) -> object:
+        """A shell leaves the ~ of --kv-cache-dir=~/kv as it is."""
+        return os.path.abspath(os.path.expanduser(given)) if given and isinstance(given, str | os.PathLike) else given
 
     @field_validator("quantization", mode="before")
     @classmethod

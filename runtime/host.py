@@ -94,7 +94,16 @@ def user_folder() -> Path:
 
     It ignores TMPDIR: clients must find it whatever their environment, and a socket's path is at most 103 bytes.
     """
-    folder = TMP / f"vsgl-{os.getuid()}"
+    return private_folder(TMP / f"vsgl-{os.getuid()}")
+
+
+def kv_cache_folder(kv_cache_dir: str) -> Path:
+    """The disk cache has a folder of its own, so that it never removes other files, nor reads another user's."""
+    Path(kv_cache_dir).mkdir(mode=0o700, parents=True, exist_ok=True)
+    return private_folder(Path(kv_cache_dir, f"vsgl-kv-{os.getuid()}"))
+
+
+def private_folder(folder: Path) -> Path:
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:

@@ -34,6 +34,7 @@ class Request(ABC):
         self.matched_at = -1  # When that was last looked up, by the tree's clock.
         self.pages: list[int] = []  # Its block table: the prefix's pages, then those that it owns.
         self.computed = 0
+        self.stored_tokens = 0  # How far the disk can take it. While this is not 0, a running request is being read.
         self.paused: Row | None = None  # In a layered prefill, its last row, whose tokens have more layers to go.
 
     @property
@@ -46,8 +47,8 @@ class Request(ABC):
 
     @property
     def uncached_tokens(self) -> int:
-        """How many tokens it has yet to run. While it waits, its cached prefix counts as done."""
-        return len(self.tokens) - max(self.computed, self.prefix.length)
+        """How many tokens it has yet to run. While it waits, its cached prefix counts as done, in memory or on disk."""
+        return len(self.tokens) - max(self.computed, self.prefix.length, self.stored_tokens)
 
     @property
     def logprobs_per_token(self) -> int:
@@ -59,7 +60,9 @@ class Request(ABC):
 
     def drop_kv(self) -> None:
         """Forget how far its KV reaches, after it has been preempted or has finished."""
+        self.pages = []
         self.computed = 0
+        self.stored_tokens = 0
         self.paused = None
         self.matched = self.prefix
         self.matched_at = -1

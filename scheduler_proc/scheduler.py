@@ -13,6 +13,7 @@ import math
 import time
 from bisect import insort
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import assert_never
 
@@ -37,6 +38,7 @@ from vsgl.protocol.messages import (
 )
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.cache.cache import Cache
+from vsgl.scheduler_proc.cache.disk import DiskTier
 from vsgl.scheduler_proc.denoise import DenoiseRequest
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN, make_policy
 from vsgl.scheduler_proc.pooling import PoolRequest
@@ -76,6 +78,7 @@ class Scheduler:
         target_seconds = config.step_target_ms / 1000
         self.budget = TokenBudget(config.chunked_prefill_size, target_seconds, attention_doubles_at, layering)
         self.cache = Cache(config, caches, attention_doubles_at)
+        self.disk = DiskTier(self.cache, self.budget, config.ranks, is_on=config.kv_cache_dir is not None)
         self.speculator = Speculator(max_drafts, self.cache, self.budget)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
@@ -84,10 +87,13 @@ class Scheduler:
         self.next_step = Step()  # What the workers will be told next.
         self.pending_output = TokenBatch()  # What the tokenizer process will be told next.
         self.last_seconds = 0.0  # How long the last step took.
+        self.last_had_rows = True
+        self.has_disk_news = False  # Whether the disk has reported since the last output.
+        self.flushes = 0  # Those that have not been reported yet.
 
     @property
     def idle(self) -> bool:
-        return not (self.requests or self.next_step.left)
+        return not (self.requests or self.next_step.left or self.disk.is_busy or self.has_disk_news)
 
     def receive(self, message: Submit | Abort | Flush) -> None:
         match message:
@@ -98,8 +104,7 @@ class Scheduler:
             case Abort():
                 self._abort(message.id)
             case Flush():
-                self.next_step.release.update(self.cache.flush())
-                self.pending_output.flushes += 1
+                self._flush(message)
             case unknown:
                 assert_never(unknown)
 
@@ -107,12 +112,16 @@ class Scheduler:
         if self._grow_running():  # After a preemption pages are short, so no request starts in this step.
             self._admit_waiting()
         step = self.next_step
-        step.rows.extend(self._make_rows())
+        # A lookup takes a few milliseconds, so it has a step of its own. Its request then need not wait for a long one.
+        if not (self.disk.has_new_lookups and self.last_had_rows):
+            step.rows.extend(self._make_rows())
+        self.last_had_rows = bool(step.rows)
         self.speculator.add_drafts(step, self.running)
         for row in step.rows:
             if not row.first_layer:  # A row that has paused keeps the pages and slots that it started with.
                 self.cache.served.assign(self.requests[row.id], row, row.drafts)
         self.next_step = Step()
+        step = replace(step, disk=self.disk.take_orders())
         return None if step.is_empty else step
 
     def plan_ahead(self, step: Step) -> Step | None:
@@ -132,9 +141,13 @@ class Scheduler:
             if not goes_on or not self.cache.served.assign_ahead(request, row, rows[-1]):
                 return None
         # Drafts follow from the token that is not known yet. If they look likely to pay, the next step waits for it.
-        return Step(rows) if rows and not self.speculator.choose(self.running) else None
+        return Step(rows, disk=self.disk.take_orders()) if rows and not self.speculator.choose(self.running) else None
 
     def commit(self, step: Step, result: StepResult) -> None:
+        if result.disk:
+            self.has_disk_news = True
+            for resumed in self.disk.record(result.disk, result.seconds):
+                self._announce(resumed)
         if result.out_of_memory:
             self._retry_smaller(sum(len(row.tokens) for row in step.rows + step.draft_rows))
             return
@@ -152,6 +165,7 @@ class Scheduler:
                 progress = request.advance(row, progress)
                 self.cache.served.commit(request, row)
                 self.speculator.commit(request)
+                self.disk.save(request)
             ended = progress.finish_reason or progress.error
             if ended:
                 self._finish(request)
@@ -161,10 +175,25 @@ class Scheduler:
     def take_output(self) -> TokenBatch:
         output = self.pending_output
         self.pending_output = TokenBatch()
+        self.has_disk_news = False
         output.counts.add(**self.cache.take_counts().amounts)
         pages = self.cache.pages.pool
-        output.load = SchedulerLoad(len(self.running), pages.total, pages.free, self.cache.tree.size)
+        output.load = SchedulerLoad(
+            len(self.running), pages.total, pages.free, self.cache.tree.size, self.disk.pending_writes
+        )
+        if not self.disk.is_clearing:
+            output.flushes = self.flushes
+            self.flushes = 0
         return output
+
+    def _flush(self, flush: Flush) -> None:
+        self.next_step.release.update(self.cache.flush())
+        for name, numbers in self.next_step.release.items():
+            for number in numbers:
+                self.disk.call_off_write(name, number)
+        if flush.clears_disk:
+            self.disk.clear()
+        self.flushes += 1
 
     def _count(self, rows: list[Row], result: StepResult) -> None:
         """Count a step for the stats. A row whose request was aborted meanwhile is left out."""
@@ -201,7 +230,8 @@ class Scheduler:
         claims = [budget.whole_share(request) for request in self.running if request.prefilling]
         for request in self.policy.order(tuple(self.waiting), tuple(self.running)):
             # One page is left over for each running request, so that this admission causes no preemption at once.
-            if self._has_budget(request, budget, claims) and self.cache.admit(request, spare_pages=len(self.running)):
+            may_start = self.disk.match(request) and self._has_budget(request, budget, claims)
+            if may_start and self.cache.admit(request, spare_pages=len(self.running)):
                 self._admit(request)
                 claims.append(budget.whole_share(request))
             elif request.overtaken >= MAX_OVERTAKEN:
@@ -218,10 +248,11 @@ class Scheduler:
         return request.overtaken >= MAX_OVERTAKEN or sum(claim for claim in claims if claim <= limit) < 1
 
     def _make_rows(self) -> list[Row]:
-        rows = {request: request.row(request.pending) for request in self.running if not request.prefilling}
-        if prefills := [request for request in self.running if request not in rows]:
-            rows |= self.budget.for_prefill(self.running).divide(prefills)
-        return [rows[request] for request in self.running if request in rows]
+        active = [request for request in self.running if not request.stored_tokens]  # The others are being read.
+        rows = {request: request.row(request.pending) for request in active if not request.prefilling}
+        if prefills := [request for request in active if request not in rows]:
+            rows |= self.budget.for_prefill(active).divide(prefills)
+        return [rows[request] for request in active if request in rows]
 
     def _admit(self, request: Request) -> None:
         for earlier in self.waiting[: self.waiting.index(request)]:
@@ -229,6 +260,11 @@ class Scheduler:
         self.waiting.remove(request)
         insort(self.running, request, key=BY_ARRIVAL)
         self.next_step.joined.append(request.to_submit())
+        self.disk.start(request)
+        if not request.stored_tokens:
+            self._announce(request)
+
+    def _announce(self, request: Request) -> None:
         self.pending_output.admissions.append(Admission(request.id, request.cached_tokens, time.time()))
 
     def _preempt(self, request: Request) -> None:
@@ -246,6 +282,7 @@ class Scheduler:
         else:
             del self.requests[request.id]
             self.waiting.remove(request)
+            self.disk.release(request)
 
     def _finish(self, request: Request) -> None:
         del self.requests[request.id]
@@ -254,7 +291,8 @@ class Scheduler:
 
     def _stop_running(self, request: Request) -> None:
         self.running.remove(request)
-        self.cache.release(request)
+        self.cache.release(request, self.disk.save)
+        self.disk.release(request)
         self.next_step.left.append(request.id)
 
     def _retry_smaller(self, tokens: int) -> None:

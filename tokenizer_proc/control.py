@@ -17,11 +17,15 @@ SNAPSHOT_SECONDS = 0.4  # However many browsers are watching, the scheduler is a
 SNAPSHOT_WAIT_SECONDS = 0.5  # The scheduler answers only between steps, and a long step must not look like a hang.
 
 
+class OpenFlush(asyncio.Event):
+    is_done = False  # It is also set if the scheduler dies first.
+
+
 class SchedulerControl:
     def __init__(self, send: Callable[[ToScheduler], None]) -> None:
         self.send = send
         self.connected = False
-        self.flushes: deque[asyncio.Event] = deque()  # There is one for each flush that is under way.
+        self.flushes: deque[OpenFlush] = deque()  # There is one for each flush that is under way.
         self.load_after_flush: SchedulerLoad | None = None  # It goes back to None when the load changes.
         self.steps: deque[StepSummary] = deque(maxlen=SNAPSHOT_STEPS)
         self.latest = Snapshot()
@@ -29,14 +33,18 @@ class SchedulerControl:
         self.snapshot_ready = asyncio.Event()
         self.snapshot_ready.set()
 
-    async def flush(self) -> None:
-        if self.connected:  # Otherwise the cache has gone with the last engine core.
-            await self._start_flush().wait()
+    async def flush(self) -> bool:
+        """Returns False if there is no scheduler, or it dies first. The cache in memory has then gone with it."""
+        if not self.connected:
+            return False
+        flush = self._start_flush(Flush(clears_disk=True))
+        await flush.wait()
+        return flush.is_done
 
     def relieve_memory(self) -> None:
         """Flush because memory is low, unless there has been a flush and the pool has not been used since."""
         if self.connected and not self.flushes and not self.load_after_flush:
-            self._start_flush()
+            self._start_flush(Flush())
 
     async def snapshot(self, after: float) -> Snapshot:
         """The steps since `after`, and the cache. One caller waits for a fresh snapshot, and others get the last."""
@@ -50,7 +58,7 @@ class SchedulerControl:
         return replace(self.latest, steps=[step for step in self.steps if step.time > after])
 
     def on_tokens(self, batch: TokenBatch) -> None:
-        self._finish_flushes(batch.flushes)
+        self._finish_flushes(batch.flushes, is_done=True)
         unchanged = batch.flushes or batch.load == self.load_after_flush
         self.load_after_flush = batch.load if unchanged else None
         if batch.snapshot:
@@ -59,17 +67,19 @@ class SchedulerControl:
     def on_engine_core(self, connected: bool) -> None:
         """An engine core has started or died. Either way, the cache is empty now."""
         self.connected = connected
-        self._finish_flushes(len(self.flushes))
+        self._finish_flushes(len(self.flushes), is_done=False)
         self._store(Snapshot())
 
-    def _start_flush(self) -> asyncio.Event:
-        self.flushes.append(asyncio.Event())
-        self.send(Flush())
+    def _start_flush(self, flush: Flush) -> OpenFlush:
+        self.flushes.append(OpenFlush())
+        self.send(flush)
         return self.flushes[-1]
 
-    def _finish_flushes(self, count: int) -> None:
+    def _finish_flushes(self, count: int, is_done: bool) -> None:
         for _ in range(min(count, len(self.flushes))):
-            self.flushes.popleft().set()
+            flush = self.flushes.popleft()
+            flush.is_done = is_done
+            flush.set()
 
     def _store(self, snapshot: Snapshot) -> None:
         self.steps += snapshot.steps

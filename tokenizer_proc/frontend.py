@@ -15,6 +15,7 @@ from vsgl.protocol import calls
 from vsgl.protocol.counts import Counts
 from vsgl.protocol.errors import (
     EngineError,
+    EngineUnavailableError,
     Failure,
     GenerationError,
     InvalidRequestError,
@@ -193,7 +194,9 @@ class Frontend:
                 return await self.jobs.run(self.jobs.lane(size), partial(self.inputs.tokenize, call, model))
             case calls.FlushCache():
                 self._ready_model()
-                await self.control.flush()
+                # A restart empties the memory as a flush does, but it leaves the files.
+                if not await self.control.flush() and self.config.kv_cache_dir:
+                    raise EngineUnavailableError("the engine is restarting, so its files were not cleared; try again")
                 return calls.Done()
             case calls.GetHealth():
                 return self._health()
@@ -249,7 +252,8 @@ class Frontend:
             self._fail(part.request, GenerationError(reason))
 
     def report(self) -> FrontendReport:
-        return FrontendReport(self.status.state, len(self.requests), self.activity, self.metrics.totals)
+        writes = self.load.disk_writes_pending
+        return FrontendReport(self.status.state, len(self.requests), self.activity, self.metrics.totals, writes)
 
     # The engine's state
 

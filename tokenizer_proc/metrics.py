@@ -87,6 +87,7 @@ class Metrics:
             pages_total=load.pages_total,
             pages_free=load.pages_free,
             pages_cached=load.pages_cached,
+            disk_writes_pending=load.disk_writes_pending,
             peak_memory_mb=status.memory.peak_mb,
             uptime_seconds=time.time() - status.start_time,
             start_time=status.start_time,

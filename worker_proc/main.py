@@ -14,10 +14,11 @@ from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.runtime.heap import release_freed_memory
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
+from vsgl.worker_proc.disk.fingerprint import identify_models
 from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.placement import place_rank
-from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner, time_step
+from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner, open_disk_cache, time_step
 
 # numba leaves many of its imports to its first kernel. They are made here, so that the fork server has them too.
 cpu_target.target_context.refresh()
@@ -31,6 +32,8 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     checkpoint = Checkpoint(args.checkpoint)
     grammars = Grammars(checkpoint) if args.rank == 0 else None
     draft_checkpoint = Checkpoint(args.draft_checkpoint) if args.draft_checkpoint and args.rank == 0 else None
+    # The files are identified before they are read, so that a change to them meanwhile cannot pass for the old model.
+    models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
     draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
     model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model)
     token_seconds = time_step(model, 1)
@@ -40,6 +43,8 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
         cache = draft_model.new_cache(info.pages)
         states = draft_model.new_states(info.state_slots("drafter"))
         runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
+    if models:
+        runner.disk = open_disk_cache(args.config, models, runner, info.threads)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info
     release_freed_memory()

@@ -19,6 +19,7 @@ from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
 from vsgl.worker_proc.denoise import DenoiseTask
+from vsgl.worker_proc.disk.transfers import Transfers
 from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.grammar import Grammars
@@ -69,6 +70,7 @@ class ModelRunner:
     needs_every_token: bool = False
     grammars: Grammars | None = None  # Only the rank that samples has them.
     drafter: Drafter | None = None  # The same goes for the draft model.
+    disk: Transfers | None = None
     tasks: dict[int, Task] = field(default_factory=dict)
     next_tokens: dict[int, int] = field(default_factory=dict)  # What the last step chose for the requests that go on.
     paused: dict[int, Tensor] = field(default_factory=dict)  # By request id, the residual stream of a layered prefill.
@@ -86,6 +88,23 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
         started = time.perf_counter()
+        if not (step.disk and self.disk):
+            self._release(step)
+            return self._run(step, started)
+        # The order matters. A released page may have been about to be written, or may now be read into.
+        self.disk.call_off(step.disk)
+        self._release(step)
+        self.disk.start(step.disk)
+        result = self._run(step, started)
+        report = self.disk.report(may_wait=not step.rows)
+        return replace(result, disk=report, seconds=time.perf_counter() - started)
+
+    def _release(self, step: Step) -> None:
+        for name, free in step.release.items():
+            if pool := self.pools[name]:
+                pool.release(free)
+
+    def _run(self, step: Step, started: float) -> StepResult:
         for request_id in step.left:
             task = self.tasks.pop(request_id)
             self.paused.pop(request_id, None)
@@ -93,9 +112,6 @@ class ModelRunner:
                 self.grammars.leave(task.matcher)
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
-        for name, free in step.release.items():
-            if pool := self.pools[name]:
-                pool.release(free)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
         # Only a prefill needs much memory for activations. When the last request ends, the workers get a step with no

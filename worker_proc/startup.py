@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import cast
+from itertools import product
+from typing import cast, get_args
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from vsgl.checkpoint.footprint import attention_doubles_at, efficient_chunk
 from vsgl.checkpoint.model_task import choose_task
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import CacheOwner, CacheSpec, Layering, ModelInfo, Row
+from vsgl.protocol.messages import CacheKind, CacheOwner, CacheSpec, Layering, ModelInfo, Row, cache_name
 from vsgl.qwen3.loader.decoder import Loader
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
@@ -27,6 +28,9 @@ from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device
 from vsgl.worker_proc.devices import default_dtype, make_kernels
+from vsgl.worker_proc.disk.fingerprint import ModelIdentity, fingerprints
+from vsgl.worker_proc.disk.folder import KvFolder
+from vsgl.worker_proc.disk.transfers import SavedPool, Transfers
 from vsgl.worker_proc.pool_sizes import count_pages, count_state_slots
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
@@ -139,6 +143,19 @@ def make_runner(
     return ModelRunner(
         model, cache, forward, sample, group, states, needs_every_token=bool(config.expert_capacity_factor)
     )
+
+
+def open_disk_cache(
+    config: EngineConfig, models: dict[CacheOwner, ModelIdentity], runner: ModelRunner, threads: int
+) -> Transfers:
+    assert config.kv_cache_dir
+    pools = {}
+    for (owner, fingerprint), kind in product(fingerprints(config, models, runner).items(), get_args(CacheKind)):
+        name = cache_name(owner, kind)
+        if pool := runner.pools[name]:
+            pools[name] = SavedPool(pool.view, f"{fingerprint} {name}")
+    folder = KvFolder(config.kv_cache_dir, models["model"].files, int(config.kv_cache_dir_gb * 1e9))
+    return Transfers(folder, pools, runner.group, runner.model.kernels.device, readers=threads)
 
 
 def time_step(model: Decoder, tokens: int) -> float:

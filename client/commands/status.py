@@ -37,6 +37,8 @@ def _load_lines(stats: JsonObject) -> dict[str, str]:
         "{requests_aborted:,} aborted, {requests_failed:,} failed",
         "tokens": "{prompt_tokens:,} in ({cache_hit_rate:.0%} cached), {tokens_generated:,} out",
         "pages": "{pages_free:,} free and {pages_cached:,} cached of {pages_total:,}; {preemptions:,} preemptions",
+        "evicted": "{pages_evicted:,} pages and {snapshots_evicted:,} snapshots",
+        "disk": "{disk_cached_tokens:,} tokens read, {disk_bytes_written:,} bytes written",
         "memory": "{peak_memory_mb:,} MB at the peak",
         "restarts": "{restarts:,}",
     }

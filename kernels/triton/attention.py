@@ -34,6 +34,9 @@ class PagedCache:
     def release(self, pages: Sequence[int]) -> None:
         """A pool on a GPU keeps its memory."""
 
+    def view(self, page: int) -> Tensor:
+        return self.pool[:, page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+
     def plan(self, batch: Batch, fixed: Tensor | None = None) -> Attend:
         """Send the step's indices to the device in one copy.
 

@@ -4,7 +4,8 @@ Every page is free, or owned by one running request, or in the radix tree.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
+from itertools import takewhile
 
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.scheduler_proc.cache.group import CacheGroup
@@ -20,7 +21,6 @@ class AttentionGroup(CacheGroup):
         self.pool = Pool(pages)
         self.tree = tree
         self.caching = caching
-        self.on_take: list[Callable[[int], None]] = []  # Each is told of a page that is about to get new contents.
 
     @property
     def available(self) -> int:
@@ -49,17 +49,29 @@ class AttentionGroup(CacheGroup):
         if needed > self.available:
             return False
         self.tree.evict(needed - self.pool.free)
-        for _ in range(needed):
-            request.pages.append(self.pool.take())
-            for notify in self.on_take:
-                notify(request.pages[-1])
+        request.pages += [self.pool.take() for _ in range(needed)]
         return True
 
     def assign(self, request: Request, row: Row, drafts: int = 0) -> None:
         row.pages = request.pages_up_to(row.end)
 
     def commit(self, request: Request, row: Row) -> None:
-        """Move the pages that the step has filled into the tree, where other requests can use them at once."""
+        self._share(request)
+
+    def restore(self, request: Request, places: dict[int, int]) -> None:
+        self._share(request)
+
+    def entries(self, request: Request, after: int) -> Iterable[tuple[int, int]]:
+        return _shared_pages(request, after)
+
+    def release(self, request: Request) -> None:
+        self.pool.release(request.pages[request.prefix.length // PAGE_SIZE :])
+
+    def evict(self, node: Node) -> None:
+        self.pool.release([node.page])
+
+    def _share(self, request: Request) -> None:
+        """Move the pages that have been filled into the tree, where other requests can use them at once."""
         while self.caching and request.prefix.length + PAGE_SIZE <= request.shareable_tokens:
             start = request.prefix.length
             index = start // PAGE_SIZE
@@ -67,13 +79,6 @@ class AttentionGroup(CacheGroup):
             if request.prefix.page != request.pages[index]:  # Another request computed the same page first.
                 self.pool.release([request.pages[index]])
                 request.pages[index] = request.prefix.page
-
-    def release(self, request: Request) -> None:
-        self.pool.release(request.pages[request.prefix.length // PAGE_SIZE :])
-        request.pages = []
-
-    def evict(self, node: Node) -> None:
-        self.pool.release([node.page])
 
 
 class DrafterAttentionGroup(CacheGroup):
@@ -86,7 +91,7 @@ class DrafterAttentionGroup(CacheGroup):
         self.pool = served.pool
         self.filled = bytearray(served.pool.total)  # How many leading slots of each page have the drafter's KV.
         self.writing: dict[int, tuple[list[int], int]] = {}  # By request id, a step's pages, and how far it may write.
-        served.on_take.append(self._clear)
+        self.pool.on_take.append(self._clear)
 
     def match(self, request: Request, node: Node, limit: int) -> int:
         """It does not matter which request computed the KV."""
@@ -109,5 +114,17 @@ class DrafterAttentionGroup(CacheGroup):
     def release(self, request: Request) -> None:
         self.writing.pop(request.id, None)
 
+    def restore(self, request: Request, places: dict[int, int]) -> None:
+        for page in places.values():
+            self.filled[page] = PAGE_SIZE
+
+    def entries(self, request: Request, after: int) -> Iterable[tuple[int, int]]:
+        return takewhile(lambda entry: self.filled[entry[1]] == PAGE_SIZE, _shared_pages(request, after))
+
     def _clear(self, page: int) -> None:
         self.filled[page] = 0
+
+
+def _shared_pages(request: Request, after: int) -> Iterable[tuple[int, int]]:
+    ends = range(after + PAGE_SIZE, request.prefix.length + 1, PAGE_SIZE)
+    return ((end, request.pages[end // PAGE_SIZE - 1]) for end in ends)

@@ -23,12 +23,21 @@ from vsgl.scheduler_proc.token_budget import work
 class ModelGroups:
     """The groups of one model, the served one or the drafter. Each method is `CacheGroup`'s, for all of them."""
 
-    groups: list[CacheGroup]
+    named: dict[str, CacheGroup]
+
+    @property
+    def groups(self) -> list[CacheGroup]:
+        return list(self.named.values())
 
     def match(self, request: Request, node: Node, limit: int) -> int:
         for group in self.groups:
             limit = group.match(request, node, limit)
         return limit
+
+    def match_stored(self, stored: dict[str, set[int]], start: int, limit: int) -> int:
+        for name, group in self.named.items():
+            limit = group.match_stored(stored.get(name, ()), start, limit)
+        return limit if self.named else start
 
     def start(self, request: Request, position: int) -> bool:
         return all(group.start(request, position) for group in self.groups)
@@ -57,8 +66,8 @@ class Cache:
         self.tree = RadixTree(max_cached, on_evicted=self._evict, saved_work=self._saved_work)
         self.pages = AttentionGroup(specs[0].size, self.tree, config.caching)
         self.groups = {spec.name: self._new_group(spec, config) for spec in specs}
-        self.served = ModelGroups([self.groups[spec.name] for spec in specs if spec.owner == "model"])
-        self.drafter = ModelGroups([self.groups[spec.name] for spec in specs if spec.owner == "drafter"])
+        self.served = ModelGroups({spec.name: self.groups[spec.name] for spec in specs if spec.owner == "model"})
+        self.drafter = ModelGroups({spec.name: self.groups[spec.name] for spec in specs if spec.owner == "drafter"})
 
     @property
     def most_drafts(self) -> int:
@@ -83,14 +92,16 @@ class Cache:
             return False
         if not self.served.start(request, request.prefix.length):
             self._release_groups(request)
+            request.pages = []
             return False
         self.tree.lock(request.prefix)
         request.computed = request.prefix.length
         return self.served.reserve(request)
 
-    def release(self, request: Request) -> None:
-        """Free what a running request owns, and leave its prefix to the cache."""
+    def release(self, request: Request, save: Callable[[Request], None]) -> None:
+        """Free what a running request owns, and leave its prefix to the cache, once `save` has seen what stays."""
         self._release_groups(request)
+        save(request)
         self.tree.unlock(request.prefix)
         request.drop_kv()
 

@@ -2,9 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 
-from vsgl.protocol.messages import Row
+from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.scheduler_proc.cache.pool import Pool
 from vsgl.scheduler_proc.cache.radix_tree import Node
 from vsgl.scheduler_proc.request import Request
@@ -19,6 +19,7 @@ class CacheGroup(ABC):
 
     pool: Pool  # The pages or slots that the workers have for this group.
     snapshots: Collection[Node] = ()  # If a request can go on only from some nodes, these are they.
+    disk_spacing = PAGE_SIZE  # An entry is written to disk only if it lies this far beyond the last that was.
 
     @property
     def most_drafts(self) -> int:
@@ -60,3 +61,28 @@ class CacheGroup(ABC):
 
     def evict(self, node: Node) -> None:  # noqa: B027
         """Free what hangs on a node that has left the radix tree."""
+
+    # The rest is for the disk tier. An entry is a page or a snapshot, and its position is where its tokens end.
+
+    @abstractmethod
+    def entries(self, request: Request, after: int) -> Iterable[tuple[int, int]]:
+        """The position and the number of each entry on the request's prefix that will not change, in order."""
+
+    def positions_in_use(self, request: Request, positions: range) -> Container[int]:
+        """Those of a request's entries that count as used by it, so that their files are kept."""
+        return positions
+
+    def match_stored(self, stored: Collection[int], start: int, limit: int) -> int:
+        """The last position up to `limit` that a request can reach from `start`, by reading entries at `stored`."""
+        while start + PAGE_SIZE <= limit and start + PAGE_SIZE in stored:
+            start += PAGE_SIZE
+        return start
+
+    def places(self, request: Request, end: int) -> dict[int, int]:
+        """By position, where each entry is read into, to take a request from its prefix to `end`."""
+        first = request.prefix.length // PAGE_SIZE
+        return {(index + 1) * PAGE_SIZE: request.pages[index] for index in range(first, end // PAGE_SIZE)}
+
+    @abstractmethod
+    def restore(self, request: Request, places: dict[int, int]) -> None:
+        """This is `commit`, for entries that have been read."""

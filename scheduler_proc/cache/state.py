@@ -9,8 +9,9 @@ its request owns, so nothing is ever copied. To take a snapshot, the request han
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Pooling, Row
 from vsgl.scheduler_proc.cache.eviction import worth
@@ -22,7 +23,7 @@ from vsgl.scheduler_proc.request import Request
 SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept at each multiple of this position.
 INTERVAL_CHANCE = 1 / 4  # A request is this much less likely to start from one of those than from a branch point.
 FIRST_SNAPSHOT = 2 * PAGE_SIZE  # None is taken before this position, since it would save almost nothing.
-RECENT_SHARE = 1 / 4  # The latest snapshots, this share of all, go last. So a short chat that is going on keeps its own.
+RECENT_SHARE = 1 / 4  # This share of the snapshots, the latest, go last. So a short chat that goes on keeps its own.
 SNAPSHOT_SHARE = 2 / 3  # Lasting snapshots fill at most this much of a small pool, which leaves slots for drafts.
 
 
@@ -42,6 +43,8 @@ class RequestState:
 
 
 class StateGroup(CacheGroup):
+    disk_spacing = 128  # A snapshot's file is large, and the turn's other snapshots lie close to its first.
+
     def __init__(
         self, slots: int, max_snapshots: int, work_up_to: Callable[[int], float], on_evicted: Callable[[], None]
     ) -> None:
@@ -139,6 +142,30 @@ class StateGroup(CacheGroup):
             self.provisional.pop(node, None)
             if self.used_at.pop(node, None):
                 self.on_evicted()
+
+    def entries(self, request: Request, after: int) -> Iterable[tuple[int, int]]:
+        later = takewhile(lambda node: node.length > after, request.prefix.path())
+        return [(node.length, self.snapshots[node]) for node in later if node in self.used_at][::-1]
+
+    def positions_in_use(self, request: Request, positions: range) -> Container[int]:
+        """The snapshots of a chat's earlier turns are left to age."""
+        return _branch_points(request)
+
+    def match_stored(self, stored: Collection[int], start: int, limit: int) -> int:
+        return max((position for position in stored if start < position <= limit), default=start)
+
+    def places(self, request: Request, end: int) -> dict[int, int]:
+        """A drafter has no slot for the request yet, and may find none."""
+        has_slot = request.id in self.states or self._attach(request, request.prefix.up_to(0))
+        return {end: self.states[request.id].slots[0]} if has_slot else {}
+
+    def restore(self, request: Request, places: dict[int, int]) -> None:
+        state = self.states[request.id]
+        ((state.position, slot),) = places.items()
+        state.source = slot
+        state.branch_points.add(state.position)
+        if self._may_snapshot(state.position):
+            self._take_snapshot(request, request.prefix.up_to(state.position), slot)
 
     def _may_snapshot(self, position: int) -> bool:
         return bool(self.max_snapshots) and position >= FIRST_SNAPSHOT and position % PAGE_SIZE == 0

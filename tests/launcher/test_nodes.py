@@ -14,11 +14,11 @@ import pytest
 from support.servers import free_ports, is_gone, wait_until
 from support.stand_ins import make_args, say
 from vsgl import EngineError, EngineState, ModelLoadError
+from vsgl.checkpoint.digests import worker_sources
 from vsgl.launcher import follower
 from vsgl.launcher import leader as leader_module
 from vsgl.launcher.child_process import terminate
 from vsgl.launcher.follower import Follower
-from vsgl.launcher.identity import worker_sources
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.starter import Starter
 from vsgl.protocol.supervision import Failed

@@ -11,6 +11,7 @@ from dataclasses import replace
 from random import Random
 
 from vsgl.protocol.counts import Counts
+from vsgl.protocol.disk import DiskReport
 from vsgl.protocol.messages import (
     PAGE_SIZE,
     PLACEHOLDER,
@@ -80,9 +81,75 @@ def answer_alone(submit):
     return output
 
 
+class PretendDisk:
+    """The workers' side of the disk cache. Work is done at random later steps, with what the memory holds by then."""
+
+    def __init__(self, seed=0):
+        self.files, self.random = {}, Random(seed)  # (group, key) -> its digests, or None if it is damaged
+        self.speed = 1.0  # The chance that a job or a write is done in a step.
+        self.written, self.used_at = Counter(), {}
+        self.restart()
+
+    def restart(self):
+        self.jobs, self.writes, self.ended = {}, {}, 0
+
+    def run(self, orders, memories):
+        """`memories` has a function for each group that lists where a page or a slot lies: (a dict, its keys)."""
+        if orders:
+            self._take(orders)
+        for place, entry in list(self.writes.items()):
+            if self.random.random() < self.speed:
+                memory, slots = memories[entry.group](entry.number)
+                if (name := entry[:2]) not in self.files:
+                    self.files[name] = [memory[slot] for slot in slots]
+                    self.written[entry.group] += 1
+                self.used_at[name] = entry.used_at
+                del self.writes[place]
+                self.ended += 1
+        for job, outcomes in self.jobs.values():
+            while len(outcomes) < len(job.entries) and self.random.random() < self.speed ** (1 / len(job.entries)):
+                outcomes.append(self._fetch(job.kind, job.entries[len(outcomes)], memories))
+        if not orders:
+            assert not (self.jobs or self.writes or self.ended)
+            return None
+        done = {job.id: outcomes for job, outcomes in self.jobs.values() if len(outcomes) == len(job.entries)}
+        self.jobs = {job_id: one for job_id, one in self.jobs.items() if job_id not in done}
+        ended, self.ended = self.ended, 0
+        return DiskReport(done, ended)
+
+    def _take(self, orders):
+        before = len(self.writes) + len(orders.writes)
+        for job_id in orders.cancelled:
+            self.jobs.pop(job_id, None)
+        for place in orders.reused:
+            self.writes.pop(place, None)
+        if any(job.kind == "clear" for job in orders.jobs):
+            self.files.clear()
+            self.writes.clear()
+        self.writes |= {(entry.group, entry.number): entry for entry in orders.writes}
+        self.ended += before - len(self.writes)
+        self.jobs |= {job.id: (job, []) for job in orders.jobs}
+
+    def _fetch(self, kind, entry, memories):
+        if (name := entry[:2]) not in self.files:
+            return False
+        self.used_at[name] = entry.used_at or self.used_at[name]
+        if kind == "read" and self.files[name] is None:
+            del self.files[name]
+            return False
+        if kind == "read":
+            memory, slots = memories[entry.group](entry.number)
+            memory.update(zip(slots, self.files[name], strict=True))
+        return True
+
+
 class Simulation:
     def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, state_slots=0, draft_slots=0, **settings):
         self.layering = settings.pop("layering", Layering())
+        self.disk = settings.pop("disk", None)
+        if self.disk:
+            self.disk.restart()
+            settings["kv_cache_dir"] = "unused"
         self.paused = {}  # By request id, the row that the worker expects to go on with.
         self.memory = math.inf  # A step with more tokens than this runs out of it.
         config = EngineConfig(**{"step_target_ms": 0} | settings)
@@ -107,18 +174,19 @@ class Simulation:
         self.outputs, self.scored = defaultdict(list), defaultdict(list)
         self.admissions, self.preemptions = [], 0
         self.is_late = lambda: False  # Whether a row's grammar has not got its mask yet.
-        self.steps, self.counts = 0, Counts()
+        self.steps, self.flushes, self.counts = 0, 0, Counts()
         self.ahead, self.next_tokens = None, {}
         self.submitted_at, self.first_token_at = {}, {}
-        self.overtaken = Counter()
+        self.overtaken, self.last_was_lookup = Counter(), False
 
-    def submit(self, prompt, max_tokens=4, max_chunk=None, prompt_logprobs=None, task=None, **sampling):
+    def submit(self, prompt, max_tokens=4, max_chunk=None, prompt_logprobs=None, task=None, salt="", **sampling):
         submit = Submit(
             len(self.submits),
             prompt,
             Sampling(max_tokens, VOCABULARY, **sampling),
             task or Generation(prompt_logprobs=prompt_logprobs),
             max_chunk,
+            salt,
         )
         self.submits[submit.id] = submit
         self.submitted_at[submit.id] = self.steps
@@ -139,7 +207,9 @@ class Simulation:
         if step:
             self.ahead = scheduler.plan_ahead(step)
             self._check_pages()
-            result = self._run(step)
+            self._release(step)
+            report = self.disk and self.disk.run(step.disk, self._memories())
+            result = replace(self._run(step), disk=report)
             draft_seconds = self.draft_seconds(step)
             seconds = draft_seconds + (seconds(step) if callable(seconds) else seconds)
             scheduler.commit(step, replace(result, seconds=seconds, draft_seconds=draft_seconds))
@@ -157,6 +227,7 @@ class Simulation:
         # Invariants 2 and 4: nothing is left behind.
         assert not self.known and not self.scheduler.waiting and not self.scheduler.running
         assert not self.scheduler.speculator.proposers and not self.scheduler.speculator.chosen
+        assert not self.scheduler.disk.stored and not (self.disk and (self.disk.jobs or self.disk.writes))
         assert self.cache.pages.available == self.cache.pages.pool.total
         assert not any(table.states or table.provisional for table in self.state_groups)
         # Invariant 1: whatever was not aborted has ended, with no gap or repeat.
@@ -172,6 +243,12 @@ class Simulation:
     def _check_fairness(self, step):
         """Invariant 5: every decoding request and the oldest prefill get further, and nobody is passed for ever."""
         running, with_rows = self.scheduler.running, {row.id for row in step.rows}
+        running = [request for request in running if not request.stored_tokens]
+        if step.disk and not step.rows:  # A lookup has a step of its own, but never two in a row.
+            assert not (running and self.last_was_lookup)
+            self.last_was_lookup = bool(running)
+            return
+        self.last_was_lookup = False
         assert step.rows and all(row.tokens for row in step.rows)
         oldest_prefill = [request.id for request in running if request.prefilling][:1]
         assert with_rows >= {*oldest_prefill, *(request.id for request in running if not request.prefilling)}
@@ -180,11 +257,30 @@ class Simulation:
             # The step in which a request reaches the limit may start a whole batch.
             assert self.overtaken[request.id] < MAX_OVERTAKEN + self.scheduler.max_concurrent
 
+    def _memories(self):
+        def pages(memory):
+            return lambda page: (memory, [(page, offset) for offset in range(PAGE_SIZE)])
+
+        return {
+            "model attention": pages(self.kv),
+            "drafter attention": pages(self.draft_kv),
+            "model state": lambda slot: (self.states, [slot]),
+            "drafter state": lambda slot: (self.draft_states, [slot]),
+        }
+
     def _nodes(self):
         nodes = list(self.cache.tree.root.children.values())
         for node in nodes:
             nodes.extend(node.children.values())
         return nodes
+
+    def _release(self, step):
+        for name, memory in {"model attention": self.kv, "drafter attention": self.draft_kv}.items():
+            for slot in [slot for slot in memory if slot[0] in step.release.get(name, ())]:
+                del memory[slot]
+        for name, memory in {"model state": self.states, "drafter state": self.draft_states}.items():
+            for slot in step.release.get(name, ()):
+                memory.pop(slot, None)
 
     def _run(self, step):
         for request_id in step.left:
@@ -194,12 +290,6 @@ class Simulation:
             assert submit.id not in self.known
             is_canvas = isinstance(submit.task, Denoising)
             self.known[submit.id] = (submit, canvas_of(submit) if is_canvas else submit.prompt + submit.output)
-        for name, memory in {"model attention": self.kv, "drafter attention": self.draft_kv}.items():
-            for slot in [slot for slot in memory if slot[0] in step.release.get(name, ())]:
-                del memory[slot]
-        for name, memory in {"model state": self.states, "drafter state": self.draft_states}.items():
-            for slot in step.release.get(name, ()):
-                memory.pop(slot, None)
         rows, chosen, self.next_tokens = step.rows, self.next_tokens, {}
         if step.is_planned_ahead:
             assert all(row.tokens == [PLACEHOLDER] for row in rows)
@@ -300,6 +390,7 @@ class Simulation:
 
     def _record(self, batch):
         self.admissions += batch.admissions
+        self.flushes += batch.flushes
         self.counts.add(**batch.counts.amounts)
         self.preemptions += batch.counts["preemptions"]
         self.drafted += batch.counts["draft_tokens"]

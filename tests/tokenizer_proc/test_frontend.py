@@ -228,9 +228,17 @@ async def test_in_a_recovery_requests_wait_flushes_are_done_and_the_old_load_is_
     during = await bench.call("during", calls.FlushCache())
     assert before == during == [calls.Done()]
     assert await bench.generate("waits") == [] and (await bench.call("watch", calls.Watch()))[0].stats.pages_free == 9
-    assert bench.sent == [Flush()]
+    assert bench.sent == [Flush(clears_disk=True)]
     bench.frontend.on_status(READY)
     assert [type(message) for message in bench.sent] == [Submit]
+
+
+async def test_a_flush_that_a_restart_cuts_short_fails_if_there_are_files_to_clear(bench):
+    bench.frontend.config = bench.frontend.config.model_copy(update={"kv_cache_dir": "/kv"})
+    before = await bench.call("before", calls.FlushCache())
+    bench.frontend.on_status(RECOVERING)
+    during = await bench.call("during", calls.FlushCache())
+    assert [reply.error for reply in before + during] == ["EngineUnavailableError"] * 2
 
 
 async def test_one_watcher_waits_for_a_fresh_snapshot_or_a_crash_and_another_gets_the_last(bench, monkeypatch):

@@ -20,8 +20,10 @@ function drawFigures(stats) {
 }
 
 // A pool can have 100,000 pages, and a chat uses ten. So each bar's scale grows with its count, fourfold at a time.
-function drawPages({ used, cached, free }) {
+function drawPages({ used, cached, free }, { pages_evicted, snapshots_evicted, disk_cached_tokens }) {
   const total = used + cached + free;
+  const snapshots = snapshots_evicted ? ` and ${count(snapshots_evicted, "snapshot")}` : "";
+  const fromDisk = disk_cached_tokens ? ` Read from disk: ${count(disk_cached_tokens, "token")}.` : "";
   const meter = (kind, pages, words) => {
     let scale = SMALLEST_SCALE;
     while (scale < pages) scale *= 4;
@@ -35,6 +37,7 @@ function drawPages({ used, cached, free }) {
     meter("used", used, "in use by running requests"),
     meter("cached", cached, "kept for later"),
     element("p.hint", `${number(free)} of the pool's ${count(total, "page")} are free.`),
+    element("p.hint", `Evicted to make room: ${count(pages_evicted, "page")}${snapshots}.${fromDisk}`),
   ]);
 }
 

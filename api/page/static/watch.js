@@ -61,7 +61,7 @@ async function refresh() {
   steps = [...steps, ...view.steps.filter(({ time }) => time > (steps.at(-1)?.time ?? 0))].slice(-COLUMNS);
   drawTimeline();
   drawLegend(model.info);
-  if (view.pages) drawPages(view.pages);
+  if (view.pages) drawPages(view.pages, stats);
   drawTree(view.tree);
   $("state-key").hidden = !model.info.caches.some((cache) => cache.kind === "state" && cache.owner === "model");
   drawExperts(stats.expert_load, model);

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import Tensor
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.memory import aligned
@@ -100,6 +101,9 @@ class PagedCache:
 
     def release(self, pages: Sequence[int]) -> None:
         self.pool.release(pages)
+
+    def view(self, page: int) -> Tensor:
+        return self.pool.tensor[:, page]
 
     def plan(self, batch: Batch) -> Attend:
         """The result is for this batch until the next call."""

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vsgl.kernels.batch import NO_SLOT, Batch, indices
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
@@ -96,6 +97,9 @@ class StripedStatePool:
 
     def release(self, slots: Sequence[int]) -> None:
         self.pool.release(slots)
+
+    def view(self, slot: int) -> Tensor:
+        return self.pool.tensor[:, slot]
 
     def plan(self, batch: Batch) -> "StripedStatePool":
         """The result is for this batch until the next call."""

@@ -1,0 +1,183 @@
+"""The disk tier in the scheduler. The simulation checks that every row finds the KV and the state of its own tokens."""
+
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.simulation import STOP, VOCABULARY, PretendDisk, Simulation, denoising, text
+from vsgl.protocol.messages import Flush, Generation, Grammar, Layering, Pooling
+from vsgl.scheduler_proc.cache import disk as disk_tier
+
+both_kinds = pytest.mark.parametrize("slots", [0, 50], ids=["dense", "hybrid"])
+
+
+def hit(simulation, prompt, max_tokens=3, **settings):
+    simulation.submit(prompt, max_tokens, **settings)
+    simulation.finish()
+    return simulation.admissions[-1].cached_tokens
+
+
+def disk_with(prompt, slots=0, **settings):
+    hit(Simulation(400, state_slots=slots, disk=(disk := PretendDisk())), prompt, **settings)
+    return disk
+
+
+@settings(max_examples=50)
+@given(
+    seed=st.integers(0, 2**32),
+    pages=st.sampled_from([14, 24, 200]),
+    slots=st.sampled_from([(0, 0), (0, 0), (3, 0), (5, 3), (0, 4), (40, 40)]),
+    speed=st.sampled_from([1, 0.5, 0.05]),
+    state_snapshots=st.sampled_from([0, 2, 64]),
+    chunked_prefill_size=st.sampled_from([7, 40, 500]),
+    step_target_ms=st.sampled_from([0, 0, 1]),
+    layering=st.just(Layering(9, 100)),
+    more=st.sampled_from([{}, {}, {"schedule_policy": "fcfs"}, {"max_cache_tokens": 0}, {"max_cache_tokens": 48}]),
+)
+def test_answers_are_right_whatever_happens_to_the_disk(seed, pages, slots, speed, more, **settings):
+    random, disk = Random(seed), PretendDisk(seed)
+    disk.speed = speed
+    texts = [[random.randrange(VOCABULARY) for _ in range(130)] for _ in range(2)]
+    draft_model = "small" if slots[1] or seed % 2 else None
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"MIN_TOKENS": 40, "FIND_TOKENS": 150, "MIN_PATIENCE": 0.2, "PATIENCE": 0}.items():
+            patch.setattr(disk_tier, name, value)
+        for is_killed in (True, False):
+            simulation = Simulation(pages, 100, 3, *slots, draft_model=draft_model, disk=disk, **settings | more)
+            simulation.right_drafts = 0.8
+            simulation.is_late = lambda: random.random() < 0.1
+            for _ in range(80):
+                simulation.step()
+                simulation.memory = 30 if random.random() < 0.02 and len(simulation.scheduler.running) > 1 else 1e9
+                act(simulation, random, texts)
+            simulation.memory = 1e9
+            texts += [one.prompt + simulation.outputs[one.id] for one in simulation.submits.values()]
+            if not is_killed:
+                simulation.finish()
+
+
+def act(simulation, random, texts):
+    action, files = random.random(), simulation.disk.files
+    if action < 0.12:
+        prompt = random.choice(texts)[: random.choice([20, 70, 130, 150])] + text(0, random.choice([0, 1, 20]))
+        grammar = random.choice([None, None, Grammar("start: /.*/", (STOP,))])
+        task = Generation(None, random.choice([None, None, None, 0]), grammar, (random.randrange(len(prompt)),))
+        simulation.submit(prompt, random.randrange(1, 40), task=task, salt=random.choice(["", "", "", "other"]))
+    elif action < 0.15 and simulation.submits:
+        simulation.abort(random.choice(list(simulation.submits)))
+    elif action < 0.18:
+        simulation.scheduler.receive(Flush(clears_disk=random.random() < 0.1))
+    elif action < 0.22 and files:
+        files[random.choice(list(files))] = None
+    elif action < 0.24 and files:
+        del files[random.choice(list(files))]
+
+
+@both_kinds
+def test_after_a_restart_a_prompt_and_its_output_are_read_and_not_written_again(slots):
+    first = Simulation(400, state_slots=slots, disk=(disk := PretendDisk()))
+    hit(first, text(0, 1000), max_tokens=200)
+    written = disk.written.copy()
+    assert written["model attention"] == 74 and written["model state"] == (2 if slots else 0)
+    second = Simulation(400, state_slots=slots, disk=disk)
+    assert hit(second, text(0, 1000) + first.outputs[0]) == second.counts["disk_cached_tokens"] == 1184
+    assert disk.written - written == {"model attention": 1}  # This is the page that the prompt ends with.
+    assert hit(second, text(0, 1000)) == 992
+
+
+@both_kinds
+def test_another_salt_reads_nothing(slots):
+    disk = disk_with(text(0, 500), slots, salt="ours")
+    hits = [hit(Simulation(400, state_slots=slots, disk=disk), text(0, 500), salt=salt) for salt in ("", "ours")]
+    assert hits == [0, 496]
+
+
+@pytest.mark.parametrize(("slots", "expected"), [(0, 2496), (50, 2048)])
+def test_a_prefill_that_was_killed_goes_on_from_the_disk(slots, expected):
+    first = Simulation(400, state_slots=slots, disk=(disk := PretendDisk()), chunked_prefill_size=500)
+    first.submit(text(0, 4000))
+    while not first.scheduler.running or first.scheduler.running[0].computed < 3000:
+        first.step()
+    assert hit(Simulation(400, state_slots=slots, disk=disk), text(0, 4000)) == expected
+
+
+@pytest.mark.parametrize(("slots", "expected"), [(0, 2080), (50, 2048)])
+def test_a_damaged_page_costs_what_follows_it_and_is_written_again(slots, expected):
+    disk = disk_with(text(0, 2200), slots)
+    disk.files[[name for name in disk.files if name[0] == "model attention"][130]] = None
+    assert [hit(Simulation(400, state_slots=slots, disk=disk), text(0, 2200)) for _ in range(2)] == [expected, 2192]
+
+
+def test_a_prefixs_end_counts_as_older_than_its_start_and_a_hit_in_memory_renews_its_files():
+    simulation = Simulation(400, disk=(disk := PretendDisk()))
+    hit(simulation, text(0, 500))
+    before = list(disk.used_at.values())
+    hit(simulation, text(0, 600))
+    after = list(disk.used_at.values())
+    assert after == sorted(after, reverse=True) and all(map(float.__lt__, before, after))
+
+
+def test_short_requests_and_embeddings_never_touch_the_disk():
+    simulation = Simulation(400, disk=PretendDisk())
+    simulation.submit(text(0, 200), max_tokens=50)
+    simulation.submit(text(1, 2000), 0, task=Pooling())
+    assert not any(step.disk for step in iter(simulation.step, None))
+
+
+@pytest.mark.parametrize("draft_slots", [0, 50])
+def test_a_draft_model_need_not_catch_up_after_a_restart(draft_slots):
+    def start():
+        return Simulation(400, max_drafts=3, draft_slots=draft_slots, draft_model="small", disk=disk)
+
+    disk = PretendDisk()
+    hit(start(), text(0, 400), max_tokens=60)
+    second = start()
+    second.submit(text(0, 400), max_tokens=60)
+    assert next(step for step in iter(second.step, None) if step.draft_rows).draft_rows[0].start == 384
+    second.finish()
+
+
+def test_a_diffusion_models_finished_blocks_are_read():
+    prompt = [token % VOCABULARY for token in range(403)]
+    disk = disk_with(prompt, task=denoising(prompt, False, 4))
+    tasks = [denoising(prompt, False, 4), denoising(prompt, False, 8), denoising(prompt, True, 4)]
+    assert [hit(Simulation(400, disk=disk), prompt, task=task) for task in tasks] == [400, 0, 0]
+
+
+def test_a_stored_prompt_passes_a_long_prefill_and_its_other_choices_read_nothing():
+    simulation = Simulation(1000, disk=disk_with(text(0, 3000)), chunked_prefill_size=100)
+    simulation.submit(text(1, 3000))
+    for _ in range(3):
+        simulation.step()
+    choices = [simulation.submit(text(0, 3000)) for _ in range(4)]
+    simulation.finish()
+    assert max(simulation.first_token_at[one] for one in choices) <= 8 < simulation.first_token_at[0]
+    assert simulation.counts["disk_cached_tokens"] == 2992
+
+
+@pytest.mark.parametrize("hangs_after", [0, 1], ids=["in the lookup", "in the read"])
+def test_a_disk_that_hangs_holds_up_no_stream_and_is_given_up_on(hangs_after):
+    simulation = Simulation(400, disk=(disk := disk_with(text(0, 1000))))
+    stream = simulation.submit(text(1, 5), max_tokens=240)
+    simulation.step()
+    simulation.submit(text(0, 1000), max_tokens=1)
+    for step in range(60):
+        disk.speed = float(step < hangs_after)
+        simulation.step(seconds=0.1)
+    assert len(simulation.outputs[stream]) >= 60 and 1 in simulation.finished
+    assert simulation.admissions[-1].cached_tokens == 0 and simulation.scheduler.disk.pending_writes == 62
+    disk.speed = 1
+    simulation.finish()
+
+
+def test_only_a_flush_that_a_user_asks_for_clears_the_files_and_it_is_reported_once_they_have_gone():
+    simulation = Simulation(400, disk=(disk := PretendDisk()))
+    hit(simulation, text(0, 500))
+    simulation.scheduler.receive(Flush())
+    assert hit(simulation, text(0, 500)) == 496
+    simulation.scheduler.receive(Flush(clears_disk=True))
+    assert not simulation.scheduler.take_output().flushes
+    simulation.step()
+    assert simulation.flushes == 2 and not disk.files
