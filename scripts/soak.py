@@ -1,10 +1,13 @@
 #!/usr/bin/env python3
 """Run mixed load against a server while killing its workers and scheduler, and check that nothing is lost.
 
-    soak.py [--seconds 600] [--kills 30] [vsgl-launch flags]
+    soak.py [--seconds 600] [--kills 30] [--disk-mb N] [vsgl-launch flags]
 
 Every answer is compared with the same request's before the first kill. Prints one JSON object, and
 exits with 1 if a request was lost or a token changed, or if memory or descriptors grew.
+
+--disk-mb adds a disk cache with that cap, and longer prompts. Its files are then damaged at random, and each kill waits
+a moment for writes to be under way. The soak also fails if the files ever pass the cap.
 """
 
 import argparse
@@ -16,9 +19,12 @@ import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
@@ -30,19 +36,22 @@ USERS = 6
 # After each recovery the engine serves for up to this long, even if the next kill is overdue. With only a step between
 # kills, requests would reach their own timeouts.
 SERVING_SECONDS = 1.5
+DAMAGE_SECONDS = 0.1
 ALLOWED_GROWTH = {"mb": 20, "descriptors": 2}
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 12, "maxItems": 20}
 Case = tuple[list[int], dict[str, Any]]
 Answer = list[list[int]]  # Each choice's tokens.
 
 
-def make_cases(count: int) -> list[Case]:
+def make_cases(count: int, has_disk: bool) -> list[Case]:
     draw = random.Random(0)
 
     def tokens(length: int) -> list[int]:
         return [draw.randrange(3, 290) for _ in range(length)]
 
     prefixes = [[], tokens(50), tokens(200)]
+    if has_disk:
+        prefixes += [tokens(300) for _ in range(12)]
     settings = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}, {"frequency_penalty": 0.5}]
     extras = [{}, {}, {"n": 3}, {"regex": r"(\d[a-c];){20}"}, {"json_schema": SCHEMA}, {"json_schema": SCHEMA, "n": 2}]
     return [
@@ -56,12 +65,48 @@ def make_cases(count: int) -> list[Case]:
     ]
 
 
+class Vandal:
+    """Damages the disk cache's files, and notes the most that they have taken."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.damaged = 0
+        self.most_bytes = 0
+
+    def run(self, is_going: Callable[[], bool]) -> None:
+        draw = random.Random(2)
+        while is_going():
+            time.sleep(DAMAGE_SECONDS)
+            sizes = {}
+            for path in list(self.folder.rglob("*")):
+                with suppress(FileNotFoundError):
+                    sizes[path] = path.stat().st_size if path.is_file() else 0
+            self.most_bytes = max(self.most_bytes, sum(sizes.values()))
+            if files := [path for path, size in sizes.items() if size]:
+                with suppress(FileNotFoundError):
+                    path = draw.choice(files)
+                    self.damage(path, draw.randrange(sizes[path]), draw)
+
+    def damage(self, path: Path, place: int, draw: random.Random) -> None:
+        with path.open("r+b") as file:
+            match draw.choice(["overwrite", "cut", "remove"]):
+                case "overwrite":
+                    os.pwrite(file.fileno(), draw.randbytes(1), place)
+                case "cut":
+                    file.truncate(place)
+                case _:
+                    path.unlink()
+        self.damaged += 1
+
+
 class Soak:
-    def __init__(self, port: int, pid: int) -> None:
+    def __init__(self, port: int, pid: int, vandal: Vandal | None) -> None:
+        self.vandal = vandal
+        self.kills_in_writes = 0
         self.port = port
         self.pid = pid
         self.client = Client(port=port)
-        self.cases = make_cases(40)
+        self.cases = make_cases(40, has_disk=vandal is not None)
         answers = self.client.generate_batch(
             [prompt for prompt, _ in self.cases], [SamplingParams(**own) for _, own in self.cases], progress=False
         )
@@ -125,6 +170,12 @@ class Soak:
         """Returns the seconds until tokens flow again."""
         restarts = self.client.get_stats().restarts
         victim = draw.choice([one for one in self.client.get_health().processes if one.role != "tokenizer"])
+        deadline = time.monotonic() + SERVING_SECONDS
+        while self.vandal and time.monotonic() < deadline:
+            if self.client.get_stats().disk_writes_pending:
+                self.kills_in_writes += 1
+                break
+            time.sleep(0.005)
         started = time.monotonic()
         os.kill(victim.pid, signal.SIGKILL)
         while (down := self.client.get_stats()).restarts == restarts:
@@ -147,7 +198,8 @@ class Soak:
         draw = random.Random(1)
         start = time.monotonic()
         self.going = True
-        with ThreadPoolExecutor(USERS) as pool:
+        with ThreadPoolExecutor(USERS + 1) as pool:
+            damaging = self.vandal and pool.submit(self.vandal.run, lambda: self.going)
             users = [pool.submit(self.user, seed) for seed in range(USERS)]
             try:
                 resumes = []
@@ -158,11 +210,12 @@ class Soak:
                 time.sleep(max(0, start + seconds - time.monotonic()))
             finally:
                 self.going = False
+        if damaging:
+            damaging.result()
         return sum((user.result() for user in users), Counter[str]()), resumes
 
 
-def run(port: int, pid: int, seconds: float, kills: int) -> bool:
-    soak = Soak(port, pid)
+def run(soak: Soak, seconds: float, kills: int, disk_bytes: float) -> bool:
     soak.load(seconds / 60, kills=0)  # Warm up, so that the first footprint includes what any load allocates.
     before = soak.footprint()
     outcomes, resumes = soak.load(seconds, kills)
@@ -176,7 +229,17 @@ def run(port: int, pid: int, seconds: float, kills: int) -> bool:
         "before": before,
         "after": after,
     }
+    if vandal := soak.vandal:
+        figures["disk"] = {
+            "kills_in_writes": soak.kills_in_writes,
+            "files_damaged": vandal.damaged,
+            "tokens_read": stats.disk_cached_tokens,
+            "written_mb": round(stats.disk_bytes_written / 1e6, 1),
+            "most_mb": round(vandal.most_bytes / 1e6, 2),
+        }
     print(json.dumps(figures))
+    if vandal and vandal.most_bytes > disk_bytes:
+        return False
     flat = all(after[name] - before[name] <= growth for name, growth in ALLOWED_GROWTH.items())
     return flat and not (outcomes["lost"] or outcomes["changed"] or figures["pages_leaked"])
 
@@ -186,9 +249,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--disk-mb", type=float, default=0)
     args, flags = parser.parse_known_args()
-    with running([LAUNCH, "--model", args.model, *flags]) as (port, pid):
-        sys.exit(0 if run(port, pid, args.seconds, args.kills) else 1)
+    with TemporaryDirectory() as folder:
+        if args.disk_mb:
+            flags += ["--kv-cache-dir", folder, "--kv-cache-dir-gb", str(args.disk_mb / 1000)]
+        with running([LAUNCH, "--model", args.model, *flags]) as (port, pid):
+            soak = Soak(port, pid, Vandal(Path(folder)) if args.disk_mb else None)
+            sys.exit(0 if run(soak, args.seconds, args.kills, args.disk_mb * 1e6) else 1)
 
 
 if __name__ == "__main__":

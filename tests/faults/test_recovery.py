@@ -152,6 +152,7 @@ def test_a_bug_in_a_child_costs_no_request_and_stats_survive_the_tokenizer_proce
 @pytest.mark.slow
 def test_a_short_soak_loses_nothing(tiny):
     script = Path(__file__).parents[2] / "scripts/soak.py"
-    printed = subprocess.check_output([sys.executable, script, "--model", tiny, "--seconds", "20", "--kills", "2"])
-    figures = json.loads(printed)
+    flags = ["--model", tiny, "--seconds", "20", "--kills", "2", "--disk-mb", "1", "--max-cache-tokens", "1000"]
+    figures = json.loads(subprocess.check_output([sys.executable, script, *flags]))
+    assert figures["disk"]["tokens_read"] and figures["disk"]["files_damaged"] and figures["disk"]["written_mb"] > 1
     assert figures["restarts"] == 2 and figures["completed"] and figures["left_early"]
