@@ -38,13 +38,9 @@ def digest_of_samples(checkpoint: Checkpoint) -> str:
 
 
 def digest_of_files(checkpoint: Checkpoint) -> str:
-    """Any write to the weights changes this digest, since no program can set a file's ctime back. So does copying them.
-
-    The samples are there for a file system that keeps no times.
-    """
+    """Any write to the weights changes this, since no program can set a file's ctime back. So does copying them."""
     found = [path.stat() for path in _weights_files(checkpoint)]
-    stamps = [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found]
-    return digest(stamps, digest_of_samples(checkpoint))
+    return digest([(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found])
 
 
 def _weights_files(checkpoint: Checkpoint) -> list[Path]:

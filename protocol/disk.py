@@ -43,3 +43,4 @@ class DiskReport:
     done: dict[int, list[bool]] = field(default_factory=dict)  # For each job, which entries every rank has.
     writes_ended: int = 0  # Each rank's count is added, whether it wrote the entry or not.
     bytes_written: int = 0
+    shares: dict[int, float] = field(default_factory=dict)  # For each other job, the share that they have so far.

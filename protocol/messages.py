@@ -365,4 +365,5 @@ class TokenBatch:
     progress: list[Progress] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)
     flushes: int = 0  # How many `Flush` messages have been carried out.
+    flushes_failed: bool = False  # If so, those have only emptied the memory, since the disk does not answer.
     snapshot: Snapshot | None = None

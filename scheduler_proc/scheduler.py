@@ -17,6 +17,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import assert_never
 
+from vsgl.protocol.disk import DiskReport
 from vsgl.protocol.errors import Failure, GenerationError
 from vsgl.protocol.messages import (
     PLACEHOLDER,
@@ -56,6 +57,7 @@ BY_ARRIVAL = attrgetter("arrival")
 NO_MEMORY = Failure.of(GenerationError("there is not enough memory to run even one token, or one denoising pass"))
 # A step that is planned ahead makes a new request wait one step more. After a step this long, that is not worth it.
 MAX_OVERLAP_SECONDS = 0.1
+FLUSH_GRACE_SECONDS = 2.0
 
 
 class Scheduler:
@@ -89,11 +91,14 @@ class Scheduler:
         self.last_seconds = 0.0  # How long the last step took.
         self.last_had_rows = True
         self.has_disk_news = False  # Whether the disk has reported since the last output.
+        self.flush_due_in: float | None = None
         self.flushes = 0  # Those that have not been reported yet.
 
     @property
     def idle(self) -> bool:
-        return not (self.requests or self.next_step.left or self.disk.is_busy or self.has_disk_news)
+        return not (
+            self.requests or self.next_step.left or self.next_step.release or self.disk.is_busy or self.has_disk_news
+        )
 
     def receive(self, message: Submit | Abort | Flush) -> None:
         match message:
@@ -145,9 +150,7 @@ class Scheduler:
 
     def commit(self, step: Step, result: StepResult) -> None:
         if result.disk:
-            self.has_disk_news = True
-            for resumed in self.disk.record(result.disk, result.seconds):
-                self._announce(resumed)
+            self._take_disk_report(result.disk, result.seconds)
         if result.out_of_memory:
             self._retry_smaller(sum(len(row.tokens) for row in step.rows + step.draft_rows))
             return
@@ -181,19 +184,37 @@ class Scheduler:
         output.load = SchedulerLoad(
             len(self.running), pages.total, pages.free, self.cache.tree.size, self.disk.pending_writes
         )
-        if not self.disk.is_clearing:
+        if not self.disk.is_clearing or self.disk.has_failed_to_clear:
+            output.flushes_failed = self.disk.is_clearing
             output.flushes = self.flushes
             self.flushes = 0
         return output
 
     def _flush(self, flush: Flush) -> None:
+        """A flush for low memory lets the disk save what it can first, or a prompt would be lost from both."""
+        self.flushes += 1
+        if flush.clears_disk:
+            self.disk.clear()
+        if flush.clears_disk or not self.disk.pending_writes:
+            self._empty_memory()
+        elif self.flush_due_in is None:
+            self.flush_due_in = FLUSH_GRACE_SECONDS
+
+    def _empty_memory(self) -> None:
+        self.flush_due_in = None
         self.next_step.release.update(self.cache.flush())
         for name, numbers in self.next_step.release.items():
             for number in numbers:
                 self.disk.call_off_write(name, number)
-        if flush.clears_disk:
-            self.disk.clear()
-        self.flushes += 1
+
+    def _take_disk_report(self, report: DiskReport, seconds: float) -> None:
+        self.has_disk_news = True
+        for resumed in self.disk.record(report, seconds):
+            self._announce(resumed)
+        if self.flush_due_in is not None:
+            self.flush_due_in -= seconds
+            if self.flush_due_in <= 0 or not self.disk.pending_writes:
+                self._empty_memory()
 
     def _count(self, rows: list[Row], result: StepResult) -> None:
         """Count a step for the stats. A row whose request was aborted meanwhile is left out."""

@@ -34,7 +34,7 @@ class SchedulerControl:
         self.snapshot_ready.set()
 
     async def flush(self) -> bool:
-        """Returns False if there is no scheduler, or it dies first. The cache in memory has then gone with it."""
+        """Returns whether any files have been cleared too. Memory is emptied even if the scheduler dies first."""
         if not self.connected:
             return False
         flush = self._start_flush(Flush(clears_disk=True))
@@ -58,7 +58,7 @@ class SchedulerControl:
         return replace(self.latest, steps=[step for step in self.steps if step.time > after])
 
     def on_tokens(self, batch: TokenBatch) -> None:
-        self._finish_flushes(batch.flushes, is_done=True)
+        self._finish_flushes(batch.flushes, is_done=not batch.flushes_failed)
         unchanged = batch.flushes or batch.load == self.load_after_flush
         self.load_after_flush = batch.load if unchanged else None
         if batch.snapshot:

@@ -194,9 +194,11 @@ class Frontend:
                 return await self.jobs.run(self.jobs.lane(size), partial(self.inputs.tokenize, call, model))
             case calls.FlushCache():
                 self._ready_model()
-                # A restart empties the memory as a flush does, but it leaves the files.
                 if not await self.control.flush() and self.config.kv_cache_dir:
-                    raise EngineUnavailableError("the engine is restarting, so its files were not cleared; try again")
+                    raise EngineUnavailableError(
+                        "the disk cache has not been cleared, since the engine is restarting or the disk does not "
+                        "answer; try again"
+                    )
                 return calls.Done()
             case calls.GetHealth():
                 return self._health()

@@ -154,7 +154,7 @@ def open_disk_cache(
         name = cache_name(owner, kind)
         if pool := runner.pools[name]:
             pools[name] = SavedPool(pool.view, f"{fingerprint} {name}")
-    folder = KvFolder(config.kv_cache_dir, models["model"].files, int(config.kv_cache_dir_gb * 1e9))
+    folder = KvFolder(config.kv_cache_dir, models["model"].contents, int(config.kv_cache_dir_gb * 1e9))
     return Transfers(folder, pools, runner.group, runner.model.kernels.device, readers=threads)
 
 

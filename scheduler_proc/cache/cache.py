@@ -109,6 +109,7 @@ class Cache:
         """Empty the cache. Returns, by the name of its group, all that is free and has ever been written to."""
         counted = self.take_counts()  # What a flush removes does not count as evicted.
         self.tree.evict(self.tree.size)
+        self.tree.ghosts.clear()
         self.counts = counted
         return {name: list(group.pool.returned) for name, group in self.groups.items() if group.pool.returned}
 
@@ -137,8 +138,16 @@ class Cache:
             group.release(request)
 
     def _saved_work(self, node: Node) -> float:
-        """A leaf stands for its whole prefix, which wears away from there, unless no request can start at it."""
-        return self.work_up_to(node.length) if all(group.can_start_at(node) for group in self.served.groups) else 0
+        """A leaf stands for its whole branch, which wears away from there.
+
+        That favours long prompts, which would starve short chats if they were never used again. So a branch that has
+        been missed counts as much as the longest.
+        """
+        if not all(group.can_start_at(node) for group in self.served.groups):
+            return 0
+        if node.has_returned:
+            return self.work_up_to(self.tree.longest)
+        return self.work_up_to(node.length) - self.work_up_to(node.fork)
 
     def _evict(self, node: Node) -> None:
         self.counts.add(pages_evicted=1)

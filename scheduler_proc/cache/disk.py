@@ -22,11 +22,13 @@ from vsgl.scheduler_proc.request import Request
 from vsgl.scheduler_proc.token_budget import TokenBudget
 
 MIN_TOKENS = 256  # A shorter request is neither written nor looked up.
-MIN_READ_TOKENS = 2 * PAGE_SIZE  # A request is looked up only if memory lacks at least this many of its tokens.
+MIN_READ_TOKENS = 2 * PAGE_SIZE  # Fewer tokens than this are computed, even if they are stored.
 FIND_TOKENS = 32_768  # No lookup starts while so many tokens are being looked up, since hashing them delays a step.
 # A request waits for a slow disk for this share of the time that computing would take, or for `MIN_PATIENCE` seconds.
+# What has been read meanwhile adds its own share of that time.
 PATIENCE = 0.5
 MIN_PATIENCE = 2.0
+CLEARING_PATIENCE = 30.0
 USUAL_WORK_PER_SECOND = 100  # This stands in until a prefill has been timed.
 # A file counts as older by this for each token before it. So a prefix's end is evicted before its start.
 SECONDS_PER_TOKEN = 1e-6
@@ -47,6 +49,7 @@ class Stored:
     job: int | None = None
     asked: Places = field(default_factory=dict)  # The job's entries.
     waited: float = 0.0
+    is_flushed: bool = False  # The start of its files has been cleared, so the rest would be of no use.
 
 
 class DiskTier:
@@ -60,6 +63,7 @@ class DiskTier:
         self.open_jobs: dict[int, Request | None] = {}  # A job that clears the files has no request.
         self.unsent = DiskOrders()
         self.unsent_writes: dict[tuple[str, int], Entry] = {}
+        self.clearing_seconds = 0.0
         self.open_writes = 0  # Each rank's counts.
         for name, group in cache.groups.items():
             group.pool.on_take.append(partial(self.call_off_write, name))
@@ -77,6 +81,10 @@ class DiskTier:
         return None in self.open_jobs.values()
 
     @property
+    def has_failed_to_clear(self) -> bool:
+        return self.is_clearing and self.clearing_seconds > CLEARING_PATIENCE
+
+    @property
     def has_new_lookups(self) -> bool:
         return any(job.kind == "find" for job in self.unsent.jobs)
 
@@ -85,7 +93,10 @@ class DiskTier:
     def match(self, request: Request) -> bool:
         """Work out how far the disk can take a waiting request. Returns False until it has been looked up."""
         start = request.prefix.length
-        if not self._is_worth_it(request) or request.reusable_tokens - start < MIN_READ_TOKENS:
+        # With nothing to read, a lookup still renews the files and finds those that have gone. But a running request
+        # on the same prefix, such as another choice of this prompt, has just done that.
+        is_covered = request.reusable_tokens - start < MIN_READ_TOKENS and (request.prefix.locks or not start)
+        if is_covered or not self._is_worth_it(request):
             request.stored_tokens = 0
             return True
         stored = self.stored.setdefault(request, Stored())
@@ -108,6 +119,7 @@ class DiskTier:
         """Take in the report of a step that took so long. Returns the running requests that have stopped reading."""
         self.open_writes -= report.writes_ended
         self.cache.counts.add(disk_bytes_written=report.bytes_written)
+        self.clearing_seconds += seconds
         resumed = []
         for job_id, request in list(self.open_jobs.items()):
             outcomes = report.done.get(job_id)
@@ -120,7 +132,7 @@ class DiskTier:
             was_reading = stored.found is not None
             if outcomes is not None:
                 self._take_in(stored, outcomes)
-            elif stored.waited > self._patience(request):
+            elif stored.waited > self._patience(request, report.shares.get(job_id, 0) * was_reading):
                 self._cancel(stored)
                 stored.found = {}
             else:
@@ -182,9 +194,11 @@ class DiskTier:
             stored.saved[name] = end if stored.found is None else group.match_stored(found.get(name, set()), 0, end)
         self.cache.counts.add(disk_cached_tokens=end - start)
 
-    def _patience(self, request: Request) -> float:
+    def _patience(self, request: Request, share_read: float) -> float:
         work = self.cache.work_up_to(request.reusable_tokens) - self.cache.work_up_to(request.prefix.length)
-        return max(MIN_PATIENCE, PATIENCE * work / (self.budget.work_per_second or USUAL_WORK_PER_SECOND))
+        return max(
+            MIN_PATIENCE, (PATIENCE + share_read) * work / (self.budget.work_per_second or USUAL_WORK_PER_SECOND)
+        )
 
     # Writing
 
@@ -192,8 +206,9 @@ class DiskTier:
         """Write what the radix tree has gained on a running request's path."""
         if not self._is_worth_it(request) or request.stored_tokens:
             return
-        saved = self.stored.setdefault(request, Stored()).saved
-        for name, group in self.cache.groups.items():
+        stored = self.stored.setdefault(request, Stored())
+        saved = stored.saved
+        for name, group in () if stored.is_flushed else self.cache.groups.items():
             for position, number in group.entries(request, after=saved.get(name, 0)):
                 if position - saved.get(name, 0) >= group.disk_spacing:
                     saved[name] = position
@@ -207,6 +222,11 @@ class DiskTier:
     def clear(self) -> None:
         if self.is_on:
             self.unsent_writes.clear()
+            self.clearing_seconds = 0.0
+            for request, stored in list(self.stored.items()):
+                stored.is_flushed = True
+                if not request.pages:  # It is waiting, and will be looked up again.
+                    self.release(request)
             self._send(DiskJob(next(self.job_ids), "clear"), None)
 
     def call_off_write(self, name: str, number: int) -> None:

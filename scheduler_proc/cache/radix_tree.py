@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.scheduler_proc.cache.eviction import EvictionQueue
 
+MAX_GHOSTS = 16_384
+
 Key = tuple[int | str, ...]  # All that a page depends on, given the pages before it. Usually that is its tokens.
 
 
@@ -25,6 +27,9 @@ class Node:
     evicted: bool = False
     changed_at: int = 0  # When it last gained a child or was evicted, by the tree's clock.
     used_at: int = 0  # When its last reader left, by the same clock.
+    identity: int = 0  # A hash of the keys on its path.
+    has_returned: bool = False  # Whether it was evicted not long ago, and has had to be computed again.
+    fork: int = 0  # For an unlocked leaf, the length at which its own branch starts.
     children: dict[Key, "Node"] = field(default_factory=dict)
 
     def path(self) -> Iterator["Node"]:
@@ -51,6 +56,8 @@ class RadixTree:
         self.clock = 0  # It ticks whenever the tree changes, or a path is unlocked.
         self.unlocked: OrderedDict[Node, None] = OrderedDict()  # The least recently used comes first.
         self.leaves = EvictionQueue(saved_work)  # Those of them that have no children.
+        self.ghosts: OrderedDict[int, None] = OrderedDict()  # The identities of the nodes that were evicted last.
+        self.longest = 0  # The most tokens that a path has had.
 
     def match(self, key_at: Callable[[int], Key], limit: int, earlier: Node) -> Node:
         """The longest cached prefix of up to `limit` tokens. To save time, it goes on from an `earlier` match."""
@@ -72,13 +79,17 @@ class RadixTree:
             if not node.locks:
                 self.unlocked[node] = None
                 node.used_at = self.clock
-        self._offer(last)
+        self._offer(last, fork=last.length)
         self.evict(self.size - self.max_size)
 
     def extend(self, last: Node, key: Key, page: int) -> Node:
         """Add a page to a locked path, and lock it. If the tree has that key there already, its own page stays."""
         if key not in last.children:
-            last.children[key] = Node(last, key, page, last.length + PAGE_SIZE)
+            node = last.children[key] = Node(last, key, page, last.length + PAGE_SIZE)
+            node.identity = hash((last.identity, key))
+            # What a prefix that has returned goes on with counts as returned too, unless it is one branch of several.
+            node.has_returned = node.identity in self.ghosts or (last.has_returned and len(last.children) == 1)
+            self.longest = max(self.longest, node.length)
             self.size += 1
             self._touch(last)
         self._lock_one(last.children[key])
@@ -96,10 +107,16 @@ class RadixTree:
             self.size -= 1
             self._touch(node)
             self.on_evicted(node)
-            self._offer(node.parent)
+            self._offer(node.parent, node.fork)
+            self.ghosts[node.identity] = None
+            if len(self.ghosts) > MAX_GHOSTS:
+                self.ghosts.popitem(last=False)
 
-    def _offer(self, node: Node) -> None:
+    def _offer(self, node: Node, fork: int) -> None:
+        """Queue a node if it is a leaf that may be evicted. A given `fork` above it saves looking for that."""
         if node in self.unlocked and not node.children:
+            forks = (one.length for one in node.path() if one.locks or len(one.children) > 1)
+            node.fork = fork if fork < node.length else next(forks, 0)
             self.leaves.add(node, node.used_at)
 
     def _lock_one(self, node: Node) -> None:

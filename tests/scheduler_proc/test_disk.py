@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.simulation import STOP, VOCABULARY, PretendDisk, Simulation, denoising, text
-from vsgl.protocol.messages import Flush, Generation, Grammar, Layering, Pooling
+from vsgl.protocol.disk import DiskReport
+from vsgl.protocol.messages import Flush, Generation, Grammar, Layering, Pooling, Sampling, StepResult, Submit
 from vsgl.scheduler_proc.cache import disk as disk_tier
 
 both_kinds = pytest.mark.parametrize("slots", [0, 50], ids=["dense", "hybrid"])
@@ -181,3 +182,62 @@ def test_only_a_flush_that_a_user_asks_for_clears_the_files_and_it_is_reported_o
     assert not simulation.scheduler.take_output().flushes
     simulation.step()
     assert simulation.flushes == 2 and not disk.files
+
+
+def test_a_flush_fails_in_the_end_if_the_disk_does_not_answer():
+    scheduler = Simulation(400, disk=PretendDisk()).scheduler
+    scheduler.receive(Flush(clears_disk=True))
+    outputs = []
+    for _ in range(2):
+        scheduler.commit(scheduler.plan(), StepResult([], seconds=20, disk=DiskReport()))
+        outputs.append(scheduler.take_output())
+    assert [(one.flushes, one.flushes_failed) for one in outputs] == [(0, False), (1, True)]
+
+
+def test_a_request_that_runs_during_a_flush_leaves_no_files_but_one_that_waits_does():
+    simulation = Simulation(400, disk=(disk := PretendDisk()), chunked_prefill_size=100)
+    simulation.submit(text(0, 500), max_tokens=100)
+    simulation.submit(text(1, 500))
+    for _ in range(3):
+        simulation.step()
+    simulation.scheduler.receive(Flush(clears_disk=True))
+    simulation.finish()
+    assert len(disk.files) == 31 and hit(Simulation(400, disk=disk), text(1, 500)) == 496
+
+
+@pytest.mark.parametrize(("speed", "files"), [(0.3, 62), (0, 0)], ids=["a slow disk", "one that hangs"])
+def test_a_flush_for_low_memory_waits_a_moment_for_the_writes(speed, files):
+    simulation = Simulation(400, disk=(disk := PretendDisk()))
+    simulation.submit(text(0, 1000), max_tokens=1)
+    while not simulation.finished:
+        simulation.step()
+    disk.speed = speed
+    for _ in range(2):
+        simulation.scheduler.receive(Flush())
+    simulation.finish()
+    assert len(disk.files) == files and not simulation.kv
+
+
+def test_a_read_that_is_faster_than_computing_is_not_given_up_on():
+    scheduler = Simulation(400, disk=PretendDisk()).scheduler  # Computing is taken to need 10 s.
+    scheduler.receive(Submit(0, text(0, 1000), Sampling(1, VOCABULARY)))
+    scheduler.commit(scheduler.plan(), StepResult([], disk=DiskReport({0: [True] * 62})))
+    for second in range(1, 10):
+        step = scheduler.plan()
+        assert not step.rows
+        scheduler.commit(step, StepResult([], seconds=1, disk=DiskReport(shares={1: second / 10})))
+    scheduler.commit(scheduler.plan(), StepResult([], seconds=1, disk=DiskReport({1: [True] * 62})))
+    assert scheduler.plan().rows[0].start == 992
+
+
+@both_kinds
+@pytest.mark.parametrize("first_turn", [250, 1000])
+def test_a_chat_of_short_turns_is_whole_on_disk_even_if_its_files_were_removed_meanwhile(slots, first_turn):
+    simulation = Simulation(400, state_slots=slots, disk=(disk := PretendDisk()))
+    history = text(0, first_turn)
+    for turn in range(30):
+        if turn == 10:
+            disk.files.clear()
+        hit(simulation, history, max_tokens=4)
+        history = history + simulation.outputs[turn] + text(1 + turn, 10)
+    assert hit(Simulation(400, state_slots=slots, disk=disk), history) >= len(history) - (160 if slots else 32)

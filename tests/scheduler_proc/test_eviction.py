@@ -6,6 +6,7 @@ import pytest
 
 from support.simulation import Simulation, text
 from vsgl.protocol.messages import Flush, Generation, Pooling
+from vsgl.scheduler_proc.cache import radix_tree
 from vsgl.scheduler_proc.cache.eviction import EvictionQueue
 
 
@@ -40,6 +41,24 @@ def test_two_short_chats_keep_their_place_in_a_pool_that_old_long_prompts_have_f
     for length in range(100, 400, 48):
         hits = [hit(simulation, text(name, length)) for name in (20, 21)]
         assert length == 100 or min(hits) >= length - 48 - 16
+
+
+@pytest.mark.parametrize("ghosts", [radix_tree.MAX_GHOSTS, 100])
+def test_chats_that_are_going_on_soon_win_room_from_a_long_prompt_that_is_never_used_again(monkeypatch, ghosts):
+    monkeypatch.setattr(radix_tree, "MAX_GHOSTS", ghosts)
+    simulation = Simulation(560, attention_doubles_at=4000)
+    hit(simulation, text(0, 8000))
+    rounds = [[hit(simulation, text(name, 300)) for name in range(10, 16)] for _ in range(4)]
+    assert rounds[-1] == [288] * 6 and hit(simulation, text(0, 8000)) > 6500
+    assert len(simulation.cache.tree.ghosts) <= ghosts
+
+
+def test_short_chats_gain_no_worth_from_the_long_system_prompt_that_they_share():
+    simulation = Simulation(500)
+    hit(simulation, text(0, 3000))
+    for name in range(20, 80):
+        hit(simulation, text(10, 4000) + text(name, 64))
+    assert simulation.counts["pages_evicted"] > 150 and hit(simulation, text(0, 3000)) == 2992
 
 
 def test_the_end_of_a_long_prompt_outlasts_the_snapshots_at_its_intervals():

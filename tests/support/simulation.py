@@ -115,7 +115,8 @@ class PretendDisk:
         done = {job.id: outcomes for job, outcomes in self.jobs.values() if len(outcomes) == len(job.entries)}
         self.jobs = {job_id: one for job_id, one in self.jobs.items() if job_id not in done}
         ended, self.ended = self.ended, 0
-        return DiskReport(done, ended)
+        shares = {job.id: sum(outcomes) / len(job.entries) for job, outcomes in self.jobs.values()}
+        return DiskReport(done, ended, shares=shares)
 
     def _take(self, orders):
         before = len(self.writes) + len(orders.writes)

@@ -7,7 +7,7 @@ import torch
 from llvmlite import binding
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.digests import digest, digest_of_files, digest_of_source
+from vsgl.checkpoint.digests import digest, digest_of_files, digest_of_samples, digest_of_source
 from vsgl.kernels.cpu.vector.target import ISA
 from vsgl.protocol.messages import CacheOwner
 from vsgl.qwen3.model import Decoder
@@ -23,13 +23,15 @@ SOURCE = digest_of_source()  # This is read on import, since the files may be up
 @dataclass(frozen=True)
 class ModelIdentity:
     files: str
-    config: str
+    contents: str  # This stays the same if the files are copied, so a flush finds what was written before that too.
 
 
 def identify_models(served: Checkpoint, draft: Checkpoint | None) -> dict[CacheOwner, ModelIdentity]:
     checkpoints: dict[CacheOwner, Checkpoint | None] = {"model": served, "drafter": draft}
     return {
-        owner: ModelIdentity(digest_of_files(one), digest(one.raw_config)) for owner, one in checkpoints.items() if one
+        owner: ModelIdentity(digest_of_files(one), digest(one.raw_config, digest_of_samples(one)))
+        for owner, one in checkpoints.items()
+        if one
     }
 
 

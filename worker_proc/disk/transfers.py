@@ -27,6 +27,8 @@ WAIT_SECONDS = 0.02  # A step that has no rows waits for the disk for up to this
 MAX_READERS = 4
 MAX_STUCK = 16  # While so many readers' tasks are called off and have not ended, a new job finds nothing.
 
+Writes = OrderedDict[tuple[str, int], Entry]  # By the group's name, and the page or the slot.
+
 
 @dataclass(frozen=True)
 class SavedPool:
@@ -65,13 +67,14 @@ class Transfers:
         self.group = group
         self.device = device
         self.reader_count = min(readers, MAX_READERS)
-        self.readers = ThreadPoolExecutor(self.reader_count + 1, "vsgl-disk-reader")  # One more is for lookups.
+        self.readers = ThreadPoolExecutor(self.reader_count, "vsgl-disk-reader")
+        self.finder = ThreadPoolExecutor(1, "vsgl-disk-finder")  # A lookup must not queue behind long reads.
         self.writer = ThreadPoolExecutor(1, "vsgl-disk-writer")
         self.buffers = Buffers()
         self.jobs: dict[int, OpenJob] = {}
         self.stuck: list[Future[None]] = []
         self.lock = threading.Lock()  # It guards the rest.
-        self.writes: OrderedDict[tuple[str, int], Entry] = OrderedDict()
+        self.writes: Writes = OrderedDict()
         self.is_writing = False
         self.writes_ended = 0
         self.bytes_written = 0
@@ -84,19 +87,24 @@ class Transfers:
         self.stuck = [future for future in self.stuck if not future.done()]
         clears = any(job.kind == "clear" for job in orders.jobs)
         with self.lock:
-            for place in list(self.writes) if clears else orders.reused:
+            for place in orders.reused:
                 self.writes_ended += self.writes.pop(place, None) is not None
+            if clears:  # The writer stops at the end of the old queue, so later writes do not put the clearing off.
+                self.writes_ended += len(self.writes)
+                self.writes.clear()
+                self.writes = OrderedDict()
+                self.is_writing = False
 
     def start(self, orders: DiskOrders) -> None:
+        for one in orders.jobs:
+            self.jobs[one.id] = self._start_job(one)
         with self.lock:
             before = len(self.writes) + len(orders.writes)
             self.writes.update({(one.group, one.number): one for one in orders.writes if one.group in self.pools})
             self.writes_ended += before - len(self.writes)
             if self.writes and not self.is_writing:
                 self.is_writing = True
-                self.writing = self.writer.submit(self._write_all)
-        for one in orders.jobs:
-            self.jobs[one.id] = self._start_job(one)
+                self.writing = self.writer.submit(self._write_all, self.writes)
 
     def report(self, may_wait: bool) -> DiskReport:
         """Every rank has the same jobs, and adds up how it has fared. A job is done once it is done on all of them."""
@@ -115,14 +123,17 @@ class Transfers:
         totals = iter(self.group.all_reduce(torch.tensor([own], dtype=torch.float32, device=self.device))[0].tolist())
         writes_ended, bytes_written = map(int, islice(totals, 2))
         done = {}
+        shares = {}
         for job_id, job in list(self.jobs.items()):
             unfinished, *failures = islice(totals, 1 + len(job.outcomes))
-            if not unfinished:
+            if unfinished:
+                shares[job_id] = failures.count(0) / max(1, len(failures))
+            else:
                 done[job_id] = [not count for count in failures]
                 del self.jobs[job_id]
         if may_wait and not (done or writes_ended):  # It is another rank that is slow, and this one must not spin.
             time.sleep(max(0, started + WAIT_SECONDS - time.perf_counter()))
-        return DiskReport(done, writes_ended, bytes_written)
+        return DiskReport(done, writes_ended, bytes_written, shares)
 
     def _start_job(self, order: DiskJob) -> OpenJob:
         job = OpenJob(order.entries, [entry.group not in self.pools for entry in order.entries])
@@ -132,9 +143,10 @@ class Transfers:
         if len(self.stuck) >= MAX_STUCK:
             return job
         numbers = iter(range(len(job.entries)))  # The readers take the entries in turn.
-        for _ in range(self.reader_count if order.kind == "read" else 1):
+        reads = order.kind == "read"
+        for threads in [self.readers] * self.reader_count if reads else [self.finder]:
             lock = threading.Lock()
-            job.parts.append((self.readers.submit(self._work_on, job, numbers, lock, order.kind == "read"), lock))
+            job.parts.append((threads.submit(self._work_on, job, numbers, lock, reads), lock))
         return job
 
     @torch.inference_mode()
@@ -161,21 +173,21 @@ class Transfers:
         return is_whole
 
     @torch.inference_mode()
-    def _write_all(self) -> None:
+    def _write_all(self, writes: Writes) -> None:
         while True:
             with self.lock:
-                if not self.writes:
-                    self.is_writing = False
+                if not writes:
+                    self.is_writing &= writes is not self.writes
                     return
-                place, entry = next(iter(self.writes.items()))
+                place, entry = next(iter(writes.items()))
             home = self.files.locate()
             is_needed = home is not None and not folder.mark_used(home / self._name(entry), entry.used_at)
             view = self.pools[entry.group].view(entry.number)
             tensor, data = self.buffers.like(entry.group, view)
             with self.lock:
-                if self.writes.get(place) is not entry:  # It has been called off.
+                if writes.get(place) is not entry:  # It has been called off.
                     continue
-                del self.writes[place]
+                del writes[place]
                 if is_needed:
                     tensor.copy_(view)
             written = self.files.write(self._name(entry), data, entry.used_at) if is_needed else 0
