@@ -138,7 +138,8 @@ def attend_span(
     task: int, thread: int, queries: Queries, heads: Heads, cache: LayerCache, work: StepWork, scratch: Scratch
 ) -> None:
     members = work.spans[task // heads.kv * SPAN_COLUMNS + MEMBER_COUNT]
-    if uses_tiles := members * heads.query >= AMX_ROWS * heads.kv:
+    uses_tiles = members * heads.query >= AMX_ROWS * heads.kv
+    if uses_tiles:
         configure_tiles(AMX_ROWS)
     _attend_span(task, queries, heads, cache, work, scratch.floats + thread * scratch.size)
     if uses_tiles:
