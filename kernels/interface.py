@@ -216,8 +216,11 @@ class Kernels(Protocol):
     def native(self, tensor: Tensor) -> Values:
         """Move a tensor to the backend's device, in the form that its kernels take most cheaply."""
 
-    def matrix(self, weight: Weight, exact: bool = False) -> Matrix:
-        """Store a weight of [outputs, inputs]. The inputs to an `exact` one, which is a tensor, are not rounded."""
+    def matrix(self, weight: Weight, exact: bool = False, few_rows: bool = False) -> Matrix:
+        """Store a weight of [outputs, inputs]. The inputs to an `exact` one, which is a tensor, are not rounded.
+
+        `few_rows` says that it will rarely multiply many, as an LM head does not even in a prefill.
+        """
 
     def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> Matrices:
         """Store the experts' weights, reading one at a time so that the originals are never all in memory.

@@ -14,12 +14,14 @@ class InputTypes:
     """What the `cpu` backend rounds a GEMM's inputs to, for each kind of weight. fp32 leaves them as they are.
 
     A dot-product instruction needs both of its operands narrow. Sums, norms and the residual stream stay in fp32.
-    With AMX, the inputs of quantised weights may be bf16, to which those weights are then widened too.
     """
 
     bf16_weights: torch.dtype = torch.float32  # Or bf16.
     byte_weights: torch.dtype = torch.float32  # Or int16 or int8. These are quantised weights whose levels take 8 bits.
     narrow_weights: torch.dtype = torch.float32  # Or int8. These are all other quantised weights.
+    # For AMX, quantised weights are widened to bf16 as they are used, and take bf16 inputs. That slows a single row
+    # down, so a matrix that has few rows keeps the types above.
+    widens_to_bf16: bool = False
 
 
 @dataclass(frozen=True)

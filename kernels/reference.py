@@ -157,7 +157,7 @@ class TorchKernels:
     def native(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
-    def matrix(self, weight: Weight, exact: bool = False) -> TorchMatrix:
+    def matrix(self, weight: Weight, exact: bool = False, few_rows: bool = False) -> TorchMatrix:
         """This backend has no integer kernels, so it widens a quantised weight."""
         return TorchMatrix(widen(weight).to(self.device, self.dtype, copy=True))
 

@@ -16,7 +16,7 @@ from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import Weight, widen
 from vsgl.protocol.messages import Row
 
-PRECISION = Precision(inputs=InputTypes(torch.bfloat16, torch.bfloat16, torch.bfloat16))
+PRECISION = Precision(inputs=InputTypes(torch.bfloat16, torch.int8, torch.int8, widens_to_bf16=True))
 # These give one row, one whole tile, tiles that overlap, and tasks for several threads.
 ROW_COUNTS = (1, 16, 37, 150)
 OUTPUTS = 64

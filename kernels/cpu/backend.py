@@ -53,17 +53,19 @@ class CpuKernels:
     def native(self, tensor: Tensor) -> Array:
         return tensor.numpy()
 
-    def matrix(self, weight: Weight, exact: bool = False) -> PackedMatrix:
-        return PackedMatrix(self.matrices([weight], (1, *shape_of(weight)), exact))
+    def matrix(self, weight: Weight, exact: bool = False, few_rows: bool = False) -> PackedMatrix:
+        return PackedMatrix(self.matrices([weight], (1, *shape_of(weight)), exact, few_rows))
 
-    def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int], exact: bool = False) -> PackedMatrices:
+    def matrices(
+        self, weights: Iterable[Weight], shape: tuple[int, int, int], exact: bool = False, few_rows: bool = False
+    ) -> PackedMatrices:
         stored: list[Any] = []
 
         def chunk_jobs() -> Iterator[Job]:
             for matrix, weight in enumerate(weights):
                 runs = runs_of(weight)
                 if not stored:
-                    stored.extend(self._new_panels(run, shape[0], exact) for run in runs)
+                    stored.extend(self._new_panels(run, shape[0], exact, few_rows) for run in runs)
                 if len(runs) != len(stored) or not all(map(_takes, stored, runs)):
                     raise ModelLoadError(
                         "the experts of one layer are quantised in different ways; use --backend torch"
@@ -72,10 +74,12 @@ class CpuKernels:
                     yield from _packing_jobs(panels, matrix, run)
 
         self.loaders.run(chunk_jobs())
-        stored = stored or [self._new_panels((torch.empty(shape[1:], dtype=torch.bfloat16),), 0, exact)]
+        stored = stored or [self._new_panels((torch.empty(shape[1:], dtype=torch.bfloat16),), 0, exact, few_rows)]
         return PackedMatrices(stored, shape, self.planner)
 
-    def _new_panels(self, run: tuple[Part, ...], count: int, exact: bool) -> FloatPanels | QuantizedPanels:
+    def _new_panels(
+        self, run: tuple[Part, ...], count: int, exact: bool, few_rows: bool
+    ) -> FloatPanels | QuantizedPanels:
         inputs = self.precision.inputs
         first = run[0]
         shape = (count, *shape_of(run))
@@ -84,6 +88,8 @@ class CpuKernels:
             input_type = inputs.bf16_weights if dtype == torch.bfloat16 and not exact else torch.float32
             return FloatPanels(shape, dtype, self.memory, array_type(input_type))
         input_type = inputs.byte_weights if fills_bytes(first.layout.format) else inputs.narrow_weights
+        if inputs.widens_to_bf16 and not few_rows:
+            input_type = torch.bfloat16
         return QuantizedPanels(shape, first, self.memory, array_type(input_type))
 
     def kv_cache(self, spec: AttentionSpec, pages: int) -> PagedCache:

@@ -38,7 +38,7 @@ def _load(shards: Shards, name: str) -> Matrix:
     size = shards.spec.vocab_size
     group = shards.group
     tokens = [partition(size, rank, group.size) for rank in range(group.size)]
-    matrix = shards.kernels.matrix(shards.outputs(name, size, tokens[group.rank]))
+    matrix = shards.kernels.matrix(shards.outputs(name, size, tokens[group.rank]), few_rows=True)
     return VocabParallel(matrix, tokens, group) if group.size > 1 else matrix
 
 

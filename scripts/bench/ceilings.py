@@ -60,6 +60,8 @@ def gemm_type(precision: Precision, weights: str) -> str:
         return "fp32"
     if weights == "BF16":
         return TYPE_NAMES[precision.inputs.bf16_weights]
+    if precision.inputs.widens_to_bf16:
+        return "bf16"
     return TYPE_NAMES[precision.inputs.narrow_weights if weights in NARROW_TYPES else precision.inputs.byte_weights]
 
 

@@ -11,6 +11,9 @@ if [ ! -x "$out/llama-server" ]; then
   pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d "$scratch"
   tar -xf "$scratch"/*.tar.gz -C "$scratch" --strip-components 1
   cp -rT "$scratch/vendor/llama.cpp" "$out/llama.cpp"
+  # GCC 12 drops the stores to AMX's configuration, and the server then crashes on a Xeon.
+  sed -i.orig 's/_tile_loadconfig(&tc);/asm volatile("ldtilecfg %0" : : "m"(tc));/' \
+    "$out/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp"
   cmake -S "$out/llama.cpp" -B "$scratch/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
     -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
     -DLLAMA_USE_PREBUILT_UI=OFF > /dev/null

@@ -93,6 +93,14 @@ def test_int8_weights_are_widened_to_bf16_alike_in_any_batch(recorded, shape):
     check_quantized(recorded, [quantize(shape, weight.__getitem__, 8) for weight in torch.randn(2, *shape) / 8])
 
 
+def test_a_quantised_matrix_that_has_few_rows_is_left_to_the_vector_kernel(recorded):
+    weight, x = quantize((20, 64), torch.randn(20, 64).__getitem__, 8), torch.randn(20, 64)
+    on_tiles, on_vectors = (
+        CpuKernels(1, PRECISION, uses_amx).matrix(weight, few_rows=True) for uses_amx in (True, False)
+    )
+    assert torch.equal(on_tiles(x), on_vectors(x)) and not recorded
+
+
 @pytest.mark.slow
 def test_bytes_with_offsets_and_fp32_scales_may_start_inside_a_group(recorded):
     def weight(seed):

@@ -116,7 +116,7 @@ def test_a_register_is_as_wide_as_the_widest_that_the_cpu_has():
         (ZEN_4, "bfloat16", torch.int16, InputTypes(torch.bfloat16, torch.int8, torch.int8)),
         (ZEN_4, "float16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8)),
         (XEON, "bfloat16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8)),
-        (AMX, "float16", torch.int16, InputTypes(torch.float32, torch.bfloat16, torch.bfloat16)),
+        (AMX, "float16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8, widens_to_bf16=True)),
     ],
 )
 def test_activations_are_rounded_for_the_dot_products_that_a_cpu_runs_fast(isa, stored, kv, inputs):
