@@ -89,7 +89,7 @@ def make_kernels(
     backend = choose_backend(config, device, isa)
     is_quantized = is_quantized or bool(config.quantization)
     if backend == "cpu" and config.dtype != "float32" and isa.has_amx:  # The exact mode has no use for AMX.
-        isa = _check_amx(isa, threads, is_quantized)
+        isa = _check_amx(isa, threads, widens=is_quantized and config.dtype == "bfloat16")
     else:
         isa = isa.without_amx()
     precision = choose_precision(config, backend, device, stored_dtype, isa)
@@ -109,9 +109,9 @@ def make_kernels(
     return _with_triton(kernels) if backend == "triton" else kernels
 
 
-def _check_amx(isa: Isa, threads: int, is_quantized: bool) -> Isa:
+def _check_amx(isa: Isa, threads: int, widens: bool) -> Isa:
     with log_compiling():
-        fault = find_amx_fault(threads, is_quantized)
+        fault = find_amx_fault(threads, widens)
     if fault:
         log.warning("not using this CPU's AMX, since %s", fault)
         return isa.without_amx()

@@ -31,7 +31,8 @@ def choose_precision(
 def _for_cpu_backend(asked: torch.dtype | None, stored: torch.dtype, isa: Isa) -> Precision:
     """Activations are rounded to bf16, or for 8-bit weights to int8, only where a dot product makes that pay.
 
-    Likewise attention is in integers only on x86. NEON multiplies int16 no faster than floats.
+    Likewise attention is in integers only on x86. NEON multiplies int16 no faster than floats. Quantised weights use
+    AMX only if bf16 is asked for, since that slows one stream down by as much as it speeds a prefill up.
     """
     if asked == torch.float32:  # 16-bit weights widen exactly, so they need no copy in fp32.
         return Precision()
@@ -40,7 +41,7 @@ def _for_cpu_backend(asked: torch.dtype | None, stored: torch.dtype, isa: Isa) -
         bf16_weights=torch.bfloat16 if (asked or stored) == torch.bfloat16 and has_bf16_products else torch.float32,
         byte_weights=torch.int8 if isa.has_int8_dot else torch.int16,
         narrow_weights=torch.int8,
-        widens_to_bf16=isa.has_amx,
+        widens_to_bf16=isa.has_amx and asked == torch.bfloat16,
     )
     return Precision(weights=asked, kv=torch.int16 if isa.has("avx2") else torch.float16, inputs=inputs)
 

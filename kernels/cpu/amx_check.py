@@ -26,7 +26,7 @@ TOKENS = 30
 FEW_TOKENS = 15  # Attention leaves so few queries to the vector kernel.
 
 
-def find_amx_fault(threads: int, is_quantized: bool) -> str | None:
+def find_amx_fault(threads: int, widens: bool) -> str | None:
     """Why AMX must not be used, or None if it may be."""
     if not amx.request_tiles():
         return "the system does not allow it (Linux does from 5.16 on)"
@@ -37,7 +37,7 @@ def find_amx_fault(threads: int, is_quantized: bool) -> str | None:
     on_tiles = CpuKernels(threads, PRECISION, uses_amx=True)
 
     cases: list[tuple[str, Weight, float]] = [("bf16", floats, 1e-4)]
-    if is_quantized:  # Other models are spared the compiling of this kernel. It rounds the weights in its own way.
+    if widens:  # Other workers are spared the compiling of this kernel. It rounds the weights in its own way.
         cases.append(("quantised", quantize((OUTPUTS, INPUTS), floats.__getitem__, bits=8), 0.03))
     for name, weight, tolerance in cases:
         matrix = on_tiles.matrix(weight)

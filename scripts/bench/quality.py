@@ -6,8 +6,8 @@
 
 The default text is the prose of Python's language reference, which comes with Python. `--gguf` is a file of the same
 model, which both vsgl and transformers run. vsgl is run with the types of a CPU that has dot products, and of one that
-has none. The kernels emulate an instruction that the host lacks. A host that has AMX also runs with that. Prints one
-JSON line a case.
+has none. The kernels emulate an instruction that the host lacks. A host that has AMX also runs with that and --dtype
+bfloat16. Prints one JSON line a case.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def compare(folder: Path, file: Path | None, windows: Tensor, only: str, setting
         cases[name] = partial(ours, folder, PLAIN, quantization=quantization, **settings)
         cases[f"{name}, dot products"] = partial(ours, folder, WITH_DOT_PRODUCTS, quantization=quantization, **settings)
         if ISA.has_amx:
-            cases[f"{name}, AMX"] = partial(ours, folder, ISA, quantization=quantization, **settings)
+            cases[f"{name}, AMX"] = partial(ours, folder, ISA, dtype="bfloat16", quantization=quantization, **settings)
     for name, make in cases.items():
         if re.search(only, name):
             case = {"weights": name, "window": windows.shape[1], **(settings if make.func is ours else {})}

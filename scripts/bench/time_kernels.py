@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time each of the `cpu` backend's heavy kernels alone, at the shapes of real models, in under a minute.
 
-    time_kernels.py [--only REGEX] [--threads N] [--kv-cache-dtype int8]
+    time_kernels.py [--only REGEX] [--threads N] [--dtype bfloat16] [--kv-cache-dtype int8]
 
 `--only` picks kernels by their names in the output, such as "gemm Q4_K" and "attention". Prints the ceilings, and then
 one JSON line a case. `share` is the least possible time over the time taken. `bound` says what sets that least time:
@@ -202,9 +202,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
-    config = EngineConfig(backend="cpu", threads=args.threads, kv_cache_dtype=args.kv_cache_dtype)
+    config = EngineConfig(backend="cpu", threads=args.threads, dtype=args.dtype, kv_cache_dtype=args.kv_cache_dtype)
     torch.manual_seed(0)
     machine = Ceilings.measure(args.threads) | Ceilings.measure(args.threads)
     print(json.dumps(machine.figures), flush=True)

@@ -164,7 +164,7 @@ def uses_tiles(kernels, recorded):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_worker_uses_amx_once_it_has_passed_the_check(recorded, caplog, quantization):
     caplog.set_level("INFO")
-    assert uses_tiles(start(quantization=quantization), recorded) and "using AMX" in caplog.text
+    assert uses_tiles(start(quantization=quantization, dtype="bfloat16"), recorded) and "using AMX" in caplog.text
 
 
 def test_the_exact_mode_leaves_amx_alone(recorded):
@@ -199,7 +199,7 @@ def test_a_worker_whose_amx_fails_the_check_says_so_and_goes_on(recorded, monkey
         return spoil(usual(matrix, x)) if is_faulty else usual(matrix, x)
 
     monkeypatch.setattr(PackedMatrix, "__call__", multiply)
-    assert not uses_tiles(start(quantization="int8"), recorded) and reason in caplog.text
+    assert not uses_tiles(start(quantization="int8", dtype="bfloat16"), recorded) and reason in caplog.text
 
 
 def test_a_worker_whose_attention_on_amx_is_off_by_a_bit_does_not_use_it(recorded, monkeypatch, caplog):

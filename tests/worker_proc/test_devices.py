@@ -116,13 +116,19 @@ def test_a_register_is_as_wide_as_the_widest_that_the_cpu_has():
         (ZEN_4, "bfloat16", torch.int16, InputTypes(torch.bfloat16, torch.int8, torch.int8)),
         (ZEN_4, "float16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8)),
         (XEON, "bfloat16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8)),
-        (AMX, "float16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8, widens_to_bf16=True)),
+        (AMX, "float16", torch.int16, InputTypes(torch.float32, torch.int8, torch.int8)),
     ],
 )
 def test_activations_are_rounded_for_the_dot_products_that_a_cpu_runs_fast(isa, stored, kv, inputs):
     expected = Precision(kv=kv, inputs=inputs, fp8_as=torch.bfloat16)
     assert choose_precision(EngineConfig(), "cpu", CPU, stored, isa) == expected
     assert choose_precision(EngineConfig(dtype="float32"), "cpu", CPU, stored, isa) == Precision()
+
+
+@pytest.mark.parametrize("isa", [AMX, XEON])
+def test_quantised_weights_are_widened_only_for_amx_and_if_bf16_is_asked_for(isa):
+    precision = choose_precision(EngineConfig(dtype="bfloat16"), "cpu", CPU, "float16", isa)
+    assert precision.inputs.widens_to_bf16 == (isa is AMX)
 
 
 @pytest.mark.parametrize("settings", [{"dtype": "float16"}, {"quantization": "int4"}])
