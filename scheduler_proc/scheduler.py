@@ -91,14 +91,13 @@ class Scheduler:
         self.last_seconds = 0.0  # How long the last step took.
         self.last_had_rows = True
         self.has_disk_news = False  # Whether the disk has reported since the last output.
-        self.flush_due_in: float | None = None
+        self.flush_due_in: float | None = None  # How long a flush for low memory still waits for the disk.
         self.flushes = 0  # Those that have not been reported yet.
 
     @property
     def idle(self) -> bool:
-        return not (
-            self.requests or self.next_step.left or self.next_step.release or self.disk.is_busy or self.has_disk_news
-        )
+        has_work = self.requests or self.next_step.left or self.next_step.release
+        return not (has_work or self.disk.is_busy or self.has_disk_news)
 
     def receive(self, message: Submit | Abort | Flush) -> None:
         match message:

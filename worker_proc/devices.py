@@ -1,6 +1,8 @@
 """Choosing a worker's device and kernel backend, from the settings and from what the hardware can do."""
 
+import logging
 import os
+from contextlib import nullcontext
 
 import torch
 
@@ -84,12 +86,13 @@ def make_kernels(
     threads: int,
     is_quantized: bool = False,
     isa: Isa = ISA,
+    is_first_on_host: bool = True,
 ) -> Kernels:
     """Choose the backend and the precision. Everything else learns of both from the result."""
     backend = choose_backend(config, device, isa)
     is_quantized = is_quantized or bool(config.quantization)
     if backend == "cpu" and config.dtype != "float32" and isa.has_amx:  # The exact mode has no use for AMX.
-        isa = _check_amx(isa, threads, widens=is_quantized and config.dtype == "bfloat16")
+        isa = _check_amx(isa, threads, is_quantized and config.dtype == "bfloat16", is_first_on_host)
     else:
         isa = isa.without_amx()
     precision = choose_precision(config, backend, device, stored_dtype, isa)
@@ -109,13 +112,14 @@ def make_kernels(
     return _with_triton(kernels) if backend == "triton" else kernels
 
 
-def _check_amx(isa: Isa, threads: int, widens: bool) -> Isa:
-    with log_compiling():
+def _check_amx(isa: Isa, threads: int, widens: bool, is_first_on_host: bool) -> Isa:
+    with log_compiling() if is_first_on_host else nullcontext():
         fault = find_amx_fault(threads, widens)
     if fault:
         log.warning("not using this CPU's AMX, since %s", fault)
         return isa.without_amx()
-    log.info("using AMX, which has passed its check against the vector kernels")
+    level = logging.INFO if is_first_on_host else logging.DEBUG
+    log.log(level, "using AMX, which has passed its check against the vector kernels")
     return isa
 
 

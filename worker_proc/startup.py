@@ -58,10 +58,12 @@ def load_model(
         raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {spec.context_length:,}")
     threads = count_threads(config)
     stored_dtype = default_dtype(config, device, spec.storage.dtype or "float32", group)
-    kernels = make_kernels(config, device, stored_dtype, threads, checkpoint.format.is_quantized)
+    # A host's ranks all compile and check the same kernels, so only the first one says so.
+    is_first = group.rank in config.local_ranks[:1]
+    is_quantized = checkpoint.format.is_quantized
+    kernels = make_kernels(config, device, stored_dtype, threads, is_quantized, is_first_on_host=is_first)
     loader = Loader(checkpoint, kernels, group, config)
-    # A host's ranks all compile the same kernels, so only the first one says so.
-    with log_compiling() if group.rank in config.local_ranks[:1] else nullcontext():
+    with log_compiling() if is_first else nullcontext():
         model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty())
         # Run every kernel once, so that no request and no timing has to wait for a compiler.
         time_step(model, 2)

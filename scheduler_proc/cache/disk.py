@@ -64,7 +64,7 @@ class DiskTier:
         self.unsent = DiskOrders()
         self.unsent_writes: dict[tuple[str, int], Entry] = {}
         self.clearing_seconds = 0.0
-        self.open_writes = 0  # Each rank's counts.
+        self.open_writes = 0  # A write that has been sent counts once for each rank.
         for name, group in cache.groups.items():
             group.pool.on_take.append(partial(self.call_off_write, name))
 
@@ -177,10 +177,8 @@ class DiskTier:
         self._match_stored(request, found)
         start = request.prefix.length
         end = max(start, request.stored_tokens)
-        drafter = self.cache.drafter
-        places = _places(self.cache.served, request, end) | _places(
-            drafter, request, drafter.match_stored(found, start, end)
-        )
+        drafter_end = self.cache.drafter.match_stored(found, start, end)
+        places = _places(self.cache.served, request, end) | _places(self.cache.drafter, request, drafter_end)
         stored.asked = {place: number for place, number in places.items() if place not in stored.read}
         if stored.asked:
             entries = [self._entry(request, *place, number) for place, number in stored.asked.items()]
@@ -196,9 +194,8 @@ class DiskTier:
 
     def _patience(self, request: Request, share_read: float) -> float:
         work = self.cache.work_up_to(request.reusable_tokens) - self.cache.work_up_to(request.prefix.length)
-        return max(
-            MIN_PATIENCE, (PATIENCE + share_read) * work / (self.budget.work_per_second or USUAL_WORK_PER_SECOND)
-        )
+        computing_seconds = work / (self.budget.work_per_second or USUAL_WORK_PER_SECOND)
+        return max(MIN_PATIENCE, (PATIENCE + share_read) * computing_seconds)
 
     # Writing
 

@@ -106,9 +106,8 @@ def test_a_failed_start_of_several_ranks_names_its_cause_once(tiny, tmp_path):
     edit_json(copy_checkpoint(tiny, tmp_path) / "config.json", num_hidden_layers=3)
     with Launched(tmp_path, "--tp", 2) as server:
         assert server.process.wait(60) == 1
-        assert server.log.count("has no tensor") == 1 and len(server.log.splitlines()) <= 4 + server.log.count(
-            "INFO sampling"
-        )
+        notices = min(1, server.log.count("using AMX")) + server.log.count("INFO sampling")
+        assert server.log.count("has no tensor") == 1 and len(server.log.splitlines()) <= 4 + notices
 
 
 @pytest.mark.slow

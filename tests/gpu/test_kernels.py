@@ -42,6 +42,20 @@ def backends(request):
     return Backends(request.param)
 
 
+def test_a_page_that_is_copied_through_its_view_serves_as_the_original(backends):
+    heads = Heads(2, 1, 16)
+    qkv = backends.random(17, heads.qkv_width)
+
+    def attend(kernels):
+        cache = kernels.kv_cache(AttentionSpec(2, heads, qkv.dtype), 3)
+        cache.plan(Batch.of([Row(0, "prefill", 0, [0] * 16, [0], False)]))(1, qkv[:16])
+        cache.view(2).copy_(cache.view(0))
+        cache.view(0).zero_()
+        return cache.plan(Batch.of([Row(0, "decode", 16, [0], [2, 1], True)]))(1, qkv[16:])
+
+    backends.agree(attend)
+
+
 @pytest.mark.parametrize("width", [3, 1100])
 def test_norm_and_swiglu(backends, width):
     x, weight = backends.random(3, 2 * width), backends.random(2 * width).float()

@@ -95,7 +95,7 @@ def check_overflowed_query(attend):
 
 def overflowing_model(folder, size):
     """Only `HUGE` has the first element of its embedding, from which the first layer makes a V of about this size."""
-    folder = write_checkpoint(folder, torch.bfloat16)
+    folder = write_checkpoint(folder, torch.float32)  # Some CPUs would round the inputs of bf16 weights too.
     tensors = load_file(folder / "model.safetensors")
     embedding = tensors["model.embed_tokens.weight"]
     embedding[:, 0] = 0

@@ -156,7 +156,7 @@ def block_of(form, codes):
         *[(Format(5, True, True), np.int8, without) for without in [(), ("+avx512vnni", "+avxvnni"), "+"]],
         (Format(6, has_subscales=True), np.int8, ("+avx512", "+avxvnni")),
         (Format(6), np.float32, ()),
-        (Format(4), np.int8, ()),
+        *[(Format(4), np.int8, without) for without in [(), ("+avx512vnni", "+avxvnni", "+dotprod")]],
         (Format(4, True, True), np.int8, ()),
         (TABLE, np.int8, ()),
         (TABLE, np.int16, "+avx512"),

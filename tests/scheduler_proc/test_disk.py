@@ -111,6 +111,11 @@ def test_a_damaged_page_costs_what_follows_it_and_is_written_again(slots, expect
     assert [hit(Simulation(400, state_slots=slots, disk=disk), text(0, 2200)) for _ in range(2)] == [expected, 2192]
 
 
+def test_a_server_that_keeps_no_snapshots_reads_anothers_but_does_not_keep_it():
+    simulation = Simulation(400, state_slots=50, state_snapshots=0, disk=disk_with(text(0, 500), slots=50))
+    assert hit(simulation, text(0, 500)) == 496 and not simulation.state_group.snapshots
+
+
 def test_a_prefixs_end_counts_as_older_than_its_start_and_a_hit_in_memory_renews_its_files():
     simulation = Simulation(400, disk=(disk := PretendDisk()))
     hit(simulation, text(0, 500))

@@ -72,6 +72,13 @@ def test_writers_that_share_a_folder_keep_to_its_cap_even_if_its_usage_is_damage
     )
 
 
+def test_a_damaged_file_is_removed_so_that_it_is_written_again(tmp_path):
+    files = KvFolder(tmp_path, "model", cap=10**6)
+    files.write("a", DATA, used_at=1)
+    (files.locate() / "a").rename(path := files.locate() / "b")
+    assert not folder.read(path, memoryview(bytearray(len(DATA)))) and not names_in(tmp_path)
+
+
 def test_a_full_disk_leaves_no_part_of_a_file_and_is_reported_once(tmp_path, monkeypatch, caplog):
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
