@@ -22,6 +22,7 @@ from vsgl.scheduler_proc.request import Request
 
 SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept at each multiple of this position.
 INTERVAL_CHANCE = 1 / 4  # A request is this much less likely to start from one of those than from a branch point.
+POOLED_CHANCE = 1 / 16  # The same goes for the end of an input to embed or to score, which is rarely sent twice.
 FIRST_SNAPSHOT = 2 * PAGE_SIZE  # None is taken before this position, since it would save almost nothing.
 RECENT_SHARE = 1 / 4  # This share of the snapshots, the latest, go last. So a short chat that goes on keeps its own.
 SNAPSHOT_SHARE = 2 / 3  # Lasting snapshots fill at most this much of a small pool, which leaves slots for drafts.
@@ -56,6 +57,7 @@ class StateGroup(CacheGroup):
         self.snapshots: dict[Node, int] = {}  # Each one's slot.
         self.used_at: dict[Node, int] = {}  # When each lasting one was last taken or used, by the clock.
         self.clock = 0
+        self.pooled: set[Node] = set()  # Those that only one input to embed or to score has used.
         # Nobody knows where an output will end, so each request also has a snapshot at its last whole page. The next
         # one replaces it, unless another request has started from it. Until its request ends, such a snapshot takes
         # only a free slot, and does not count toward `max_snapshots`. This maps each to its request's id.
@@ -128,9 +130,9 @@ class StateGroup(CacheGroup):
         """Free the slots that a request owns. Its last snapshot stays, for whatever follows its output."""
         if state := self.states.pop(request.id, None):
             self.pool.release(state.slots)
-            is_pooled = isinstance(request.submit.task, Pooling) and not request.pending  # Nothing follows it.
+            has_no_sequel = isinstance(request.submit.task, Pooling) and not request.pending
             for node in [node for node, owner in self.provisional.items() if owner == request.id]:
-                if is_pooled:
+                if has_no_sequel:
                     self.evict(node)
                 else:
                     self._keep(node)
@@ -140,6 +142,7 @@ class StateGroup(CacheGroup):
         if node in self.snapshots:
             self.pool.release([self.snapshots.pop(node)])
             self.provisional.pop(node, None)
+            self.pooled.discard(node)
             if self.used_at.pop(node, None):
                 self.on_evicted()
 
@@ -225,12 +228,16 @@ class StateGroup(CacheGroup):
             self.snapshots[node] = slot
             self.provisional[node] = request.id
         if is_lasting and node in self.snapshots:
-            self._keep(node)
+            task = request.submit.task
+            is_shared = not isinstance(task, Pooling) or node.length <= max(task.shared_tokens, request.matched.length)
+            self._keep(node, is_pooled=not is_shared and node not in self.used_at)
 
-    def _keep(self, node: Node) -> None:
+    def _keep(self, node: Node, is_pooled: bool = False) -> None:
         """Make a snapshot a lasting one that has just been used. Another goes if there are then too many."""
         self.clock += 1
         self.used_at[node] = self.clock
+        self.pooled.discard(node)
+        self.pooled.update([node] if is_pooled else [])
         self.provisional.pop(node, None)
         if (excess := len(self.used_at) - self.max_snapshots) > 0:
             for victim in [one for one in self._evictable() if one in self.used_at][:excess]:
@@ -254,7 +261,8 @@ class StateGroup(CacheGroup):
         age = self.clock - self.used_at[node]
         if age <= RECENT_SHARE * self.max_snapshots:
             return math.inf
-        return worth(saved_work * (INTERVAL_CHANCE if _is_interval(node) else 1), age)
+        chance = POOLED_CHANCE if node in self.pooled else INTERVAL_CHANCE if _is_interval(node) else 1
+        return worth(saved_work * chance, age)
 
 
 def _is_interval(node: Node) -> bool:
@@ -263,11 +271,10 @@ def _is_interval(node: Node) -> bool:
 
 def _branch_points(request: Request) -> set[int]:
     """Where a later request is likely to leave this one's tokens."""
-    points = {request.matched.length}  # If earlier KV matches beyond a snapshot, two requests have branched already.
     task = request.submit.task
-    if isinstance(task, Pooling):
-        points.add(task.shared_tokens)
-    else:  # Another choice of the same prompt branches before its last token.
-        assert isinstance(task, Generation)
-        points |= {*task.turn_ends, request.prompt_tokens - 1}
+    assert isinstance(task, Generation | Pooling)
+    foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
+    # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
+    # beyond the snapshot, two requests have branched already.
+    points = {*foreseen, request.prompt_tokens - 1, request.matched.length}
     return {point - point % PAGE_SIZE for point in points}

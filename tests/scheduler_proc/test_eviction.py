@@ -70,12 +70,19 @@ def test_the_end_of_a_long_prompt_outlasts_the_snapshots_at_its_intervals():
     assert sum(node.length > 100 for node in simulation.state_group.snapshots) == 1
 
 
-def test_no_snapshot_is_kept_of_one_page_or_of_an_input_that_nothing_shares():
+def test_no_snapshot_is_kept_of_one_page():
     simulation = Simulation(100, state_slots=100)
     hit(simulation, text(0, 20), max_tokens=8)
-    hit(simulation, text(1, 200), 0, Pooling())
     assert not simulation.state_group.snapshots
-    assert [hit(simulation, text(1, 200), 0, Pooling()) for _ in range(2)] == [0, 192]
+
+
+def test_a_flood_of_embeddings_does_not_take_the_snapshot_of_a_prompt_of_their_own_length():
+    simulation = Simulation(2000, state_slots=100, state_snapshots=8)
+    hit(simulation, text(0, 200))
+    assert [hit(simulation, text(1, 208), 0, Pooling()) for _ in range(2)] == [0, 192]
+    for name in range(2, 50):
+        hit(simulation, text(name, 200), 0, Pooling())
+    assert hit(simulation, text(0, 200)) == 192 and simulation.counts["snapshots_evicted"] > 40
 
 
 def test_a_flush_does_not_count_as_evicting():

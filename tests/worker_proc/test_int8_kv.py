@@ -20,8 +20,9 @@ from vsgl.worker_proc.startup import load_model
 SCORED = SamplingParams(max_tokens=12, temperature=0.8, seed=1, logprobs=3, ignore_eos=True)
 
 
-@pytest.mark.parametrize(("model", "tp"), [("tiny", 1), pytest.param("tiny_hybrid_moe", 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("model", "tp"), [("tiny", 1), pytest.param("tiny_hybrid", 2, marks=pytest.mark.slow)])
 def test_answers_are_close_to_transformers_and_have_the_same_bits_however_they_are_run(request, model, tp):
+    """An MoE would not do, since any rounding makes its random routers choose other experts."""
     folder = request.getfixturevalue(model)
     prompts = [random_tokens(count, seed=count) for count in (300, 5, 140)]
     with Engine(folder, kv_cache_dtype="int8", tp=tp, chunked_prefill_size=100) as engine:
