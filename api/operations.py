@@ -1,6 +1,11 @@
-"""The server's own routes, which belong to no API: health, stats, the cache and the list of models."""
+"""The server's own routes, which belong to no API: health, stats, the cache and the list of models.
 
+Those that are about one engine take its model's name as `?model=`. Only a flush starts an engine or keeps one alive.
+"""
+
+import asyncio
 import time
+from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
@@ -8,56 +13,97 @@ from starlette.exceptions import HTTPException
 from vsgl.api.http.app import Api
 from vsgl.api.http.bodies import json_response
 from vsgl.api.http.guards import LACKS_KEY
+from vsgl.api.metrics import PROMETHEUS_TEXT, merge_metrics
+from vsgl.api.models import Launcher, Offer, Running
 from vsgl.api.service import Service
 from vsgl.protocol import calls
+from vsgl.protocol.errors import EngineUnavailableError
+from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
 
-PROMETHEUS_TEXT = "text/plain; version=0.0.4"
+METRICS_SECONDS = 2.0  # An engine that takes longer is left out of a scrape, so that it hides no other.
 
 
 def _router(service: Service) -> APIRouter:
     router = APIRouter()
-    config = service.config
+    models = service.models
     created = int(time.time())
 
-    def card() -> JsonObject:
-        """Clients know the context's length by vLLM's name or by OpenRouter's. It is null while the model loads."""
-        model = service.launcher.status.model
-        length = model and model.longest_request
-        identity = {"id": config.served_name, "object": "model", "created": created, "owned_by": "vsgl"}
+    def card(offer: Offer) -> JsonObject:
+        """Clients know the context's length by vLLM's name or by OpenRouter's. It is null while it is not known."""
+        length = service.context_length(offer)
+        identity = {"id": offer.name, "object": "model", "created": created, "owned_by": "vsgl"}
         return identity | {"max_model_len": length, "context_length": length}
 
+    def is_about_all(request: Request) -> bool:
+        return models.loads_on_demand and "model" not in request.query_params
+
+    async def launcher_of(request: Request) -> Launcher:
+        offer = await models.find(request.query_params.get("model"))
+        if not (running := service.running(offer)):
+            raise EngineUnavailableError(f"{offer.name} is not loaded; it starts when a request names it")
+        return running.launcher
+
     @router.get("/health")
-    def health(request: Request) -> Response:  # Asking for it may block, so FastAPI must run this one on a thread.
-        report = service.launcher.health()
-        body = {"status": report.status} if LACKS_KEY in request.scope else report.to_dict()
+    async def health(request: Request) -> Response:
+        lacks_key = LACKS_KEY in request.scope
+        if models.loads_on_demand and lacks_key:  # Even a 404 would tell a stranger which models there are.
+            return json_response({"status": "healthy"})
+        if is_about_all(request):
+            return json_response({"status": "healthy", "models": dict(map(_last_health, models.running()))})
+        report = await asyncio.to_thread((await launcher_of(request)).health)
+        body = {"status": report.status} if lacks_key else report.to_dict()
         return json_response(body, 503 if report.status == "unhealthy" else 200)
 
     @router.get("/stats")
-    async def stats() -> Response:
-        return json_response(await service.client.call_async(calls.GetStats()))
+    async def stats(request: Request) -> Response:
+        launcher = await launcher_of(request)
+        return json_response(await launcher.client.call_async(calls.GetStats()))
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        reply = await service.client.call_async(calls.GetMetrics())
+    async def metrics(request: Request) -> Response:
+        if is_about_all(request):
+            ready = [one for one in models.running() if one.launcher.status.state is EngineState.READY]
+            return Response(merge_metrics(await asyncio.gather(*map(_metrics, ready))), media_type=PROMETHEUS_TEXT)
+        launcher = await launcher_of(request)
+        reply = await launcher.client.call_async(calls.GetMetrics())
         return Response(reply.text, media_type=PROMETHEUS_TEXT)
 
     @router.post("/flush_cache")
-    async def flush_cache() -> Response:
-        await service.client.call_async(calls.FlushCache())
+    async def flush_cache(request: Request) -> Response:
+        """A model that is not loaded may have files in the disk cache, and only its engine knows which they are."""
+        offer = await models.find(request.query_params.get("model"))
+        async for _ in request.stream():  # A disconnect can be seen only after the body.
+            pass
+        client = await service.engine(request, offer)
+        await client.call_async(calls.FlushCache())
         return json_response({"flushed": True})
 
     @router.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card(offer) for offer in await models.offered()]})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name not in (config.served_name, config.model):
+        offer = await models.find(name)
+        if not models.loads_on_demand and name not in (offer.name, offer.config.model):
             raise HTTPException(404)
-        return json_response(card())
+        return json_response(card(offer))
 
     return router
+
+
+def _last_health(running: Running) -> tuple[str, JsonObject]:
+    """This is the supervisor's view, so that an engine that hangs does not hold up the server's health."""
+    config = running.offer.config
+    return running.offer.name, running.launcher.status.health(config.max_concurrent, config.max_queue_size).to_dict()
+
+
+async def _metrics(running: Running) -> tuple[str, str]:
+    text = ""
+    with suppress(EngineUnavailableError, TimeoutError):
+        text = (await asyncio.wait_for(running.launcher.client.call_async(calls.GetMetrics()), METRICS_SECONDS)).text
+    return running.offer.name, text
 
 
 API = Api(_router, open_paths=("/health",))

@@ -6,14 +6,13 @@ from vsgl.api.embeddings import routes as embeddings
 from vsgl.api.http.app import App
 from vsgl.api.http.bodies import BodyReader
 from vsgl.api.messages import routes as messages
+from vsgl.api.models import Models
 from vsgl.api.page import routes as page
 from vsgl.api.responses import routes as responses
-from vsgl.api.service import Launcher, Service
-from vsgl.client.client import Client
-from vsgl.runtime.config import EngineConfig
+from vsgl.api.service import Service
 
 APIS = (completions.API, responses.API, messages.API, embeddings.API, operations.API, page.API)
 
 
-def create_app(client: Client, launcher: Launcher, config: EngineConfig) -> App:
-    return App(APIS, Service(client, launcher, config, BodyReader()))
+def create_app(models: Models) -> App:
+    return App(APIS, Service(models, BodyReader()))

@@ -1,37 +1,73 @@
-"""What the routes of every API are given: the engine, its settings, and the reader of bodies that they share."""
+"""What the routes of every API are given: the way from a request to its model, and from there to an engine."""
 
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, TypeVar
+
+from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vsgl.api.http.bodies import BodyReader
+from vsgl.api.models import Models, Offer, Running
 from vsgl.client.client import Client
-from vsgl.protocol.params import NO_LIMIT
-from vsgl.protocol.status import HealthStatus
-from vsgl.protocol.supervision import SupervisorStatus
-from vsgl.runtime.config import EngineConfig
+from vsgl.protocol.errors import InvalidRequestError
+from vsgl.protocol.validation import JsonObject
 
+LEASES = "vsgl.leases"  # Under this key, a request's scope has what is to be released after its answer.
 
-class Launcher(Protocol):
-    """It can say how the engine is, even when the engine itself cannot answer."""
-
-    @property
-    def status(self) -> SupervisorStatus:
-        """The supervisor's latest, which costs nothing to read."""
-
-    def health(self) -> HealthStatus:
-        """This asks the tokenizer process first, and may wait some seconds for it."""
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
 class Service:
-    client: Client
-    launcher: Launcher
-    config: EngineConfig
+    models: Models
     bodies: BodyReader
 
-    def max_tokens(self, usual: int = NO_LIMIT) -> int:
-        """The limit of a request that gives none: the server's, or else its API's. The checkpoint's plays no part."""
-        defaults = self.config.sampling_defaults
-        if defaults and defaults.max_tokens is not None:
-            return defaults.max_tokens
-        return usual
+    async def read(self, request: Request, make: Callable[[JsonObject, Offer], Made]) -> tuple[Offer, Made]:
+        """The model that the body names, and what `make` makes of the body. A bad request thus starts no engine."""
+        async with self.bodies.reading(request) as body:
+            offer = await self.models.find(body.fields.get("model"))
+            return offer, await body.run(lambda: make(body.fields, offer))
+
+    async def engine(self, request: Request, offer: Offer, keep_alive: float | None = None) -> Client:
+        """Wait for the model's engine, which then stays until this request has been answered."""
+        lease = self.models.lease(offer, keep_alive)
+        request.scope[LEASES].callback(lease.release)
+        if lease.client.done():
+            return lease.client.result()
+        return await unless_disconnected(request, asyncio.wrap_future(lease.client))
+
+    def running(self, offer: Offer) -> Running | None:
+        return next((one for one in self.models.running() if one.offer.name == offer.name), None)
+
+    def context_length(self, offer: Offer) -> int | None:
+        """The most tokens in a request. Once the model has loaded, this counts the size of its KV pool too."""
+        running = self.running(offer)
+        model = running and running.launcher.status.model
+        return model.longest_request if model else offer.context_length
+
+
+async def unless_disconnected(request: Request, future: asyncio.Future[Made]) -> Made:
+    """Wait for a future, after the body has been read. If the client leaves first, the future is cancelled."""
+    disconnect = asyncio.ensure_future(request.receive())  # No other ASGI message can follow the body.
+    either: list[asyncio.Future[Any]] = [future, disconnect]
+    try:
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        disconnect.cancel()
+        future.cancel()
+    if future.cancelled():
+        raise InvalidRequestError("the client disconnected")
+    return future.result()
+
+
+def releasing_leases(app: ASGIApp) -> ASGIApp:
+    """A stream outlives its route's function, so a lease can be released only here, however the answer has ended."""
+
+    async def releasing(scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as leases:
+            await app({**scope, LEASES: leases}, receive, send)
+
+    return releasing

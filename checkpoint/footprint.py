@@ -25,6 +25,7 @@ WIDENED_RECIPES = {
     "(MX|NV)FP4": (4.4, 8.5),
 }
 NARROWEST_LOSSLESS_BITS = 4.25  # This is IQ4_XS.
+KV_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def bytes_per_weight(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> flo
     """This follows the types that `choose_precision` chooses, which needs torch."""
     # A config that does not give its type is taken to have 16 bits, so that no model is refused on a guess.
     stored = 4 if spec.storage.dtype == "float32" else 2
-    is_cpu_backend = not on_gpu and config.backend in ("auto", "cpu")
+    is_cpu_backend = _is_cpu_backend(config, on_gpu)
     if is_cpu_backend and spec.storage.packing:
         return (spec.storage.packing.bits + 0.5) / 8
     if is_cpu_backend and config.quantization:
@@ -104,16 +105,39 @@ def bytes_per_weight(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> flo
     return stored if is_cpu_backend or on_gpu else 4
 
 
+def kv_bytes_per_token(spec: ModelSpec, config: EngineConfig) -> int:
+    """This is never too little: it allows each head's K and V a scale, and each rank a head."""
+    itemsize = 1 if config.kv_cache_dtype == "int8" else 4 if config.dtype == "float32" else 2
+    heads = [(max(mixer.kv_heads, config.ranks), mixer.head_dim) for mixer in spec.attention_mixers]
+    return sum(2 * count * (dim * itemsize + KV_SCALE_BYTES) for count, dim in heads)
+
+
+def state_bytes(spec: ModelSpec) -> int:
+    """About how much one slot of recurrent state takes. It is fp32, and has a matrix for each value head."""
+    return sum(4 * mixer.value_width * mixer.key_dim for mixer in spec.recurrent_mixers)
+
+
+def gguf_bytes(model: GgufSize, config: EngineConfig, on_gpu: bool) -> float:
+    """The memory that a GGUF model's weights take once they are loaded."""
+    parameters, size = model.held
+    if not _is_cpu_backend(config, on_gpu):
+        has_16_bits = config.dtype in ("bfloat16", "float16") or (on_gpu and config.dtype == "auto")
+        return parameters * (2 if has_16_bits else 4) or size
+    if config.quantization and size >= 2 * parameters:  # Only a file of floats is rounded.
+        return parameters * QUANTIZED_BYTES[config.quantization]
+    return size
+
+
+def _is_cpu_backend(config: EngineConfig, on_gpu: bool) -> bool:
+    return not on_gpu and config.backend in ("auto", "cpu")
+
+
 def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bool) -> None:
     """Refuse a GGUF model if this host's share of its weights, as they will be held, is more than `room` bytes."""
-    parameters, size = model.held
+    size = gguf_bytes(model, config, on_gpu)
     advice = "choose a smaller model, or a smaller type down to IQ4_XS, since those below it are held as int8"
-    if on_gpu or config.backend not in ("auto", "cpu"):
-        has_16_bits = config.dtype in ("bfloat16", "float16") or (on_gpu and config.dtype == "auto")
-        size = parameters * (2 if has_16_bits else 4) or size
+    if not _is_cpu_backend(config, on_gpu):
         advice = "only --backend cpu keeps its weights quantised, so use that or a smaller model"
-    elif config.quantization and size >= 2 * parameters:  # Only a file of floats is rounded.
-        size = parameters * QUANTIZED_BYTES[config.quantization]
     if size / config.nnodes > room:
         raise ModelLoadError(
             f"{config.model} needs {size / config.nnodes / 1e9:,.1f} GB on this host, but {room / 1e9:,.1f} GB is "

@@ -52,12 +52,12 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
     revision = revision or MAIN
     cached = None
     try:
-        cached = (None if gguf_type else _find_cached(name, revision)) or _find_cached_gguf(name, revision, gguf_type)
+        cached = find_in_cache(model, revision)
         info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
             return _download_gguf(name, revision, info, _choose(model, files, gguf_type), cached, check)
-        cached = _find_cached(name, revision)  # A GGUF file of the same repository is not the model that is wanted.
+        cached = find_cached(name, revision)  # A GGUF file of the same repository is not the model that is wanted.
         return _download(name, revision, info, cached, check)
     except EngineError:
         raise
@@ -68,7 +68,13 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
         return cached
 
 
-def _find_cached(name: str, revision: str) -> Path | None:
+def find_in_cache(model: str, revision: str) -> Path | None:
+    """The cache's whole copy of OWNER/REPO[:TYPE]. This does not ask the hub."""
+    name, _, gguf_type = model.partition(":")
+    return (None if gguf_type else find_cached(name, revision)) or find_cached_gguf(name, revision, gguf_type)
+
+
+def find_cached(name: str, revision: str) -> Path | None:
     """The cache's folder for this model, if it is whole."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -80,7 +86,7 @@ def _find_cached(name: str, revision: str) -> Path | None:
     return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
 
 
-def _find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
+def find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
     """The cache's whole copy of this revision.
 
     Each type is downloaded by itself, so `main` may have moved on since this one was. The latest copy that belongs to

@@ -1,6 +1,7 @@
 """Claiming an engine's ports and its endpoint before any process starts, so that one in use is refused at once."""
 
 import errno
+import ipaddress
 import os
 import socket
 from contextlib import ExitStack
@@ -11,6 +12,8 @@ import filelock
 from vsgl.launcher.keeper import Keeper
 from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.validation import require_key, split_address
+from vsgl.runtime import log
+from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.endpoint_lock import endpoint_lock
 
 
@@ -21,6 +24,17 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise EngineError(f"cannot listen on {host}:{port}: {reason}; choose another --host or {flag}") from None
+
+
+def listen_for_http(config: EngineConfig, port: int) -> socket.socket:
+    listener = listen(config.host, port)
+    if not (config.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        log.warning("--host %s is open to the network, and anyone there can use it; set --api-key", config.host)
+    return listener
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def claim_endpoint(endpoint: str, key: str | None, resources: ExitStack, keeper: Keeper) -> None:

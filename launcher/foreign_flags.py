@@ -31,7 +31,7 @@ ADVICE = {
     "-dp --data-parallel-size --dp --dp-size": "start one server for each copy of the model, each with its own --port",
     "--enable-expert-parallel --enable-ep-moe": "write --ep N, with the value of --tp",
     "--gpu-memory-utilization --mem-fraction-static --kv-cache-memory-bytes": (
-        "write --kv-cache-tokens N, or leave it out to size the KV cache by the free memory"
+        "write --kv-cache-gb N or --kv-cache-tokens N, or leave it out to size the KV cache by the free memory"
     ),
     "-ctk --cache-type-k -ctv --cache-type-v": "write --kv-cache-dtype int8, or leave it out for 16 bits",
     "--slot-save-path --prompt-cache --enable-hierarchical-cache --hicache-storage-backend": (

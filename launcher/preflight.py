@@ -3,7 +3,9 @@
 import errno
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.config.sampling import Default, describe, other_samplers
@@ -97,8 +99,13 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
     return draft
 
 
+def download(config: EngineConfig) -> Path:
+    """The model's path. One that cannot run here is refused before its weights are downloaded."""
+    return fetch(config.model, partial(_check_before_download, config), config.revision)
+
+
 def _find(config: EngineConfig) -> Checkpoint:
-    checkpoint = Checkpoint(fetch(config.model, partial(_check_before_download, config), config.revision))
+    checkpoint = Checkpoint(download(config))
     _check_heads(config, checkpoint.spec)
     for warning in checkpoint.warnings:
         log.warning("%s", warning)
@@ -130,16 +137,22 @@ def _check_before_download(config: EngineConfig, model: Checkpoint | GgufSize) -
     if isinstance(model, Checkpoint):
         _check_heads(config, model.spec)
         check_pooling(model, config.task)
-    ranks = len(config.local_ranks)
-    gpus = _gpu_sizes() if config.device in ("auto", "cuda") and config.backend != "cpu" else []
-    on_gpu = len(gpus) >= ranks
-    room = sum(gpus[:ranks]) if on_gpu else free_memory()
+    gpus = gpus_for(config, gpu_sizes)
+    on_gpu = bool(gpus)
+    room = sum(gpus) or free_memory()
     if isinstance(model, Checkpoint):
         check_fit(model.spec, config, room, on_gpu)
     else:
         check_file_fits(model, config, room, on_gpu)
 
 
-def _gpu_sizes() -> list[int]:
+def gpus_for(config: EngineConfig, list_gpus: Callable[[], list[int]]) -> list[int]:
+    """The bytes of each GPU that this host's ranks will run on. There are none if they will run on the CPU."""
+    ranks = len(config.local_ranks)
+    gpus = list_gpus() if config.device in ("auto", "cuda") and config.backend != "cpu" else []
+    return gpus[:ranks] if len(gpus) >= ranks else []
+
+
+def gpu_sizes() -> list[int]:
     listing = subprocess.run([sys.executable, "-P", "-c", LIST_GPUS], capture_output=True, text=True)
     return [int(line) for line in listing.stdout.splitlines() if line.isdigit()]

@@ -1,18 +1,19 @@
 """One running engine and all that it holds: its addresses, its supervisor and its HTTP server.
 
-`vsgl-launch` and `Engine` each make one.
+`vsgl-launch` and `Engine` each make one. `vsgl serve` makes one with no HTTP server for each model that it loads.
 """
 
-import ipaddress
 import os
 import socket
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 
+from vsgl.checkpoint.card import ModelCard, read_card
 from vsgl.client.client import Client
-from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen
+from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen_for_http, url_of
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import (
@@ -28,7 +29,7 @@ from vsgl.protocol.errors import EngineUnavailableError, InvalidRequestError
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo
 from vsgl.protocol.status import EngineState, HealthStatus
 from vsgl.protocol.supervision import SupervisorStatus
-from vsgl.runtime import log, log_output, start_logging
+from vsgl.runtime import log, log_label, log_output, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.host import port_endpoint
@@ -47,6 +48,8 @@ class Server:
         self._resources = ExitStack()
         self._release_lock = threading.RLock()
         self._pid = os.getpid()
+        self._is_cancelled = False
+        self._card: ModelCard | None = None
 
     @property
     def status(self) -> SupervisorStatus:
@@ -59,6 +62,10 @@ class Server:
         except BaseException:
             self.stop(0)
             raise
+
+    def cancel(self) -> None:
+        """Make a `start` on another thread give up."""
+        self._is_cancelled = True
 
     def stop(self, timeout: float = DRAIN_SECONDS) -> None:
         """Refuse new work, give open requests `timeout` seconds, and free everything. Ctrl-C cuts the wait short."""
@@ -79,6 +86,12 @@ class Server:
                 return self.client.get_health(timeout or HEALTH_SECONDS)
         health = self.status.health(self.config.max_concurrent, self.config.max_queue_size)
         return replace(health, status="unhealthy")
+
+    def card(self) -> ModelCard:
+        if not self.supervisor:
+            raise self.status.refusal()
+        self._card = self._card or read_card(Path(self.supervisor.args.checkpoint), self.config.task)
+        return self._card
 
     def _start(self, findable: bool) -> None:
         config = self.config
@@ -106,31 +119,28 @@ class Server:
         if listener:  # This comes before the download, so that callers are told that the engine is loading.
             self._serve_http(listener)
         self.supervisor = Supervisor(self._find_models(run_folder), keeper, user_files, starter)
-        _log_model(config, self.supervisor.wait_until_ready())
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        log.info("ready at %s%s", f"http://{host}:{self.port} and " if self.port else "", self.endpoint)
+        _log_model(config, self.supervisor.wait_until_ready(lambda: self._is_cancelled))
+        log.info("ready at %s%s", f"{url_of(config.host, self.port)} and " if self.port else "", self.endpoint)
 
     def _find_models(self, run_folder: str) -> ChildArgs:
         config = self.config
         checkpoint = find_checkpoint(config)
         draft = str(find_draft_checkpoint(config, checkpoint).folder) if config.uses_draft_model else None
-        return ChildArgs(config, str(checkpoint.folder), self.endpoint, run_folder, draft_checkpoint=draft)
+        folder = str(checkpoint.folder)
+        return ChildArgs(config, folder, self.endpoint, run_folder, draft_checkpoint=draft, log_label=log_label.model)
 
     def _claim_port(self, port: int) -> socket.socket:
-        listener = self._resources.enter_context(listen(self.config.host, port))
-        address, self.port, *_ = listener.getsockname()
-        if not (self.config.api_key or ipaddress.ip_address(address).is_loopback):
-            log.warning(
-                "--host %s is open to the network, and anyone there can use it; set --api-key", self.config.host
-            )
+        listener = self._resources.enter_context(listen_for_http(self.config, port))
+        self.port = listener.getsockname()[1]
         return listener
 
     def _serve_http(self, listener: socket.socket) -> None:
         # FastAPI is slow to import, and an `Engine` with no port does not need it.
         from vsgl.api.http.server import serving
+        from vsgl.api.models import OneModel
         from vsgl.api.routes import create_app
 
-        app = create_app(self.client, self, self.config)
+        app = create_app(OneModel(self, self.config))
         self._resources.enter_context(serving(listener, app, self.config))
 
 

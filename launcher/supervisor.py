@@ -10,6 +10,7 @@ import secrets
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -22,12 +23,12 @@ from vsgl.launcher.leader import Leader
 from vsgl.launcher.pinning import UserFiles, pin_checkpoints, pin_user_files
 from vsgl.launcher.starter import Starter
 from vsgl.launcher.watchdog import POLL_SECONDS, Fault, Watchdog, poll_memory
-from vsgl.protocol.errors import EngineError, ModelLoadError
+from vsgl.protocol.errors import EngineError, EngineUnavailableError, ModelLoadError
 from vsgl.protocol.messages import ModelInfo
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.supervision import FrontendReport, Loaded, NodeCommand, SupervisorStatus, ToTokenizer
 from vsgl.protocol.transport import Outbox
-from vsgl.runtime import log
+from vsgl.runtime import log, log_label
 from vsgl.runtime.child import ChildArgs
 
 MEMORY_POLL_SECONDS = 2.0
@@ -81,8 +82,10 @@ class Supervisor:
         """Whether the engine core is only its scheduler so far."""
         return len(self.engine_core) == 1
 
-    def wait_until_ready(self) -> ModelInfo:
-        _wait(self._first_start_over)
+    def wait_until_ready(self, is_cancelled: Callable[[], bool] = lambda: False) -> ModelInfo:
+        while not self._first_start_over.wait(POLL_SECONDS):
+            if is_cancelled():
+                raise EngineUnavailableError("the server stopped while the model was loading")
         if self.error:
             raise self.error
         assert self.status.model
@@ -102,6 +105,7 @@ class Supervisor:
             _wait(self._ended)
 
     def _run(self) -> None:
+        log_label.model = self.args.log_label
         try:
             while self._keep_going():
                 self._watch()

@@ -24,6 +24,12 @@ class InvalidRequestError(EngineError, ValueError):
     status = 400
 
 
+class ModelNotFoundError(EngineError):
+    """The request names a model that this server does not offer."""
+
+    status = 404
+
+
 class QueueFullError(EngineError):
     """Too many requests are waiting. Try again later."""
 

@@ -16,6 +16,18 @@ os.register_at_fork(after_in_child=log_output.reset)
 atexit.register(log_output.flush)
 
 
+class LogLabel(threading.local):
+    """Where several engines share a log, each line starts with its model's name.
+
+    A thread of the launcher sets its own `model`. A child sets the class's, which then holds for all its threads.
+    """
+
+    model = ""
+
+
+log_label = LogLabel()
+
+
 def start_logging(level: str) -> None:
     """Log to stderr, unless the program has set up logging of its own. Either way, no loop of ours waits for it."""
     log.setLevel(level.upper())
@@ -31,6 +43,9 @@ def take_over_stderr() -> None:
 
 def _divert(record: logging.LogRecord) -> bool:
     """Hand a record to the log's own thread. Returns whether the calling thread is to handle it after all."""
+    if log_label.model:
+        record.msg = f"{log_label.model}: {record.getMessage()}"
+        record.args = ()
     on_our_thread = threading.current_thread().name.startswith("vsgl-")
     if not logging.getLogger(record.name).hasHandlers() and (on_our_thread or record.name == log.name):
         log_output.put(render(record))

@@ -19,7 +19,7 @@ import zmq
 
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.supervision import Failed
-from vsgl.runtime import log, log_output, start_logging
+from vsgl.runtime import LogLabel, log, log_output, start_logging
 from vsgl.runtime.child import ChildArgs, SupervisorLink
 
 
@@ -43,6 +43,7 @@ def import_frozen(module: str) -> ModuleType:
 def run_child(module: str, args: ChildArgs, launcher_lives: Callable[[], bool]) -> None:
     """Run a child's loop. If it raises, tell the launcher why, so that the cause is named only once."""
     start_logging(args.config.log_level)
+    LogLabel.model = args.log_label
     threading.Thread(target=_exit_with_launcher, args=(args.run_folder, launcher_lives), daemon=True).start()
     supervisor = SupervisorLink(args)
     try:

@@ -46,6 +46,9 @@ class EngineConfig(Validated):
         description="a Jinja file, a chat_template.json or a tokenizer_config.json to use in place of the model's "
         "chat template",
     )
+    system_prompt: str | None = Field(
+        default=None, min_length=1, max_length=20_000, description="a system message for each chat that has none"
+    )
     task: ModelTask | None = Field(
         default=None,
         description="generate, embed or rerank: which requests the model serves; the others are refused "
@@ -144,6 +147,12 @@ class EngineConfig(Validated):
         default=None,
         ge=PAGE_SIZE,
         description="the size of the KV pool (default: up to half of the free memory, or 0.8 of a GPU's)",
+    )
+    kv_cache_gb: float | None = Field(
+        default=None,
+        gt=0,
+        le=1e6,
+        description="the memory for the KV pool and any recurrent state, in place of that share of what is free",
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="int8 holds twice the tokens in the same memory, and is less exact"

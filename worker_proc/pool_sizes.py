@@ -22,8 +22,7 @@ def count_state_slots(config: EngineConfig, model: Decoder, draft_model: Decoder
     """The slots in a hybrid model's state pool. If the draft model is a hybrid, its own pool has as many."""
     if not (slot_bytes := _slot_bytes(config, model, draft_model)):
         return 0
-    device = model.kernels.device
-    room = int(_free_bytes(device) * POOL_SHARE[device.type] * STATE_SHARE) // slot_bytes
+    room = int(_pool_bytes(config, model.kernels.device) * STATE_SHARE) // slot_bytes
     wanted = 2 * config.max_concurrent + config.state_snapshots + max_drafts
     return max(MIN_STATE_SLOTS, min(room, wanted))
 
@@ -47,9 +46,8 @@ def count_pages(
     if draft_model:
         token_bytes += draft_model.heads.kv * draft_model.attention_spec.head_bytes
     state_bytes = state_slots * _slot_bytes(config, model, draft_model)
-    free = _free_bytes(device)
-    share = int(free * POOL_SHARE[device.type]) - state_bytes
-    free -= state_bytes
+    free = _free_bytes(device) - state_bytes
+    share = min(_pool_bytes(config, device) - state_bytes, free)
     tokens = config.kv_cache_tokens or max(PAGE_SIZE, share // token_bytes)
     if tokens * token_bytes > free:
         beside = " beside the recurrent states" if state_bytes else ""
@@ -60,6 +58,10 @@ def count_pages(
     if config.kv_cache_tokens:
         return tokens // PAGE_SIZE
     return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
+
+
+def _pool_bytes(config: EngineConfig, device: torch.device) -> int:
+    return int(config.kv_cache_gb * 1e9 if config.kv_cache_gb else _free_bytes(device) * POOL_SHARE[device.type])
 
 
 def _slot_bytes(config: EngineConfig, model: Decoder, draft_model: Decoder | None) -> int:

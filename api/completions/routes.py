@@ -9,6 +9,7 @@ from vsgl.api.completions.text import DEFAULT_MAX_TOKENS, CompletionEncoder
 from vsgl.api.generation import respond
 from vsgl.api.http.app import Api
 from vsgl.api.http.bodies import Body, json_response
+from vsgl.api.models import Offer
 from vsgl.api.service import Service
 from vsgl.protocol.calls import Tokenize
 from vsgl.protocol.validation import JsonObject
@@ -25,34 +26,39 @@ class DetokenizeBody(Body):
 
 def _router(service: Service) -> APIRouter:
     router = APIRouter()
-    config = service.config
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        encoder = await service.bodies.read(request, lambda fields: ChatEncoder(fields, service.max_tokens()))
-        return await respond(request, service.client, Envelope(encoder, config.served_name))
+        offer, encoder = await service.read(request, lambda fields, offer: ChatEncoder(fields, offer.max_tokens()))
+        return await respond(request, await service.engine(request, offer), Envelope(encoder, offer.name))
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        limit = service.max_tokens(DEFAULT_MAX_TOKENS)
-        encoder = await service.bodies.read(request, lambda fields: CompletionEncoder(fields, config.capacity, limit))
-        await encoder.check_prompt_logprobs(service.client)
-        return await respond(request, service.client, Envelope(encoder, config.served_name))
+        offer, encoder = await service.read(request, _completion_encoder)
+        client = await service.engine(request, offer)
+        await encoder.check_prompt_logprobs(client)
+        return await respond(request, client, Envelope(encoder, offer.name))
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        call = await service.bodies.read(request, _tokenize_call)
-        tokenized = await service.client.call_async(call)
+        offer, call = await service.read(request, lambda fields, _: _tokenize_call(fields))
+        client = await service.engine(request, offer)
+        tokenized = await client.call_async(call)
         ids = tokenized.token_ids
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": tokenized.context_length})
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await service.bodies.read(request, lambda fields: DetokenizeBody(**fields))
-        tokenized = await service.client.call_async(Tokenize(body.tokens))
+        offer, body = await service.read(request, lambda fields, _: DetokenizeBody(**fields))
+        client = await service.engine(request, offer)
+        tokenized = await client.call_async(Tokenize(body.tokens))
         return json_response({"prompt": tokenized.text})
 
     return router
+
+
+def _completion_encoder(fields: JsonObject, offer: Offer) -> CompletionEncoder:
+    return CompletionEncoder(fields, offer.config.capacity, offer.max_tokens(DEFAULT_MAX_TOKENS))
 
 
 def _tokenize_call(fields: JsonObject) -> Tokenize:

@@ -14,8 +14,8 @@ from pydantic import Field, field_validator
 from vsgl.api.fields.answer_fields import POOLING, one_value, refuse_unhonoured
 from vsgl.api.http.app import Api
 from vsgl.api.http.bodies import Body
-from vsgl.api.service import Service
-from vsgl.client.client import Client
+from vsgl.api.models import Offer
+from vsgl.api.service import Service, unless_disconnected
 from vsgl.client.pooling import floats_of
 from vsgl.protocol.calls import MAX_INPUTS, Embed, Pooled, Rerank
 from vsgl.protocol.errors import InvalidRequestError
@@ -98,44 +98,34 @@ def _router(service: Service) -> APIRouter:
 
     @router.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
-        body = await service.bodies.read(request, EmbeddingBody.read)
-        replies = await _run(request, service.client, body.call())
+        offer, body = await service.read(request, lambda fields, _: EmbeddingBody.read(fields))
+        replies = await _run(service, request, offer, body.call())
         encode = _base64_of if body.encoding_format == "base64" else floats_of
         data = ({"object": "embedding", "index": one.index, "embedding": encode(one)} for one in replies)
-        return _answer({"object": "list", "model": service.config.served_name, "usage": _usage(replies)}, "data", data)
+        return _answer({"object": "list", "model": offer.name, "usage": _usage(replies)}, "data", data)
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
     @router.post("/v2/rerank")
     async def rerank(request: Request) -> Response:
-        body = await service.bodies.read(request, RerankBody.read)
+        offer, body = await service.read(request, lambda fields, _: RerankBody.read(fields))
         call = Rerank(body.query, body.documents, body.instruction, body.timeout, body.cache_salt)
-        replies = (
-            await _run(request, service.client, call) if body.documents else []
-        )  # A search may well have found nothing.
+        # A search may well have found nothing.
+        replies = await _run(service, request, offer, call) if body.documents else []
         results: list[JsonObject] = [{"index": one.index, "relevance_score": floats_of(one)[0]} for one in replies]
         results.sort(key=lambda result: -result["relevance_score"])
         if body.return_documents:
             results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
-        header = {"id": f"rerank-{uuid.uuid4().hex}", "model": service.config.served_name, "usage": _usage(replies)}
+        header = {"id": f"rerank-{uuid.uuid4().hex}", "model": offer.name, "usage": _usage(replies)}
         return _answer(header, "results", results[: body.top_n or None])
 
     return router
 
 
-async def _run(request: Request, client: Client, call: Embed | Rerank) -> list[Pooled]:
+async def _run(service: Service, request: Request, offer: Offer, call: Embed | Rerank) -> list[Pooled]:
     """Wait for the engine's replies. If the client disconnects first, the request is aborted."""
-    replies = client.pool_async(call)
-    disconnect = asyncio.ensure_future(request.receive())  # No other ASGI message can follow the body.
-    either: list[asyncio.Future[Any]] = [replies, disconnect]
-    try:
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        disconnect.cancel()
-        replies.cancel()
-    if replies.cancelled():
-        raise InvalidRequestError("the client disconnected")
-    return replies.result()
+    client = await service.engine(request, offer)
+    return await unless_disconnected(request, client.pool_async(call))
 
 
 def _answer(header: JsonObject, key: str, items: Iterable[JsonObject]) -> Response:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from vsgl.api.http.errors import openai_error_response
-from vsgl.api.service import Service
+from vsgl.api.service import Service, releasing_leases
 from vsgl.protocol.errors import EngineError
 
 ErrorShape = Callable[[str, int], Response]  # It is given the message and the status.
@@ -28,6 +28,7 @@ class App:
         self.error_shapes = {glob: shape for api in apis for glob, shape in api.error_shapes.items()}
         self.open_paths = {path for api in apis for path in api.open_paths}
         self.routes = FastAPI(openapi_url=None)
+        self.routes.add_middleware(releasing_leases)
         for api in apis:
             self.routes.include_router(api.router(service))
         self.routes.exception_handler(EngineError)(self._on_engine_error)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
@@ -40,14 +42,25 @@ class GenerationBody(Body):
     max_completion_tokens: Limit | None = None  # It is checked here, so that an error has the name that was sent.
 
 
+@dataclass(frozen=True)
+class Received:
+    fields: JsonObject
+    is_large: bool
+
+    async def run(self, work: Callable[[], Made]) -> Made:
+        """Work on a large body would hold up every stream, so that runs on another thread."""
+        return await asyncio.to_thread(work) if self.is_large else work()
+
+
 class BodyReader:
     """Reads requests' bodies, within a deadline and a limit on the bytes that all of them hold together."""
 
     def __init__(self) -> None:
         self.held_bytes = 0
 
-    async def read(self, request: Request, make: Callable[[JsonObject], Made]) -> Made:
-        """Read a JSON object, and return what `make` makes of it. For a large body that runs on another thread."""
+    @asynccontextmanager
+    async def reading(self, request: Request) -> AsyncIterator[Received]:
+        """Read a JSON object. Its bytes count as held until the block ends."""
         body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
@@ -55,9 +68,8 @@ class BodyReader:
                     body += chunk
                     self.held_bytes += len(chunk)
                     self._check_size(len(body))
-            if len(body) <= LARGE_BYTES:
-                return make(_parse_object(body))
-            return await asyncio.to_thread(lambda: make(_parse_object(body)))
+            is_large = len(body) > LARGE_BYTES
+            yield Received(await asyncio.to_thread(_parse_object, body) if is_large else _parse_object(body), is_large)
         except TimeoutError:
             raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} s") from None
         except EngineError as error:  # The engine logs every request that reaches it, and this one will not.

@@ -18,13 +18,14 @@ def _router(service: Service) -> APIRouter:
 
     @router.post("/v1/messages")
     async def messages(request: Request) -> Response:
-        encoder = await service.bodies.read(request, lambda fields: MessagesEncoder(fields, service.max_tokens()))
-        return await respond(request, service.client, BlockAnswer(encoder, service.config.served_name))
+        offer, encoder = await service.read(request, lambda fields, offer: MessagesEncoder(fields, offer.max_tokens()))
+        return await respond(request, await service.engine(request, offer), BlockAnswer(encoder, offer.name))
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        chat = await service.bodies.read(request, lambda fields: MessagesBody(**fields).chat())
-        tokenized = await service.client.call_async(Tokenize(chat))
+        offer, chat = await service.read(request, lambda fields, _: MessagesBody(**fields).chat())
+        client = await service.engine(request, offer)
+        tokenized = await client.call_async(Tokenize(chat))
         return json_response({"input_tokens": len(tokenized.token_ids)})
 
     return router

@@ -5,6 +5,7 @@ The page is served as one document, since a browser cannot send the API key for 
 
 import base64
 import hashlib
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from vsgl.api.service import Service
 from vsgl.protocol.calls import Watch
 from vsgl.protocol.errors import EngineUnavailableError
 from vsgl.protocol.status import EngineState
+from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.protocol.validation import JsonObject
 
 STATIC = Path(__file__).with_name("static")
@@ -32,7 +34,6 @@ class WatchQuery(Body):
 
 def _router(service: Service) -> APIRouter:
     router = APIRouter()
-    config = service.config
 
     @router.get("/")
     async def page() -> Response:
@@ -43,12 +44,15 @@ def _router(service: Service) -> APIRouter:
         """While the tokenizer process cannot answer, there is only the launcher's view, with no `stats` or `view`."""
         query: dict[str, Any] = dict(request.query_params)
         call = Watch(WatchQuery(**query).after)
-        status = service.launcher.status
+        offer = await service.models.find(query.get("model"))
+        config = offer.config
+        running = service.running(offer)
+        status = running.launcher.status if running else SupervisorStatus(EngineState.UNINITIALIZED, time.time())
         watched: JsonObject = {"health": status.health(config.max_concurrent, config.max_queue_size)}
-        if status.state in (EngineState.READY, EngineState.DRAINING):
+        if running and status.state in (EngineState.READY, EngineState.DRAINING):
             with suppress(EngineUnavailableError):
-                watched = vars(await service.client.call_async(call))
-        model = {"name": config.served_name, "info": status.model, "tp": config.ranks, "ep": config.ep}
+                watched = vars(await running.launcher.client.call_async(call))
+        model = {"name": offer.name, "info": status.model, "tp": config.ranks, "ep": config.ep}
         return json_response({"model": model, **watched})
 
     return router

@@ -16,8 +16,8 @@ def _router(service: Service) -> APIRouter:
 
     @router.post("/v1/responses")
     async def responses(request: Request) -> Response:
-        encoder = await service.bodies.read(request, lambda fields: ResponsesEncoder(fields, service.max_tokens()))
-        return await respond(request, service.client, BlockAnswer(encoder, service.config.served_name))
+        offer, encoder = await service.read(request, lambda fields, offer: ResponsesEncoder(fields, offer.max_tokens()))
+        return await respond(request, await service.engine(request, offer), BlockAnswer(encoder, offer.name))
 
     return router
 

@@ -4,6 +4,7 @@ import re
 
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 DEFAULT_TYPE = "Q4_K_M"
+TYPE_IN_NAME = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*)(?=[-.])", re.IGNORECASE)
 # Files with these words in their names often lie beside a model's, but are no models.
 COMPANIONS = re.compile(r"mmproj|(^|/)mtp-|(^|[/.])imatrix[^/-]*\.gguf$", re.IGNORECASE)
 
@@ -19,6 +20,12 @@ def shard_names(name: str) -> list[str]:
 def gguf_models(files: list[str]) -> list[str]:
     """The first file of each GGUF model among these."""
     return sorted({shard_names(file)[0] for file in files if file.endswith(".gguf") and not COMPANIONS.search(file)})
+
+
+def gguf_type(file: str, files: list[str]) -> str:
+    """What `choose_gguf` must be given to choose this file: its type, or else its whole name."""
+    named = TYPE_IN_NAME.findall(file)
+    return str(named[-1]).upper() if named and choose_gguf(files, named[-1]) == file else file
 
 
 def choose_gguf(files: list[str], wanted: str) -> str | None:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from vsgl.client.commands.batch_input import Line, read_lines
 from vsgl.client.commands.batch_output import Output, open_output, read_earlier_run
-from vsgl.client.commands.remote import Remote, refusal
+from vsgl.client.commands.remote import Remote, RemoteParser, refusal
 from vsgl.protocol.errors import EngineError, EngineUnavailableError, InvalidRequestError, QueueFullError
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
@@ -20,6 +20,15 @@ ROUTES = ("/v1/chat/completions", "/v1/completions")
 RETRY_SECONDS = 0.25
 # A line fails once a working server has dropped it this many times. Otherwise its run could never finish.
 MAX_ATTEMPTS = 3
+
+
+def main(arguments: list[str]) -> bool:
+    parser = RemoteParser("batch", "Run a file of requests in OpenAI's batch format.")
+    parser.add_argument("source", type=Path, metavar="IN.jsonl")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT.jsonl", help="(default: standard output)")
+    parser.add_argument("--overwrite", action="store_true", help="empty OUT.jsonl first, whatever it holds")
+    remote, options = parser.read(arguments)
+    return run_batch_file(remote, **options)
 
 
 def run_batch_file(remote: Remote, source: Path, output: Path | None, overwrite: bool = False) -> bool:

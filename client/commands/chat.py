@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TextIO
 
-from vsgl.client.commands.remote import Remote
+from vsgl.client.commands.remote import Remote, RemoteParser
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.validation import JsonObject
 
@@ -30,6 +30,16 @@ HELP = """\
 /exit   leaves, as Ctrl-D does
 Ctrl-C stops an answer. In a terminal, a paste of several lines is one message, and Up brings a message back.
 """
+
+
+def main(arguments: list[str]) -> bool:
+    parser = RemoteParser("chat", "Talk to a server's model.")
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="ask for answers with no thought")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's)")
+    parser.add_argument("--max-tokens", type=int, help="the most in an answer (default: no limit)")
+    remote, options = parser.read(arguments)
+    return run_chat(remote, **options)
 
 
 def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: float | None) -> bool:

@@ -1,5 +1,6 @@
 """The server as the commands see it: a few HTTP calls, whose failures become errors that a user can act on."""
 
+import argparse
 import json
 import os
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ import httpx2
 
 from vsgl.protocol.errors import EngineError, EngineUnavailableError
 from vsgl.protocol.validation import JsonObject
-from vsgl.runtime.keys import API_KEY_VARIABLE
+from vsgl.runtime.config import DEFAULT_HOST, DEFAULT_PORT
+from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key
 
 TIMEOUT_SECONDS = 5
 GENERATION_TIMEOUT = httpx2.Timeout(None, connect=TIMEOUT_SECONDS)  # An answer may take any time.
@@ -70,6 +72,21 @@ class Remote:
                 f"no answer from a vsgl server at {self.host}:{self.port} ({error}); "
                 "start one with vsgl-launch, or give its --host and --port"
             ) from None
+
+
+class RemoteParser(argparse.ArgumentParser):
+    """The flags of a command that talks to a server."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(prog=f"vsgl {command}", description=description)
+        self.add_argument("--host", default=DEFAULT_HOST, help="the server's address (default: %(default)s)")
+        self.add_argument("--port", type=int, default=DEFAULT_PORT, help="its HTTP port (default: %(default)s)")
+        self.add_argument("--api-key", help=f"its key (default: ${API_KEY_VARIABLE})")
+
+    def read(self, arguments: list[str]) -> tuple[Remote, dict[str, Any]]:
+        """The server, and the command's own options."""
+        options = vars(self.parse_args(arguments))
+        return Remote(options.pop("host"), options.pop("port"), find_api_key(options.pop("api_key"))), options
 
 
 def refusal(body: Any) -> EngineError:

@@ -3,9 +3,16 @@
 import json
 from datetime import timedelta
 
-from vsgl.client.commands.remote import Remote
+from vsgl.client.commands.remote import Remote, RemoteParser
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
+
+
+def main(arguments: list[str]) -> bool:
+    parser = RemoteParser("status", "Show a server's health and load. This exits with 1 if it is unhealthy.")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print every field, as JSON")
+    remote, options = parser.read(arguments)
+    return show_status(remote, **options)
 
 
 def show_status(remote: Remote, as_json: bool) -> bool:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from support.apps import app_for
 from support.servers import wait_until
 from vsgl.api import routes
 from vsgl.api.http import bodies, connections
@@ -30,7 +31,7 @@ def reader():
 @pytest.fixture
 def connect(reader, monkeypatch):
     monkeypatch.setattr(routes, "BodyReader", lambda: reader)
-    app = routes.create_app(Tokenizing(), None, EngineConfig())
+    app = app_for(Tokenizing())
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         serving(listener, app, EngineConfig()),

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 from fastapi import Response
 
+from support.apps import app_for
 from support.servers import wait_until
 from vsgl.api.completions.envelope import Envelope
 from vsgl.api.http import connections
 from vsgl.api.http.server import serving
-from vsgl.api.routes import create_app
 from vsgl.runtime.config import EngineConfig
 
 
@@ -53,7 +53,7 @@ def open_answers():
 def test_a_client_that_stops_reading_is_dropped_and_its_answer_is_freed(post, client, caplog, stream):
     aborted, answers = client.get_stats().requests_aborted, open_answers()
     size = {"max_tokens": 90_000} if stream else {"max_tokens": 200, "n": 8}
-    app = create_app(client, None, EngineConfig())
+    app = app_for(client)
     connection = post(app, prompt="hello", stream=stream, logprobs=20, ignore_eos=True, **size)
     wait_until(lambda: "dropped an HTTP client" in caplog.text, 120)
     with pytest.raises(ConnectionResetError):

@@ -7,8 +7,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from vsgl import InvalidRequestError
-from vsgl.client.commands.main import make_parser
 from vsgl.launcher.cli import parse_flags
+from vsgl.launcher.commands.main import make_parser
 from vsgl.launcher.foreign_flags import ADVICE
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import DEFAULT_MODEL, EngineConfig

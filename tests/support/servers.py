@@ -82,9 +82,12 @@ class Launched:
 
     def __init__(self, model, *flags, prefix=(), **popen):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*prefix, LAUNCH, "--model", str(model), "--port", "0", *map(str, flags)]
+        command = [*prefix, *self.program(model), "--port", "0", *map(str, flags)]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen)
         self.client, self.headers = None, {}
+
+    def program(self, model):
+        return [LAUNCH, "--model", str(model)]
 
     @property
     def log(self):
@@ -166,3 +169,29 @@ class Launched:
             self.process.kill()
             self.process.wait()
             self._log.close()
+
+
+def home_with_no_models(home):
+    """An environment in which the stores and the models file are those under `home`. The kernels stay compiled."""
+    stores = {"HF_HUB_CACHE": home / "hub", "OLLAMA_MODELS": home / "ollama", "XDG_CONFIG_HOME": home / "config"}
+    kept = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"}
+    return os.environ | {name: str(path) for name, path in {"HOME": home, **stores, **kept}.items()}
+
+
+class Served(Launched):
+    """`vsgl serve` in a process of its own. It takes a list of models."""
+
+    def program(self, models):
+        return [VSGL, "serve", *map(str, models)]
+
+    def ready(self):
+        pattern = r"INFO ready at http://[\d.]+:(\d+)"
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 200)
+        found = re.search(pattern, self.log)
+        assert found, self.log
+        self.port = int(found[1])
+        return self
+
+    def loaded(self):
+        """The health of each engine, by its model."""
+        return self.get("/health")[1]["models"]

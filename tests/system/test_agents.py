@@ -12,12 +12,12 @@ from contextlib import contextmanager
 import pytest
 
 from support.agents import OSLO, SCHEMA, Weather, call_text, read_events, saying
+from support.apps import app_for
 from support.checkpoints import QWEN_TOKENIZER, THINK, copy_checkpoint
 from support.servers import KEY, Launched, wait_until
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.api import generation
 from vsgl.api.http.server import serving
-from vsgl.api.routes import create_app
 from vsgl.runtime.config import EngineConfig
 
 QUESTION = {"role": "user", "content": "hello world"}
@@ -115,7 +115,7 @@ def impatient(server, monkeypatch):
     """The same engine behind an HTTP server whose waits are far shorter than a worker may be stopped for."""
     monkeypatch.setattr(generation, "STATUS_SECONDS", 0.05)
     monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.02)
-    app = create_app(server.client, None, EngineConfig())
+    app = app_for(server.client)
     with socket.create_server(("127.0.0.1", 0)) as listener, serving(listener, app, EngineConfig()):
         monkeypatch.setattr(server, "port", listener.getsockname()[1])
         yield server

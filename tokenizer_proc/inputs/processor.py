@@ -104,7 +104,11 @@ class InputProcessor:
         kwargs = prompt.fallback_kwargs | (self.config.chat_template_kwargs or {}) | prompt.template_kwargs
         if thinking_budget == 0:  # The model knows its template's way of not thinking better than an empty thought.
             kwargs["enable_thinking"] = False
-        return replace(prompt, template_kwargs=kwargs)
+        messages = prompt.messages
+        system = self.config.system_prompt
+        if system and messages and not any(one.get("role") in ("system", "developer") for one in messages):
+            messages = [{"role": "system", "content": system}, *messages]
+        return replace(prompt, messages=messages, template_kwargs=kwargs)
 
     def _encode(
         self, prompt: str | Chat, model: ModelInfo, max_tokens: int, add_special_tokens: bool = True

@@ -1,0 +1,203 @@
+"""Which models a server offers, under which names, and with which settings.
+
+Only the user's command line, the models file and the stores put a model here. A request can then choose among these
+names, and nothing else. The stores are read again at each `scan`, so a model that is pulled needs no restart.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from vsgl.checkpoint.card import ModelCard, read_card
+from vsgl.checkpoint.hub import fetch, find_in_cache
+from vsgl.checkpoint.stores import find_stored_models, hugging_face
+from vsgl.checkpoint.stores.stored import StoredModel
+from vsgl.launcher.preflight import check_parallelism, check_speculation, download
+from vsgl.launcher.serve.models_file import ModelTable
+from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelLoadError
+from vsgl.protocol.status import ModelTask
+from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.config import EngineConfig
+
+LOCAL = "local"  # This is the store of a model that was given by its path.
+NO_TABLE = ModelTable({})
+
+
+@dataclass(frozen=True)
+class Runnable:
+    config: EngineConfig  # Its models are paths, so an engine that starts with it downloads nothing.
+    card: ModelCard
+    draft_card: ModelCard | None = None
+    keep_alive: float | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    aliases: tuple[str, ...]
+    store: str
+    runnable: Runnable | None
+    problem: str | None = None  # Why it is not runnable.
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def aliases(self) -> tuple[str, ...]: ...
+
+
+Model = TypeVar("Model", bound=Named)
+
+
+def plain_name(name: str) -> str:
+    """As in Ollama, a name's case does not matter, and neither does the tag `latest`."""
+    return name.lower().removesuffix(":latest")
+
+
+def by_name(models: Sequence[Model]) -> dict[str, Model]:
+    """By each `plain_name`. A model's own name comes before another's alias, and an earlier model before a later."""
+    aliased = {plain_name(alias): model for model in reversed(models) for alias in model.aliases}
+    return aliased | {plain_name(model.name): model for model in reversed(models)}
+
+
+class Catalog:
+    def __init__(self, arguments: Iterable[str], flags: JsonObject, tables: dict[str, ModelTable]) -> None:
+        """An argument is MODEL or NAME=MODEL. With none, all that is in the models file and the stores is offered."""
+        self._flags = flags
+        self._tables = tables
+        self._table_names = {plain_name(name): name for name in tables}
+        self._downloaded: dict[tuple[str, str | None], Path] = {}  # By the model and its revision.
+        self.named: dict[str, str] = {}
+        for argument in arguments:
+            name, _, model = (argument, "", "") if os.path.exists(argument) else argument.partition("=")
+            if not name or (not model and name != argument):
+                raise InvalidRequestError(f"{argument!r} must be MODEL or NAME=MODEL")
+            if plain_name(name) in map(plain_name, self.named):
+                raise InvalidRequestError(f"the name {name} is given twice")
+            self.named[name] = model or name
+
+    def download_missing(self) -> None:
+        """Download each model that the command line names and this machine lacks. Nothing else here downloads."""
+        stored = by_name(find_stored_models()) if self.named else {}
+        for name, given in self.named.items():
+            model = self._model_of(given)
+            config = _merge(self._flags, self._table([name, given]).settings, {"model": model})
+            for one in [config, config.for_draft_model] if config.uses_draft_model else [config]:
+                found = self._locate(one.model, one.revision, stored)
+                if not found or (found.problem and found.store == hugging_face.STORE):
+                    self._downloaded[one.model, one.revision] = download(one)
+
+    def scan(self) -> list[Entry]:
+        """A file's header is read once, and again only if the file has changed."""
+        all_stored = find_stored_models()
+        stored = by_name(all_stored)
+        declared = self.named or {name: name for name, table in self._tables.items() if "model" in table.settings}
+        entries = [self._declared_entry(name, given, stored) for name, given in declared.items()]
+        taken = set(map(plain_name, declared))
+        for model in [] if self.named else all_stored:
+            if stored[plain_name(model.name)] is model and plain_name(model.name) not in taken:
+                entries.append(self._entry(model, self._table([model.name, *model.aliases]), stored))
+        return entries
+
+    def unused_tables(self, entries: list[Entry]) -> list[str]:
+        """The names in the models file that fit no model, which may be misspelt."""
+        known = by_name(entries)
+        return [] if self.named else [name for name in self._tables if plain_name(name) not in known]
+
+    def _model_of(self, given: str) -> str:
+        """A name of the models file stands for that table's model."""
+        return str(self._table([given]).settings.get("model", given))
+
+    def _table(self, names: Iterable[str]) -> ModelTable:
+        found = (self._table_names.get(plain_name(name)) for name in names)
+        return next((self._tables[name] for name in found if name is not None), NO_TABLE)
+
+    def _declared_entry(self, name: str, given: str, stored: dict[str, StoredModel]) -> Entry:
+        model = self._model_of(given)
+        table = self._table([name, given])
+        try:
+            found = self._require(model, (self._flags | table.settings).get("revision"), stored)
+        except ModelLoadError as error:
+            return Entry(name, (), LOCAL, None, str(error))
+        # Under the name that its store has, a model keeps its other names too.
+        aliases = (found.name, *found.aliases) if name == model and found.store != LOCAL else ()
+        return self._entry(replace(found, name=name, aliases=aliases), self._table([name, given, *aliases]), stored)
+
+    def _entry(self, model: StoredModel, table: ModelTable, stored: dict[str, StoredModel]) -> Entry:
+        try:
+            return Entry(model.name, model.aliases, model.store, self._runnable(model, table, stored))
+        except EngineError as error:
+            return Entry(model.name, model.aliases, model.store, None, str(error))
+
+    def _runnable(self, model: StoredModel, table: ModelTable, stored: dict[str, StoredModel]) -> Runnable:
+        """The models file overrides the flags, and those override what the store says."""
+        if model.problem:
+            raise ModelLoadError(model.problem)
+        own = {"model": str(model.path), "served_model_name": model.name, "revision": None}
+        config = _merge(model.settings, self._flags, table.settings, own)
+        check_parallelism(config)
+        check_speculation(config)
+        card = _card(model.path, config.task)
+        draft_card = None
+        changes: JsonObject = {}
+        if config.uses_draft_model:
+            draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate")
+            changes["draft_model"] = str(draft_card.path)
+        if config.context_length:  # One flag is for all models, and some have a shorter context.
+            changes["context_length"] = min(config.context_length, card.spec.context_length)
+        return Runnable(config.model_copy(update=changes), card, draft_card, table.keep_alive)
+
+    def _require(self, model: str, revision: str | None, stored: dict[str, StoredModel]) -> StoredModel:
+        if not (found := self._locate(model, revision, stored)):
+            raise ModelLoadError(f"{model} is not on this machine; check its path, or run: vsgl pull {model}")
+        return found
+
+    def _locate(self, model: str, revision: str | None, stored: dict[str, StoredModel]) -> StoredModel | None:
+        if os.path.exists(os.path.expanduser(model)):
+            return StoredModel(model, LOCAL, fetch(model, revision=revision))
+        if path := self._downloaded.get((model, revision)):
+            return StoredModel(model, hugging_face.STORE, path)
+        if revision:
+            path = find_in_cache(model, revision)
+            return StoredModel(model, hugging_face.STORE, path) if path else None
+        return stored.get(plain_name(model))
+
+
+def _merge(*layers: JsonObject) -> EngineConfig:
+    """A later layer's settings replace an earlier one's. Within the sampling defaults, that goes field by field."""
+    settings: JsonObject = {}
+    sampling: JsonObject = {}
+    for layer in layers:
+        settings |= layer
+        if defaults := EngineConfig(sampling_defaults=layer.get("sampling_defaults")).sampling_defaults:
+            sampling |= defaults.model_dump(exclude_none=True)
+            settings["sampling_defaults"] = sampling
+    return EngineConfig(**settings)
+
+
+def _card(path: Path, task: ModelTask | None) -> ModelCard:
+    try:
+        files = sorted(path.iterdir()) if path.is_dir() else [path]
+        stamp = tuple((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
+    except OSError as error:
+        raise ModelLoadError(f"cannot read {path}: {error.strerror}") from None
+    card = _card_or_problem(path, task, stamp)
+    if isinstance(card, str):
+        raise ModelLoadError(card)
+    return card
+
+
+@lru_cache(maxsize=1024)
+def _card_or_problem(path: Path, task: ModelTask | None, stamp: object) -> ModelCard | str:
+    """`stamp` changes when the files do."""
+    try:
+        if not path.exists():
+            return f"{path} is missing"
+        return read_card(path, task)
+    except ModelLoadError as error:
+        return str(error)

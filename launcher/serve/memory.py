@@ -1,0 +1,77 @@
+"""How much memory a model's engine needs, and how much there is for engines.
+
+A KV pool takes memory only as it fills. Free memory therefore says too little about what running engines may still
+take, so each is given a fixed size when it starts, and those sizes are what is added up.
+"""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+from vsgl.checkpoint.card import ModelCard
+from vsgl.checkpoint.footprint import kv_bytes_per_token, state_bytes
+from vsgl.launcher.preflight import gpu_sizes, gpus_for
+from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.host import free_memory
+
+ENGINE_BYTES = 0.55e9  # The processes of an engine, and a step's activations.
+RANK_BYTES = 0.15e9
+WEIGHT_MARGIN = 1.03  # The kernels' layouts pad the matrices, and have wider scales than some files.
+# With a pool for fewer tokens than the first, a model does not fit. Other engines are stopped to give it one for the
+# second, and it takes one for the third, or for two contexts, if there is memory to spare.
+FLOOR_TOKENS = 1024
+LEAST_TOKENS = {"generate": 32768, "embed": 8192, "rerank": 8192}
+MOST_TOKENS = 65536
+LEAST_STATE_SLOTS = 4
+GPU_SHARE = 0.9
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # Those of NVIDIA, of WSL and of AMD.
+
+
+@dataclass(frozen=True)
+class Need:
+    """An engine's memory in bytes: a fixed part, and three sizes for its pools of KV and of recurrent state."""
+
+    fixed: float
+    floor: float
+    least: float
+    most: float
+    on_gpu: bool = False
+
+
+def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None = None) -> Need:
+    on_gpu = bool(gpus_for(config, _gpus))
+    models = [(config, card), *([(config.for_draft_model, draft_card)] if draft_card else [])]
+    weights = sum(one.weight_bytes(settings, on_gpu) for settings, one in models)
+    token_bytes = sum(kv_bytes_per_token(one.spec, settings) for settings, one in models)
+    slot_bytes = sum(state_bytes(one.spec) for _, one in models)
+
+    def pools(tokens: int) -> float:
+        """A hybrid model gives up to half of its pools' memory to recurrent state."""
+        kv_bytes = tokens * token_bytes
+        return 2 * max(kv_bytes, LEAST_STATE_SLOTS * slot_bytes) if slot_bytes else kv_bytes
+
+    context = config.context_length or card.spec.context_length
+    least = config.context_length or min(context, LEAST_TOKENS[card.task])
+    sizes = [pools(min(least, FLOOR_TOKENS)), pools(least), pools(max(2 * context, MOST_TOKENS))]
+    if config.kv_cache_tokens or config.kv_cache_gb:  # The user has chosen the size.
+        sizes = [max(pools(config.kv_cache_tokens or 0), (config.kv_cache_gb or 0) * 1e9)] * 3
+    floor, least_bytes, most = sizes
+    return Need(weights * WEIGHT_MARGIN + ENGINE_BYTES + RANK_BYTES * config.ranks, floor, least_bytes, most, on_gpu)
+
+
+def free_bytes(on_gpu: bool, low_memory_mb: int) -> float:
+    """What engines may take now. On the host it is negative when memory is short. GPUs are taken to be ours alone."""
+    return GPU_SHARE * sum(_gpus()) if on_gpu else free_memory() - low_memory_mb * 2**20
+
+
+def why_too_large(name: str, need: Need, room: float) -> str:
+    return (
+        f"{name} needs at least {(need.fixed + need.floor) / 1e9:,.1f} GB of memory, but {max(room, 0) / 1e9:,.1f} GB "
+        "is all that there is for it; close other programs, or choose a smaller model or type"
+    )
+
+
+@cache
+def _gpus() -> list[int]:
+    """Asking torch takes seconds, which a machine with no driver is spared."""
+    return gpu_sizes() if any(map(os.path.exists, GPU_DRIVERS)) else []
