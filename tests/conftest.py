@@ -18,7 +18,9 @@ if not torch.cuda.is_available():  # Before anything imports Triton.
 pytest.register_assert_rewrite("support")
 
 from support.checkpoints import HYBRID, HYBRID_MOE, MOE, make_agent_tokenizer, make_tokenizer, write_checkpoint  # noqa: E402
-from support.servers import KEY, Launched, assert_settles  # noqa: E402
+from support.gguf_files import SHAPES, write_gguf  # noqa: E402
+from support.servers import KEY, Launched, Served, assert_settles, home_with_no_models  # noqa: E402
+from support.stores import put_in_ollama  # noqa: E402
 from vsgl import Engine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -142,6 +144,34 @@ def cramped(shared_cramped):
     shared_cramped.flush_cache()
     yield shared_cramped
     assert_settles(shared_cramped)
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-gguf")
+    return write_gguf(write_checkpoint(folder / "source", **SHAPES["qwen3"]), folder / "tiny-Q4_K_M.gguf")
+
+
+@pytest.fixture(scope="session")
+def shared_served(tiny_long, tiny, tiny_gguf, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / "config/vsgl").mkdir(parents=True)
+    tables = f'[one]\nmodel = "{tiny_long}"\ncontext-length = 65536\n\n[two]\nmodel = "{tiny}"\n'
+    (home / "config/vsgl/models.toml").write_text(tables)
+    parameters = {"temperature": 0, "num_predict": 5, "stop": ["<|im_end|>"]}
+    put_in_ollama(home / "ollama", "registry.ollama.ai/library/tiny/latest", tiny_gguf, params=parameters, system="Hi.")
+    environment = home_with_no_models(home)
+    with Served([], "--threads", 1, "--kv-cache-dir", home / "kv", env=environment) as server:
+        server.home = home
+        server.environment = environment
+        yield server.ready()
+
+
+@pytest.fixture
+def served(shared_served):
+    """`vsgl serve`. It offers "one" and "two" from its models file, and "tiny:latest" from Ollama's store."""
+    yield shared_served
+    assert "Traceback" not in shared_served.log
 
 
 @pytest.fixture
