@@ -29,10 +29,12 @@ def _router(service: Service) -> APIRouter:
     models = service.models
     created = int(time.time())
 
-    def card(offer: Offer) -> JsonObject:
+    async def card(offer: Offer) -> JsonObject:
         """Clients know the context's length by vLLM's name or by OpenRouter's. It is null while it is not known."""
         length = service.context_length(offer)
         identity = {"id": offer.name, "object": "model", "created": created, "owned_by": "vsgl"}
+        if models.loads_on_demand:  # A client that offers a choice of models must know which of them can chat.
+            identity["task"] = (await asyncio.to_thread(offer.card)).task
         return identity | {"max_model_len": length, "context_length": length}
 
     def is_about_all(request: Request) -> bool:
@@ -81,14 +83,14 @@ def _router(service: Service) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card(offer) for offer in await models.offered()]})
+        return json_response({"object": "list", "data": [await card(offer) for offer in await models.offered()]})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         offer = await models.find(name)
         if not models.loads_on_demand and name not in (offer.name, offer.config.model):
             raise HTTPException(404)
-        return json_response(card(offer))
+        return json_response(await card(offer))
 
     return router
 

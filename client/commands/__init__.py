@@ -1,1 +1,1 @@
-"""`vsgl chat`, `vsgl status` and `vsgl batch`: HTTP clients of a running server."""
+"""`vsgl chat`, `vsgl status`, `vsgl ps` and `vsgl batch`: HTTP clients of a running server."""

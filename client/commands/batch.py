@@ -10,8 +10,10 @@ from typing import Any
 from tqdm import tqdm
 
 from vsgl.client.commands.batch_input import Line, read_lines
+from vsgl.client.commands.batch_models import BatchModels
 from vsgl.client.commands.batch_output import Output, open_output, read_earlier_run
 from vsgl.client.commands.remote import Remote, RemoteParser, refusal
+from vsgl.client.commands.terminal import one_line
 from vsgl.protocol.errors import EngineError, EngineUnavailableError, InvalidRequestError, QueueFullError
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
@@ -27,11 +29,14 @@ def main(arguments: list[str]) -> bool:
     parser.add_argument("source", type=Path, metavar="IN.jsonl")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT.jsonl", help="(default: standard output)")
     parser.add_argument("--overwrite", action="store_true", help="empty OUT.jsonl first, whatever it holds")
+    parser.add_argument("--model", metavar="NAME", help="the model for the requests that name none")
     remote, options = parser.read(arguments)
     return run_batch_file(remote, **options)
 
 
-def run_batch_file(remote: Remote, source: Path, output: Path | None, overwrite: bool = False) -> bool:
+def run_batch_file(
+    remote: Remote, source: Path, output: Path | None, overwrite: bool = False, model: str | None = None
+) -> bool:
     """Run every line of `source` that has no row yet. Returns whether all of the lines succeeded."""
     lines = read_lines(source)
     if output and output.exists() and output.samefile(source):
@@ -39,18 +44,15 @@ def run_batch_file(remote: Remote, source: Path, output: Path | None, overwrite:
     if output and output.is_file() and not overwrite:
         earlier = read_earlier_run(output, lines)
         if len(earlier.failed) == len(lines):
-            answered_by = f" by {earlier.model}" if earlier.model else ""
+            answered_by = f" by {', '.join(sorted(set(earlier.models.values())))}" if earlier.models else ""
             _say(f"already done{answered_by}: {output} has all {len(lines):,} rows; --overwrite runs them again")
             return _report_failures(sum(earlier.failed.values()), len(lines))
-    remote.get("/stats")  # This checks the server and the key before the output is changed.
-    status, health = remote.call("/health")
-    if status != 200:
-        raise EngineError(f"the server cannot take requests: its state is {health['state']}")
-    with open_output(output, lines, overwrite, remote.model) as results:
+    models = BatchModels(remote, lines, model)  # This checks the server and the key before the output is changed.
+    with open_output(output, lines, overwrite, models.answering) as results:
         if results.done:
             _say(f"resuming: keeping the {len(results.done):,} of {len(lines):,} rows that {output} already has")
         try:
-            BatchRun(remote, results).run(lines, health["max_concurrent"])
+            BatchRun(remote, models, results).run(lines)
         finally:
             if results.resumable and len(results.done) < len(lines):
                 command = "the same command without --overwrite" if overwrite else "the same command"
@@ -65,16 +67,19 @@ def _report_failures(failed: int, total: int) -> bool:
 
 
 class BatchRun:
-    def __init__(self, remote: Remote, results: Output) -> None:
+    def __init__(self, remote: Remote, models: BatchModels, results: Output) -> None:
         self.remote = remote
+        self.models = models
         self.results = results
         self.stopped_by: str | None = None  # Why no more lines are sent.
 
-    def run(self, lines: list[Line], concurrency: int) -> None:
+    def run(self, lines: list[Line]) -> None:
         """If the server goes away, the open requests are still waited for, since a draining server finishes them."""
         todo = [line for line in lines if line.tag not in self.results.done]
+        # One model's lines run together, so that models that do not fit in memory side by side are each loaded once.
+        todo.sort(key=lambda line: self.models.answering(line) or "")
         with (
-            ThreadPool(concurrency) as pool,
+            ThreadPool(self.models.concurrency) as pool,
             tqdm(total=len(lines), initial=len(self.results.done), unit="request") as bar,
         ):
             for line, row in pool.imap_unordered(lambda line: (line, self._settle(line)), todo):
@@ -88,11 +93,11 @@ class BatchRun:
         """The line's row, or None if the server has gone and the line is left for the next run."""
         attempts = 0
         while not self.stopped_by:
-            row, outage = _attempt(self.remote, line)
+            row, outage = _attempt(self.remote, line, self.models.to_send(line))
             attempts += 1
             if outage is None:
                 return row
-            if _recovers(self.remote):
+            if _recovers(self.remote, self.models.to_send(line)):
                 if attempts == MAX_ATTEMPTS:
                     return row
             elif self.results.resumable:
@@ -102,13 +107,13 @@ class BatchRun:
         return None
 
 
-def _attempt(remote: Remote, line: Line) -> tuple[JsonObject, EngineUnavailableError | None]:
+def _attempt(remote: Remote, line: Line, model: str | None) -> tuple[JsonObject, EngineUnavailableError | None]:
     """Run a line once. Returns its row, and the error too if it says that the engine was not there."""
     row: JsonObject = {"custom_id": None, "response": None, "error": None}
     try:
         request = line.parse()
         row["custom_id"] = request.get("custom_id")
-        status, body = _send(remote, request)
+        status, body = _send(remote, request, model)
         row["response"] = {"status_code": status, "request_id": body.get("id"), "body": body}
         if status == EngineUnavailableError.status:
             raise EngineUnavailableError(str(refusal(body)))
@@ -122,23 +127,24 @@ def _attempt(remote: Remote, line: Line) -> tuple[JsonObject, EngineUnavailableE
     return row, None
 
 
-def _send(remote: Remote, request: JsonObject) -> tuple[int, Any]:
+def _send(remote: Remote, request: JsonObject, model: str | None) -> tuple[int, Any]:
     if request.get("url") not in ROUTES or request.get("method", "POST") != "POST":
         raise InvalidRequestError(f"the method must be POST, and the url {' or '.join(ROUTES)}")
     if not isinstance(request.get("body"), dict):
         raise InvalidRequestError("body must be a JSON object")
+    sent = request["body"] | {"stream": False} | ({"model": model} if model else {})
     while True:
-        status, body = remote.call(request["url"], request["body"] | {"stream": False})
+        status, body = remote.call(request["url"], sent)
         if status != QueueFullError.status:
             return status, body
         time.sleep(RETRY_SECONDS)
 
 
-def _recovers(remote: Remote) -> bool:
+def _recovers(remote: Remote, model: str | None) -> bool:
     """Wait while the engine restarts its processes, which leaves it READY. Returns whether it can serve again."""
     with suppress(EngineUnavailableError):
         while True:
-            status, health = remote.call("/health")
+            status, health = remote.call("/health", model=model)
             if status == 200 or health.get("state") != EngineState.READY:
                 return status == 200
             time.sleep(RETRY_SECONDS)
@@ -146,4 +152,4 @@ def _recovers(remote: Remote) -> bool:
 
 
 def _say(text: str) -> None:
-    print(f"vsgl: {text}", file=sys.stderr)
+    print(f"vsgl: {one_line(text)}", file=sys.stderr)

@@ -18,6 +18,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from vsgl.client.commands.batch_input import TAG_DIGITS, Line
+from vsgl.client.commands.terminal import one_line
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.validation import JsonObject
 
@@ -31,7 +32,7 @@ class EarlierRun:
     """What a file already holds of a run of this input."""
 
     failed: dict[str, bool] = field(default_factory=dict)  # By tag, for each line that has a row.
-    model: str | None = None
+    models: dict[str, str] = field(default_factory=dict)  # By tag, the model that answered.
     size: int = 0  # The file's bytes, without a last row that was cut off.
     lacks_newline: bool = False
 
@@ -54,9 +55,9 @@ class Output:
 
 @contextmanager
 def open_output(
-    path: Path | None, lines: list[Line], overwrite: bool, served_model: Callable[[], str]
+    path: Path | None, lines: list[Line], overwrite: bool, model_for: Callable[[Line], str | None]
 ) -> Iterator[Output]:
-    """Open standard output, or `path` to add to the rows that it has."""
+    """Open standard output, or `path` to add to the rows that it has. `model_for` says what would answer now."""
     if path is None:
         yield Output(sys.stdout, False, EarlierRun())
         return
@@ -66,11 +67,13 @@ def open_output(
             return
         _lock(file, path)
         earlier = EarlierRun() if overwrite else read_earlier_run(path, lines)
-        if earlier.model and earlier.model != (served := served_model()):
-            raise EngineError(
-                f"{path} holds an unfinished run of {earlier.model}, but the server has {served}; "
-                f"serve that model to continue it, {WAY_OUT}"
-            )
+        for line in lines:
+            if (answered_by := earlier.models.get(line.tag)) and answered_by != (served := model_for(line)):
+                now = f"{served} would answer it now" if served else "the server has no such model"
+                raise EngineError(
+                    one_line(f"{path} holds an unfinished run of {answered_by}, but {now}; ")
+                    + f"use that model to continue it, {WAY_OUT}"
+                )
         file.truncate(earlier.size)
         if earlier.lacks_newline:
             file.write("\n")
@@ -95,7 +98,8 @@ def read_earlier_run(path: Path, lines: list[Line]) -> EarlierRun:
             match _parse(text):
                 case {"id": str(row_id), "response": response, "error": error} if row_id[-TAG_DIGITS:] in tags:
                     run.failed.setdefault(row_id[-TAG_DIGITS:], error is not None)
-                    run.model = run.model or _model_of(response)
+                    if model := _model_of(response):
+                        run.models[row_id[-TAG_DIGITS:]] = model
                 case None if not text.strip():
                     pass
                 case None if _is_cut_off_row(text, tags, follows_rows=bool(run.failed)):

@@ -4,6 +4,7 @@ A paste is one message. Most terminals mark its start and end (bracketed paste),
 Where either cannot, a paste is known by its speed: its other lines are already waiting when the first has been read.
 """
 
+import argparse
 import os
 import re
 import select
@@ -14,18 +15,20 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import TextIO
 
+from vsgl.client.commands.model_choice import chat_models, choose_model, pick_model, show_models
 from vsgl.client.commands.remote import Remote, RemoteParser
+from vsgl.client.commands.terminal import CONTROLS, one_line, write
 from vsgl.protocol.errors import EngineError
+from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
 
-# A terminal would act on these characters, so they are dropped.
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+MODEL_COMMAND = re.compile(r"/model(?: +(.+))?")
 PASTE_START_SECONDS = 0.05  # Input that follows a line this soon was pasted, since nobody types so fast.
 PASTE_END_SECONDS = 0.25  # A long paste comes in pieces, and has ended after a pause of this length.
 HELP = """\
 /clear  starts a new conversation
+/model  lists the models, and /model NAME goes on with another
 /help   shows this list
 /exit   leaves, as Ctrl-D does
 Ctrl-C stops an answer. In a terminal, a paste of several lines is one message, and Up brings a message back.
@@ -34,24 +37,28 @@ Ctrl-C stops an answer. In a terminal, a paste of several lines is one message, 
 
 def main(arguments: list[str]) -> bool:
     parser = RemoteParser("chat", "Talk to a server's model.")
-    parser.add_argument("--system", help="a system message")
-    parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="ask for answers with no thought")
-    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's)")
-    parser.add_argument("--max-tokens", type=int, help="the most in an answer (default: no limit)")
+    parser.add_argument("--model", metavar="NAME", help="which of its models (default: the only one, or else ask)")
+    add_chat_flags(parser)
     remote, options = parser.read(arguments)
     return run_chat(remote, **options)
 
 
-def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: float | None) -> bool:
+def add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    """Their values are the keywords of `run_chat` and `answer_once`."""
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="ask for answers with no thought")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's)")
+    parser.add_argument("--max-tokens", type=int, help="the most in an answer (default: no limit)")
+
+
+def run_chat(remote: Remote, model: str | None, system: str | None, thinking: bool, **sampling: float | None) -> bool:
     """Chat until the input ends. Returns whether to exit with success."""
-    model = remote.model()
+    chat = Chat(remote, choose_model(remote, model), system, thinking, sampling)
     interactive = sys.stdin.isatty()
     if interactive:
         _enable_line_editing()
-        _write(f"{model}: /help lists the commands, Ctrl-C stops an answer, Ctrl-D leaves.\n", sys.stderr, dim=True)
-    opening = [{"role": "system", "content": system}] if system else []
-    settings: JsonObject = {"chat_template_kwargs": {"enable_thinking": thinking}, **sampling}
-    messages = opening
+        keys = "/help lists the commands, Ctrl-C stops an answer, Ctrl-D leaves"
+        write(f"{one_line(chat.model)}: {keys}.\n", sys.stderr, dim=True)
     all_answered = True
     while True:
         try:
@@ -61,18 +68,72 @@ def run_chat(remote: Remote, system: str | None, thinking: bool, **sampling: flo
             return interactive or all_answered
         if line.strip() == "/exit":
             return interactive or all_answered
+        try:
+            chat.take(line)
+        except KeyboardInterrupt:  # It stops only the answer.
+            pass
+        except EngineError as error:
+            _report(error)
+            all_answered = False
+
+
+def answer_once(
+    remote: Remote, model: str | None, prompt: str, system: str | None, thinking: bool, **sampling: float | None
+) -> bool:
+    """Stream the answer to one message. Returns whether it came whole."""
+    chat = Chat(remote, choose_model(remote, model), system, thinking, sampling)
+    try:
+        chat.ask(prompt)
+    except EngineError as error:
+        _report(error)
+        return False
+    return True
+
+
+class Chat:
+    """A conversation, and the model that it is with."""
+
+    def __init__(self, remote: Remote, model: str, system: str | None, thinking: bool, sampling: JsonObject) -> None:
+        self.model = model
+        self._remote = remote
+        self._settings = {"chat_template_kwargs": {"enable_thinking": thinking}, **sampling}
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._messages = self._opening
+        self._listed: list[str] = []  # The models as `/model` last numbered them.
+
+    def take(self, line: str) -> None:
+        """A line is a command or a message."""
         if line.strip() == "/clear":
-            messages = opening
+            self._messages = self._opening
         elif line.strip() == "/help":
-            _write(HELP, sys.stderr)
+            write(HELP, sys.stderr)
+        elif command := MODEL_COMMAND.fullmatch(line.strip()):
+            self._list_or_switch(command[1])
         elif line.strip():
-            asked = [*messages, {"role": "user", "content": line}]
-            answer, error = _stream_answer(remote, settings | {"messages": asked})
-            if answer or not error:  # A request that fails with no answer leaves the conversation as it was.
-                messages = [*asked, {"role": "assistant", "content": answer}]
-            if error:
-                _write(f"vsgl: error: {error}\n", sys.stderr)
-                all_answered = False
+            self.ask(line)
+
+    def ask(self, message: str) -> None:
+        """A request that ends with no answer leaves the conversation as it was. Part of an answer is kept."""
+        if self._remote.loads_on_demand and self._remote.loaded().get(self.model, {}).get("state") != EngineState.READY:
+            write(f"loading {one_line(self.model)}...\n", sys.stderr, dim=True)
+        asked = [*self._messages, {"role": "user", "content": message}]
+        answer, error = _stream_answer(self._remote, self._settings | {"model": self.model, "messages": asked})
+        if answer or not error:
+            self._messages = [*asked, {"role": "assistant", "content": answer}]
+        if error:
+            raise error
+
+    def _list_or_switch(self, wanted: str | None) -> None:
+        if wanted:
+            self.model = pick_model(self._remote, self._listed, wanted)
+            write(f"the conversation goes on with {one_line(self.model)}\n", sys.stderr, dim=True)
+        else:
+            self._listed = chat_models(self._remote)
+            show_models(self._remote, self._listed, self.model)
+
+
+def _report(error: EngineError) -> None:
+    write(f"vsgl: error: {error}\n", sys.stderr)
 
 
 def _enable_line_editing() -> None:
@@ -88,7 +149,7 @@ def _read_message() -> str:
         line = input("> ")
         rest = _read_waiting_input()
         whole_lines, newline, unfinished = rest.rpartition("\n")
-        _write(whole_lines + newline, sys.stdout)  # The terminal's echo was off when these lines came.
+        write(whole_lines + newline, sys.stdout)  # The terminal's echo was off when these lines came.
         if unfinished:  # The paste did not end with a newline, so Enter sends it.
             rest += input(unfinished)
     message = f"{line}\n{rest}".rstrip("\n")
@@ -130,7 +191,7 @@ def _read_waiting_input() -> str:
     return CONTROLS.sub("", pasted.decode(sys.stdin.encoding, "replace").replace("\r", "\n"))
 
 
-def _stream_answer(remote: Remote, body: JsonObject) -> tuple[str, EngineError | None]:
+def _stream_answer(remote: Remote, body: JsonObject) -> tuple[str, EngineError | KeyboardInterrupt | None]:
     """Print the thought and the answer as they come. Returns the answer so far, and the error if one ended it."""
     answer = thought = ""
     is_cut = False
@@ -143,15 +204,16 @@ def _stream_answer(remote: Remote, body: JsonObject) -> tuple[str, EngineError |
                 more_thought = delta.get("reasoning_content", "")
                 text = delta.get("content", "")
                 thought += more_thought
-                _write(more_thought, sys.stdout, dim=True)
-                _write(f"\n\n{text}" if thought and text and not answer else text, sys.stdout)
+                write(more_thought, sys.stdout, dim=True)
+                write(f"\n\n{text}" if thought and text and not answer else text, sys.stdout)
                 answer += text
             is_cut |= any(choice.get("finish_reason") == "length" for choice in chunk["choices"])
             if usage := chunk.get("usage"):
                 print(flush=True)
-                _write(_figures(usage, time.perf_counter() - first_at, is_cut), sys.stderr, dim=True)
-    except KeyboardInterrupt:
+                write(_figures(usage, time.perf_counter() - first_at, is_cut), sys.stderr, dim=True)
+    except KeyboardInterrupt as interrupt:
         print()
+        return answer, interrupt
     except EngineError as error:
         print(end="\n" if thought or answer else "", flush=True)
         return answer, error
@@ -164,8 +226,3 @@ def _figures(usage: JsonObject, seconds: float, is_cut: bool) -> str:
     speed = max(0, tokens - 1) / seconds  # The clock started at the first token, so that one is not counted.
     written = f"{tokens:,} tokens{', cut off by --max-tokens or a full context' if is_cut else ''}"
     return f"[{written}, {speed:,.1f} tokens/s; {cached:,} of {usage['prompt_tokens']:,} prompt tokens cached]\n"
-
-
-def _write(text: str, stream: TextIO, dim: bool = False) -> None:
-    text = CONTROLS.sub("", text)
-    print(f"\x1b[2m{text}\x1b[0m" if dim and text and stream.isatty() else text, end="", file=stream, flush=True)

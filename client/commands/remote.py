@@ -5,11 +5,14 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 
-from vsgl.protocol.errors import EngineError, EngineUnavailableError
+from vsgl.client.commands.terminal import one_line
+from vsgl.protocol.errors import EngineError, EngineUnavailableError, ModelNotFoundError
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.config import DEFAULT_HOST, DEFAULT_PORT
 from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key
@@ -30,19 +33,39 @@ class Remote:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx2.Client(headers=headers, limits=limits, trust_env=False)
 
-    def call(self, path: str, body: JsonObject | None = None) -> tuple[int, Any]:
-        """The status and the JSON of a GET, or of a POST if there is a `body` to send."""
-        with self._response(path, body) as response:
+    def call(self, path: str, body: JsonObject | None = None, model: str | None = None) -> tuple[int, Any]:
+        """The status and the JSON of a GET, or of a POST if there is a `body`. `model` goes in the query."""
+        with self._response(path, body, model) as response:
             return response.status_code, json.loads(response.read())
 
-    def get(self, path: str) -> Any:
-        status, body = self.call(path)
+    def get(self, path: str, model: str | None = None) -> Any:
+        status, body = self.call(path, model=model)
         if status != 200:
             raise refusal(body)
         return body
 
-    def model(self) -> str:
-        return str(self.get("/v1/models")["data"][0]["id"])
+    def models(self) -> list[JsonObject]:
+        return list(self.get("/v1/models")["data"])
+
+    def find_model(self, name: str) -> str:
+        """The server's own name for a model, which may have others too. This loads nothing."""
+        status, body = self.call(f"/v1/models/{quote(name, safe='', errors='replace')}")
+        if status == ModelNotFoundError.status:
+            if self.loads_on_demand:
+                raise ModelNotFoundError(str(refusal(body)))
+            raise ModelNotFoundError(one_line(f"the server has only {self.models()[0]['id']}, and not {name}"))
+        if status != 200:
+            raise refusal(body)
+        return str(body["id"])
+
+    @cached_property
+    def loads_on_demand(self) -> bool:
+        """Whether this is `vsgl serve`. Its health shows that only to a caller whose key is right."""
+        return "models" in self.call("/health")[1]
+
+    def loaded(self) -> dict[str, JsonObject]:
+        """The health of each engine of `vsgl serve`, by its model. Any other server lists none."""
+        return dict(self.get("/health")["models"]) if self.loads_on_demand else {}
 
     def stream(self, path: str, body: JsonObject) -> Iterator[JsonObject]:
         with self._response(path, body | {"stream": True}) as response:
@@ -58,9 +81,11 @@ class Remote:
             raise httpx2.ReadError("the answer was cut off")
 
     @contextmanager
-    def _response(self, path: str, body: JsonObject | None) -> Iterator[httpx2.Response]:
+    def _response(self, path: str, body: JsonObject | None, model: str | None = None) -> Iterator[httpx2.Response]:
         try:
             url = httpx2.URL(scheme="http", host=self.host, port=self.port, path=path)
+            if model:
+                url = url.copy_add_param("model", model)
             if body is None:
                 request = self._http.stream("GET", url, timeout=TIMEOUT_SECONDS)
             else:
@@ -70,7 +95,7 @@ class Remote:
         except (httpx2.HTTPError, httpx2.InvalidURL, OverflowError, ValueError) as error:
             raise EngineUnavailableError(
                 f"no answer from a vsgl server at {self.host}:{self.port} ({error}); "
-                "start one with vsgl-launch, or give its --host and --port"
+                "start one with vsgl serve or vsgl-launch, or give its --host and --port"
             ) from None
 
 
@@ -95,5 +120,5 @@ def refusal(body: Any) -> EngineError:
         case {"error": {"code": 401}}:
             return EngineError(f"the API key is missing or wrong; give --api-key or set {API_KEY_VARIABLE}")
         case {"error": {"message": message}}:
-            return EngineError(message)
+            return EngineError(one_line(str(message)))
     return EngineError(f"the server is not vsgl: it answered {body!a:.200}")

@@ -54,7 +54,7 @@ def test_keep_alives_are_not_chunks_to_the_commands_or_to_the_load_script():
 def test_a_batch_never_asks_for_a_stream(tmp_path):
     source = tmp_path / "in.jsonl"
     source.write_text(json.dumps({"url": "/v1/completions", "body": {"stream": True}}))
-    with mock_http(lambda _, body: (200, body or {"max_concurrent": 1})) as port:
+    with mock_http(lambda _, body: (200, body or {"max_concurrent": 1, "data": [{"id": "mock"}]})) as port:
         assert run_batch_file(Remote("127.0.0.1", port, None), source, output := tmp_path / "out.jsonl")
     assert json.loads(output.read_text())["response"]["body"] == {"stream": False}
 
@@ -64,7 +64,7 @@ def test_a_batch_spares_its_output_if_the_server_is_not_ready_and_waits_if_it_is
     source.write_text(json.dumps({"url": "/v1/completions", "body": {}}))
     output.write_text("earlier results")
     replies = {
-        "/stats": [(200, {})] * 2,
+        "/v1/models": [(200, {"data": [{"id": "mock"}]})] * 2,
         "/health": [(503, {"state": "loading"}), (200, {"max_concurrent": 1})],
         "/v1/completions": [(429, {}), (200, {"id": "at last"})],
     }

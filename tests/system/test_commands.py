@@ -36,7 +36,7 @@ def test_status_shows_the_server_and_needs_its_key(agent):
 
 def test_with_no_server_the_error_says_how_to_start_one(unused_port):
     result = subprocess.run([VSGL, "chat", "--port", str(unused_port)], capture_output=True, text=True)
-    assert result.returncode == 1 and "vsgl-launch" in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 1 and "vsgl serve" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_chat_keeps_the_conversation_and_goes_on_after_an_error(server, client):
@@ -65,7 +65,7 @@ def test_chat_dims_the_thought_on_a_terminal_and_drops_control_codes(agent, monk
         patch.setattr("builtins.input", typed)
         patch.setattr("sys.stdout", terminal)
         script = {"regex": "<think>Z</think>Y\x1b!", "logit_bias": {THINK: -100}}
-        assert run_chat(Remote("127.0.0.1", agent.port, KEY), None, True, **script)
+        assert run_chat(Remote("127.0.0.1", agent.port, KEY), None, None, True, **script)
         shown = b""
         while not shown.endswith(b"!\r\n"):
             shown += os.read(reader, 1000)
