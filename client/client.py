@@ -13,7 +13,7 @@ from vsgl.client.batching import run_batch
 from vsgl.client.connection import Connection, Listener
 from vsgl.client.pooling import run_embed, start_pooling
 from vsgl.protocol import calls
-from vsgl.protocol.calls import Chat
+from vsgl.protocol.calls import Chat, Infill
 from vsgl.protocol.errors import EngineUnavailableError, Failure, InvalidRequestError
 from vsgl.protocol.outputs import RequestOutput, join
 from vsgl.protocol.params import SamplingParams
@@ -23,7 +23,7 @@ from vsgl.runtime.config import DEFAULT_PORT
 from vsgl.runtime.host import port_endpoint
 from vsgl.runtime.keys import find_shared_key
 
-Prompt = str | Sequence[int] | Chat
+Prompt = str | Sequence[int] | Chat | Infill
 
 
 class Client:

@@ -39,6 +39,27 @@ class Chat:
         return True
 
 
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Infill:
+    """A gap in a file as a prompt. The answer is the text that belongs between `prefix` and `suffix`."""
+
+    prefix: str
+    suffix: str
+    # The model sees these other files too, or parts of them.
+    files: Annotated[list[SourceFile], Field(max_length=MAX_INPUTS, fail_fast=True)] = field(default_factory=list)
+    truncate: bool = False  # If set, a prompt that is too long loses its first files, and then its far ends.
+    # These end the answer with the reason "length": a later line that starts with fewer blanks than `min_indent`, and
+    # the end of any line once `line_seconds` have passed since the first token.
+    min_indent: Annotated[int, Field(ge=0)] = 0
+    line_seconds: Annotated[float, Field(gt=0)] | None = None
+
+
 def left_out(kind: str) -> str:
     """What stands for an image or a file in a chat's history. Agents send that again, so a 400 would end their work."""
     return f"[The {kind} here was left out, since this model reads only text.]"
@@ -47,14 +68,18 @@ def left_out(kind: str) -> str:
 def _prompt_kind(prompt: object) -> str:
     if isinstance(prompt, list):
         return "[ids]"
-    return "[chat]" if isinstance(prompt, dict) else "[text]"
+    if isinstance(prompt, dict):
+        return "[infill]" if "prefix" in prompt else "[chat]"
+    return "[text]"
 
 
 # A prompt is validated as one kind alone, and only up to its first fault. Otherwise a million bad ids would become
 # a million errors.
 WireIds = Annotated[list[StrictInt], Field(fail_fast=True), Tag("[ids]")]
 WireText = Annotated[str, Tag("[text]")]
-WirePrompt = Annotated[WireIds | WireText | Annotated[Chat, Tag("[chat]")], Discriminator(_prompt_kind)]
+WireChat = Annotated[Chat, Tag("[chat]")]
+WireInfill = Annotated[Infill, Tag("[infill]")]
+WirePrompt = Annotated[WireIds | WireText | WireChat | WireInfill, Discriminator(_prompt_kind)]
 Salt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
 WireInput = Annotated[WireIds | WireText, Discriminator(lambda one: "[ids]" if isinstance(one, list) else "[text]")]
 
@@ -79,6 +104,7 @@ class Embed:
     timeout: Annotated[float, Field(gt=0)] | None = None
     first_index: int = 0  # An error counts the inputs from this, for a client that has split a longer list.
     cache_salt: Salt | None = None
+    truncate: bool = False  # If set, an input that is too long loses its end, and is not refused.
 
 
 @dataclass(frozen=True)

@@ -134,10 +134,11 @@ class RequestOutput:
     finished: bool
     cached_tokens: int
     metrics: RequestMetrics
-    # In a stream, only the first delta has the last three fields.
+    # In a stream, only the first delta has the last four fields.
     prompt: str = ""
     prompt_token_ids: list[int] = field(default_factory=list)
     prompt_logprobs: list[Logprob] | None = None
+    prompt_truncated: bool = False  # Only a prompt that allows it is ever cut.
 
 
 def join(deltas: Sequence[RequestOutput]) -> RequestOutput:

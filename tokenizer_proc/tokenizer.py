@@ -1,9 +1,11 @@
 """A checkpoint's tokenizer: text to token ids and back, and the name of a token in logprobs."""
 
 import re
+from collections.abc import Container
 from itertools import accumulate
 from typing import Any, cast
 
+import tokenizers
 from transformers import PreTrainedTokenizerFast  # Unlike AutoTokenizer, this does not import torch.
 
 from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
@@ -16,6 +18,8 @@ from vsgl.tokenizer_proc.chat.template import ChatTemplate
 
 REPLACEMENT = "\ufffd"  # Bytes decode to this while they are not, or not yet, a whole character.
 PIECE_CHARACTERS = 2**15
+SENTENCEPIECE_SPACE = "\u2581"
+LONER = "\u263a"  # No token joins this character to the next one.
 OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 
 
@@ -37,6 +41,12 @@ class Tokenizer:
         self.tag_ids = {tag: token for tag in TAGS if (token := self._backend.token_to_id(tag)) is not None}
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = {index for index, token in added.items() if token.special and token.content not in TAGS}
+        self.added_ids: dict[str, int] = {token.content: index for index, token in added.items()}
+        # The tokenizer puts these around every text, as Llama's does a BOS and an embedder's an EOS.
+        sample = self._backend.encode("a")
+        own = [position for position, text in enumerate(sample.sequence_ids) if text is not None] or [0]
+        self.opening_ids: list[int] = sample.ids[: own[0]]
+        self.closing_ids: list[int] = sample.ids[own[-1] + 1 :]
         self._lead_in = self.encode("a", add_special_tokens=False)
         self._lead_in_length = len(self.decode(self._lead_in))
 
@@ -72,6 +82,29 @@ class Tokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # This is how SentencePiece spells a byte.
             return [int(byte[1], 16)]
         return [BYTES[letter] for letter in spelling] if set(spelling) <= BYTES.keys() else None
+
+
+class PlainTokenizer:
+    """It shares a tokenizer's vocabulary, but reads the special tokens and those in `without` as ordinary text."""
+
+    def __init__(self, tokenizer: Tokenizer, without: Container[int]) -> None:
+        whole = tokenizer._backend
+        self._backend = tokenizers.Tokenizer(whole.model)
+        self._backend.normalizer = whole.normalizer
+        self._backend.pre_tokenizer = whole.pre_tokenizer
+        added = whole.get_added_tokens_decoder()
+        kept = {index: token for index, token in added.items() if not token.special and index not in without}
+        self._backend.add_tokens(list(kept.values()))
+        self._real_ids = {self._backend.token_to_id(token.content): index for index, token in kept.items()}
+        self._adds_space = "".join(self._backend.encode("a").tokens).startswith(SENTENCEPIECE_SPACE)
+
+    def encode(self, text: str) -> list[int]:
+        (encoding,) = self._backend.encode_batch_fast([text])
+        return [self._real_ids.get(token, token) for token in encoding.ids]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """This is `encode` without the space that SentencePiece puts at the start of a text."""
+        return self.encode(LONER + text)[len(self.encode(LONER)) :] if self._adds_space else self.encode(text)
 
 
 def _load_options(checkpoint: Checkpoint) -> dict[str, Any]:

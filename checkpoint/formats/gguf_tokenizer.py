@@ -65,14 +65,10 @@ def tokenizer_json(metadata: dict[str, Any], suffix: str | None = None) -> str:
     """
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = _token_types(metadata)
-    if len(kinds) != len(tokens):
-        raise ValueError(f"the tokenizer has {len(tokens):,} tokens, but {len(kinds):,} token types")
     size = len(tokens)
     while size and kinds[size - 1] == UNUSED:  # These only pad the vocabulary to the size of the embedding.
         size -= 1
-    vocabulary: dict[str, int] = {}
-    for index, token in enumerate(tokens[:size]):  # Every id needs a spelling of its own.
-        vocabulary[f"[DUPLICATE{index}]" if token in vocabulary else token] = index
+    vocabulary = _vocabulary(tokens[:size])
 
     model = metadata["tokenizer.ggml.model"]
     if model == "gpt2":
@@ -95,11 +91,7 @@ def tokenizer_json(metadata: dict[str, Any], suffix: str | None = None) -> str:
 
     saved = json.loads(tokenizer.to_str())
     saved["model"] |= {"vocab": vocabulary, "merges": merges}
-    saved["added_tokens"] = [
-        {"id": index, "content": token, "special": kinds[index] != USER_DEFINED, **MATCHED_AS_IT_IS}
-        for token, index in vocabulary.items()
-        if token and kinds[index] in ADDED_TYPES
-    ]
+    saved["added_tokens"] = [{"id": index, **token} for index, token in _added_tokens(vocabulary, kinds).items()]
     return json.dumps(saved, ensure_ascii=False)
 
 
@@ -107,7 +99,8 @@ def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     """What `tokenizer_config.json` would say."""
     tokens = metadata["tokenizer.ggml.tokens"]
     kinds = _token_types(metadata)
-    config: JsonObject = {"clean_up_tokenization_spaces": False}
+    added = _added_tokens(_vocabulary(tokens), kinds)
+    config: JsonObject = {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added}
     for name, key in SPECIAL_TOKENS.items():
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
             token = _token_at(tokens, index)
@@ -126,8 +119,27 @@ def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     return config
 
 
+def _vocabulary(tokens: list[str]) -> dict[str, int]:
+    vocabulary: dict[str, int] = {}
+    for index, token in enumerate(tokens):  # Every id needs a spelling of its own.
+        vocabulary[f"[DUPLICATE{index}]" if token in vocabulary else token] = index
+    return vocabulary
+
+
+def _added_tokens(vocabulary: dict[str, int], kinds: list[int]) -> dict[int, JsonObject]:
+    return {
+        index: {"content": token, "special": kinds[index] != USER_DEFINED, **MATCHED_AS_IT_IS}
+        for token, index in vocabulary.items()
+        if token and kinds[index] in ADDED_TYPES
+    }
+
+
 def _token_types(metadata: dict[str, Any]) -> list[int]:
-    return metadata.get("tokenizer.ggml.token_type") or [NORMAL] * len(metadata["tokenizer.ggml.tokens"])
+    count = len(metadata["tokenizer.ggml.tokens"])
+    kinds: list[int] = metadata.get("tokenizer.ggml.token_type") or [NORMAL] * count
+    if len(kinds) != count:
+        raise ValueError(f"the tokenizer has {count:,} tokens, but {len(kinds):,} token types")
+    return kinds
 
 
 def _adds_bos(metadata: dict[str, Any]) -> bool:

@@ -1,5 +1,7 @@
 """Checking a request against the model: its task, its vocabulary, its context and its KV pool."""
 
+from collections.abc import Callable
+
 from vsgl.protocol.errors import PROMPT_TOO_LONG, InvalidRequestError
 from vsgl.protocol.limits import MAX_PROMPT_LOGPROBS
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo
@@ -10,6 +12,8 @@ from vsgl.tokenizer_proc.tokenizer import Tokenizer
 # Real text has about four characters a token. A prompt with far more than the context could hold is refused
 # without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
+USUAL_CHARACTERS_PER_TOKEN = 4
+UNSETTLED_TOKENS = 16  # Where a text is cut, this many tokens may differ from those of the whole text.
 ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
@@ -56,6 +60,20 @@ def check_text_length(text: str, max_tokens: int, tokenizer: Tokenizer, model: M
             f"prompt has over {max_tokens:,} tokens but the context holds {model.context_length:,}; "
             f"shorten it ({PROMPT_TOO_LONG})"
         )
+
+
+def encode_within(
+    encode: Callable[[str], list[int]], text: str, limit: int, keep_end: bool = False
+) -> tuple[list[int], bool]:
+    """A text's first or last `limit` tokens, and whether it has more. Only about that much of it is tokenized."""
+    enough = limit + UNSETTLED_TOKENS
+    characters = USUAL_CHARACTERS_PER_TOKEN * enough
+    while True:
+        ids = encode(text[-characters:] if keep_end else text[:characters])
+        if len(ids) >= enough or characters >= min(len(text), MAX_CHARACTERS_PER_TOKEN * enough):
+            kept = ids[max(0, len(ids) - limit) :] if keep_end else ids[:limit]
+            return kept, len(ids) > limit or characters < len(text)
+        characters *= 2
 
 
 def room_after(prompt_tokens: int, max_tokens: int | None, model: ModelInfo) -> int:

@@ -5,6 +5,7 @@ All inputs are checked before any runs, so that a fault in the last one wastes n
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from vsgl.protocol.calls import Embed, Rerank
@@ -12,7 +13,7 @@ from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_INTEGERS
 from vsgl.protocol.messages import ModelInfo, Pooling
-from vsgl.tokenizer_proc.inputs.limits import check_ids, check_task, check_text_length, room_after
+from vsgl.tokenizer_proc.inputs.limits import check_ids, check_task, check_text_length, encode_within, room_after
 from vsgl.tokenizer_proc.jobs import stop_if_abandoned
 from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
@@ -46,9 +47,24 @@ def tokenize_inputs(call: Embed | Rerank, tokenizer: Tokenizer, model: ModelInfo
         raise InvalidRequestError(
             f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.hidden_size:,}"
         )
-    inputs = ((f"input {index}", one) for index, one in enumerate(call.input, call.first_index))
+    given = (_truncated(one, tokenizer, model) if call.truncate and one else one for one in call.input)
+    inputs = ((f"input {index}", one) for index, one in enumerate(given, call.first_index))
     prompts = _tokenize(inputs, tokenizer.encode, tokenizer, model)
     return TokenizedInputs(prompts, Pooling(call.dimensions, shared_tokens=_shared_tokens(prompts)))
+
+
+def _truncated(given: str | list[int], tokenizer: Tokenizer, model: ModelInfo) -> list[int]:
+    """The start of an input. An embedder is read at the token that its tokenizer puts last, so that one stays."""
+    limit = model.longest_request
+    opening = tokenizer.opening_ids
+    closing = tokenizer.closing_ids
+    if isinstance(given, str):
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        ids, _ = encode_within(encode, given, max(0, limit - len(opening) - len(closing)))
+        return [*opening, *ids, *closing]
+    if len(given) > limit and given[len(given) - len(closing) :] == closing:
+        return [*given[: limit - len(closing)], *closing]
+    return given[:limit]
 
 
 def _rerank_prompts(call: Rerank, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:

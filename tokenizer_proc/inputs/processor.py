@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.protocol.calls import Chat, Generate, Tokenize, Tokenized
+from vsgl.protocol.calls import Chat, Generate, Infill, Tokenize, Tokenized
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
@@ -15,6 +15,7 @@ from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, opens_thought
 from vsgl.tokenizer_proc.inputs.diffusion import check_params_suit_model, denoising_task, fit_canvas
 from vsgl.tokenizer_proc.inputs.grammar import write_grammar
+from vsgl.tokenizer_proc.inputs.infill import InfillEncoder
 from vsgl.tokenizer_proc.inputs.limits import (
     check_ids,
     check_params,
@@ -32,12 +33,25 @@ COPIED_FIELDS = {*SamplingDefaults.model_fields, "min_tokens", "seed", "logit_bi
 
 
 @dataclass(frozen=True)
+class EncodedPrompt:
+    """A prompt of any kind, in the one form that the rest of a request needs."""
+
+    ids: list[int]
+    text: str | None = None  # If it is None, the ids are decoded once they have been checked.
+    stop_ids: frozenset[int] = frozenset()  # For this prompt, these count as EOS too.
+    shared_until: int | None = None  # The next prompt is likely the same up to this token. By default that is an EOS.
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
 class TokenizedRequest:
     text: str  # The prompt, after the chat template.
     last_turn: str  # Its end, from its last special token on. That says whether a thought is open.
     ids: PackedIds
     sampling: Sampling
     task: TaskSpec
+    hidden_ids: frozenset[int] = frozenset()  # Like special tokens, these add nothing to the answer's text.
+    truncated: bool = False
 
 
 class InputProcessor:
@@ -46,6 +60,7 @@ class InputProcessor:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         self.config = config
         self.tokenizer = Tokenizer(checkpoint)
+        self.infill = InfillEncoder(self.tokenizer)
         if config.chat_template:
             self.tokenizer.template.check(f"--chat-template {config.chat_template:.200}")
         self.defaults = [checkpoint.sampling_defaults, config.sampling_defaults or SamplingDefaults()]
@@ -58,20 +73,17 @@ class InputProcessor:
         check_params(params, model)
         # The server's budget is for chats. A plain prompt is the caller's own business.
         budget = self.config.thinking_budget if chat and params.thinking_budget is None else params.thinking_budget
-        if isinstance(call.prompt, list):
-            text = None
-            ids = call.prompt
-        else:
-            text, ids = self._encode(self._with_defaults(call.prompt, budget), model, _counted_tokens(model))
+        prompt = self._encode(call.prompt, model, _counted_tokens(model), budget, params.max_tokens)
+        ids = prompt.ids
         room = room_after(len(ids), params.max_tokens, model)
         check_ids("prompt", ids, model)
         check_prompt_logprobs(len(ids), params.prompt_logprobs)
-        if text is None:
-            text = self.tokenizer.decode_long(ids)
-        last_turn = self._last_turn(text, ids)
+        text = self._text_of(prompt)
+        # Code may spell the tag of a thought, but it opens none.
+        last_turn = "" if isinstance(call.prompt, Infill) else self._last_turn(text, ids)
         packed = PackedIds("i", ids)
 
-        eos_ids = self._eos_ids(model)
+        eos_ids = sorted(prompt.stop_ids.union(self._eos_ids(model)))
         lark = None if model.diffusion else write_grammar(params, chat, last_turn, self.tokenizer)
         # Only EOS can follow a complete answer to a grammar, so it cannot be ignored there.
         stop_ids = params.stop_token_ids if params.ignore_eos and not lark else [*eos_ids, *params.stop_token_ids]
@@ -81,26 +93,24 @@ class InputProcessor:
             max_tokens = fit_canvas(task, params, sampling, len(ids), room)
             return TokenizedRequest(text, last_turn, packed, replace(sampling, max_tokens=max_tokens), task)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
-        turn_ends = _outer_turn_ends(ids, eos_ids) if any(spec.kind == "state" for spec in model.caches) else ()
+        ends = eos_ids if prompt.shared_until is None else [prompt.shared_until]
+        turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind == "state" for spec in model.caches) else ()
         thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
-        return TokenizedRequest(text, last_turn, packed, sampling, generation)
+        return TokenizedRequest(text, last_turn, packed, sampling, generation, prompt.stop_ids, prompt.truncated)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         limit = max(MAX_TOKENIZED, _counted_tokens(model))
-        if not isinstance(call.prompt, list):
-            prompt = self._with_defaults(call.prompt, self.config.thinking_budget)
-            text, ids = self._encode(prompt, model, limit, call.add_special_tokens)
-            return Tokenized(text, ids, model.longest_request)
-        if len(call.prompt) > limit:
-            raise InvalidRequestError(f"tokens has {len(call.prompt):,} ids, and the limit is {limit:,}")
-        check_ids("tokens", call.prompt, model)
-        return Tokenized(self.tokenizer.decode_long(call.prompt), call.prompt, model.longest_request)
+        if isinstance(call.prompt, list):
+            if len(call.prompt) > limit:
+                raise InvalidRequestError(f"tokens has {len(call.prompt):,} ids, and the limit is {limit:,}")
+            check_ids("tokens", call.prompt, model)
+        budget = self.config.thinking_budget
+        prompt = self._encode(call.prompt, model, limit, budget, add_special_tokens=call.add_special_tokens)
+        return Tokenized(self._text_of(prompt), prompt.ids, model.longest_request)
 
-    def _with_defaults(self, prompt: str | Chat, thinking_budget: int | None) -> str | Chat:
+    def _with_defaults(self, prompt: Chat, thinking_budget: int | None) -> Chat:
         """A chat's own variables come first, then the server's, and then those of its API."""
-        if isinstance(prompt, str):
-            return prompt
         kwargs = prompt.fallback_kwargs | (self.config.chat_template_kwargs or {}) | prompt.template_kwargs
         if thinking_budget == 0:  # The model knows its template's way of not thinking better than an empty thought.
             kwargs["enable_thinking"] = False
@@ -111,15 +121,30 @@ class InputProcessor:
         return replace(prompt, messages=messages, template_kwargs=kwargs)
 
     def _encode(
-        self, prompt: str | Chat, model: ModelInfo, max_tokens: int, add_special_tokens: bool = True
-    ) -> tuple[str, list[int]]:
+        self,
+        prompt: list[int] | str | Chat | Infill,
+        model: ModelInfo,
+        counted_tokens: int,
+        thinking_budget: int | None,
+        max_tokens: int | None = None,
+        add_special_tokens: bool = True,
+    ) -> EncodedPrompt:
+        """A text that has more than `counted_tokens` is refused before all of it is tokenized."""
+        if isinstance(prompt, list):
+            return EncodedPrompt(prompt)
         if isinstance(prompt, str):
-            check_text_length(prompt, max_tokens, self.tokenizer, model)
-            return prompt, self.tokenizer.encode(prompt, add_special_tokens) if prompt else []
-        escaped = self.tokenizer.template.render(prompt)
+            check_text_length(prompt, counted_tokens, self.tokenizer, model)
+            return EncodedPrompt(self.tokenizer.encode(prompt, add_special_tokens) if prompt else [], prompt)
+        if isinstance(prompt, Infill):
+            gap = self.infill.encode(prompt, model, counted_tokens, max_tokens)
+            return EncodedPrompt(gap.ids, None, gap.tokens.stops, gap.tokens.prefix, gap.truncated)
+        escaped = self.tokenizer.template.render(self._with_defaults(prompt, thinking_budget))
         text = unescape(escaped)
-        check_text_length(text, max_tokens, self.tokenizer, model)
-        return text, self.tokenizer.special_tokens.encode(escaped)
+        check_text_length(text, counted_tokens, self.tokenizer, model)
+        return EncodedPrompt(self.tokenizer.special_tokens.encode(escaped), text)
+
+    def _text_of(self, prompt: EncodedPrompt) -> str:
+        return self.tokenizer.decode_long(prompt.ids) if prompt.text is None else prompt.text
 
     def _last_turn(self, text: str, ids: list[int]) -> str:
         last_special = next((token for token in reversed(ids) if token in self.tokenizer.special_ids), None)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import cast
 
-from vsgl.protocol.calls import Chat, Generate
+from vsgl.protocol.calls import Chat, Generate, Infill
 from vsgl.protocol.codec import PackedList
 from vsgl.protocol.messages import Generation, ModelInfo, Progress, Submit, TokenLogprobs
 from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logprob, RequestOutput
@@ -15,6 +15,7 @@ from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
 from vsgl.tokenizer_proc.inputs.grammar import is_constrained
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor, TokenizedRequest
 from vsgl.tokenizer_proc.jobs import Jobs
+from vsgl.tokenizer_proc.line_limits import LineLimits
 from vsgl.tokenizer_proc.requests.request import Caller, Part, Prompt, Request, describe_prompts
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
@@ -68,7 +69,8 @@ class GenerationRequest(Request):
         cached_tokens = first.prompt.cached_tokens if first else None
         delta = RequestOutput(self.call.request_id, self.unsent, finished, cached_tokens or 0, self.metrics)
         if first and not self.sent_prompt:
-            delta = replace(delta, prompt=first.prompt_text, prompt_token_ids=first.prompt.ids.tolist())
+            ids = first.prompt.ids.tolist()
+            delta = replace(delta, prompt=first.prompt_text, prompt_token_ids=ids, prompt_truncated=first.truncated)
             if scores_prompt:
                 delta = replace(delta, prompt_logprobs=cast(list[Logprob], first.prompt_logprobs))
         self.unsent = []
@@ -109,6 +111,7 @@ class Choice(Part):
         self.params = params
         self.tokenizer = tokenizer
         self.prompt_text = tokenized.text
+        self.truncated = tokenized.truncated
         self.sampling = replace(tokenized.sampling, choice=index)
         self.task = tokenized.task
         if index and isinstance(self.task, Generation):  # The first choice computes the prompt's logprobs for all.
@@ -116,6 +119,10 @@ class Choice(Part):
 
         self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist())
         self.stops = StopStrings(params.stop)
+        self.hidden_ids = tokenized.hidden_ids.union(self.sampling.stop_ids)
+        self.lines = None
+        if isinstance(infill := request.call.prompt, Infill):
+            self.lines = LineLimits(infill.min_indent, infill.line_seconds)
         self.answer_finder = None
         self.parser = None
         if isinstance(chat := request.call.prompt, Chat):
@@ -156,28 +163,39 @@ class Choice(Part):
         known = len(self.tokens)
         text = self._detokenize(progress)
         tokens = self.tokens[known:]
-        self.finish_reason = "stop" if self.stops.found else progress.finish_reason
+        self.finish_reason = self._own_ending() or progress.finish_reason
         logprobs = None
         if self.params.logprobs is not None:
             logprobs = [self._logprob(*pair) for pair in zip(tokens, progress.logprobs, strict=False)]
         events = self.parser.push(text, self.finish_reason) if self.parser else []
-        if events and self.stops.found:
+        if self.lines and self.finish_reason:  # An editor is told which stop string ended its suggestion.
+            events = [Finish(self.finish_reason)]
+        if events and self._own_ending() == "stop":
             events[-1] = replace(cast(Finish, events[-1]), stop_string=self.stops.found)
         self.request.add(CompletionOutput(self.sampling.choice, text, tokens, logprobs, self.finish_reason, events))
         return len(tokens)
 
+    def _own_ending(self) -> FinishReason | None:
+        """An ending that lies in the text, where the scheduler cannot see it."""
+        if self.lines and self.lines.reached:
+            return "length"
+        return "stop" if self.stops.found else None
+
     def _detokenize(self, progress: Progress) -> str:
-        """Take in tokens up to one that completes a stop string, and return the text that can be released."""
+        """Take in tokens up to one whose text ends the choice, and return the text that can be released."""
         text = ""
         for token in progress.tokens:
             self.tokens.append(token)
-            if token not in self.sampling.stop_ids:
-                text += self._cut_at_stop(self.detokenizer.push(token))
-            if self.stops.found:
+            if token not in self.hidden_ids:
+                text += self._cut_at_line(self._cut_at_stop(self.detokenizer.push(token)))
+            if self._own_ending():
                 return text
         if progress.finish_reason:
-            text += self._cut_at_stop(self.detokenizer.flush(), last=True) + self.stops.held
+            text += self._cut_at_line(self._cut_at_stop(self.detokenizer.flush(), last=True) + self.stops.held)
         return text
+
+    def _cut_at_line(self, piece: str) -> str:
+        return self.lines.push(piece) if self.lines else piece
 
     def _cut_at_stop(self, piece: str, last: bool = False) -> str:
         """In a chat, stop strings apply to the answer and not to the thought."""
