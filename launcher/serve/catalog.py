@@ -182,6 +182,7 @@ def _merge(*layers: JsonObject) -> EngineConfig:
 
 def _card(path: Path, task: ModelTask | None) -> ModelCard:
     try:
+        path.stat()  # This says why a file that is missing cannot be read.
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         stamp = tuple((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
     except OSError as error:
@@ -196,8 +197,6 @@ def _card(path: Path, task: ModelTask | None) -> ModelCard:
 def _card_or_problem(path: Path, task: ModelTask | None, stamp: object) -> ModelCard | str:
     """`stamp` changes when the files do."""
     try:
-        if not path.exists():
-            return f"{path} is missing"
         return read_card(path, task)
     except ModelLoadError as error:
         return str(error)

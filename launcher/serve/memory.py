@@ -11,6 +11,7 @@ from functools import cache
 from vsgl.checkpoint.card import ModelCard
 from vsgl.checkpoint.footprint import kv_bytes_per_token, state_bytes
 from vsgl.launcher.preflight import gpu_sizes, gpus_for
+from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.host import free_memory
 
@@ -47,7 +48,7 @@ def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None 
 
     def pools(tokens: int) -> float:
         """A hybrid model gives up to half of its pools' memory to recurrent state."""
-        kv_bytes = tokens * token_bytes
+        kv_bytes = (tokens + 2 * PAGE_SIZE) * token_bytes  # The worker rounds down to whole pages.
         return 2 * max(kv_bytes, LEAST_STATE_SLOTS * slot_bytes) if slot_bytes else kv_bytes
 
     context = config.context_length or card.spec.context_length
