@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from vsgl.checkpoint.card import ModelCard, read_card
+from vsgl.checkpoint.formats.gguf_file_names import shard_names
+from vsgl.checkpoint.formats.small_files import blaming
 from vsgl.checkpoint.hub import fetch, find_in_cache
 from vsgl.checkpoint.stores import find_stored_models, hugging_face
 from vsgl.checkpoint.stores.stored import StoredModel
@@ -181,12 +183,9 @@ def _merge(*layers: JsonObject) -> EngineConfig:
 
 
 def _card(path: Path, task: ModelTask | None) -> ModelCard:
-    try:
-        path.stat()  # This says why a file that is missing cannot be read.
-        files = sorted(path.iterdir()) if path.is_dir() else [path]
-        stamp = tuple((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
-    except OSError as error:
-        raise ModelLoadError(f"cannot read {path}: {error.strerror}") from None
+    with blaming(path):
+        files = filter(Path.is_file, path.iterdir()) if path.is_dir() else map(path.with_name, shard_names(path.name))
+        stamp = frozenset((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
     card = _card_or_problem(path, task, stamp)
     if isinstance(card, str):
         raise ModelLoadError(card)
@@ -195,8 +194,12 @@ def _card(path: Path, task: ModelTask | None) -> ModelCard:
 
 @lru_cache(maxsize=1024)
 def _card_or_problem(path: Path, task: ModelTask | None, stamp: object) -> ModelCard | str:
-    """`stamp` changes when the files do."""
+    """`stamp` changes when the files do. A fault of the system's may pass without that, so it is not kept."""
     try:
         return read_card(path, task)
     except ModelLoadError as error:
+        if isinstance(error.__context__, OSError):
+            raise
         return str(error)
+    except Exception as error:  # A store may hold any file, and an odd one must not hide the other models.
+        return f"cannot read {path}: {error!r:.200}"

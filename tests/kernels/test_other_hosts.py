@@ -17,6 +17,7 @@ from vsgl import SamplingParams
 from vsgl.kernels.cpu.vector.target import ISA, list_features
 
 on_x86 = pytest.mark.skipif(not ISA.is_x86, reason="starts from an x86 compiler")
+no_xeon = pytest.mark.skipif(ISA.has_amx, reason="this CPU runs the same tests on the real instructions")
 TESTS = Path(__file__).parents[1]
 AVX512 = "+avx512f,+avx512bw,+avx512vnni,+avx512bf16"
 PRINT_ASSEMBLY = """
@@ -141,10 +142,11 @@ def test_the_micro_kernels_are_vector_code(tmp_path, features, expected):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not ISA.has("avx512f"), reason="needs AVX-512")
-def test_the_kernels_for_avx2_pass_the_same_tests(tmp_path):
-    host = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
-    files = ["test_kernels.py", "test_quantized.py", "test_attention.py"]
-    command = [sys.executable, "-m", "pytest", *map(Path(__file__).with_name, files)]
+@pytest.mark.parametrize("file", ["test_kernels.py", "test_quantized.py", "test_attention.py"])
+def test_the_kernels_for_avx2_pass_the_same_tests(file):
+    """Compiling is most of its time. The usual cache tells kernels apart by their CPU, so the files can share it."""
+    host = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name(file)]
     assert subprocess.run(command, env=os.environ | host).returncode == 0
 
 
@@ -168,8 +170,8 @@ def test_the_amx_kernels_compile_to_tile_instructions(tmp_path):
 @pytest.mark.parametrize(
     ("cpu", "file", "chosen"),
     [
-        ("xeon", "test_amx.py", "rounded_inputs and shape1 or Q6_K or attention and heads0"),
-        ("xeon", "test_attention.py", "float64s and kv_dtype0 and (heads0 or heads1)"),
+        pytest.param("xeon", "test_amx.py", "rounded_inputs and shape1 or Q6_K or attention and heads0", marks=no_xeon),
+        pytest.param("xeon", "test_attention.py", "float64s and kv_dtype0 and (heads0 or heads1)", marks=no_xeon),
         ("graviton", "test_quantized.py", "Q6_K or superblock"),
     ],
 )

@@ -1,7 +1,9 @@
 """Which models `vsgl serve` offers, with which settings, and how much memory it takes them to need."""
 
 import math
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -166,6 +168,17 @@ def test_a_model_whose_files_change_or_go_is_read_again(home, tiny, tiny_gguf):
     own, stored = found.scan()
     assert own.runnable.card.spec.context_length == 512
     assert "No such file" in stored.problem
+
+
+def test_a_passing_fault_is_not_remembered_and_an_odd_file_hides_no_other_model(home, tiny, monkeypatch):
+    odd, sound = (copy_checkpoint(tiny, home / name) for name in ("odd", "sound"))
+    (odd / "config.json").write_text("[" * 100_000)
+    found = Catalog([f"odd={odd}", f"sound={sound}"], {}, {})
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", lambda _: os.close(-1))
+        assert all("Bad file descriptor" in entry.problem for entry in found.scan())
+    unread, read = found.scan()
+    assert "RecursionError" in unread.problem and read.runnable
 
 
 def test_settings_that_contradict_each_other_cost_only_their_model(home, tiny, tiny_gguf):
