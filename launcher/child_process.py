@@ -66,10 +66,12 @@ class ChildProcess:
             return f"{self} hung: it gave no sign of life for {self._silent_seconds:.0f} s (see --watchdog-timeout)"
         return None
 
-    def resident_bytes(self) -> int:
+    def memory(self) -> tuple[int, int]:
+        """Its resident bytes, and those of them that belong to files. Only Linux tells the two apart."""
         with suppress(psutil.Error, OSError):
-            return self._psutil.memory_info().rss
-        return 0
+            memory = self._psutil.memory_info()
+            return memory.rss, getattr(memory, "shared", 0)
+        return 0, 0
 
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):

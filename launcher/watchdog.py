@@ -67,10 +67,12 @@ def poll_memory(before: MemoryUse, children: Sequence[ChildProcess], low_mb: int
     if low and not before.low:
         log.warning("only %s MB of memory is free, under --low-memory-mb; freeing the KV cache", f"{free_mb:,}")
     heartbeats = [child.heartbeat for child in children if child.heartbeat]
-    resident_mb = sum(child.resident_bytes() for child in children) // MB
+    sizes = [child.memory() for child in children]
+    resident_mb = sum(resident for resident, _ in sizes) // MB
     return MemoryUse(
         low=low,
         resident_mb=resident_mb,
+        private_mb=resident_mb - sum(of_files for _, of_files in sizes) // MB,
         peak_mb=max(before.peak_mb, resident_mb),
         gpu_used_mb=sum(heartbeat.gpu_used_bytes for heartbeat in heartbeats) // MB,
         gpu_total_mb=sum(heartbeat.gpu_total_bytes for heartbeat in heartbeats) // MB,

@@ -28,6 +28,7 @@ REFUSALS = {
 class MemoryUse:
     low: bool = False
     resident_mb: int = 0
+    private_mb: int = 0  # This leaves out the pages of files, which the system counts as free.
     peak_mb: int = 0
     gpu_used_mb: int = 0
     gpu_total_mb: int = 0

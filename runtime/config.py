@@ -152,7 +152,7 @@ class EngineConfig(Validated):
         default=None,
         gt=0,
         le=1e6,
-        description="the memory for the KV pool and any recurrent state, in place of that share of what is free",
+        description="the memory for the KV pool and any recurrent state, on the host or on each GPU",
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="int8 holds twice the tokens in the same memory, and is less exact"

@@ -1,6 +1,7 @@
 """LM Studio's store, which has PUBLISHER/REPO/FILE.gguf.
 
 Its users know a model by the repository's name in lower case, without -GGUF, and with @TYPE if it has several files.
+An embedder's name also has text-embedding- before it.
 """
 
 import json
@@ -31,6 +32,8 @@ def _models_of(folder: Path, publisher: str, repository: str, files: list[str]) 
         names = [f"{key}@{gguf_type(file, files).lower()}", f"{publisher}/{repository}/{file}"]
         if file == (choose_gguf(files, "") or models[0]):
             names += [key, f"{publisher}/{key}", f"{publisher}/{repository}"]
+        if "embed" in key:
+            names += [f"text-embedding-{name}" for name in names if "/" not in name]
         name = key if len(models) == 1 else names[0]
         yield StoredModel(name, STORE, folder / publisher / repository / file, tuple(names))
 

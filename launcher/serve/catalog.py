@@ -17,6 +17,7 @@ from vsgl.checkpoint.formats.small_files import blaming
 from vsgl.checkpoint.hub import fetch, find_in_cache
 from vsgl.checkpoint.stores import find_stored_models, hugging_face
 from vsgl.checkpoint.stores.stored import StoredModel
+from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import check_parallelism, check_speculation, download
 from vsgl.launcher.serve.models_file import ModelTable
 from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelLoadError
@@ -102,8 +103,10 @@ class Catalog:
         entries = [self._declared_entry(name, given, stored) for name, given in declared.items()]
         taken = set(map(plain_name, declared))
         for model in [] if self.named else all_stored:
-            if stored[plain_name(model.name)] is model and plain_name(model.name) not in taken:
-                entries.append(self._entry(model, self._table([model.name, *model.aliases]), stored))
+            # If another model has its name, as two publishers' copies do in LM Studio, an alias takes its place.
+            names = [name for name in (model.name, *model.aliases) if stored[plain_name(name)] is model]
+            if names and plain_name(names[0]) not in taken:
+                entries.append(self._entry(replace(model, name=names[0]), self._table(names), stored))
         return entries
 
     def unused_tables(self, entries: list[Entry]) -> list[str]:
@@ -144,6 +147,7 @@ class Catalog:
         config = _merge(model.settings, self._flags, table.settings, own)
         check_parallelism(config)
         check_speculation(config)
+        read_user_files(config)
         card = _card(model.path, config.task)
         draft_card = None
         changes: JsonObject = {}
@@ -161,7 +165,8 @@ class Catalog:
 
     def _locate(self, model: str, revision: str | None, stored: dict[str, StoredModel]) -> StoredModel | None:
         if os.path.exists(os.path.expanduser(model)):
-            return StoredModel(model, LOCAL, fetch(model, revision=revision))
+            with blaming(Path(model)):
+                return StoredModel(model, LOCAL, fetch(model, revision=revision))
         if path := self._downloaded.get((model, revision)):
             return StoredModel(model, hugging_face.STORE, path)
         if revision:
@@ -175,6 +180,8 @@ def _merge(*layers: JsonObject) -> EngineConfig:
     settings: JsonObject = {}
     sampling: JsonObject = {}
     for layer in layers:
+        if layer.get("kv_cache_gb") or layer.get("kv_cache_tokens"):  # These are two ways to give one size.
+            settings |= {"kv_cache_gb": None, "kv_cache_tokens": None}
         settings |= layer
         if defaults := EngineConfig(sampling_defaults=layer.get("sampling_defaults")).sampling_defaults:
             sampling |= defaults.model_dump(exclude_none=True)

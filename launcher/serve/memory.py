@@ -30,7 +30,10 @@ GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # Those of NVIDIA, of 
 
 @dataclass(frozen=True)
 class Need:
-    """An engine's memory in bytes: a fixed part, and three sizes for its pools of KV and of recurrent state."""
+    """An engine's memory in bytes: a fixed part, and three sizes for its pools of KV and of recurrent state.
+
+    Every engine's first rank is on the first GPU, so that one fills first, and on GPUs these are its bytes alone.
+    """
 
     fixed: float
     floor: float
@@ -42,9 +45,12 @@ class Need:
 def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None = None) -> Need:
     on_gpu = bool(gpus_for(config, _gpus))
     models = [(config, card), *([(config.for_draft_model, draft_card)] if draft_card else [])]
-    weights = sum(one.weight_bytes(settings, on_gpu) for settings, one in models)
-    token_bytes = sum(kv_bytes_per_token(one.spec, settings) for settings, one in models)
-    slot_bytes = sum(state_bytes(one.spec) for _, one in models)
+    weights = token_bytes = slot_bytes = 0.0
+    for settings, one in models:
+        devices = settings.ranks if on_gpu else 1
+        weights += one.weight_bytes(settings, on_gpu) / devices
+        token_bytes += kv_bytes_per_token(one.spec, settings) / devices
+        slot_bytes += state_bytes(one.spec) / devices
 
     def pools(tokens: int) -> float:
         """A hybrid model gives up to half of its pools' memory to recurrent state."""
@@ -61,8 +67,8 @@ def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None 
 
 
 def free_bytes(on_gpu: bool, low_memory_mb: int) -> float:
-    """What engines may take now. On the host it is negative when memory is short. GPUs are taken to be ours alone."""
-    return GPU_SHARE * sum(_gpus()) if on_gpu else free_memory() - low_memory_mb * 2**20
+    """What engines may take now. On the host it is negative when memory is short. A GPU is taken to be ours alone."""
+    return GPU_SHARE * _gpus()[0] if on_gpu else free_memory() - low_memory_mb * 2**20
 
 
 def why_too_large(name: str, need: Need, room: float) -> str:

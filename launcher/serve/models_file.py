@@ -51,6 +51,8 @@ def _read_table(model: str, table: object, folder: Path) -> ModelTable:
     try:
         settings = {_setting_of(key, value): value for key, value in table.items()}
         keep_alive = settings.pop("keep_alive", None)
+        if "kv_cache_dir_gb" in settings and "kv_cache_dir" not in settings:
+            raise ValueError("kv-cache-dir-gb limits a whole folder, so give the model a kv-cache-dir of its own too")
         _resolve_paths(settings, folder)
         EngineConfig(**settings)
         return ModelTable(settings, None if keep_alive is None else read_duration(keep_alive))

@@ -33,12 +33,12 @@ class Ticket:
 class Resident:
     """An engine, from when it starts to load until its processes have ended."""
 
-    need: Need
     size: float  # The bytes that are set aside for it.
     started_at: float
     used_at: float
     keep_alive: float
     phase: Literal["loading", "ready", "failed", "stopping"] = "loading"
+    in_use: float = 0  # The bytes that it has taken so far. It may take the rest of its size at any time.
     turn_ends: float = math.inf
     open: set[Ticket] = field(default_factory=set)
 
@@ -84,8 +84,12 @@ class Residency:
         self.residents: dict[str, Resident] = {}
         self.waiting: list[Ticket] = []  # In order of arrival.
         self._limit = limit
-        self._capacity = 0.0  # What was free when there was no engine.
+        self._evicted: dict[str, float] = {}  # The engines that must go for others, each with the time since when.
         self._recent: dict[str, tuple[float, Need]] = {}  # When each model was last asked for.
+
+    @property
+    def lacks_engine(self) -> bool:
+        return bool(self._first_tickets_without_engine())
 
     def expect(self, model: str, need: Need, now: float) -> None:
         self._recent[model] = (now, need)
@@ -124,28 +128,27 @@ class Residency:
 
     def plan(self, now: float, free: float) -> list[Action]:
         """What to do now. `free` is the memory that is free beyond a margin, so below zero it is short."""
-        self._capacity = min(self._limit, max(free, self._capacity if self.residents else 0))
         actions: list[Action] = []
-        evicted = self._make_room(now, free, actions)
+        self._evicted = self._make_room(now, free, actions)
         for ticket in list(self.waiting):
             resident = self.residents.get(ticket.model)
-            if resident and resident.takes_requests(now, evicted.get(ticket.model, math.inf)):
+            if resident and resident.takes_requests(now, self._evicted.get(ticket.model, math.inf)):
                 actions.append(self._grant(ticket, resident, now))
         for model, resident in sorted(self.residents.items(), key=lambda item: item[1].used_at):
-            if reason := self._why_stop(resident, now, model in evicted, free):
+            if reason := self._why_stop(resident, now, model in self._evicted, free):
                 resident.phase = "stopping"
                 actions.append(Stop(model, reason))
         return actions
 
     def _make_room(self, now: float, free: float, actions: list[Action]) -> dict[str, float]:
-        """Start the engines that fit. Returns those that must go for the others, each with the time since when."""
+        """Start the engines that fit. Returns those that must go for the others."""
         residents = self.residents.values()
-        spare = min(self._capacity - sum(one.size for one in residents), free)
+        untaken = sum(max(0, one.size - one.in_use) for one in residents)
+        spare = min(self._limit - sum(one.size for one in residents), free - untaken)
         # This is what will be spare once the evicted engines have left and the models earlier in the queue have come.
         spare_later = spare + sum(one.size for one in residents if one.is_leaving)
-        # Other programs may have ended since the capacity was measured.
-        loaded = sum(one.need.fixed for one in residents if one.phase != "loading" and not one.need.on_gpu)
-        room = min(self._limit, max(self._capacity, free + loaded))
+        # This is what would be free with no engine. One that loads grows faster than it is measured.
+        room = min(self._limit, free + sum(one.size if one.phase == "loading" else one.in_use for one in residents))
         evicted: dict[str, float] = {}
         for ticket in self._first_tickets_without_engine():
             need = ticket.need
@@ -155,7 +158,7 @@ class Residency:
             elif ticket.model not in self.residents and wanted <= min(spare, spare_later):
                 pool_bytes = self._pool_bytes(ticket, wanted, min(spare, spare_later), now)
                 size = need.fixed + pool_bytes
-                self.residents[ticket.model] = Resident(need, size, now, now, ticket.usual_keep_alive)
+                self.residents[ticket.model] = Resident(size, now, now, ticket.usual_keep_alive)
                 actions.append(Start(ticket, pool_bytes))
                 spare -= size
                 spare_later -= size
@@ -187,9 +190,11 @@ class Residency:
         """Idle engines go before busy ones, and of each kind those that were used longest ago."""
         staying = {model: one for model, one in self.residents.items() if not one.is_leaving and model not in evicted}
 
-        def worth(model: str) -> tuple[bool, float]:
+        def worth(model: str) -> tuple[bool, bool, float]:
+            """A busy engine that has been chosen stays so. Otherwise two would swap places, and neither would drain."""
             resident = staying[model]
-            return bool(resident.open) or resident.phase == "loading", resident.used_at
+            is_busy = bool(resident.open) or resident.phase == "loading"
+            return is_busy, model not in self._evicted, resident.used_at
 
         victims = sorted(staying, key=worth)
         surplus = sum(one.size for one in staying.values()) - lacking
@@ -206,6 +211,8 @@ class Residency:
         resident.used_at = now
         if ticket.keep_alive is not None:
             resident.keep_alive = ticket.keep_alive
+        elif not resident.keep_alive:  # One client has asked to unload it, but another is still using it.
+            resident.keep_alive = ticket.usual_keep_alive
         return Grant(ticket)
 
     def _why_stop(self, resident: Resident, now: float, is_evicted: bool, free: float) -> str | None:

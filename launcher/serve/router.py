@@ -36,6 +36,7 @@ from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.heap import release_freed_memory
 
 TICK_SECONDS = 0.25
+RETRY_SECONDS = 30.0  # Clients repeat a request that fails, and each try at a broken model may evict a sound one.
 LISTED_NAMES = 50  # An error lists no more than this many.
 STOPPING = "the server is shutting down"
 
@@ -77,6 +78,7 @@ class Router:
         self._residencies = {False: Residency(limit), True: Residency()}  # By whether they are on the GPUs.
         self._free = {False: 0.0, True: 0.0}
         self._engines: dict[str, Engine] = {}
+        self._failures: dict[str, tuple[float, str]] = {}  # When each may be tried again, and why it failed.
         self._is_closing = False
 
     async def offered(self) -> list[Offer]:
@@ -85,6 +87,8 @@ class Router:
     async def find(self, name: object) -> Offer:
         if not isinstance(name, str | None):
             raise InvalidRequestError(f"model must be a name, got {abbreviate(name)}")
+        if not name and len(self._catalog.named) == 1:
+            (name,) = self._catalog.named
         entry = self._entries.get(plain_name(name or ""))
         if entry and (engine := self._engines.get(entry.name)):
             return engine.offer
@@ -133,11 +137,13 @@ class Router:
         with self._lock:
             if self._is_closing:
                 raise EngineUnavailableError(STOPPING)
+            retry_at, failure = self._failures.get(offer.name, (0, ""))
+            if claim.asked_at < retry_at:
+                raise ModelLoadError(f"{failure} (it can be tried again in {retry_at - claim.asked_at:.0f} s)")
             if sum(ticket.model == offer.name for ticket in residency.waiting) >= offer.config.capacity:
                 raise QueueFullError(f"too many requests are waiting for {offer.name} to load; try again")
             residency.ask(claim)
-            # Reading the free memory takes a moment, which a request to a running engine is spared.
-            self._update(measure=offer.name not in self._engines)
+            self._update()
         return Lease(claim.client, partial(self._release, claim))
 
     def unload(self, offer: Offer) -> None:
@@ -150,7 +156,7 @@ class Router:
     def tick(self) -> None:
         """Call this every `TICK_SECONDS`."""
         with self._lock:
-            self._update(measure=bool(self._engines))
+            self._update(measure=True)
 
     def close(self, timeout: float = DRAIN_SECONDS) -> None:
         """Refuse new requests, give the open ones `timeout` seconds, and stop every engine."""
@@ -185,10 +191,15 @@ class Router:
         if self._is_closing:
             return
         for name, engine in self._engines.items():
-            if engine.server.status.state in (EngineState.ERROR, EngineState.SHUTDOWN):
-                self._residencies[engine.offer.need.on_gpu].on_failed(name)
+            status = engine.server.status
+            residency = self._residencies[engine.offer.need.on_gpu]
+            if not engine.offer.need.on_gpu:  # What is free on a GPU is not measured, so nothing counts as taken.
+                residency.residents[name].in_use = status.memory.private_mb * 2**20
+            if status.state in (EngineState.ERROR, EngineState.SHUTDOWN):
+                residency.on_failed(name)
         for on_gpu, residency in self._residencies.items():
-            if measure and (residency.waiting or residency.residents):
+            # Reading the free memory takes a moment, which a request to a running engine is spared.
+            if residency.lacks_engine or (measure and residency.residents):
                 with suppress(OSError):  # A flood of connections can take every file descriptor for a while.
                     self._free[on_gpu] = free_bytes(on_gpu, self._low_memory_mb)
             for action in residency.plan(time.monotonic(), self._free[on_gpu]):
@@ -220,14 +231,16 @@ class Router:
             log.error("%s", error, exc_info=not isinstance(error, EngineError))
             with self._lock:
                 del self._engines[name]
+                message = f"{name} could not be loaded: {error}"
+                self._failures[name] = (time.monotonic() + RETRY_SECONDS, message)
                 for ticket in residency.on_load_failed(name):
-                    _claim(ticket).answer(ModelLoadError(f"{name} could not be loaded: {error}"))
-                self._update(measure=True)
+                    _claim(ticket).answer(ModelLoadError(message))
+                self._update()
         else:
             release_freed_memory()
             with self._lock:
                 residency.on_loaded(name, time.monotonic())
-                self._update(measure=True)
+                self._update()
 
     def _stop(self, engine: Engine, reason: str) -> None:
         """It has no request, but its last pages may have yet to reach the disk cache, which `stop` waits for."""

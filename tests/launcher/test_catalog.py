@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from support.checkpoints import copy_checkpoint, edit_json
-from support.stores import files_of, put_in_hub_cache, put_in_ollama
+from support.stores import files_of, put_in_hub_cache, put_in_lm_studio, put_in_ollama
 from vsgl import InvalidRequestError
 from vsgl.checkpoint.card import read_card
 from vsgl.checkpoint.checkpoint import Checkpoint
@@ -122,6 +122,20 @@ def test_a_name_of_the_file_hides_a_stores_and_a_misspelt_one_is_noticed(home, t
     assert found.unused_tables([entry]) == ["tinny"]
 
 
+def test_two_publishers_copies_in_lm_studio_are_both_offered(home, tiny_gguf):
+    for path in ("a/Embed-GGUF/E-Q4_K_M.gguf", "b/Embed-GGUF/E-Q8_0.gguf"):
+        put_in_lm_studio(home / ".lmstudio/models", path, tiny_gguf)
+    entries = scanned()
+    assert [*entries] == ["embed", "embed@q8_0"]
+    names = by_name([*entries.values()])
+    assert [names[name].name for name in ("text-embedding-embed", "b/embed")] == [*entries]
+
+
+def test_a_models_own_size_of_the_kv_cache_replaces_the_flags_in_either_unit(home, tiny):
+    entries = scanned(tables=tables(home, f'[a]\nmodel = "{tiny}"\nkv-cache-gb = 1'), kv_cache_tokens=999)
+    assert (entries["a"].runnable.config.kv_cache_gb, entries["a"].runnable.config.kv_cache_tokens) == (1, None)
+
+
 def test_a_path_in_the_file_starts_from_the_files_folder(home):
     (home / "weights").mkdir()
     text = '[a]\nmodel = "weights"\ndraft-model = "org/draft"\nkv-cache-dir = "kv"\nschedule-policy = "p.py:P"\ntp = 2'
@@ -142,6 +156,7 @@ def test_a_path_in_the_file_starts_from_the_files_folder(home):
         ("threads = 1", "threads is outside any table"),
         ("[a]\nthread = 1", r"\[a\]: thread: .*did you mean --threads"),
         ("[a]\nthreads = 0", r"\[a\]: threads: .*greater than or equal to 1"),
+        ("[a]\nkv-cache-dir-gb = 1", "limits a whole folder"),
         ("[a]\nport = 1", "for the whole server"),
         ("[a]\nnnodes = 2", "only for vsgl-launch"),
         ('[a]\nkeep-alive = "soon"', "such as 30m"),
@@ -247,7 +262,9 @@ def test_a_pool_that_the_user_has_sized_is_needed_whole_and_a_draft_model_counts
 
 
 def test_a_model_that_will_run_on_a_gpu_is_counted_against_the_gpus(tiny, monkeypatch):
-    monkeypatch.setattr(memory, "_gpus", lambda: [10**10])
+    monkeypatch.setattr(memory, "_gpus", lambda: [10**10] * 2)
+    on_two, on_one = (memory.need_of(EngineConfig(tp=tp), read_card(tiny)) for tp in (2, 1))
+    assert on_two.least == on_one.least / 2
     assert memory.need_of(EngineConfig(), read_card(tiny)).on_gpu
     assert not memory.need_of(EngineConfig(device="cpu"), read_card(tiny)).on_gpu
     assert memory.free_bytes(on_gpu=True, low_memory_mb=256) == 9e9

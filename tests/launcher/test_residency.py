@@ -63,6 +63,8 @@ class Machine:
     def plan(self):
         """Only the weights are in memory, since no pool has been filled."""
         free = self.memory - sum(self.needs[model].fixed for model in self.ready)
+        for model in self.ready:
+            self.residency.residents[model].in_use = self.needs[model].fixed
         for action in self.residency.plan(self.now, free):
             match action:
                 case Start(ticket, pool):
@@ -160,6 +162,29 @@ def test_models_that_cannot_share_take_turns_and_spend_most_of_the_time_answerin
     assert not machine.work
     assert max(wait for _, wait in machine.waits) < 20
     assert sum(model == "b" for model, _ in machine.waits) > 100
+
+
+def test_one_of_two_busy_engines_drains_for_a_third_model():
+    machine = Machine(8, a=need(3), b=need(3), c=need(3))
+    for model, seconds in zip("aaaccc", (5, 7, 11, 6, 8.5, 13), strict=True):
+        machine.keep_asking(model, seconds, until=300)
+    machine.run(100).ask("b")
+    assert dict(machine.run(40).waits)["b"] < 2 * 13 + STOP_SECONDS + LOAD_SECONDS
+
+
+def test_what_an_engine_has_yet_to_take_is_not_given_out_again():
+    machine = Machine(30, small=need(1), b=need(8), c=need(8)).use("small")
+    machine.memory = 12  # Another program has grown.
+    machine.ask("b")
+    machine.ask("c")
+    assert machine.run(30).log == ["start small", "start b", "stop b", "start c"]
+
+
+def test_a_client_that_unloads_a_model_does_not_take_it_from_another_that_is_using_it():
+    machine = Machine(10, a=need(1))
+    machine.ask("a", seconds=5, keep_alive=0)
+    machine.run(6).ask("a")
+    assert machine.run(100).log == ["start a"]
 
 
 def test_an_engine_that_a_long_request_holds_goes_on_taking_short_ones():

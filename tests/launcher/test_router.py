@@ -9,6 +9,7 @@ import pytest
 
 from support.servers import wait_until
 from vsgl import EngineState, EngineUnavailableError, InvalidRequestError, ModelLoadError, QueueFullError
+from vsgl.checkpoint.stores.stored import StoredModel
 from vsgl.launcher.serve import router as routing
 from vsgl.launcher.serve.catalog import Catalog
 from vsgl.protocol.errors import ModelNotFoundError
@@ -57,16 +58,19 @@ def find(router, name):
     return asyncio.run(router.find(name))
 
 
-def test_a_load_that_fails_is_told_to_all_who_wait_and_is_tried_again_later(make_router, servers):
+def test_a_load_that_fails_is_told_to_all_who_wait_and_is_tried_again_later(make_router, servers, monkeypatch):
     router = make_router()
     other = router.lease(find(router, "b"))
-    for failure in (ModelLoadError("a tensor is missing"), KeyError("a bug")):
+    for failure, pause in [(ModelLoadError("a tensor is missing"), 0), (KeyError("a bug"), 1000)]:
+        monkeypatch.setattr(routing, "RETRY_SECONDS", pause)
         leases = [router.lease(find(router, "a")) for _ in range(3)]
         leases[0].client.cancel()
         servers[-1].outcome.put(failure)
         for lease in leases[1:]:
             assert str(lease.client.exception(30)) == f"a could not be loaded: {failure}"
             lease.release()
+    with pytest.raises(ModelLoadError, match=r"a bug.*tried again in"):
+        router.lease(find(router, "a"))
     servers[0].outcome.put(None)
     assert other.client.result(30) is servers[0].client
     assert len(servers) == 3
@@ -131,8 +135,10 @@ def test_unloading_waits_for_the_requests_and_loads_nothing(make_router, servers
     assert server.stopped.wait(30)
 
 
-def test_a_request_may_leave_the_name_out_only_if_there_is_no_choice(make_router):
+def test_a_request_may_leave_the_name_out_only_if_there_is_no_choice(make_router, monkeypatch, tiny):
     assert find(make_router("a"), None).name == "a"
+    monkeypatch.setattr("vsgl.launcher.serve.catalog.find_stored_models", lambda: [StoredModel("only", "Ollama", tiny)])
+    assert find(make_router(""), None).name == "only"
     with pytest.raises(ModelNotFoundError, match=r"model 'b' not found; this server offers a$"):
         find(make_router("a"), "b")
     with pytest.raises(InvalidRequestError, match=r"names no model; this server offers a, b$"):

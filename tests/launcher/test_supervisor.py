@@ -43,7 +43,7 @@ def test_a_death_is_named_before_the_error_that_it_causes_and_old_words_are_igno
     assert watchdog.find_fault(both) is None and (complains.error, dies.error) == ("a peer has gone", "")
     terminate([dies])
     watchdog._error_delay = 0
-    assert watchdog.find_fault(both).child is dies and dies.resident_bytes() == 0 < complains.resident_bytes()
+    assert watchdog.find_fault(both).child is dies and dies.memory()[0] == 0 < complains.memory()[0]
     terminate(both)
     watchdog.inbox.close()
 
