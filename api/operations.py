@@ -35,7 +35,8 @@ def _router(service: Service) -> APIRouter:
         identity = {"id": offer.name, "object": "model", "created": created, "owned_by": "vsgl"}
         if models.loads_on_demand:  # A client that offers a choice of models must know which of them can chat.
             identity["task"] = (await asyncio.to_thread(offer.card)).task
-        return identity | {"max_model_len": length, "context_length": length}
+        has_disk_cache = offer.config.kv_cache_dir is not None  # Its path is not a client's business.
+        return identity | {"max_model_len": length, "context_length": length, "disk_cache": has_disk_cache}
 
     def is_about_all(request: Request) -> bool:
         return models.loads_on_demand and "model" not in request.query_params

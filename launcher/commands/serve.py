@@ -6,10 +6,12 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vsgl.launcher.addresses import listen_for_http, url_of
 from vsgl.launcher.cli import STOPPING, become_server
+from vsgl.launcher.commands.users_lock import stop_when_unused
 from vsgl.launcher.flags import EngineParser
 from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import check_disk_cache, check_parallelism, check_speculation
@@ -80,11 +82,14 @@ def main(arguments: list[str]) -> bool:
         metavar="[NAME=]MODEL",
         help="a name from `vsgl list`, a path, or a name on the hub (default: all that `vsgl list` shows)",
     )
+    parser.add_argument("--users-lock", type=Path, help=argparse.SUPPRESS)  # `vsgl run` and `vsgl launch` give this.
     parser.add_serve_flags()
     given = parser.read(arguments)
     options = parser.take_options(given, arguments)
     become_server()
     with suppress(KeyboardInterrupt):
+        if given["users_lock"]:
+            stop_when_unused(given["users_lock"])
         _serve(options, options.catalog(given["models"]))
     return True
 

@@ -15,7 +15,7 @@ class SetUp:
 
 
 def server_flags() -> list[str]:
-    (flags,) = re.findall(r"^vsgl-launch MODEL (.*)$", _section("Coding agents"), re.MULTILINE)
+    (flags,) = re.findall(r"^vsgl-launch MODEL (.*)$", _section("Setting an agent up by hand"), re.MULTILINE)
     return shlex.split(flags)
 
 
