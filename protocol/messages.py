@@ -45,6 +45,7 @@ class Sampling:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    repeat_last_n: int = -1  # The repetition penalty counts this many of the last tokens, or with -1 all of them.
 
 
 @dataclass(frozen=True)

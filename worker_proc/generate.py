@@ -133,9 +133,9 @@ class GenerateTask:
         sampling = self.sampling
         if bias := sampling.logit_bias:
             yield LogitAdjustment(0, indices(bias), bias=np.fromiter(bias.values(), np.float64))
-        if sampling.repetition_penalty != 1:
+        if sampling.repetition_penalty != 1 and sampling.repeat_last_n:
             penalty = min(max(sampling.repetition_penalty, 1 / LOGIT_LIMIT), LOGIT_LIMIT)
-            yield LogitAdjustment(1, indices(self.seen), penalty=penalty)
+            yield LogitAdjustment(1, indices(self._repeated_tokens()), penalty=penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
             counts = np.fromiter(self.output_counts.values(), np.float64)
             penalties = -counts * sampling.frequency_penalty - sampling.presence_penalty
@@ -144,3 +144,10 @@ class GenerateTask:
             yield LogitAdjustment(3, indices(sampling.stop_ids), bias=SUPPRESSION_BIAS)
         if self.thought and (forced := self.thought.forced_token) is not None:
             yield LogitAdjustment(4, indices([forced]), bias=-SUPPRESSION_BIAS)
+
+    def _repeated_tokens(self) -> set[int]:
+        """The tokens that the repetition penalty applies to."""
+        window = self.sampling.repeat_last_n
+        if not 0 < window < len(self.submit.prompt) + len(self.output):
+            return self.seen
+        return set([*self.submit.prompt[-window:], *self.output[-window:]][-window:])

@@ -95,9 +95,6 @@ def refuse_unhonoured(fields: JsonObject, known: dict[str, tuple[Any, ...]], hon
 def refuse_other_sampling(fields: JsonObject, params: SamplingParams) -> None:
     """Whether these change anything depends on more than a list of values."""
     refuse_unhonoured(fields, {"best_of": (1, params.n)}, honoured=())
-    for name, value in values_of(fields, "repeat_last_n"):
-        if params.repetition_penalty not in (None, 1) and value != -1:
-            raise _refusal(name, value, "its penalty covers the whole context, so send -1")
     for name, value in values_of(fields, "samplers"):
         listed = value if isinstance(value, list) else str(value).split(";")
         if not _is_empty(value) and [one for one in listed if one in SAMPLER_ORDER] != SAMPLER_ORDER:
@@ -131,7 +128,7 @@ def _is_empty(value: Any) -> bool:
     return value in ("", [], {})
 
 
-def _refusal(name: str, value: Any, remedy: str = "leave it out") -> InvalidRequestError:
+def _refusal(name: str, value: Any) -> InvalidRequestError:
     return InvalidRequestError(
-        f"{name} is {abbreviate(value)}, which would change the answer, and vsgl cannot honour it here; {remedy}"
+        f"{name} is {abbreviate(value)}, which would change the answer, and vsgl cannot honour it here; leave it out"
     )

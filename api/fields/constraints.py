@@ -65,7 +65,10 @@ class Constraints(Body):
 
 def constraint_params(fields: JsonObject, own: dict[str, JsonObject]) -> JsonObject:
     """The request's one constraint, as fields of `SamplingParams`. `own` has those in its API's own places, by name."""
-    given = [(name, params) for name, params in [*own.items(), *Constraints(**fields).given()] if params]
+    named = [*own.items(), *Constraints(**fields).given()]
+    if isinstance(options := fields.get("options"), dict):
+        named += [(f"options.{name}", params) for name, params in Constraints(**options).given()]
+    given = [(name, params) for name, params in named if params]
     for name, params in given[1:]:
         if params != given[0][1]:
             raise InvalidRequestError(f"give {given[0][0]} or {name}, not both")

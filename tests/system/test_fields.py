@@ -42,12 +42,12 @@ def counts(body):
 def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(server, route):
     refused = {"lora_path": "a", "allowed_token_ids": [5], "bad_words": ["a"], "suffix": "a", "documents": [{"a": 1}]}
     refused |= {"truncate_prompt_tokens": 5, "best_of": 3, "mirostat": 2, "n_probs": 1, "skip_special_tokens": False}
-    refused |= {"samplers": ["temperature", "top_k"], "raw": True, "repeat_last_n": 64}
+    refused |= {"samplers": ["temperature", "top_k"], "raw": True}
     cases = [(name, {name: value}) for name, value in refused.items()]
     cases += [("options.typical_p", {"options": {"typical_p": 0.5}})]
     cases += [("structured_outputs.structural_tag", {"structured_outputs": {"structural_tag": "{}"}})]
     for name, fields in cases:
-        status, body = ask(server, route, **fields, repeat_penalty=1.1)
+        status, body = ask(server, route, **fields)
         assert status == 400 and body["error"]["message"].startswith(f"{name} is "), name
 
 
@@ -90,6 +90,7 @@ def test_neutral_values_and_fields_that_change_nothing_pass(server, route):
         ({"repetition_penalty": 9}, {"repeat_penalty": 9, "repetition_penalty": 1, "repeat_last_n": -1}),
         ({"repetition_penalty": 9}, {"repeat_penalty": 9, "repetition_penalty": 9}),
         ({"temperature": 0}, {"options": {"temperature": 0}}),
+        ({"regex": "[0-9]+"}, {"options": {"regex": "[0-9]+"}}),
         ({"seed": 5}, {"seed": None, "sampling_seed": 5}),
         ({"n": 2}, {"n_cmpl": 2, "best_of": 2}),
         ({"json_schema": SCHEMA}, {"format": SCHEMA}),

@@ -51,6 +51,19 @@ def test_draws_follow_the_softmax():
     np.testing.assert_allclose([counts[token] / 10_000 for token in range(4)], chances, atol=0.015)
 
 
+@pytest.mark.parametrize("window", [0, 1, 2, 5, 1000])
+def test_the_repetition_penalty_counts_only_the_last_tokens(window):
+    tokens = [1, 2, 3]
+    ours = sampler(8, tokens, temperature=0, repetition_penalty=3.0, repeat_last_n=window)
+    for seed in range(60):
+        logits = random_logits(seed, size=8)
+        last = torch.tensor([tokens[::-1][:window]], dtype=torch.long)
+        tokens.append(
+            int(transformers.RepetitionPenaltyLogitsProcessor(3.0)(last, torch.tensor(logits)[None]).argmax())
+        )
+        assert ours.next_token(logits) == tokens[-1]
+
+
 def test_penalties_and_bias_match_their_definitions():
     prompt, output = [1, 2, 3], []
     settings = {"repetition_penalty": 1.4, "frequency_penalty": 0.6, "presence_penalty": -0.3, "logit_bias": {4: 1.5}}
