@@ -3,15 +3,17 @@
 `BlockAnswer` groups a chat's events into blocks. A `BlockEncoder` supplies one API's shapes for them.
 """
 
+import json
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, assert_never
 
 from vsgl.api.generation import Deltas
 from vsgl.api.http.bodies import GenerationBody, json_pieces, sse_event
 from vsgl.protocol.calls import Chat
-from vsgl.protocol.errors import EngineError
+from vsgl.protocol.errors import EngineError, GenerationError
 from vsgl.protocol.outputs import CallArguments, CallStart, ChatEvent, Finish, Text, Thought
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject
@@ -151,6 +153,24 @@ class BlockAnswer:
         block = self.turn.blocks[-1]
         block.pieces.append(text)
         self.unsent += self.encoder.block_grew(self.turn, block, text)
+
+
+def arguments_object(name: str, text: str, finish: Finish | None) -> JsonObject | None:
+    """A call's arguments, or None if a limit or a stop string has cut them off. Only the last call has a `finish`.
+
+    Some APIs have no shape for arguments that are not an object, and other arguments would be another call. So they are
+    an error, after which clients ask again.
+    """
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(text)
+        json.dumps(arguments, allow_nan=False)
+        if isinstance(arguments, dict):
+            return arguments
+    if finish and (finish.reason == "length" or finish.stop_string):
+        return None
+    raise GenerationError(
+        f"the model called {name:.80} with arguments that are not a JSON object; try again: {text:.500}"
+    )
 
 
 def _written(events: list[JsonObject]) -> str:

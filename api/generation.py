@@ -1,4 +1,4 @@
-"""Running an HTTP request's prompts on the engine, and answering with one JSON object or with server-sent events."""
+"""Running an HTTP request's prompts on the engine, and answering with one JSON object or with a stream."""
 
 import asyncio
 import time
@@ -23,6 +23,7 @@ KEEP_ALIVE_SECONDS = 3.0  # Agents and proxies give up on a silent stream, and a
 PAUSE_PER_REQUEST = 0.0005
 MAX_PAUSE = 0.04
 PIECES_PER_WRITE = 12
+SERVER_SENT_EVENTS = "text/event-stream"
 
 Deltas = list[tuple[int, RequestOutput]]  # Each delta comes with the index of its prompt.
 
@@ -55,7 +56,7 @@ class Answer(Protocol):
         """The JSON of the whole answer."""
 
     def chunks(self) -> Iterator[str]:
-        """The server-sent events of what has been added since the last call."""
+        """The stream's events for what has been added since the last call."""
 
     def keep_alive(self) -> str:
         """What to send after some seconds of silence."""
@@ -64,7 +65,7 @@ class Answer(Protocol):
         """The stream's last events."""
 
 
-async def respond(request: Request, client: Client, answer: Answer) -> Response:
+async def respond(request: Request, client: Client, answer: Answer, stream_type: str = SERVER_SENT_EVENTS) -> Response:
     generate = partial(client.generate_stream, timeout=answer.body.timeout, announce=answer.opens_at_once)
     streams = [generate(prompt, answer.params) for prompt in answer.prompts]
     merged = _merge(request, streams)
@@ -73,7 +74,7 @@ async def respond(request: Request, client: Client, answer: Answer) -> Response:
         answer.add(deltas)
         overdue = not answer.opens_at_once and time.monotonic() >= opens_at
         if answer.body.stream and (answer.has_begun or overdue):
-            return StreamingResponse(_events(answer, merged), media_type="text/event-stream")
+            return StreamingResponse(_events(answer, merged), media_type=stream_type)
     if answer.is_large:
         return StreamingResponse(_on_thread(answer.whole()), media_type="application/json")
     return Response("".join(answer.whole()), media_type="application/json")

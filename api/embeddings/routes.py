@@ -54,7 +54,7 @@ class EmbeddingBody(PoolingBody):
                 "it has token ids, which OpenAI's clients make with OpenAI's tokenizer; give LangChain's "
                 "OpenAIEmbeddings check_embedding_ctx_length=False, or send this model's own ids as input_ids"
             )
-        return _within_limit(value)
+        return within_limit(value)
 
     @field_validator("input_ids", mode="before")
     @classmethod
@@ -63,7 +63,7 @@ class EmbeddingBody(PoolingBody):
             case [int(), *_]:
                 return [value]
             case [_, *_] if all(isinstance(one, list) for one in value):
-                return _within_limit(value)
+                return within_limit(value)
         raise ValueError(f"it must be token ids, or a list of lists of them; got {abbreviate(value)}")
 
     def call(self) -> Embed:
@@ -84,10 +84,10 @@ class RerankBody(PoolingBody):
     def _as_texts(cls, value: Any) -> Any:
         if not isinstance(value, list):
             return value
-        return [one.get("text", one) if isinstance(one, dict) else one for one in _within_limit(value)]
+        return [one.get("text", one) if isinstance(one, dict) else one for one in within_limit(value)]
 
 
-def _within_limit(inputs: list[Any]) -> list[Any]:
+def within_limit(inputs: list[Any]) -> list[Any]:
     if len(inputs) > MAX_INPUTS:
         raise ValueError(f"{len(inputs):,} were given, and the limit is {MAX_INPUTS:,}; send them in several requests")
     return inputs
@@ -102,7 +102,7 @@ def _router(service: Service) -> APIRouter:
         replies = await _run(service, request, offer, body.call())
         encode = _base64_of if body.encoding_format == "base64" else floats_of
         data = ({"object": "embedding", "index": one.index, "embedding": encode(one)} for one in replies)
-        return _answer({"object": "list", "model": offer.name, "usage": _usage(replies)}, "data", data)
+        return list_response({"object": "list", "model": offer.name, "usage": _usage(replies)}, "data", data)
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
@@ -117,7 +117,7 @@ def _router(service: Service) -> APIRouter:
         if body.return_documents:
             results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
         header = {"id": f"rerank-{uuid.uuid4().hex}", "model": offer.name, "usage": _usage(replies)}
-        return _answer(header, "results", results[: body.top_n or None])
+        return list_response(header, "results", results[: body.top_n or None])
 
     return router
 
@@ -128,7 +128,7 @@ async def _run(service: Service, request: Request, offer: Offer, call: Embed | R
     return await unless_disconnected(request, client.pool_async(call))
 
 
-def _answer(header: JsonObject, key: str, items: Iterable[JsonObject]) -> Response:
+def list_response(header: JsonObject, key: str, items: Iterable[object]) -> Response:
     """A JSON object that ends with a list. That may take 100 MB, so it is written in pieces, and others run between."""
 
     async def pieces() -> AsyncIterator[str]:

@@ -1,15 +1,14 @@
 """The encoder of Anthropic's `/v1/messages`. The answer's blocks are its content."""
 
 import json
-from contextlib import suppress
 from typing import assert_never
 
-from vsgl.api.blocks import Block, Turn
+from vsgl.api.blocks import Block, Turn, arguments_object
 from vsgl.api.fields.constraints import schema_params
 from vsgl.api.fields.sampling import sampling_params
 from vsgl.api.messages.errors import anthropic_error
 from vsgl.api.messages.request import MessagesBody
-from vsgl.protocol.errors import EngineError, GenerationError
+from vsgl.protocol.errors import EngineError
 from vsgl.protocol.outputs import Finish
 from vsgl.protocol.validation import JsonObject
 
@@ -108,21 +107,7 @@ def _content(turn: Turn, block: Block) -> JsonObject:
 
 
 def _input(turn: Turn, call: Block) -> JsonObject | None:
-    """A call's arguments, or None if a limit or a stop string has cut them off.
-
-    This API has no shape for arguments that are not an object, and other arguments would be another call. So they are
-    an error, after which clients ask again.
-    """
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(call.text)
-        json.dumps(arguments, allow_nan=False)
-        if isinstance(arguments, dict):
-            return arguments
-    if turn.finish and call is turn.blocks[-1] and (call.cut_off or turn.finish.stop_string):
-        return None
-    raise GenerationError(
-        f"the model called {call.name:.80} with arguments that are not a JSON object; try again: {call.text:.500}"
-    )
+    return arguments_object(call.name, call.text, turn.finish if call is turn.blocks[-1] else None)
 
 
 def _delta(block: Block, text: str) -> JsonObject:
