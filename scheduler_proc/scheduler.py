@@ -43,6 +43,7 @@ from vsgl.scheduler_proc.cache.disk import DiskTier
 from vsgl.scheduler_proc.denoise import DenoiseRequest
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN, make_policy
 from vsgl.scheduler_proc.pooling import PoolRequest
+from vsgl.scheduler_proc.prefill_log import PrefillLog
 from vsgl.scheduler_proc.request import GenerateRequest, Request
 from vsgl.scheduler_proc.speculation import Speculator, accepted_drafts
 from vsgl.scheduler_proc.token_budget import PrefillBudget, TokenBudget
@@ -82,6 +83,7 @@ class Scheduler:
         self.cache = Cache(config, caches, attention_doubles_at)
         self.disk = DiskTier(self.cache, self.budget, config.ranks, is_on=config.kv_cache_dir is not None)
         self.speculator = Speculator(max_drafts, self.cache, self.budget)
+        self.prefill_log = PrefillLog(attention_doubles_at, layering.layers)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
         self.running: list[Request] = []
@@ -156,6 +158,7 @@ class Scheduler:
         rows = step.rows_in(result)
         self.budget.record(rows, result.seconds - result.draft_seconds)
         self.speculator.record(step, rows, result)
+        self.prefill_log.record(rows, result.seconds, self.requests)
         self.last_seconds = result.seconds
         self._count(rows, result)
         for row, progress in zip(rows, result.progress, strict=True):
@@ -313,6 +316,7 @@ class Scheduler:
         self.running.remove(request)
         self.cache.release(request, self.disk.save)
         self.disk.release(request)
+        self.prefill_log.forget(request)
         self.next_step.left.append(request.id)
 
     def _retry_smaller(self, tokens: int) -> None:
