@@ -62,9 +62,10 @@ def count_pages(
 
 def _pool_bytes(config: EngineConfig, device: torch.device) -> int:
     """On a GPU, the usual share is also the most, since a step's activations need the rest."""
-    usual = _free_bytes(device) * POOL_SHARE[device.type]
+    free = _free_bytes(device)
+    usual = free * POOL_SHARE[device.type]
     asked = config.kv_cache_gb * 1e9 if config.kv_cache_gb else usual
-    return int(min(asked, usual) if device.type == "cuda" else asked)
+    return int(min(asked, usual if device.type == "cuda" else free))
 
 
 def _slot_bytes(config: EngineConfig, model: Decoder, draft_model: Decoder | None) -> int:

@@ -13,7 +13,7 @@ from vsgl import EngineError, ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import Layering, ModelInfo, Row, Step
 from vsgl.runtime.config import EngineConfig
-from vsgl.worker_proc import main
+from vsgl.worker_proc import main, pool_sizes
 from vsgl.worker_proc.collectives import join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.startup import load_model
@@ -36,6 +36,30 @@ from vsgl.worker_proc.startup import load_model
 def test_settings_that_cannot_work_say_what_would(tiny, settings, named):
     with pytest.raises(ModelLoadError, match=named):
         load_model(config := EngineConfig(**settings), Checkpoint(tiny), choose_device(config, 0))
+
+
+def pool_sizes_of(folder, **settings):
+    _, info = load_model(EngineConfig(dtype="float32", backend="torch", **settings), Checkpoint(folder))
+    return {spec.kind: spec.size for spec in info.caches}
+
+
+def test_a_dense_models_pool_takes_the_gigabytes_that_it_is_given_but_no_more_than_are_free(tiny, monkeypatch):
+    page_bytes = 16 * 2 * 2 * 2 * 32 * 4  # Tokens, layers, K and V, heads, their size, and fp32.
+    assert pool_sizes_of(tiny, kv_cache_gb=0.002) == {"attention": 2_000_000 // page_bytes}
+    assert pool_sizes_of(tiny, kv_cache_gb=0.002, kv_cache_tokens=160) == {"attention": 10}
+    monkeypatch.setattr(pool_sizes, "free_memory", lambda: 1_000_000)
+    assert pool_sizes_of(tiny, kv_cache_gb=0.002) == {"attention": 1_000_000 // page_bytes}
+
+
+def test_a_hybrids_pages_and_states_share_the_gigabytes_that_they_are_given(tiny_hybrid, monkeypatch):
+    page_bytes = 16 * 1 * 2 * 2 * 32 * 4
+    # Two layers each have a matrix for each value head, and the last three inputs of their convolution.
+    slot_bytes = 2 * (6 * 48 * 32 + 3 * (2 * 2 * 48 + 6 * 32)) * 4
+    sizes = pool_sizes_of(tiny_hybrid, kv_cache_gb=0.002)
+    assert sizes["state"] == 1_000_000 // slot_bytes
+    assert sizes["attention"] == (2_000_000 - sizes["state"] * slot_bytes) // page_bytes
+    monkeypatch.setattr(pool_sizes, "free_memory", lambda: 2_000_000)
+    assert pool_sizes_of(tiny_hybrid, kv_cache_gb=50) == sizes
 
 
 def test_without_triton_the_error_names_the_extra(tiny, monkeypatch):
