@@ -52,7 +52,7 @@ class InfillTokens:
 
 
 def infill_tokens(checkpoint: Checkpoint) -> InfillTokens | None:
-    """None if the model cannot fill in the middle. The tokenizer's large file is read only if the small one is mute."""
+    """None if the model cannot fill in the middle. `tokenizer.json` is read only if the config lists no tokens."""
     if checkpoint.spec.diffusion:
         return None
     with blaming(checkpoint.format.origin_of(TOKENIZER_CONFIG)):

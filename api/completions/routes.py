@@ -1,10 +1,11 @@
-"""The two completion routes, and the two that show how their prompts are tokenized. Errors have OpenAI's shape."""
+"""The completion routes, and the two that show how their prompts are tokenized. Errors have OpenAI's shape."""
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from vsgl.api.completions.chat import ChatBody, ChatEncoder
 from vsgl.api.completions.envelope import Envelope
+from vsgl.api.completions.infill import InfillAnswer
 from vsgl.api.completions.text import DEFAULT_MAX_TOKENS, CompletionEncoder
 from vsgl.api.generation import respond
 from vsgl.api.http.app import Api
@@ -39,6 +40,11 @@ def _router(service: Service) -> APIRouter:
         await encoder.check_prompt_logprobs(client)
         return await respond(request, client, Envelope(encoder, offer.name))
 
+    @router.post("/infill")
+    async def infill(request: Request) -> Response:
+        offer, answer = await service.read(request, _infill_answer)
+        return await respond(request, await service.engine(request, offer), answer)
+
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         offer, call = await service.read(request, lambda fields, _: _tokenize_call(fields))
@@ -59,6 +65,10 @@ def _router(service: Service) -> APIRouter:
 
 def _completion_encoder(fields: JsonObject, offer: Offer) -> CompletionEncoder:
     return CompletionEncoder(fields, offer.config.capacity, offer.max_tokens(DEFAULT_MAX_TOKENS))
+
+
+def _infill_answer(fields: JsonObject, offer: Offer) -> InfillAnswer:
+    return InfillAnswer(fields, offer.name, offer.max_tokens())
 
 
 def _tokenize_call(fields: JsonObject) -> Tokenize:

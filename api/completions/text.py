@@ -7,7 +7,7 @@ from vsgl.api.fields.answer_fields import one_value
 from vsgl.api.fields.sampling import sampling_params
 from vsgl.api.http.bodies import GenerationBody
 from vsgl.client.client import Client
-from vsgl.protocol.calls import Tokenize
+from vsgl.protocol.calls import Infill, Tokenize
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_PROMPT_LOGPROBS
 from vsgl.protocol.outputs import CompletionOutput, Logprob, RequestOutput
@@ -19,6 +19,7 @@ MAX_LOGPROBS_PER_TOKEN = 128  # For each token of the prompt, over all choices.
 
 class CompletionBody(GenerationBody):
     prompt: Any
+    suffix: str = ""  # If there is one, the answer is what belongs between the prompt and this.
     echo: bool = False
     n: Any = None
     logprobs: Any = None
@@ -38,7 +39,7 @@ class CompletionEncoder:
         own = {"n": one_value(fields, "n"), "logprobs": body.logprobs, "prompt_logprobs": prompt_logprobs}
         params = sampling_params(fields, body, max_tokens, {}, **own)
         self.params = params
-        self.prompts = _list_prompts(self.body.prompt, params.n, capacity)
+        self.prompts = [_with_suffix(prompt, body) for prompt in _list_prompts(body.prompt, params.n, capacity)]
         copies = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
         self.logprobs_per_token = copies
         if copies > MAX_LOGPROBS_PER_TOKEN:
@@ -54,7 +55,7 @@ class CompletionEncoder:
             return
         total = 0
         for prompt in self.prompts:
-            ids = (await client.call_async(Tokenize(prompt))).token_ids if isinstance(prompt, str) else prompt
+            ids = prompt if isinstance(prompt, list) else (await client.call_async(Tokenize(prompt))).token_ids
             total += len(ids) * self.logprobs_per_token
             if total > MAX_PROMPT_LOGPROBS:
                 raise InvalidRequestError(
@@ -70,7 +71,8 @@ class CompletionEncoder:
         choice: JsonObject = {"index": index, "text": piece.text, "token_ids": piece.token_ids}
         echoed: list[Logprob] = []
         if index not in self.logprobs:
-            self.logprobs[index] = CompletionLogprobs(first.prompt)
+            given = self.prompts[index // self.params.n]
+            self.logprobs[index] = CompletionLogprobs(given.prefix if isinstance(given, Infill) else first.prompt)
             if self.body.echo:
                 choice["text"] = first.prompt + piece.text
                 echoed = first.prompt_logprobs or []
@@ -79,6 +81,16 @@ class CompletionEncoder:
         choice["logprobs"] = None if piece.logprobs is None else self.logprobs[index].encode(echoed, piece.logprobs)
         choice["finish_reason"] = piece.finish_reason
         return [choice]
+
+
+def _with_suffix(prompt: Any, body: CompletionBody) -> Any:
+    if not body.suffix:
+        return prompt
+    if body.echo:
+        raise InvalidRequestError("give echo or suffix, not both")
+    if not isinstance(prompt, str):
+        raise InvalidRequestError("suffix needs a prompt of text, and this one is token ids")
+    return Infill(prompt, body.suffix)
 
 
 def _list_prompts(prompt: Any, n: int, capacity: int) -> list[Any]:

@@ -89,12 +89,14 @@ AGENT_TEMPLATE = (
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{{ opening }}"
 )
 THINK, END_THINK, CALL, END_CALL = range(TOKENS, TOKENS + 4)
+# As in Qwen's tokenizer, these are not marked as special.
+INFILL_TOKENS = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
 YES, NO = TOKENS, TOKENS + 1  # In an embedder's tokenizer.
 
 
 def make_agent_tokenizer():
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", *INFILL_TOKENS])
     tokenizer.chat_template = AGENT_TEMPLATE
     return tokenizer
 

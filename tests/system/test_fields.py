@@ -40,7 +40,7 @@ def counts(body):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(server, route):
-    refused = {"lora_path": "a", "allowed_token_ids": [5], "bad_words": ["a"], "suffix": "a", "documents": [{"a": 1}]}
+    refused = {"lora_path": "a", "allowed_token_ids": [5], "bad_words": ["a"], "prefill": "a", "documents": [{"a": 1}]}
     refused |= {"truncate_prompt_tokens": 5, "best_of": 3, "mirostat": 2, "n_probs": 1, "skip_special_tokens": False}
     refused |= {"samplers": ["temperature", "top_k"], "raw": True}
     cases = [(name, {name: value}) for name, value in refused.items()]

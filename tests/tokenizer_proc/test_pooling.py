@@ -5,8 +5,10 @@ import logging
 from dataclasses import replace
 
 import pytest
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
-from support.checkpoints import NO, YES, write_embedder
+from support.checkpoints import END_OF_TEXT, NO, YES, write_embedder
 from support.stand_ins import MODEL, kv_pages
 from vsgl import EngineState, InvalidRequestError, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
@@ -59,6 +61,28 @@ class Bench:
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     return InputProcessor(Checkpoint(write_embedder(tmp_path_factory.mktemp("embedder"))), EngineConfig())
+
+
+@pytest.mark.parametrize("text", ["short", "the quick fox " * 900, "\u6771\u4eac " * 900], ids=len)
+def test_a_truncated_text_has_the_ids_that_transformers_gives_it(inputs, text):
+    original = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(inputs.tokenizer._backend.to_str()))
+    expected = original.encode(text, truncation=True, max_length=1000)
+    whole = original.encode(text)
+    call = calls.Embed([text, whole, whole[:-1]], truncate=True)
+    ours, from_ids, unclosed = map(list, tokenize_inputs(call, inputs.tokenizer, EMBEDDER).prompts)
+    assert ours == from_ids == expected and expected[-1] == END_OF_TEXT
+    assert unclosed == whole[:-1][:1000]
+
+
+def test_only_the_start_of_a_huge_text_is_tokenized_and_an_empty_one_is_still_refused(inputs, monkeypatch):
+    encode, lengths = inputs.tokenizer.encode, []
+    monkeypatch.setattr(
+        inputs.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
+    )
+    (ids,) = tokenize_inputs(calls.Embed([" world" * 2_000_000], truncate=True), inputs.tokenizer, EMBEDDER).prompts
+    assert len(ids) == 1000 and sum(lengths) < 20_000
+    with pytest.raises(InvalidRequestError, match="input 1 is empty"):
+        tokenize_inputs(calls.Embed(["a", ""], truncate=True), inputs.tokenizer, EMBEDDER)
 
 
 def numbered(count, length=1):

@@ -13,6 +13,7 @@ from vsgl.checkpoint.infill import InfillTokens, find_infill_tokens
 from vsgl.protocol.calls import Infill, SourceFile
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.messages import ModelInfo
+from vsgl.protocol.params import NO_LIMIT
 from vsgl.tokenizer_proc.inputs.limits import check_text_length, encode_within
 from vsgl.tokenizer_proc.jobs import stop_if_abandoned
 from vsgl.tokenizer_proc.tokenizer import PlainTokenizer, Tokenizer
@@ -48,13 +49,13 @@ class InfillEncoder:
         else:
             texts = [infill.prefix, infill.suffix, *(f"{file.name}\n{file.text}" for file in infill.files)]
             check_text_length("".join(texts), counted_tokens, self.tokenizer, model)
-            room = None
+            room = NO_LIMIT
         opening = self.tokenizer.opening_ids
-        prefix, suffix, truncated = self._around_gap(infill, _less(room, len(opening) + MARKERS))
+        room = max(0, room - len(opening) - MARKERS)
+        prefix, suffix, truncated = self._around_gap(infill, room)
 
-        room = _less(room, len(opening) + MARKERS + len(prefix) + len(suffix))
         before, after = self._around_files(tokens)
-        files = self._last_files(infill.files, tokens, _less(room, len(before) + len(after)))
+        files = self._last_files(infill.files, tokens, room - sum(map(len, (prefix, suffix, before, after))))
         context = [*before, *(token for file in files for token in file), *after] if files else []
         if tokens.repository:
             opening = [*opening, *context]
@@ -77,10 +78,8 @@ class InfillEncoder:
             )
         return self.tokens
 
-    def _around_gap(self, infill: Infill, room: int | None) -> tuple[list[int], list[int], bool]:
+    def _around_gap(self, infill: Infill, room: int) -> tuple[list[int], list[int], bool]:
         """The prefix, the suffix, and whether they were cut. What lies nearest to the gap is kept."""
-        if room is None:
-            return self.plain.encode(infill.prefix), self.plain.encode_continuation(infill.suffix), False
         prefix, prefix_is_cut = encode_within(self.plain.encode, infill.prefix, room, keep_end=True)
         for_suffix = max(room - len(prefix), int(room * SUFFIX_SHARE))
         suffix, suffix_is_cut = encode_within(self.plain.encode_continuation, infill.suffix, for_suffix)
@@ -93,25 +92,16 @@ class InfillEncoder:
         repository, file = tokens.repository
         return [repository, *self.plain.encode(f"{REPOSITORY_NAME}\n")], [file, *self.plain.encode(f"{FILE_NAME}\n")]
 
-    def _last_files(self, files: Sequence[SourceFile], tokens: InfillTokens, room: int | None) -> list[list[int]]:
+    def _last_files(self, files: Sequence[SourceFile], tokens: InfillTokens, room: int) -> list[list[int]]:
         """As many whole files as fit. An editor lists the newest last."""
         kept = []
         marker = tokens.repository[1:] if tokens.repository else ()
         for file in reversed(files):
             stop_if_abandoned()
             text = f"{file.name}\n{file.text}" if marker else f"{file.text}\n\n"
-            room = _less(room, len(marker))
-            if room is None:
-                ids, is_cut = self.plain.encode(text), False
-            else:
-                ids, is_cut = encode_within(self.plain.encode, text, room)
+            ids, is_cut = encode_within(self.plain.encode, text, max(0, room - len(marker)))
             if is_cut:
                 break
             kept.append([*marker, *ids])
-            room = _less(room, len(ids))
+            room -= len(kept[-1])
         return kept[::-1]
-
-
-def _less(room: int | None, tokens: int) -> int | None:
-    """None stands for a room with no limit."""
-    return None if room is None else max(0, room - tokens)
