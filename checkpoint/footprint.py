@@ -132,7 +132,7 @@ def _is_cpu_backend(config: EngineConfig, on_gpu: bool) -> bool:
     return not on_gpu and config.backend in ("auto", "cpu")
 
 
-def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bool) -> None:
+def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bool, is_total: bool = False) -> None:
     """Refuse a GGUF model if this host's share of its weights, as they will be held, is more than `room` bytes."""
     size = gguf_bytes(model, config, on_gpu)
     advice = "choose a smaller model, or a smaller type down to IQ4_XS, since those below it are held as int8"
@@ -141,11 +141,11 @@ def check_file_fits(model: GgufSize, config: EngineConfig, room: int, on_gpu: bo
     if size / config.nnodes > room:
         raise ModelLoadError(
             f"{config.model} needs {size / config.nnodes / 1e9:,.1f} GB on this host, but {room / 1e9:,.1f} GB is "
-            f"free; {advice}"
+            f"{'all that it has' if is_total else 'free'}; {advice}"
         )
 
 
-def check_fit(spec: ModelSpec, config: EngineConfig, room: int, on_gpu: bool) -> None:
+def check_fit(spec: ModelSpec, config: EngineConfig, room: int, on_gpu: bool, is_total: bool = False) -> None:
     """Refuse a model if this host's share of its weights is more than `room` bytes."""
     parameters = count_parameters(spec)
 
@@ -160,7 +160,7 @@ def check_fit(spec: ModelSpec, config: EngineConfig, room: int, on_gpu: bool) ->
         if (smaller := size(config.model_copy(update={name: value}))) <= room:
             options.append(f"--{name} {value} ({smaller / 1e9:,.1f} GB)")
     options.append(f"a model of under {parameters * room / needed / 1e9:,.1f} billion parameters")
-    memory = "its GPUs have" if on_gpu else "its free memory is"
+    memory = "its GPUs have" if on_gpu else "all its memory is" if is_total else "its free memory is"
     raise ModelLoadError(
         f"the {parameters / 1e9:,.1f} billion parameters of {config.model} need {needed / 1e9:,.1f} GB on this host, "
         f"but {memory} {room / 1e9:,.1f} GB; what would fit is {' or '.join(options)}"

@@ -5,14 +5,19 @@ whole in the cache starts even when the hub does not answer. huggingface_hub is 
 need it, so each function here imports what it uses.
 """
 
+import re
+import secrets
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote_plus
 
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.download import DownloadError, cache_folder, download_weights
 from vsgl.checkpoint.families import find_architecture
 from vsgl.checkpoint.footprint import GgufSize
 from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
@@ -28,6 +33,7 @@ WEIGHTS = "model.safetensors"
 ANSWER_SECONDS = 30.0
 CACHED_ANSWER_SECONDS = 3.0
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
 
 Check = Callable[[Checkpoint | GgufSize], None]
 
@@ -46,9 +52,11 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
         if CONFIG not in files:
             raise _cannot_load(model, "that folder has no config.json")
         return folder.resolve()
-    name, _, gguf_type = model.partition(":")
+    name, _, gguf_type = hub_name(model).partition(":")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf"):
         raise _cannot_load(model, "there is no such folder or file, and a name on the hub is OWNER/REPO[:TYPE]")
+    if "/" not in name and ":" in model:
+        raise ModelLoadError(f"cannot load {model}: that is a name of Ollama's.\n{_in_place_of_ollama(model)}")
     revision = revision or MAIN
     cached = None
     try:
@@ -63,14 +71,22 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
         raise
     except Exception as error:  # The hub's client, its HTTP library and the disk each have errors of their own.
         if not cached:
-            raise _cannot_load(model, _explain(name, revision, error)) from None
+            reason = _explain(name, revision, error)
+            if "/" not in name:
+                raise ModelLoadError(f"cannot load {model}: {reason}.\n{_in_place_of_ollama(model)}") from None
+            raise _cannot_load(model, reason) from None
         log.info("using the cached copy of %s, since the hub did not supply it (%s)", model, _root_cause(error))
         return cached
 
 
+def hub_name(model: str) -> str:
+    """OWNER/REPO[:TYPE]. Ollama's users put the hub's host before that, and the tag `latest` in place of no type."""
+    return HUB_HOST.sub("", model).removesuffix(":latest")
+
+
 def find_in_cache(model: str, revision: str) -> Path | None:
     """The cache's whole copy of OWNER/REPO[:TYPE]. This does not ask the hub."""
-    name, _, gguf_type = model.partition(":")
+    name, _, gguf_type = hub_name(model).partition(":")
     return (None if gguf_type else find_cached(name, revision)) or find_cached_gguf(name, revision, gguf_type)
 
 
@@ -94,7 +110,7 @@ def find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
     """
     refs = _cached_refs(name)
     copies = {}
-    for commit in _cache_folder(name).glob("snapshots/*"):
+    for commit in cache_folder(name).glob("snapshots/*"):
         files = [str(path.relative_to(commit)) for path in commit.rglob("*.gguf")]
         if (first := choose_gguf(files, gguf_type)) and set(shard_names(first)) <= set(files):
             copies[commit.name] = commit / first
@@ -106,14 +122,23 @@ def find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
 
 def _cached_refs(name: str) -> dict[str, str]:
     """The commit that each branch and tag had when a file was last downloaded by its name."""
-    refs = _cache_folder(name) / "refs"
+    refs = cache_folder(name) / "refs"
     return {str(path.relative_to(refs)): path.read_text() for path in refs.rglob("*") if path.is_file()}
 
 
-def _cache_folder(name: str) -> Path:
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _record_commit(name: str, revision: str, commit: str) -> None:
+    """This follows a download, so one that fails halfway leaves the earlier commit there to start from.
 
-    return Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    The library would record the branch's commit of this moment, which may no longer be the one that was downloaded.
+    """
+    if _cached_refs(name).get(revision, revision) == commit:
+        return
+    ref = cache_folder(name) / "refs" / revision
+    written = ref.with_name(f"{ref.name}.{secrets.token_hex(4)}.tmp")
+    with suppress(OSError):  # A cache may be read-only.
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        written.write_text(commit)
+        written.replace(ref)
 
 
 def _has_only_gguf(files: list[str]) -> bool:
@@ -134,8 +159,6 @@ def _choose(model: str, files: list[str], gguf_type: str) -> str:
 
 
 def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path | None, check: Check) -> Path:
-    from huggingface_hub import hf_hub_download
-
     shards = shard_names(first)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings}
     if lacking := [shard for shard in shards if shard not in sizes]:
@@ -150,16 +173,12 @@ def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path
             except ValueError as error:
                 raise _cannot_load(name, str(error)) from None
         check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0), first))
-    if not cached or info.sha not in cached.parts:
-        log.info("downloading %s", ", ".join(shards))
-    paths = [Path(hf_hub_download(name, shard, revision=info.sha)) for shard in shards]
-    if _cached_refs(name).get(revision, revision) != info.sha:
-        hf_hub_download(name, first, revision=revision)  # The file is there, so this only records the branch's commit.
+    paths = download_weights(name, info.sha, shards)
+    _record_commit(name, revision, info.sha)
     return paths[0]
 
 
 def _download(name: str, revision: str, info: Any, cached: Path | None, check: Check) -> Path:
-    """Files come one at a time on this thread, where Ctrl-C can stop the download."""
     from huggingface_hub import hf_hub_download
 
     files = [file.rfilename for file in info.siblings]
@@ -180,13 +199,8 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     missing = [file for file in SafetensorsFolder(folder).indexed_shards or single if not (folder / file).exists()]
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
         check(Checkpoint(folder))
-    for number, file in enumerate(missing, 1):
-        log.info("downloading %s, weights file %d of %d", file, number, len(missing))
-        hf_hub_download(name, file, revision=info.sha)
-    if folder != cached:
-        # Asking by branch or tag records this commit under that name in the cache. That comes last, so a download
-        # that fails halfway leaves the earlier commit there to start from.
-        hf_hub_download(name, CONFIG, revision=revision)
+    download_weights(name, info.sha, missing)
+    _record_commit(name, revision, info.sha)
     return folder
 
 
@@ -215,6 +229,8 @@ def _explain(name: str, revision: str, error: Exception) -> str:
     from huggingface_hub.constants import ENDPOINT
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
+    if isinstance(error, DownloadError):
+        return str(error)
     if isinstance(error, GatedRepoError):
         said = error.server_message or _root_cause(error)
         return f'it is gated, and the hub says "{said}". Ask for access at {ENDPOINT}/{name}, then {LOG_IN}'
@@ -225,6 +241,15 @@ def _explain(name: str, revision: str, error: Exception) -> str:
     if revision != MAIN:
         return f"--revision {revision} is not in the cache, and the hub did not supply it ({_root_cause(error)})"
     return f"it is not a folder, and the Hugging Face hub did not supply it ({_root_cause(error)})"
+
+
+def _in_place_of_ollama(model: str) -> str:
+    words = quote_plus(hub_name(model).replace(":", " "), errors="replace")
+    return (
+        "vsgl downloads from the Hugging Face hub, where a name is OWNER/REPO[:TYPE]. For example, Ollama's qwen3:8b "
+        f"is Qwen/Qwen3-8B-GGUF:Q4_K_M. To find this one: https://huggingface.co/models?library=gguf&search={words}\n"
+        "What `ollama pull` has fetched needs no download: `vsgl run` and `vsgl serve` take it by Ollama's name."
+    )
 
 
 def _root_cause(error: BaseException) -> str:

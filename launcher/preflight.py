@@ -1,6 +1,7 @@
 """What is checked before any process starts, so that a bad flag or model is refused at once."""
 
 import errno
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -18,8 +19,9 @@ from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
-from vsgl.runtime.host import free_memory, kv_cache_folder
+from vsgl.runtime.host import free_memory, kv_cache_folder, total_memory
 
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # Those of NVIDIA, of WSL and of AMD.
 # The launcher never loads torch, so a process of its own prints the bytes of each GPU.
 LIST_GPUS = """
 import torch
@@ -99,9 +101,12 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
     return draft
 
 
-def download(config: EngineConfig) -> Path:
-    """The model's path. One that cannot run here is refused before its weights are downloaded."""
-    return fetch(config.model, partial(_check_before_download, config), config.revision)
+def download(config: EngineConfig, for_later: bool = False) -> Path:
+    """The model's path. One that cannot run here is refused before its weights are downloaded.
+
+    A model that is downloaded `for_later` may count on the memory that other programs are using now.
+    """
+    return fetch(config.model, partial(_check_before_download, config, for_later), config.revision)
 
 
 def _find(config: EngineConfig) -> Checkpoint:
@@ -132,18 +137,18 @@ def _check_heads(config: EngineConfig, spec: ModelSpec) -> None:
         raise InvalidRequestError(f"--tp is {config.ranks}, but the model has {heads} {kind} heads; use 1 to {heads}")
 
 
-def _check_before_download(config: EngineConfig, model: Checkpoint | GgufSize) -> None:
+def _check_before_download(config: EngineConfig, for_later: bool, model: Checkpoint | GgufSize) -> None:
     """Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run."""
     if isinstance(model, Checkpoint):
         _check_heads(config, model.spec)
         check_pooling(model, config.task)
     gpus = gpus_for(config, gpu_sizes)
     on_gpu = bool(gpus)
-    room = sum(gpus) or free_memory()
+    room = sum(gpus) or (total_memory() if for_later else free_memory())
     if isinstance(model, Checkpoint):
-        check_fit(model.spec, config, room, on_gpu)
+        check_fit(model.spec, config, room, on_gpu, is_total=for_later)
     else:
-        check_file_fits(model, config, room, on_gpu)
+        check_file_fits(model, config, room, on_gpu, is_total=for_later)
 
 
 def gpus_for(config: EngineConfig, list_gpus: Callable[[], list[int]]) -> list[int]:
@@ -154,5 +159,8 @@ def gpus_for(config: EngineConfig, list_gpus: Callable[[], list[int]]) -> list[i
 
 
 def gpu_sizes() -> list[int]:
+    """Asking torch takes seconds, which a machine with no driver is spared."""
+    if not any(map(os.path.exists, GPU_DRIVERS)):
+        return []
     listing = subprocess.run([sys.executable, "-P", "-c", LIST_GPUS], capture_output=True, text=True)
     return [int(line) for line in listing.stdout.splitlines() if line.isdigit()]

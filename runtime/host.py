@@ -79,14 +79,17 @@ def usable_cpu_cores(root: Path = ROOT) -> int:
 def free_memory(root: Path = ROOT) -> int:
     """The bytes that can still be allocated. Cached files count as free, since the system gives them up."""
     limits = [psutil.virtual_memory().available]
-    for group in _cgroups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            words = _words(group / "memory.stat")
-            bytes_by_kind = dict(zip(words[::2], words[1::2], strict=True))
-            used = sum(int(bytes_by_kind.get(kind, 0)) for kind in ("anon", "shmem", "total_rss"))
-            limits.append(max(0, int(limit[0]) - used))
+    for group, limit in _memory_limits(root):
+        words = _words(group / "memory.stat")
+        bytes_by_kind = dict(zip(words[::2], words[1::2], strict=True))
+        used = sum(int(bytes_by_kind.get(kind, 0)) for kind in ("anon", "shmem", "total_rss"))
+        limits.append(max(0, limit - used))
     return min(limits)
+
+
+def total_memory(root: Path = ROOT) -> int:
+    """The bytes that would be free if nothing else ran."""
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
 
 
 def user_folder() -> Path:
@@ -136,6 +139,13 @@ def _apple_efficiency_cores(root: Path) -> int:
     values = dict(re.findall(r"^hw\.(\S+): (.*)", listing, re.MULTILINE))
     levels = [key.removesuffix(".name") for key, value in values.items() if value == "Efficiency"]
     return sum(int(values[f"{level}.physicalcpu"]) for level in levels if level != "perflevel0")
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            yield group, int(limit[0])
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

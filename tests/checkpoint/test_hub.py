@@ -1,101 +1,22 @@
 """Finding a model, with a mock of the Hugging Face hub on loopback."""
 
-import hashlib
 import json
-import os
-import re
-import subprocess
-import sys
-import threading
 import time
-from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 
 from support.checkpoints import SMOLLM, write_checkpoint, write_embedder
 from support.gguf_files import write_gguf
-from support.mock_http import mock_http
+from support.hub import GATED, commit_of, files_in, mock_hub
 from vsgl import ModelLoadError
 from vsgl.checkpoint.hub import fetch
 from vsgl.runtime.config import EngineConfig
 
-GATED = "Access to model our/gated is restricted. You must have access to it and be authenticated to access it."
-# huggingface_hub reads its environment once, so a process of its own asks the mock. Each line that it reads has the
-# settings of one start, and each line that it prints has the outcome.
-FINDER = """
-import json, sys
-from vsgl import EngineError
-from vsgl.launcher.preflight import find_checkpoint
-from vsgl.runtime.config import EngineConfig
-for line in sys.stdin:
-    try:
-        print(json.dumps(str(find_checkpoint(EngineConfig(**json.loads(line))).folder)), flush=True)
-    except EngineError as error:
-        print(json.dumps(str(error)), flush=True)
-"""
-
-
-def commit_of(files):
-    return hashlib.sha1(repr(files).encode()).hexdigest()
-
-
-class Hub:
-    """As much of the hub as a download needs."""
-
-    def __init__(self):
-        self.repositories = {}  # The files of each branch and tag, by repository.
-        self.asked = []
-        self.sizes, self.gguf = {}, None
-        self.answering = threading.Event()
-        self.answering.set()
-
-    def answer(self, path, _):
-        self.answering.wait()
-        name = "/".join(path.removeprefix("/api/models").partition("?")[0].split("/")[1:3])
-        if name not in self.repositories:
-            return 401, {"error": "Invalid username or password."}, {"X-Error-Code": "RepoNotFound"}
-        if self.repositories[name] is None:
-            return 403, b"the hub is down"
-        revision = unquote(re.search("/(?:revision|resolve)/([^/?]+)", path)[1])
-        branches = self.repositories[name]
-        files = (branches | {commit_of(files): files for files in branches.values()}).get(revision)
-        if files is None:
-            return 404, {"error": "Invalid rev id"}, {"X-Error-Code": "RevisionNotFound"}
-        commit = commit_of(files)
-        if path.startswith("/api/"):
-            siblings = [{"rfilename": file, "size": self.sizes.get(file, 1)} for file in files]
-            return 200, {"id": name, "sha": commit, "siblings": siblings, "gguf": self.gguf}
-        if name == "our/gated":
-            return 401, GATED.encode(), {"X-Error-Code": "GatedRepo", "X-Error-Message": GATED}
-        self.asked.append(file := unquote(path.split("/", 5)[5]))
-        if files[file] is None:
-            return 403, b"the file store is down"
-        return 200, files[file], {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
-
-    def find(self, name, files=None, **settings):
-        """Publish the files, if there are any, and start. Returns the model's folder, or the refusal."""
-        if files:
-            self.repositories.setdefault(name.partition(":")[0], {})[settings.get("revision", "main")] = files
-        self.asked.clear()
-        print(json.dumps({"model": name, "device": "cpu"} | settings), file=self.finder.stdin, flush=True)
-        return json.loads(self.finder.stdout.readline())
-
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
-    hub = Hub()
-    with mock_http(hub.answer) as port:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
-        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "NO_PROXY": "127.0.0.1"}
-        environment |= {"HF_HOME": str(tmp_path_factory.mktemp("hub")), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", FINDER], env=environment, text=True, **pipes) as hub.finder:
-            yield hub
-
-
-def files_in(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    with mock_hub(tmp_path_factory.mktemp("hub")) as hub:
+        yield hub
 
 
 def with_config(files, **changes):
@@ -300,6 +221,17 @@ def test_a_folder_of_gguf_files_gives_the_usual_type(tmp_path):
     assert fetch(str(tmp_path)) == tmp_path / name
     with pytest.raises(ModelLoadError, match="no such folder or file"):
         fetch("mistyped.gguf")
+
+
+@pytest.mark.parametrize("name", ["hf.co/our/hosted:Q4_K_M", "https://huggingface.co/our/hosted:latest"])
+def test_a_name_may_be_typed_as_ollamas_users_type_it(hub, gguf_repository, name):
+    assert hub.find("our/hosted", gguf_repository) == hub.find(name)
+
+
+@pytest.mark.parametrize(("name", "search"), [("qwen3:8b", "qwen3+8b"), ("llama3.2", "llama3.2"), ("a:latest", "a")])
+def test_a_name_of_ollamas_gets_what_to_type_in_its_place(hub, name, search):
+    refusal = hub.find(name)
+    assert "is Qwen/Qwen3-8B-GGUF:Q4_K_M" in refusal and f"&search={search}\n" in refusal
 
 
 def test_the_small_model_is_not_offered_in_its_own_place(tmp_path, monkeypatch):

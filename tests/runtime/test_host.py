@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from vsgl.runtime.host import free_memory, usable_cpu_cores
+from vsgl.runtime.host import free_memory, total_memory, usable_cpu_cores
 
 
 def machine(root, cgroup, files):
@@ -42,7 +42,7 @@ def test_no_quota_is_no_limit(tmp_path):
     ],
 )
 def test_free_memory_follows_the_container_and_ignores_cached_files(tmp_path, cgroup, files):
-    assert free_memory(machine(tmp_path, cgroup, files)) == 700
+    assert free_memory(machine(tmp_path, cgroup, files)) == 700 and total_memory(tmp_path) == 1000
 
 
 def test_with_no_affinity_mask_as_on_a_mac_every_physical_core_counts(tmp_path, monkeypatch):
