@@ -25,7 +25,17 @@ from vsgl.protocol.validation import JsonObject
 
 STATIC = Path(__file__).with_name("static")
 # These are joined in this order into one module, so each can use the names of the others.
-SCRIPTS = ("dom.js", "api.js", "markdown.js", "chat.js", "burst.js", "timeline.js", "engine.js", "watch.js")
+SCRIPTS = (
+    "dom.js",
+    "api.js",
+    "models.js",
+    "markdown.js",
+    "chat.js",
+    "burst.js",
+    "timeline.js",
+    "engine.js",
+    "watch.js",
+)
 
 
 class WatchQuery(Body):

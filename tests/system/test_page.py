@@ -12,7 +12,7 @@ from support.browser import ENDLESS_LINES, launched_browser, opened_tab
 from support.checkpoints import THINK
 from support.diffusion import write_diffusion
 from support.oracle import random_tokens
-from support.servers import ENDLESS, KEY, Launched, free_ports
+from support.servers import ENDLESS, KEY, Launched, free_ports, wait_until
 from vsgl import SamplingParams
 
 pytestmark = pytest.mark.slow
@@ -410,6 +410,27 @@ def test_the_page_says_what_has_happened_to_its_server_and_reconnects(tiny_long,
         tab.press("Retry")
         expect(tab[".answer"]).to_have_text("yes")
         expect(tab["#view"]).not_to_have_class("stale")
+
+
+def test_the_page_chooses_a_model_and_only_a_message_loads_it(served, tab):
+    assert served.complete(model="one", prompt="hello", max_tokens=1)[0] == 200
+    served.call("POST", "/api/generate", {"model": "two", "keep_alive": 0})
+    wait_until(lambda: "two" not in served.loaded())
+    tab.open(served)["#models"].select_option("one")
+    assert tab["#models option"].all_inner_texts() == [model.id for model in served.openai().models.list()]
+    tab.chat("first", "yes")
+    expect(tab["#timeline .lane"].first).to_be_visible()
+    tab["#models"].select_option("two")
+    expect(tab["#state"]).to_have_text("not loaded")
+    assert not tab["#timeline .lane, .branch, .meter, #processes span"].count()
+    tab.page.reload()
+    expect(tab["#trouble"]).to_contain_text("It starts when you send a message")
+    assert tab["#models"].input_value() == "two" and "two" not in served.loaded()
+    tab.ask("second", {"regex": "no"})
+    expect(tab["#state"]).to_have_text("loading")
+    expect(tab[".answer"].last).to_have_text("no")
+    expect(tab["#processes"]).to_contain_text(f"pid {served.loaded()['two']['processes'][0]['pid']}")
+    assert [sent["model"] for sent in tab.sent] == ["one", "two"] and tab.last_sent == ["first", "yes", "second"]
 
 
 def test_a_hybrid_moe_shows_its_snapshots_and_each_experts_worker_on_a_phone(tiny_hybrid_moe, tab):

@@ -7,8 +7,11 @@ const GUIDE =
   "invent an address or an opening time.";
 const CITIES = ["Oslo", "Lima", "Cairo", "Kyoto", "Perth", "Quito", "Accra", "Riga"];
 const BURST_TOKENS = 32;
+const BURST_HINT = $("burst-report").firstElementChild.cloneNode(true);
 
 let bursting = false;
+
+const clearBurst = () => show($("burst-report"), [BURST_HINT.cloneNode(true)]);
 
 function savingOf({ prompt_tokens, prompt_tokens_details: { cached_tokens }, completion_tokens }) {
   const work = `${number(prompt_tokens - cached_tokens)} and wrote ${number(completion_tokens)}`;
@@ -30,13 +33,16 @@ $("burst").onclick = async () => {
   // A new number makes a new prefix, so that each burst has to compute it once.
   const prefix = `Guide ${Date.now() % 1_000_000}. ${GUIDE}`;
   const endings = CITIES.map((city) => `A day in ${city}:`);
-  const body = { prompt: endings.map((ending) => `${prefix}\n${ending}`), max_tokens: BURST_TOKENS, ignore_eos: true };
+  const prompt = endings.map((ending) => `${prefix}\n${ending}`);
+  const body = { model: chosenModel, prompt, max_tokens: BURST_TOKENS, ignore_eos: true };
   drawBurst(prefix, endings, element("p.outcome.progress", "Running."));
+  let outcome;
   try {
     const { usage } = await callForJson("v1/completions", { body });
-    drawBurst(prefix, endings, element("p.outcome", element("b", savingOf(usage))));
+    outcome = element("p.outcome", element("b", savingOf(usage)));
   } catch (error) {
-    drawBurst(prefix, endings, element("p.outcome.error", `Failed: ${reason(error)}`));
+    outcome = element("p.outcome.error", `Failed: ${reason(error)}`);
   }
+  if (body.model === chosenModel) drawBurst(prefix, endings, outcome);
   bursting = false;
 };

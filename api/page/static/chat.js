@@ -28,6 +28,7 @@ function chatRequest(history, system = $("system").value) {
     { role: "assistant", content: answer, ...(thought && { reasoning_content: thought }) },
   ]);
   return {
+    model: chosenModel,
     messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...messages.slice(0, -1)],
     temperature: $("temperature").value ? $("temperature").valueAsNumber : null,
     enable_thinking: $("thinking").checked,
@@ -196,6 +197,7 @@ function waysOutOfOverflow({ part, forget }) {
 
 // What a running turn is waiting for, or "" if its tokens are coming.
 function progressOf(turn) {
+  if (engine.phase === "not loaded") return "Waiting for the model to load.";
   if (engine.phase !== "ready" && engine.phase !== "stopping") return PHASES[engine.phase];
   const prefill = engine.view?.prefills.find(({ prompt_tokens }) => prompt_tokens === turn.promptTokens);
   const done = prefill && `${number(prefill.computed)} of ${count(prefill.tokens, "token")}`;
@@ -260,6 +262,7 @@ function keepingPlace(draw) {
 function drawChat() {
   $("send").disabled = Boolean(answering);
   $("stop").disabled = !answering;
+  $("models").disabled = Boolean(answering); // An answer's progress comes from the engine that is drawn.
   keepingPlace(() => {
     $("welcome").hidden = turns.length > 0;
     $("bring-back").hidden = turns.length > 0 || !clearedTurns.length;

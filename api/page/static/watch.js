@@ -6,6 +6,9 @@ const PHASES = {
   connecting: "Connecting to the server.",
   ready: "",
   locked: "This server needs its API key.",
+  "no model": "This server has no model yet. Get one with the command vsgl pull.",
+  "not loaded": "This model is not loaded. It starts when you send a message.",
+  unloading: "This model's engine is stopping. It starts again when you send a message.",
   loading: "The server is loading the model.",
   recovering: "The engine is recovering from a fault. Running answers go on when it is back.",
   stopping: "The server is shutting down, and takes no new requests.",
@@ -13,12 +16,15 @@ const PHASES = {
   "not responding": "The server is not responding. This page will go on when it does.",
   stopped: "The server has stopped, or cannot be reached. This page will reconnect when it is back.",
 };
+const RESTING = ["no model", "not loaded", "unloading", "loading"]; // Under `vsgl serve` these are no fault.
 
 let engine = { phase: "connecting" }; // The latest answer from /watch, and the phase that follows from it.
 let startTime = null; // Of the server that the timeline's steps came from.
 
 function phaseOf({ model, health, stats }) {
-  const byState = { error: "failed", draining: "stopping", shutdown: "stopped" }[health.state];
+  const onDemand = { uninitialized: "not loaded", error: "unloading", draining: "unloading", shutdown: "unloading" };
+  const forGood = { error: "failed", draining: "stopping", shutdown: "stopped" };
+  const byState = (loadsOnDemand ? onDemand : forGood)[health.state];
   if (byState) return byState;
   if (health.state === "ready" && health.model_loaded && stats) return "ready";
   return model.info ? "recovering" : "loading";
@@ -27,9 +33,15 @@ function phaseOf({ model, health, stats }) {
 async function poll() {
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
-    const watched = await callForJson(`watch?after=${steps.at(-1)?.time ?? 0}`, { signal });
+    await listModels(signal);
+    if (!chosenModel) return { phase: "no model" };
+    const query = new URLSearchParams({ model: chosenModel, after: steps.at(-1)?.time ?? 0 });
+    const watched = await callForJson(`watch?${query}`, { signal });
+    if (query.get("model") !== chosenModel) return poll(); // The reader has chosen another meanwhile.
     return { ...watched, phase: phaseOf(watched) };
   } catch (error) {
+    listedAt = -Infinity; // The model may be gone, and a server that comes back may have others.
+    if (error.status === 404) return { phase: "connecting" };
     if (error.status === 401) return { phase: "locked" };
     return { phase: error.name === "TimeoutError" ? "not responding" : "stopped" };
   }
@@ -38,12 +50,24 @@ async function poll() {
 function drawState({ phase, health, stats }, isLive) {
   askForKey(phase === "locked");
   showText("state", phase + (stats?.restarts ? `, after ${count(stats.restarts, "restart")}` : ""));
-  $("state").className = isLive ? "live" : "";
-  const cause = ["recovering", "failed"].includes(phase) && health.last_error;
+  const isResting = loadsOnDemand && RESTING.includes(phase);
+  $("state").className = isLive ? "live" : isResting ? "resting" : "";
+  $("trouble").classList.toggle("resting", isResting);
+  const cause = ["recovering", "failed", "unloading"].includes(phase) && health.last_error;
   showText("trouble", PHASES[phase] + (cause ? ` The cause: ${cause}` : ""));
   $("trouble").hidden = phase === "ready";
   $("view").classList.toggle("stale", !isLive);
   $("burst").disabled = phase !== "ready";
+}
+
+// Nothing that is drawn holds for another model, or for one whose engine has gone.
+function clearView() {
+  steps = [];
+  drawTimeline();
+  drawFigures(null);
+  for (const id of ["tree", "pages", "processes"]) show($(id), []);
+  for (const id of ["moe", "state-key"]) $(id).hidden = true;
+  for (const entry of $("legend").children) entry.hidden = true;
 }
 
 async function refresh() {
@@ -55,6 +79,7 @@ async function refresh() {
   drawFigures(isLive && stats);
   drawProcesses(health?.processes ?? [], isLive ? (stats.requests_running ? "busy" : "idle") : phase);
   if (model) showText("model", model.name);
+  if (phase === "not loaded") clearView();
   if (!isLive) return;
   if (stats.start_time !== startTime) steps = [];
   startTime = stats.start_time;
