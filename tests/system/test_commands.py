@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -9,9 +10,11 @@ import pytest
 
 from support.checkpoints import THINK
 from support.servers import KEY, VSGL, wait_until
-from vsgl import SamplingParams
+from vsgl import EngineError, SamplingParams
 from vsgl.client.commands.chat import run_chat
 from vsgl.client.commands.remote import Remote
+from vsgl.client.commands.status import show_status
+from vsgl.client.commands.terminal import CONTROLS
 
 MESSAGES = [{"role": "user", "content": "héllo"}]
 LINES = [
@@ -32,6 +35,34 @@ def test_status_shows_the_server_and_needs_its_key(agent):
     assert shown.returncode == 0 and "healthy" in shown.stdout and f"worker {agent.child('worker-0')}" in shown.stdout
     fields = json.loads(vsgl(agent, "status", "--json", env=os.environ | {"VSGL_API_KEY": KEY}).stdout)
     assert fields["stats"]["pages_total"] == agent.client.get_stats().pages_total
+
+
+def test_a_server_of_one_model_refuses_the_name_of_another(agent):
+    remote = Remote("127.0.0.1", agent.port, KEY)
+    assert remote.find_model("agent") == "agent"
+    with pytest.raises(EngineError, match="the server has only agent, and not other"):
+        remote.find_model("other")
+
+
+def test_the_commands_choose_among_the_models_of_vsgl_serve_and_load_no_other(served, tmp_path, capsys):
+    others = set(served.loaded()) - {"one"}
+    remote = Remote("127.0.0.1", served.port, None)
+    body = {"messages": MESSAGES, "max_tokens": 4, "temperature": 0}
+    chatted = vsgl(served, "chat", "--model", "ONE:latest", "--max-tokens", 4, "--temperature", 0, input="héllo\n")
+    expected = served.openai().chat.completions.create(model="one", **body).choices[0].message.content
+    assert chatted.returncode == 0 and chatted.stdout == CONTROLS.sub("", expected) + "\n"
+    source = tmp_path / "in.jsonl"
+    source.write_text(
+        json.dumps([LINES[1] | {"body": body | named} for named in ({}, {"model": "One"}, {"model": "x"})])
+    )
+    *answered, refused = rows_of(vsgl(served, "batch", source, "--model", "one").stdout)
+    assert [row["response"]["body"]["choices"][0]["message"]["content"] for row in answered] == [expected] * 2
+    assert refused["response"]["status_code"] == 404
+    assert show_status(remote, True, "two") and json.loads(capsys.readouterr().out)["model"] == "two"
+    assert show_status(remote, True) and "two" in json.loads(capsys.readouterr().out)["offered"]
+    assert show_status(remote, False) and "model      one\nhealth     healthy (ready)" in capsys.readouterr().out
+    assert re.search(r"^one +ready +[\d.,]+ [MG]B +65,536 +in \d+ min$", vsgl(served, "ps").stdout, re.M)
+    assert set(served.loaded()) - {"one"} <= others
 
 
 def test_with_no_server_the_error_says_how_to_start_one(unused_port):
