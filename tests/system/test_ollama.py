@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file
 
 from support.agents import OSLO, SCHEMA, Weather, call_text, saying
-from support.checkpoints import THINK, copy_checkpoint, make_tokenizer, write_embedder, write_reranker
+from support.checkpoints import THINK, copy_checkpoint, write_embedder, write_reranker
 from support.servers import KEY
 from vsgl import EngineUnavailableError, SamplingParams
 from vsgl.api import generation
@@ -234,6 +234,13 @@ def test_generate_puts_its_prompt_in_the_template_unless_it_is_raw(plain, client
         assert (answer.response, answer.context) == (expected, None)
 
 
+def test_a_suffix_fills_in_the_middle(clever, agent):
+    parts = list(clever.generate("any", "hello", suffix="fox", stream=True, options=SEEDED))
+    expected = agent.client.generate("<|fim_prefix|>hello<|fim_suffix|>fox<|fim_middle|>", SamplingParams(**SAME))
+    assert "".join(part.response for part in parts) == expected.outputs[0].text != ""
+    assert (parts[-1].prompt_eval_count, parts[-1].context) == (len(expected.prompt_token_ids), None)
+
+
 def test_a_model_with_no_template_continues_the_prompt(in_process, client, tiny, tmp_path):
     (copy_checkpoint(tiny, tmp_path) / "chat_template.jinja").unlink()
     official = in_process(tmp_path)
@@ -326,7 +333,7 @@ def test_the_one_model_of_a_launcher_is_listed_shown_and_always_running(clever, 
     parameters = sum(tensor.numel() for tensor in load_file(weights).values())
     assert shown.modelinfo["general.parameter_count"] == pytest.approx(parameters, rel=0.01)
     assert shown.modelinfo[shown.modelinfo["general.architecture"] + ".context_length"] == 5000
-    assert (shown.capabilities, shown.details) == (["completion", "tools", "thinking"], listed.details)
+    assert (shown.capabilities, shown.details) == (["completion", "tools", "thinking", "insert"], listed.details)
     (running,) = clever.ps().models
     assert (running.model, running.digest, running.context_length) == (listed.model, listed.digest, 5000)
     assert running.expires_at.year > datetime.now(UTC).year + 100 and running.size_vram == 0
@@ -342,16 +349,12 @@ def test_a_model_whose_files_have_not_been_found_is_loading(in_process, tiny):
     assert refusal(official.list) == (503, "the engine is loading")
 
 
-def test_capabilities_follow_the_task_the_template_and_the_tokens(in_process, plain, tiny, tmp_path):
+def test_capabilities_follow_the_task_and_the_template(in_process, plain, tiny, tmp_path):
     assert plain.show("any").capabilities == ["completion", "tools", "embedding"]
     assert in_process(write_embedder(tmp_path / "embedder")).show("any").capabilities == ["embedding"]
     assert in_process(write_reranker(tmp_path / "reranker")).show("any").capabilities == []
     thinker = in_process(tiny, chat_template="{{ messages[0].content }}<think>")
     assert thinker.show("any").capabilities == ["completion", "tools", "thinking"]
-    coder = make_tokenizer()
-    coder.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
-    coder.save_pretrained(copy_checkpoint(tiny, tmp_path / "coder"))
-    assert in_process(tmp_path / "coder").show("any").capabilities == ["completion", "tools", "insert"]
 
 
 def test_every_model_of_vsgl_serve_is_listed_and_shown_without_being_loaded(served):
