@@ -9,6 +9,7 @@ from vsgl.api.fields.answer_fields import one_value
 from vsgl.api.fields.sampling import TemplateBody, sampling_params
 from vsgl.api.http.bodies import Body
 from vsgl.api.ollama.context import read_context
+from vsgl.api.ollama.schemas import close_objects
 from vsgl.client.client import Prompt
 from vsgl.protocol.calls import Chat, Infill
 from vsgl.protocol.durations import Duration
@@ -48,6 +49,8 @@ class OllamaBody(TemplateBody):
             options["stop"] = [stop for stop in options["stop"] if stop != ""]
         if options.get("repeat_penalty") is not None and one_value(fields, "repeat_last_n") is None:
             options["repeat_last_n"] = REPEAT_LAST_N
+        if isinstance(self.format, dict):  # It is the very object that `fields` has.
+            close_objects(self.format)
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         return sampling_params(fields | {"options": options}, self, max_tokens, {}, logprobs=logprobs)
 

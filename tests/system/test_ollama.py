@@ -189,10 +189,9 @@ def test_a_thought_is_apart_from_the_answer_unless_think_is_false(clever):
     assert (message.thinking, message.content) == (None, "yes")
 
 
-def test_format_gives_json(plain):
-    closed = SCHEMA | {"additionalProperties": False}  # The random model would add properties without end.
-    answer = whole_and_streamed(plain, format=closed, options={"seed": 0, "num_predict": 200})
-    assert Weather.model_validate_json(answer.message.content)
+def test_format_gives_json_with_only_the_listed_properties(plain):
+    answer = whole_and_streamed(plain, format=SCHEMA, options={"seed": 0, "num_predict": 200})
+    assert Weather.model_validate_json(answer.message.content).model_dump() == json.loads(answer.message.content)
     assert plain.generate("any", "hello", format="json", options=SEEDED).response.startswith("{")
 
 
