@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from vsgl.protocol.messages import PAGE_SIZE
-from vsgl.protocol.params import Count, SamplingDefaults
+from vsgl.protocol.params import MAX_STOP_STRINGS, Count, SamplingDefaults, StopString
 from vsgl.protocol.status import ModelTask
 from vsgl.protocol.validation import SHARED_KEY_VARIABLE, JsonObject, Validated, abbreviate, split_address
 from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key, find_shared_key
@@ -48,6 +48,11 @@ class EngineConfig(Validated):
     )
     system_prompt: str | None = Field(
         default=None, min_length=1, max_length=20_000, description="a system message for each chat that has none"
+    )
+    stop: tuple[StopString, ...] = Field(
+        default=(),
+        max_length=MAX_STOP_STRINGS,
+        description="stop strings for each chat that gives none; a special token at the start of one is an EOS",
     )
     task: ModelTask | None = Field(
         default=None,
@@ -278,7 +283,7 @@ class EngineConfig(Validated):
             )
         return given
 
-    @field_validator("allowed_origins", mode="before")
+    @field_validator("allowed_origins", "stop", mode="before")
     @classmethod
     def _one_string_is_a_list(cls, given: object) -> object:
         return [given] if isinstance(given, str) else given

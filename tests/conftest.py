@@ -158,7 +158,7 @@ def shared_served(tiny_long, tiny, tiny_gguf, tmp_path_factory):
     (home / "config/vsgl").mkdir(parents=True)
     tables = f'[one]\nmodel = "{tiny_long}"\ncontext-length = 65536\n\n[two]\nmodel = "{tiny}"\n'
     (home / "config/vsgl/models.toml").write_text(tables)
-    parameters = {"temperature": 0, "num_predict": 5, "stop": ["<|im_end|>"]}
+    parameters = {"temperature": 0, "num_predict": 5, "stop": ["<|im_start|>user", "</a>"]}
     put_in_ollama(home / "ollama", "registry.ollama.ai/library/tiny/latest", tiny_gguf, params=parameters, system="Hi.")
     environment = home_with_no_models(home)
     with Served([], "--threads", 1, "--kv-cache-dir", home / "kv", env=environment) as server:

@@ -22,7 +22,6 @@ SAMPLING_NAMES = {
     "repeat_penalty": "repetition_penalty",
 }
 NEUTRAL_PARAMETERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1, "seed": -1}
-TEMPLATE_MARK = re.compile(r"<.*>|\[/?[A-Z_]+\]")  # Such a stop string is a token of the template, as EOS is.
 UNHONOURED_LAYERS = {"adapter": "an ADAPTER", "messages": "a MESSAGE"}
 
 
@@ -52,7 +51,6 @@ def _read_model(name: str, folder: Path, manifest: str) -> StoredModel:
         settings["system_prompt"] = layers["system"].read_text("utf-8") or None
     unhonoured = [words for layer, words in UNHONOURED_LAYERS.items() if layer in layers]
     unhonoured += [f"the parameter {key}" for key, no in NEUTRAL_PARAMETERS.items() if parameters.get(key, no) != no]
-    unhonoured += [f"the stop {stop!r:.40}" for stop in parameters.get("stop", []) if not TEMPLATE_MARK.fullmatch(stop)]
     problem = None
     if unhonoured:
         problem = (
@@ -67,4 +65,5 @@ def _settings(parameters: JsonObject) -> JsonObject:
     sampling = {ours: parameters[theirs] for theirs, ours in SAMPLING_NAMES.items() if theirs in parameters}
     if parameters.get("num_predict", -1) > 0:
         sampling["max_tokens"] = parameters["num_predict"]
-    return {"sampling_defaults": sampling} if sampling else {}
+    settings = {"sampling_defaults": sampling, "stop": parameters.get("stop")}
+    return {name: value for name, value in settings.items() if value}

@@ -93,7 +93,12 @@ def test_a_modelfiles_system_prompt_and_parameters_become_settings(home, tiny_gg
     put_in_ollama(home / "ollama", f"{LIBRARY}/mario/latest", tiny_gguf, params=parameters, system="You are Mario.")
     model = found()["mario:latest"]
     sampling = {"temperature": 0.6, "repetition_penalty": 1.05, "max_tokens": 9}
-    assert (model.settings, model.problem) == ({"sampling_defaults": sampling, "system_prompt": "You are Mario."}, None)
+    assert model.settings == {
+        "sampling_defaults": sampling,
+        "stop": parameters["stop"],
+        "system_prompt": "You are Mario.",
+    }
+    assert model.problem is None
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,6 @@ def test_a_modelfiles_system_prompt_and_parameters_become_settings(home, tiny_gg
         ({"adapter": "weights"}, "an ADAPTER"),
         ({"messages": [{"role": "user", "content": "a"}]}, "a MESSAGE"),
         ({"params": {"mirostat": 2}}, "the parameter mirostat"),
-        ({"params": {"stop": ["User:"]}}, "the stop 'User:'"),
         ({"params": "{"}, "cannot read its manifest"),
     ],
 )

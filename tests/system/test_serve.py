@@ -12,7 +12,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.checkpoints import copy_checkpoint, edit_json
+from support.checkpoints import IM_START, copy_checkpoint, edit_json
 from support.servers import KEY, VSGL, Served, home_with_no_models, is_gone, wait_until
 from support.stores import put_in_lm_studio, put_in_ollama
 
@@ -87,10 +87,17 @@ def test_twenty_first_requests_start_one_engine_whose_fault_or_stop_harms_no_oth
     prompt = server.client.tokenize([{"role": "system", "content": "Hi."}, *HI])
     assert (answers[0]["usage"]["prompt_tokens"], answers[0]["usage"]["completion_tokens"]) == (len(prompt), 5)
 
+    # It has also given it a stop string, which a request's own replace, and a special token that ends an answer.
+    dictated = {"model": "tiny", "messages": HI, "max_tokens": 20, "regex": "ab</a>cd"}
+    texts = [served.chat(**dictated, stop=stop)[1]["choices"][0]["message"]["content"] for stop in (None, "d")]
+    assert texts == ["ab", "ab</a>c"]
+    ended = served.chat(model="tiny", messages=HI, logit_bias={IM_START: 100})[1]["choices"][0]
+    assert (ended["token_ids"], ended["finish_reason"]) == ([IM_START], "stop")
+
     with closing(served.send("GET", "/metrics")) as connection:
         families = {one.name: one for one in text_string_to_metric_families(connection.getresponse().read().decode())}
     processed = {sample.labels["model"]: sample.value for sample in families["vsgl_requests_processed"].samples}
-    assert processed["tiny:latest"] == 20 and processed["one"] > 0
+    assert processed["tiny:latest"] == 23 and processed["one"] > 0
 
     os.kill(pids_of(served.loaded()["tiny:latest"])["worker"], signal.SIGKILL)
     assert served.complete(model="one", **SEEDED)[0] == 200

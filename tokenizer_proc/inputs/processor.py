@@ -52,6 +52,7 @@ class TokenizedRequest:
     task: TaskSpec
     hidden_ids: frozenset[int] = frozenset()  # Like special tokens, these add nothing to the answer's text.
     truncated: bool = False
+    default_stops: tuple[str, ...] = ()  # These are for a request that has no stop strings of its own.
 
 
 class InputProcessor:
@@ -64,6 +65,11 @@ class InputProcessor:
         if config.chat_template:
             self.tokenizer.template.check(f"--chat-template {config.chat_template:.200}")
         self.defaults = [checkpoint.sampling_defaults, config.sampling_defaults or SamplingDefaults()]
+        # No answer's text shows a special token, so a stop string that starts with one could never be found there.
+        first_ids = {stop: self.tokenizer.encode(stop, add_special_tokens=False)[:1] for stop in config.stop}
+        special = {stop: ids[0] for stop, ids in first_ids.items() if self.tokenizer.special_ids.intersection(ids)}
+        self.chat_stop_ids = frozenset(special.values())
+        self.chat_stops = tuple(stop for stop in config.stop if stop not in special)
         self.eos_ids = {token for token in (*checkpoint.eos_ids, self.tokenizer.eos_id) if token is not None}
 
     def process(self, call: Generate, model: ModelInfo) -> TokenizedRequest:
@@ -88,16 +94,18 @@ class InputProcessor:
         # Only EOS can follow a complete answer to a grammar, so it cannot be ignored there.
         stop_ids = params.stop_token_ids if params.ignore_eos and not lark else [*eos_ids, *params.stop_token_ids]
         sampling = self._sampling(params, stop_ids, room, model)
+        stops = self.chat_stops if chat else ()
         if model.diffusion:
             task = denoising_task(params, model.diffusion, self.config, len(ids))
             max_tokens = fit_canvas(task, params, sampling, len(ids), room)
-            return TokenizedRequest(text, last_turn, packed, replace(sampling, max_tokens=max_tokens), task)
+            sampling = replace(sampling, max_tokens=max_tokens)
+            return TokenizedRequest(text, last_turn, packed, sampling, task, default_stops=stops)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
-        ends = eos_ids if prompt.shared_until is None else [prompt.shared_until]
+        ends = self._eos_ids(model) if prompt.shared_until is None else [prompt.shared_until]
         turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind == "state" for spec in model.caches) else ()
         thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
-        return TokenizedRequest(text, last_turn, packed, sampling, generation, prompt.stop_ids, prompt.truncated)
+        return TokenizedRequest(text, last_turn, packed, sampling, generation, prompt.stop_ids, prompt.truncated, stops)
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         limit = max(MAX_TOKENIZED, _counted_tokens(model))
@@ -141,7 +149,7 @@ class InputProcessor:
         escaped = self.tokenizer.template.render(self._with_defaults(prompt, thinking_budget))
         text = unescape(escaped)
         check_text_length(text, counted_tokens, self.tokenizer, model)
-        return EncodedPrompt(self.tokenizer.special_tokens.encode(escaped), text)
+        return EncodedPrompt(self.tokenizer.special_tokens.encode(escaped), text, self.chat_stop_ids)
 
     def _text_of(self, prompt: EncodedPrompt) -> str:
         return self.tokenizer.decode_long(prompt.ids) if prompt.text is None else prompt.text

@@ -118,7 +118,8 @@ class Choice(Part):
             self.task = replace(self.task, prompt_logprobs=None)
 
         self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist())
-        self.stops = StopStrings(params.stop)
+        stops = params.stop or list(tokenized.default_stops)
+        self.stops = StopStrings(stops)
         self.hidden_ids = tokenized.hidden_ids.union(self.sampling.stop_ids)
         self.lines = None
         if isinstance(infill := request.call.prompt, Infill):
@@ -127,7 +128,7 @@ class Choice(Part):
         self.parser = None
         if isinstance(chat := request.call.prompt, Chat):
             self.parser = tokenizer.template.parser(chat, tokenized.last_turn, params.json_schema is not None)
-            if params.stop:
+            if stops:
                 self.answer_finder = AnswerFinder(tokenized.last_turn)
 
         self.tokens: list[int] = []
