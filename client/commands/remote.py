@@ -18,6 +18,8 @@ from vsgl.runtime.config import DEFAULT_HOST, DEFAULT_PORT
 from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key
 
 TIMEOUT_SECONDS = 5
+HEALTH_TIMEOUT = httpx2.Timeout(TIMEOUT_SECONDS)
+LOOKUP_TIMEOUT = httpx2.Timeout(120, connect=TIMEOUT_SECONDS)  # The server may first have to read every model's header.
 GENERATION_TIMEOUT = httpx2.Timeout(None, connect=TIMEOUT_SECONDS)  # An answer may take any time.
 
 
@@ -87,7 +89,7 @@ class Remote:
             if model:
                 url = url.copy_add_param("model", model)
             if body is None:
-                request = self._http.stream("GET", url, timeout=TIMEOUT_SECONDS)
+                request = self._http.stream("GET", url, timeout=HEALTH_TIMEOUT if path == "/health" else LOOKUP_TIMEOUT)
             else:
                 request = self._http.stream("POST", url, content=json.dumps(body), timeout=GENERATION_TIMEOUT)
             with request as response:

@@ -125,7 +125,8 @@ def _opencode(target: Target) -> SetUp:
         "agent": {name: {"model": model} for name in OPENCODE_AGENTS},
         "share": "disabled",  # Sharing uploads the conversation.
     }
-    return SetUp([], {"OPENCODE_CONFIG_CONTENT": json.dumps(settings)})
+    merged = _add_to(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}", "OPENCODE_CONFIG_CONTENT", settings)
+    return SetUp([], {"OPENCODE_CONFIG_CONTENT": json.dumps(merged)})
 
 
 def _qwen(target: Target) -> SetUp:
@@ -144,12 +145,7 @@ def _qwen(target: Target) -> SetUp:
     }
     system = Path(os.environ.get("QWEN_CODE_SYSTEM_SETTINGS_PATH") or f"{QWEN_SYSTEM_FOLDER}/settings.json")
     defaults = os.environ.get("QWEN_CODE_SYSTEM_DEFAULTS_PATH") or str(system.with_name("system-defaults.json"))
-    try:
-        merged = _merge(json.loads(system.read_bytes()) if system.exists() else {}, settings)
-    except ValueError as error:
-        raise EngineError(
-            f"cannot add to Qwen Code's settings in {system}, which must be plain JSON: {error}"
-        ) from None
+    merged = _add_to(system.read_bytes() if system.exists() else "{}", str(system), settings)
     environment = {
         "QWEN_CODE_SYSTEM_SETTINGS_PATH": target.write(merged),
         "QWEN_CODE_SYSTEM_DEFAULTS_PATH": defaults,
@@ -161,6 +157,13 @@ def _qwen(target: Target) -> SetUp:
         **dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"], ""),
     }
     return SetUp([], environment)
+
+
+def _add_to(theirs: str | bytes, place: str, ours: JsonObject) -> JsonObject:
+    try:
+        return _merge(json.loads(theirs), ours)
+    except ValueError as error:
+        raise EngineError(f"cannot add to the agent's settings in {place}, which must be plain JSON: {error}") from None
 
 
 def _merge(under: object, over: JsonObject) -> JsonObject:

@@ -54,7 +54,8 @@ def main(arguments: list[str]) -> NoReturn:
         tempfile.TemporaryDirectory(prefix="vsgl-launch-") as folder,
     ):
         if given["no_disk_cache"] and server.card().get("disk_cache"):
-            raise EngineError(f"the server at {server.url} has a disk cache; to start one without, give --port 0")
+            way_out = "remove kv-cache-dir from the models file" if server.is_new else "to start another, give --port 0"
+            raise EngineError(f"the server at {server.url} has a disk cache; {way_out}")
         server.load()
         card = server.card()  # Only now does its context length count the size of the KV pool.
         context_length = card["context_length"]

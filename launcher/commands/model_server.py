@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
+import psutil
 from filelock import BaseFileLock, FileLock
 
 from vsgl.checkpoint.stores import find_stored_models
@@ -20,9 +21,9 @@ from vsgl.launcher.commands.activity import say, showing, warn
 from vsgl.launcher.commands.serve import KEEP_ALIVE, ServeOptions
 from vsgl.launcher.commands.users_lock import UsersLock
 from vsgl.launcher.flags import flags_of
-from vsgl.launcher.serve.catalog import by_name, plain_name
+from vsgl.launcher.serve.catalog import by_name, is_path, plain_name
 from vsgl.protocol.durations import read_duration
-from vsgl.protocol.errors import EngineError, EngineUnavailableError, ModelLoadError
+from vsgl.protocol.errors import EngineError, EngineUnavailableError, InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime import log_output, start_logging
 from vsgl.runtime.host import user_folder
@@ -76,8 +77,10 @@ class ModelServer:
 @contextmanager
 def server_with(model: str, options: ServeOptions, defaults: JsonObject) -> Iterator[ModelServer]:
     """A new server gets `defaults` for the flags that the user has left out. It stays while any command uses it."""
-    if os.path.exists(path := os.path.expanduser(model)):
-        model = os.path.abspath(path)  # To a server that was started elsewhere, a relative path is another model.
+    if not model.strip():
+        raise InvalidRequestError("the model's name is empty; `vsgl list` shows the models on this machine")
+    if is_path(model, by_name(find_stored_models())):
+        model = os.path.abspath(os.path.expanduser(model))  # To a server, a relative path may be another model.
     with ExitStack() as resources:
         with showing("looking for a server", after=QUIET_SECONDS), _turn():
             server = _find(model, options, resources)
@@ -114,6 +117,8 @@ def _find(model: str, options: ServeOptions, resources: ExitStack) -> ModelServe
     """The lock is taken before the server is asked, so that it cannot stop in between."""
     if not (port := options.config.port):
         return None
+    if not options.flags.keys() & {"host", "port"} and _is_another_users(port):
+        return None
     remote = _remote(options, port)
     lock = UsersLock(remote.host, port)
     with ExitStack() as held:
@@ -129,6 +134,15 @@ def _find(model: str, options: ServeOptions, resources: ExitStack) -> ModelServe
                     way_out = "or to start another server, give --port 0"
                     raise EngineError(f"at {url_of(remote.host, port)}, {refusal(body)}, {way_out}")
     return None
+
+
+def _is_another_users(port: int) -> bool:
+    """Anyone on the machine can listen on the usual port, and would get the key and the prompts."""
+    with suppress(psutil.Error):  # On macOS only root may ask.
+        listening = [one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
+        pids = [one.pid for one in listening if one.laddr and one.laddr.port == port]
+        return any(pid is None or psutil.Process(pid).uids().real != os.getuid() for pid in pids)
+    return False
 
 
 def _download(model: str, options: ServeOptions) -> tuple[str, str | None]:
@@ -178,7 +192,9 @@ def _free_port(host: str, wanted: int) -> int:
         listener = listen(host, wanted)
     except EngineError:
         listener = listen(host, 0)
-        say(f"port {wanted} is taken by a server that lacks this model, so the new one gets another port")
+        say(
+            f"port {wanted} is taken by a server that lacks this model or is another user's, so the new one gets another port"
+        )
     with closing(listener):
         return int(listener.getsockname()[1])
 

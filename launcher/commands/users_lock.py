@@ -9,6 +9,7 @@ import fcntl
 import os
 import signal
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
@@ -16,6 +17,8 @@ from urllib.parse import quote
 import psutil
 
 from vsgl.runtime.host import user_folder
+
+REPEAT_SECONDS = 40  # This is longer than a drain, which a second signal would cut short.
 
 
 class UsersLock:
@@ -45,6 +48,8 @@ def stop_when_unused(path: Path) -> None:
 
     def wait() -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        os.kill(os.getpid(), signal.SIGTERM)
+        while True:  # Python can lose an interrupt, and every later command would then wait for the lock.
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(REPEAT_SECONDS)
 
     threading.Thread(target=wait, name="vsgl-users", daemon=True).start()

@@ -68,6 +68,11 @@ def by_name(models: Sequence[Model]) -> dict[str, Model]:
     return aliased | {plain_name(model.name): model for model in reversed(models)}
 
 
+def is_path(model: str, stored: dict[str, StoredModel]) -> bool:
+    """A listed name comes before a folder that happens to be called so. With ./ before it, it is the folder."""
+    return os.path.exists(os.path.expanduser(model)) and plain_name(model) not in stored
+
+
 class Catalog:
     def __init__(self, arguments: Iterable[str], flags: JsonObject, tables: dict[str, ModelTable]) -> None:
         """An argument is MODEL or NAME=MODEL. With none, all that is in the models file and the stores is offered."""
@@ -129,8 +134,9 @@ class Catalog:
             found = self._require(model, (self._flags | table.settings).get("revision"), stored)
         except ModelLoadError as error:
             return Entry(name, (), LOCAL, None, str(error))
-        # Under the name that its store has, a model keeps its other names too.
-        aliases = (found.name, *found.aliases) if name == model and found.store != LOCAL else ()
+        # Unless it is given a new name, a model keeps its others. That of a file is its absolute path.
+        own = (os.path.abspath(os.path.expanduser(model)),) if found.store == LOCAL else (found.name, *found.aliases)
+        aliases = own if name == model else ()
         return self._entry(replace(found, name=name, aliases=aliases), self._table([name, given, *aliases]), stored)
 
     def _entry(self, model: StoredModel, table: ModelTable, stored: dict[str, StoredModel]) -> Entry:
@@ -154,6 +160,8 @@ class Catalog:
         if config.uses_draft_model:
             draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate")
             changes["draft_model"] = str(draft_card.path)
+        if not config.caching and "kv_cache_dir" not in table.settings:  # That flag is for the models that can use it.
+            changes["kv_cache_dir"] = None
         if config.context_length:  # One flag is for all models, and some have a shorter context.
             changes["context_length"] = min(config.context_length, card.spec.context_length)
         return Runnable(config.model_copy(update=changes), card, draft_card, table.keep_alive)
@@ -164,7 +172,7 @@ class Catalog:
         return found
 
     def _locate(self, model: str, revision: str | None, stored: dict[str, StoredModel]) -> StoredModel | None:
-        if os.path.exists(os.path.expanduser(model)):
+        if is_path(model, stored):
             with blaming(Path(model)):
                 return StoredModel(model, LOCAL, fetch(model, revision=revision))
         if path := self._downloaded.get((model, revision)):

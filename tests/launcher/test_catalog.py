@@ -15,6 +15,7 @@ from vsgl import InvalidRequestError
 from vsgl.checkpoint.card import read_card
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.commands import serve
+from vsgl.launcher.preflight import check_disk_cache
 from vsgl.launcher.serve import catalog, memory
 from vsgl.launcher.serve.catalog import Catalog, by_name, plain_name
 from vsgl.launcher.serve.models_file import read_models_file
@@ -134,6 +135,22 @@ def test_two_publishers_copies_in_lm_studio_are_both_offered(home, tiny_gguf):
 def test_a_models_own_size_of_the_kv_cache_replaces_the_flags_in_either_unit(home, tiny):
     entries = scanned(tables=tables(home, f'[a]\nmodel = "{tiny}"\nkv-cache-gb = 1'), kv_cache_tokens=999)
     assert (entries["a"].runnable.config.kv_cache_gb, entries["a"].runnable.config.kv_cache_tokens) == (1, None)
+
+
+def test_a_listed_name_comes_before_a_folder_and_a_path_has_its_absolute_form_too(home, tiny, tiny_gguf, monkeypatch):
+    monkeypatch.chdir(home)
+    copy_checkpoint(tiny, home / "tiny")
+    put_in_ollama(home / "ollama", f"{LIBRARY}/tiny/latest", tiny_gguf)
+    entries = scanned(["tiny", "./tiny"])
+    assert [entry.runnable.card.format for entry in entries.values()] == ["gguf", "safetensors"]
+    assert entries["./tiny"].aliases == (str(home / "tiny"),)
+
+
+def test_the_servers_disk_cache_is_left_out_for_a_model_that_keeps_no_cache(home, tiny):
+    own = tables(home, f'[a]\nmodel = "{tiny}"\ndisable-radix-cache = true')
+    config = scanned(tables=own, kv_cache_dir=home, kv_cache_dir_gb=1)["a"].runnable.config
+    assert config.kv_cache_dir is None
+    check_disk_cache(config)
 
 
 def test_a_path_in_the_file_starts_from_the_files_folder(home):

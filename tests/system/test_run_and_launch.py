@@ -12,6 +12,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -210,6 +211,36 @@ def test_a_server_that_has_the_model_once_it_is_downloaded_is_used(home, tiny):
     answers = iter([(404, {}), (200, {"id": "mock", "owned_by": "vsgl"})])
     with mock_http(lambda *_: next(answers)) as port, server_with(tiny, "--port", port) as found:
         assert found.remote.port == port and not found.is_new
+
+
+def test_another_users_server_on_the_usual_port_gets_nothing_unless_the_port_is_named(home, monkeypatch):
+    asked = []
+    with mock_http(lambda *call: asked.append(call) or (200, {"id": "mock", "owned_by": "vsgl"})) as port:
+        monkeypatch.setattr("vsgl.launcher.commands.serve.DEFAULT_PORT", port)
+        monkeypatch.setattr(model_server, "_provide", lambda *_: SimpleNamespace(is_new=True))
+        with monkeypatch.context() as patch:
+            patch.setattr(psutil.Process, "uids", lambda _: SimpleNamespace(real=os.getuid() + 1))
+            with server_with("mock") as server:
+                assert server.is_new and not asked
+            with server_with("mock", "--port", port) as server:
+                assert not server.is_new
+        with server_with("mock") as server:
+            assert not server.is_new
+        monkeypatch.setattr(psutil, "net_connections", Mock(side_effect=psutil.AccessDenied))
+        with server_with("mock") as server:
+            assert not server.is_new
+
+
+def test_an_empty_name_is_refused(home):
+    with pytest.raises(EngineError, match="name is empty"):
+        server_with("").__enter__()
+
+
+def test_opencode_keeps_the_settings_of_the_users_own_variable(home, monkeypatch):
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", json.dumps({"permission": {"bash": "deny"}, "model": "a/b"}))
+    with mock_server(context_length=40_000) as port:
+        seen = launched(home, "opencode", "--model", "mock", "--port", port)
+    assert (seen.settings["permission"], seen.settings["model"]) == ({"bash": "deny"}, "vsgl-launch/mock")
 
 
 def test_a_server_that_refuses_the_key_is_not_doubled(home, agent):
