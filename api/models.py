@@ -74,6 +74,7 @@ class Lease:
 
 class Models(Protocol):
     loads_on_demand: bool
+    is_closing: bool  # If so, it starts no more engines.
 
     async def offered(self) -> list[Offer]:
         """The models that can run."""
@@ -95,6 +96,7 @@ class OneModel:
     """The `Models` of a server that has one engine for as long as it lives."""
 
     loads_on_demand = False
+    is_closing = False
 
     def __init__(self, launcher: Launcher, config: EngineConfig) -> None:
         self._launcher = launcher

@@ -4,6 +4,7 @@ Those that are about one engine take its model's name as `?model=`. Only a flush
 """
 
 import asyncio
+import os
 import time
 from contextlib import suppress
 
@@ -50,10 +51,11 @@ def _router(service: Service) -> APIRouter:
     @router.get("/health")
     async def health(request: Request) -> Response:
         lacks_key = LACKS_KEY in request.scope
-        if models.loads_on_demand and lacks_key:  # Even a 404 would tell a stranger which models there are.
-            return json_response({"status": "healthy"})
-        if is_about_all(request):
-            return json_response({"status": "healthy", "models": dict(map(_last_health, models.running()))})
+        # To a caller with no key, even a 404 would tell which models there are.
+        if is_about_all(request) or (models.loads_on_demand and lacks_key):
+            engines = {} if lacks_key else {"models": dict(map(_last_health, models.running()))}
+            status, code = ("unhealthy", 503) if models.is_closing else ("healthy", 200)
+            return json_response({"status": status, **engines}, code)
         report = await asyncio.to_thread((await launcher_of(request)).health)
         body = {"status": report.status} if lacks_key else report.to_dict()
         return json_response(body, 503 if report.status == "unhealthy" else 200)
@@ -89,7 +91,8 @@ def _router(service: Service) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         offer = await models.find(name)
-        if not models.loads_on_demand and name not in (offer.name, offer.config.model):
+        path = offer.config.model
+        if not models.loads_on_demand and name not in (offer.name, path, os.path.abspath(path)):
             raise HTTPException(404)
         return json_response(await card(offer))
 

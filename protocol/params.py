@@ -34,6 +34,8 @@ class SamplingDefaults(Validated):
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, gt=0)
+    # That penalty counts this many of the last tokens. As in llama.cpp, -1 is all of them.
+    repeat_last_n: int | None = Field(default=None, ge=-1, lt=2**63)
 
 
 class SamplingParams(SamplingDefaults):
@@ -44,8 +46,6 @@ class SamplingParams(SamplingDefaults):
     seed: Integer | None = None
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    # The repetition penalty counts this many of the last tokens. As in llama.cpp, -1 is all of them.
-    repeat_last_n: int = Field(default=-1, ge=-1, lt=2**63)
     logit_bias: dict[Integer, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     stop: list[StopString] | str = Field(default=[])
     stop_token_ids: list[Integer] = Field(default=[])

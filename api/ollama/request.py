@@ -10,6 +10,7 @@ from vsgl.api.fields.sampling import TemplateBody, sampling_params
 from vsgl.api.http.bodies import Body
 from vsgl.api.ollama.context import read_context
 from vsgl.api.ollama.schemas import close_objects
+from vsgl.checkpoint.stores.ollama import REPEAT_LAST_N
 from vsgl.client.client import Prompt
 from vsgl.protocol.calls import Chat, Infill
 from vsgl.protocol.durations import Duration
@@ -17,7 +18,6 @@ from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import MAX_LOGPROBS, SamplingParams
 from vsgl.protocol.validation import JsonObject, JsonObjects, abbreviate
 
-REPEAT_LAST_N = 64  # Ollama's `repeat_penalty` counts this many tokens, and its users have tuned theirs to that.
 BARE_TEMPLATE = "{{.Prompt}}"  # Clients send this Go template, with or without spaces, to mean `raw`.
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -21,6 +21,7 @@ SAMPLING_NAMES = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")},
     "repeat_penalty": "repetition_penalty",
 }
+REPEAT_LAST_N = 64  # This is Ollama's default.
 NEUTRAL_PARAMETERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1, "seed": -1}
 UNHONOURED_LAYERS = {"adapter": "an ADAPTER", "messages": "a MESSAGE"}
 
@@ -63,6 +64,8 @@ def _read_model(name: str, folder: Path, manifest: str) -> StoredModel:
 def _settings(parameters: JsonObject) -> JsonObject:
     """`num_ctx` is left out. It raises Ollama's small default, and here a context is as long as memory allows."""
     sampling = {ours: parameters[theirs] for theirs, ours in SAMPLING_NAMES.items() if theirs in parameters}
+    if "repeat_penalty" in parameters:
+        sampling["repeat_last_n"] = parameters.get("repeat_last_n", REPEAT_LAST_N)
     if parameters.get("num_predict", -1) > 0:
         sampling["max_tokens"] = parameters["num_predict"]
     settings = {"sampling_defaults": sampling, "stop": parameters.get("stop")}

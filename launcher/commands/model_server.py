@@ -192,9 +192,7 @@ def _free_port(host: str, wanted: int) -> int:
         listener = listen(host, wanted)
     except EngineError:
         listener = listen(host, 0)
-        say(
-            f"port {wanted} is taken by a server that lacks this model or is another user's, so the new one gets another port"
-        )
+        say(f"port {wanted} is taken by a server that lacks this model or is not yours, so another is used")
     with closing(listener):
         return int(listener.getsockname()[1])
 

@@ -4,7 +4,6 @@ A KV pool takes memory only as it fills. Free memory therefore says too little a
 take, so each is given a fixed size when it starts, and those sizes are what is added up.
 """
 
-import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -25,7 +24,8 @@ LEAST_TOKENS = {"generate": 32768, "embed": 8192, "rerank": 8192}
 MOST_TOKENS = 65536
 LEAST_STATE_SLOTS = 4
 GPU_SHARE = 0.9
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # Those of NVIDIA, of WSL and of AMD.
+
+_gpus = cache(gpu_sizes)
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,3 @@ def why_too_large(name: str, need: Need, room: float) -> str:
         f"{name} needs at least {(need.fixed + need.floor) / 1e9:,.1f} GB of memory, but {max(room, 0) / 1e9:,.1f} GB "
         "is all that there is for it; close other programs, or choose a smaller model or type"
     )
-
-
-@cache
-def _gpus() -> list[int]:
-    """Asking torch takes seconds, which a machine with no driver is spared."""
-    return gpu_sizes() if any(map(os.path.exists, GPU_DRIVERS)) else []

@@ -79,7 +79,7 @@ class Router:
         self._free = {False: 0.0, True: 0.0}
         self._engines: dict[str, Engine] = {}
         self._failures: dict[str, tuple[float, str]] = {}  # When each may be tried again, and why it failed.
-        self._is_closing = False
+        self.is_closing = False
 
     async def offered(self) -> list[Offer]:
         return [*(await asyncio.wrap_future(self._scanner.submit(self.scan))).values()]
@@ -135,7 +135,7 @@ class Router:
         residency = self._residencies[offer.need.on_gpu]
         claim = Claim(offer.name, offer.need, time.monotonic(), keep_alive, offer.keep_alive, offer=offer)
         with self._lock:
-            if self._is_closing:
+            if self.is_closing:
                 raise EngineUnavailableError(STOPPING)
             retry_at, failure = self._failures.get(offer.name, (0, ""))
             if claim.asked_at < retry_at:
@@ -161,7 +161,7 @@ class Router:
     def close(self, timeout: float = DRAIN_SECONDS) -> None:
         """Refuse new requests, give the open ones `timeout` seconds, and stop every engine."""
         with self._lock:
-            self._is_closing = True
+            self.is_closing = True
             for residency in self._residencies.values():
                 waiting, residency.waiting = residency.waiting, []
                 for ticket in waiting:
@@ -188,7 +188,7 @@ class Router:
 
     def _update(self, measure: bool = False) -> None:
         """This is called with the lock held, after anything has happened."""
-        if self._is_closing:
+        if self.is_closing:
             return
         for name, engine in self._engines.items():
             status = engine.server.status

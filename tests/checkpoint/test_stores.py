@@ -92,7 +92,7 @@ def test_a_modelfiles_system_prompt_and_parameters_become_settings(home, tiny_gg
     parameters["stop"] = ["<|im_end|>", "[/INST]"]
     put_in_ollama(home / "ollama", f"{LIBRARY}/mario/latest", tiny_gguf, params=parameters, system="You are Mario.")
     model = found()["mario:latest"]
-    sampling = {"temperature": 0.6, "repetition_penalty": 1.05, "max_tokens": 9}
+    sampling = {"temperature": 0.6, "repetition_penalty": 1.05, "repeat_last_n": 64, "max_tokens": 9}
     assert model.settings == {
         "sampling_defaults": sampling,
         "stop": parameters["stop"],

@@ -29,7 +29,7 @@ from vsgl.tokenizer_proc.tokenizer import Tokenizer
 COUNTED_PAST_CONTEXT = 2**16  # A prompt that is too long is counted only this far, for the error's sake.
 MAX_TOKENIZED = 2**19  # The most tokens that a `Tokenize` call handles, unless the context is longer still.
 # These fields pass from `SamplingParams` to `Sampling` under the same names.
-COPIED_FIELDS = {*SamplingDefaults.model_fields, "min_tokens", "seed", "logit_bias", "repeat_last_n"}
+COPIED_FIELDS = {*SamplingDefaults.model_fields, "min_tokens", "seed", "logit_bias"}
 
 
 @dataclass(frozen=True)
