@@ -54,7 +54,7 @@ def speed(model: str, rounds: int) -> None:
             answer(port, "m")
         ratios = []
         for number in range(rounds):
-            seconds = {port: answer(port, "m") for port in [served, launched][:: 1 if number % 2 else -1]}
+            seconds = {port: answer(port, "m", prompt=8, output=16) for port in [served, launched][:: 1 if number % 2 else -1]}
             ratios.append(seconds[launched] / seconds[served])
     error = statistics.stdev(ratios) / rounds**0.5
     print(f"serve has {statistics.geometric_mean(ratios):.1%} of the speed, with a standard error of {error:.1%}")
