@@ -54,14 +54,21 @@ def cache_folder(name: str) -> Path:
 def download_weights(name: str, commit: str, files: list[str]) -> list[Path]:
     """The files' paths in the commit's snapshot. They come one at a time on this thread, where Ctrl-C can stop them."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
 
     snapshot = cache_folder(name) / "snapshots" / commit
     blobs = {file: blob for file in files if not (snapshot / file).exists() and (blob := _find(name, commit, file))}
     if lacking := {blob.path: blob for blob in blobs.values() if not blob.path.exists()}:
-        _download_all(name, list(lacking.values()))
+        try:
+            _download_all(name, list(lacking.values()))
+        except HfHubHTTPError as error:
+            # A mirror may redirect to the hub itself. Only the library knows to which other hosts the token may go.
+            if error.response.status_code != HTTPStatus.UNAUTHORIZED:
+                raise
     paths = [Path(hf_hub_download(name, file, revision=commit)) for file in files]
     for file, blob in blobs.items():
-        if not (snapshot / file).is_symlink():  # On a file system that has no links, the library has made a copy.
+        # On a file system that has no links, the library has made a copy. An older blob may be another snapshot's.
+        if blob.path in lacking and not (snapshot / file).is_symlink():
             blob.path.unlink(missing_ok=True)
     return paths
 
@@ -72,7 +79,10 @@ def _find(name: str, commit: str, file: str) -> Blob | None:
     from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
 
     url = hf_hub_url(name, file, revision=commit)
-    found = get_hf_file_metadata(url)
+    try:
+        found = get_hf_file_metadata(url)
+    except Exception:  # The library asks again, with its own retries, and explains a refusal.
+        return None
     if found.etag and SHA256.fullmatch(found.etag) and found.size and found.size <= MAX_HTTP_DOWNLOAD_SIZE:
         return Blob(url, found.size, cache_folder(name) / "blobs" / found.etag)
     return None

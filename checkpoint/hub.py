@@ -38,8 +38,11 @@ HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
 Check = Callable[[Checkpoint | GgufSize], None]
 
 
-def fetch(model: str, check: Check = lambda _: None, revision: str | None = None) -> Path:
-    """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights."""
+def fetch(model: str, check: Check = lambda _: None, revision: str | None = None, must_be_latest: bool = False) -> Path:
+    """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights.
+
+    Unless it `must_be_latest`, a copy in the cache stands in for one that the hub does not supply.
+    """
     folder = Path(model).expanduser()
     if revision and folder.exists():
         raise ModelLoadError(f"--revision {revision} is for a model on the hub, but {model} is local; leave it out")
@@ -61,7 +64,7 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
     cached = None
     try:
         cached = find_in_cache(model, revision)
-        info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached else ANSWER_SECONDS)
+        info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached and not must_be_latest else ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
             return _download_gguf(name, revision, info, _choose(model, files, gguf_type), cached, check)
@@ -70,7 +73,7 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
     except EngineError:
         raise
     except Exception as error:  # The hub's client, its HTTP library and the disk each have errors of their own.
-        if not cached:
+        if not cached or must_be_latest:
             reason = _explain(name, revision, error)
             if "/" not in name:
                 raise ModelLoadError(f"cannot load {model}: {reason}.\n{_in_place_of_ollama(model)}") from None

@@ -15,6 +15,7 @@ from vsgl.protocol.errors import EngineError
 from vsgl.runtime import log, take_over_stderr
 from vsgl.runtime.config import DEFAULT_PORT, EngineConfig
 from vsgl.runtime.heap import release_freed_memory
+from vsgl.runtime.log_writer import CONTROLS
 
 OPEN_FILES = 10240
 STOPPING = f"stopping; open requests have {DRAIN_SECONDS:g} s to finish, or press Ctrl-C again"
@@ -48,7 +49,7 @@ def main() -> None:
             else:
                 _serve(Server(config))
     except EngineError as error:
-        sys.exit(f"vsgl-launch: error: {error}")
+        sys.exit(CONTROLS.sub("", f"vsgl-launch: error: {error}"))
 
 
 def become_server() -> None:

@@ -104,9 +104,10 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
 def download(config: EngineConfig, for_later: bool = False) -> Path:
     """The model's path. One that cannot run here is refused before its weights are downloaded.
 
-    A model that is downloaded `for_later` may count on the memory that other programs are using now.
+    A model that is downloaded `for_later` may count on the memory that other programs are using now, and an older
+    copy in the cache will not do for it.
     """
-    return fetch(config.model, partial(_check_before_download, config, for_later), config.revision)
+    return fetch(config.model, partial(_check_before_download, config, for_later), config.revision, for_later)
 
 
 def _find(config: EngineConfig) -> Checkpoint:

@@ -8,6 +8,7 @@ bounded queue, and one thread does the waiting. It writes to the descriptor itse
 import io
 import logging
 import os
+import re
 import select
 import stat
 import threading
@@ -16,6 +17,8 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+# A terminal would act on these characters, so they are dropped from any text that may come from a file or a server.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
 STALL_SECONDS = 2.0  # A reader that takes nothing for this long has stopped reading.
 BURST_BYTES = 2**22  # This much may wait for a reader that reads, so that a burst of lines loses none.
@@ -136,7 +139,7 @@ class LogStream(io.RawIOBase):
 
 
 def render(record: logging.LogRecord) -> bytes:
-    return f"{FORMAT.format(record)}\n".encode(errors="backslashreplace")
+    return CONTROLS.sub("", f"{FORMAT.format(record)}\n").encode(errors="backslashreplace")
 
 
 def _text_of(entry: Entry) -> bytes:

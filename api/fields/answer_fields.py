@@ -88,7 +88,9 @@ SAMPLER_ORDER = ["top_k", "top_p", "min_p", "temperature"]  # This is llama.cpp'
 def refuse_unhonoured(fields: JsonObject, known: dict[str, tuple[Any, ...]], honoured: Container[str]) -> None:
     for name, neutral in known.items():
         for given, value in values_of(fields, name):
-            if name not in honoured and not _is_empty(value) and value not in neutral:
+            # A route reads its own fields at the top of the body. Only `one_value` looks in `options` too.
+            is_read = name in honoured and (value == fields.get(name) or name in OTHER_NAMES)
+            if not is_read and not _is_empty(value) and value not in neutral:
                 raise _refusal(given, value)
 
 

@@ -48,11 +48,15 @@ def show(offer: Offer, context_length: int | None) -> JsonObject:
     general = {"architecture": architecture, "basename": offer.name, "parameter_count": card.parameters}
     info = {f"general.{key}": value for key, value in general.items()}
     info |= {f"{architecture}.{key}": value for key, value in sizes.items()}
+    able_to = capabilities(offer)
     return {
-        **dict.fromkeys(["modelfile", "parameters", "template"], ""),
+        "modelfile": "",
+        # Continue reads the context's length, and whether to send a suffix, from these two.
+        "parameters": f"num_ctx {sizes['context_length']}",
+        "template": "{{ .Prompt }}{{ .Suffix }}" if "insert" in able_to else "",
         "details": _details(card),
         "model_info": info,
-        "capabilities": capabilities(offer),
+        "capabilities": able_to,
         "modified_at": timestamp(card.modified),
     }
 
@@ -65,7 +69,8 @@ def process(running: Running, context_length: int | None) -> JsonObject:
         known = tag(offer)
     is_on_gpu = status.model and status.model.device != "cpu"
     return {
-        "name": offer.name,
+        "id": offer.name,
+        "name": _tagged(offer.name),
         "model": _tagged(offer.name),
         "size": running.memory_bytes,
         "digest": known["digest"],

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from vsgl.api.fields.answer_fields import one_value
 from vsgl.api.fields.sampling import TemplateBody, sampling_params
 from vsgl.api.http.bodies import Body
+from vsgl.api.models import Offer
 from vsgl.api.ollama.context import read_context
 from vsgl.api.ollama.schemas import close_objects
 from vsgl.checkpoint.stores.ollama import REPEAT_LAST_N
@@ -15,7 +16,7 @@ from vsgl.client.client import Prompt
 from vsgl.protocol.calls import Chat, Infill
 from vsgl.protocol.durations import Duration
 from vsgl.protocol.errors import InvalidRequestError
-from vsgl.protocol.params import MAX_LOGPROBS, SamplingParams
+from vsgl.protocol.params import MAX_LOGPROBS, SamplingDefaults, SamplingParams
 from vsgl.protocol.validation import JsonObject, JsonObjects, abbreviate
 
 BARE_TEMPLATE = "{{.Prompt}}"  # Clients send this Go template, with or without spaces, to mean `raw`.
@@ -40,19 +41,31 @@ class OllamaBody(TemplateBody):
             raise ValueError(f'it must be "json" or a JSON schema; got {abbreviate(value)}')
         return value
 
-    def params(self, fields: JsonObject, max_tokens: int) -> SamplingParams:
+    @classmethod
+    def lift_options(cls, fields: JsonObject) -> JsonObject:
+        """Front ends put a user's settings into `options` whatever they are, so the body's own fields may be there."""
+        if not isinstance(options := fields.get("options"), dict):
+            return fields
+        own = cls.model_fields.keys() - {"options", "stream"}
+        lifted = {name: value for name, value in options.items() if name in own and fields.get(name) is None}
+        rest = {name: value for name, value in options.items() if name not in lifted}
+        limit = {} if options.get("num_predict") is None else {"num_predict": None}  # Ollama reads only that one.
+        return fields | lifted | limit | {"options": rest}
+
+    def params(self, fields: JsonObject, offer: Offer) -> SamplingParams:
         """The shared reader knows `options` and Ollama's names. A few values mean something else to Ollama."""
         options = dict(self.options)
         if options.get("num_predict") in (0, -2):
             options["num_predict"] = -1
         if isinstance(options.get("stop"), list):  # A front end's empty text box becomes an empty stop string.
             options["stop"] = [stop for stop in options["stop"] if stop != ""]
-        if options.get("repeat_penalty") is not None and one_value(fields, "repeat_last_n") is None:
+        defaults = offer.config.sampling_defaults or SamplingDefaults()
+        if defaults.repeat_last_n is None and one_value(fields, "repeat_last_n") is None:
             options["repeat_last_n"] = REPEAT_LAST_N
         if isinstance(self.format, dict):  # It is the very object that `fields` has.
             close_objects(self.format)
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return sampling_params(fields | {"options": options}, self, max_tokens, {}, logprobs=logprobs)
+        return sampling_params(fields | {"options": options}, self, offer.max_tokens(), {}, logprobs=logprobs)
 
 
 class CalledFunction(Body):
@@ -96,6 +109,7 @@ class Message(Body):
 
 class ChatBody(OllamaBody):
     messages: list[Message] = Field(default=[], fail_fast=True)
+    system: str = ""  # Open WebUI may send this beside the messages.
     tools: JsonObjects = Field(default=[])
     tool_choice: Any = "auto"  # Ollama lacks this and the next, but clients that serve several APIs send them.
     parallel_tool_calls: bool = True
@@ -104,15 +118,29 @@ class ChatBody(OllamaBody):
         """A request with no messages only loads or unloads the model."""
         if not self.messages:
             return None
-        messages = [message.as_openai() for message in self.messages]
+        messages = self._history()
         kwargs = self.template_kwargs()
-        last = messages[-1]
+        last = messages[-1] if messages else {"role": None}
         if last["role"] == "assistant" and "tool_calls" not in last:
             if last["content"]:  # The answer goes on from there.
                 kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
             else:  # Front ends send the empty bubble that they are about to fill.
                 messages.pop()
         return Chat(messages, kwargs, self.tools, self.tool_choice, self.parallel_tool_calls, self.fallback_kwargs())
+
+    def _history(self) -> list[JsonObject]:
+        """Continue sends a thought as a message of its own, before the answer that it belongs to."""
+        is_said = any(one.role.lower() == "system" and self.system in one.content for one in self.messages)
+        messages = [{"role": "system", "content": self.system}] if self.system and not is_said else []
+        thought = ""
+        for message in self.messages:
+            if message.role.lower() == "thinking":
+                thought += message.content
+                continue
+            own = {"reasoning_content": thought} if thought and message.role.lower() == "assistant" else {}
+            messages.append(own | message.as_openai())
+            thought = ""
+        return messages
 
 
 class GenerateBody(OllamaBody):

@@ -72,19 +72,27 @@ def _add_generation(router: APIRouter, service: Service) -> None:
     @router.post("/api/generate")
     async def generate(request: Request) -> Response:
         offer, (body, prompt, params) = await service.read(request, _read_generate)
-        if isinstance(prompt, Chat) and body.is_bare and not await asyncio.to_thread(has_template, offer):
+        # A system prompt or stop strings show a model for chats, whose template may be only in its Modelfile.
+        is_bare = body.is_bare and not offer.config.system_prompt and not offer.config.stop
+        if isinstance(prompt, Chat) and is_bare and not await asyncio.to_thread(has_template, offer):
             prompt = body.prompt  # As at Ollama, a base model continues the text.
         return await answer(request, offer, generate_shape, body, prompt, params)
 
 
 def _read_chat(fields: JsonObject, offer: Offer) -> tuple[ChatBody, Chat | None, SamplingParams]:
+    fields = ChatBody.lift_options(fields)
     body = ChatBody(**fields)
-    return body, body.chat(), body.params(fields, offer.max_tokens())
+    return body, body.chat(), body.params(fields, offer)
 
 
 def _read_generate(fields: JsonObject, offer: Offer) -> tuple[GenerateBody, Prompt | None, SamplingParams]:
+    fields = GenerateBody.lift_options(fields)
     body = GenerateBody(**fields)
-    return body, body.to_prompt(), body.params(fields, offer.max_tokens())
+    prompt = body.to_prompt()
+    params = body.params(fields, offer)
+    if not isinstance(prompt, Chat) and not params.stop:  # The engine gives the model's stop strings only to a chat.
+        params = params.model_copy(update={"stop": list(offer.config.stop)})
+    return body, prompt, params
 
 
 async def _load_or_unload(service: Service, request: Request, offer: Offer, keep_alive: float | None) -> str:

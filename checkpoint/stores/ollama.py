@@ -64,7 +64,7 @@ def _read_model(name: str, folder: Path, manifest: str) -> StoredModel:
 def _settings(parameters: JsonObject) -> JsonObject:
     """`num_ctx` is left out. It raises Ollama's small default, and here a context is as long as memory allows."""
     sampling = {ours: parameters[theirs] for theirs, ours in SAMPLING_NAMES.items() if theirs in parameters}
-    if "repeat_penalty" in parameters:
+    if parameters.keys() & {"repeat_penalty", "repeat_last_n"}:
         sampling["repeat_last_n"] = parameters.get("repeat_last_n", REPEAT_LAST_N)
     if parameters.get("num_predict", -1) > 0:
         sampling["max_tokens"] = parameters["num_predict"]

@@ -18,10 +18,11 @@ from importlib import import_module
 
 from vsgl.client.commands.model_choice import chat_models, choose_model, pick_model, show_models
 from vsgl.client.commands.remote import Remote, RemoteParser
-from vsgl.client.commands.terminal import CONTROLS, one_line, write
+from vsgl.client.commands.terminal import one_line, write
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.log_writer import CONTROLS
 
 MODEL_COMMAND = re.compile(r"/model(?: +(.+))?")
 PASTE_START_SECONDS = 0.05  # Input that follows a line this soon was pasted, since nobody types so fast.

@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> bool:
 def _row(model: JsonObject) -> list[str]:
     context = f"{model['context_length']:,}" if model["context_length"] else "-"
     seconds = datetime.fromisoformat(model["expires_at"]).timestamp() - time.time()
-    return [model["name"], model["state"], format_bytes(model["size"]), context, _time_left(seconds)]
+    return [model["id"], model["state"], format_bytes(model["size"]), context, _time_left(seconds)]
 
 
 def _time_left(seconds: float) -> str:

@@ -19,8 +19,9 @@ def main(arguments: list[str]) -> bool:
 
 def show_status(remote: Remote, as_json: bool, model: str | None = None) -> bool:
     """Print the status. Returns whether the server can serve."""
+    is_about_all = remote.loads_on_demand and not model  # It comes first, since it gives up on a hung server.
     offered = [card["id"] for card in remote.models()]
-    if remote.loads_on_demand and not model:
+    if is_about_all:
         _show_server(remote, offered, as_json)
         return True  # An engine that has failed is replaced at the next request.
     report = _report(remote, remote.find_model(model) if model else offered[0])

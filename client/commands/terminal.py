@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TextIO
 
-# A terminal would act on these characters, so they are dropped.
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from vsgl.runtime.log_writer import CONTROLS
 
 
 def write(text: str, stream: TextIO, dim: bool = False) -> None:

@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from vsgl.protocol.errors import EngineError
+from vsgl.runtime.log_writer import CONTROLS
 
 # Only the module of the command that is run is imported, so that a small command starts quickly.
 COMMANDS = {
@@ -36,6 +37,6 @@ def main() -> None:
     try:
         sys.exit(0 if import_module(module).main(sys.argv[2:]) else 1)
     except (EngineError, OSError) as error:
-        sys.exit(f"vsgl: error: {error}")
+        sys.exit(CONTROLS.sub("", f"vsgl: error: {error}"))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

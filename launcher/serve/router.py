@@ -25,7 +25,6 @@ from vsgl.protocol.errors import (
     EngineError,
     EngineUnavailableError,
     InvalidRequestError,
-    ModelLoadError,
     ModelNotFoundError,
     QueueFullError,
 )
@@ -139,7 +138,7 @@ class Router:
                 raise EngineUnavailableError(STOPPING)
             retry_at, failure = self._failures.get(offer.name, (0, ""))
             if claim.asked_at < retry_at:
-                raise ModelLoadError(f"{failure} (it can be tried again in {retry_at - claim.asked_at:.0f} s)")
+                raise EngineUnavailableError(f"{failure} (it can be tried again in {retry_at - claim.asked_at:.0f} s)")
             if sum(ticket.model == offer.name for ticket in residency.waiting) >= offer.config.capacity:
                 raise QueueFullError(f"too many requests are waiting for {offer.name} to load; try again")
             residency.ask(claim)
@@ -216,7 +215,7 @@ class Router:
             case Grant(ticket):
                 _claim(ticket).answer(self._engines[ticket.model].server.client)
             case Refuse(ticket, room):
-                _claim(ticket).answer(ModelLoadError(why_too_large(ticket.model, ticket.need, room)))
+                _claim(ticket).answer(EngineUnavailableError(why_too_large(ticket.model, ticket.need, room)))
             case Stop(model, reason):
                 self._on_thread(model, partial(self._stop, self._engines[model], reason))
             case unknown:
@@ -234,7 +233,7 @@ class Router:
                 message = f"{name} could not be loaded: {error}"
                 self._failures[name] = (time.monotonic() + RETRY_SECONDS, message)
                 for ticket in residency.on_load_failed(name):
-                    _claim(ticket).answer(ModelLoadError(message))
+                    _claim(ticket).answer(EngineUnavailableError(message))
                 self._update()
         else:
             release_freed_memory()

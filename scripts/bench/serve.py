@@ -54,7 +54,8 @@ def speed(model: str, rounds: int) -> None:
             answer(port, "m")
         ratios = []
         for number in range(rounds):
-            seconds = {port: answer(port, "m", prompt=8, output=16) for port in [served, launched][:: 1 if number % 2 else -1]}
+            order = (served, launched) if number % 2 else (launched, served)
+            seconds = {port: answer(port, "m", prompt=8, output=16) for port in order}
             ratios.append(seconds[launched] / seconds[served])
     error = statistics.stdev(ratios) / rounds**0.5
     print(f"serve has {statistics.geometric_mean(ratios):.1%} of the speed, with a standard error of {error:.1%}")

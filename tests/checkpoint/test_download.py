@@ -11,6 +11,7 @@ import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import scan_cache_dir
@@ -121,7 +122,7 @@ def test_a_pull_is_refused_by_all_of_the_memory_and_before_the_weights(hub, mode
 
 def test_memory_that_is_busy_now_does_not_refuse_a_download_for_later(monkeypatch):
     monkeypatch.setattr(preflight, "free_memory", lambda: 1)
-    monkeypatch.setattr(preflight, "fetch", lambda _, check, revision: check(preflight.GgufSize(10**6, 10**6)))
+    monkeypatch.setattr(preflight, "fetch", lambda _, check, *others: check(preflight.GgufSize(10**6, 10**6)))
     preflight.download(EngineConfig(device="cpu"), for_later=True)
     with pytest.raises(preflight.ModelLoadError, match="GB is free"):
         preflight.download(EngineConfig(device="cpu"))
@@ -146,6 +147,19 @@ def test_a_download_that_brings_nothing_more_fails_and_the_next_start_continues_
     hub.faults = [{"status": 403, "body": b""}]
     assert "403" in hub.find(model.name) and model.held() == PART
     assert files_in(hub.find(model.name)) == model.files and hub.served == model.size
+
+
+def test_a_pull_that_fails_says_so_though_an_older_copy_is_there(hub, model):
+    old = hub.find(model.name)
+    hub.repositories[model.name] = None
+    with pull(hub, model.name) as pulling:
+        assert "did not supply it" in pulling.communicate()[1]
+    assert pulling.returncode == 1 and hub.find(model.name) == old
+
+
+def test_a_download_that_lacks_the_token_after_a_redirect_is_left_to_the_library(hub, model):
+    hub.faults = [{"status": 401, "body": b""}]
+    assert files_in(hub.find(model.name)) == model.files
 
 
 def test_a_server_that_ignores_ranges_starts_the_file_again(hub, model):
@@ -181,13 +195,15 @@ def test_a_branch_that_moves_during_the_download_leaves_a_whole_model_in_the_cac
     assert hub.find(model.name) == found.result() and files_in(found.result()) == model.files
 
 
-def test_a_file_that_is_too_large_for_plain_http_is_left_to_the_library(monkeypatch):
+def test_a_file_that_is_too_large_for_plain_http_or_slow_to_be_found_is_left_to_the_library(monkeypatch):
     class Found:
         etag = "a" * 64
         size = 60 * 10**9
 
     monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda _: Found)
     assert download._find("our/huge", "main", WEIGHTS) is None
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", Mock(side_effect=TimeoutError))
+    assert download._find("our/slow", "main", WEIGHTS) is None
 
 
 def test_a_disk_with_no_room_is_named_before_anything_comes(tmp_path):

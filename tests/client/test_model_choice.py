@@ -150,7 +150,7 @@ def test_ps_says_how_long_each_engine_stays(server, capsys):
     assert ps.main(flags) and "No model is loaded" in capsys.readouterr().out
     for name, seconds, context in [("a", 1800, 4096), (ODD, 9e9, None), ("c", -1, 1), ("d", 3 * 3600, 1)]:
         stops = datetime.fromtimestamp(time.time() + seconds, UTC).isoformat()
-        model = {"name": name, "state": "ready", "size": 1.5e9, "context_length": context, "expires_at": stops}
+        model = {"id": name, "state": "ready", "size": 1.5e9, "context_length": context, "expires_at": stops}
         server.listed.append(model)
     assert ps.main(flags)
     assert capsys.readouterr().out.splitlines() == [

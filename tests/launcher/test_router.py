@@ -69,7 +69,7 @@ def test_a_load_that_fails_is_told_to_all_who_wait_and_is_tried_again_later(make
         for lease in leases[1:]:
             assert str(lease.client.exception(30)) == f"a could not be loaded: {failure}"
             lease.release()
-    with pytest.raises(ModelLoadError, match=r"a bug.*tried again in"):
+    with pytest.raises(EngineUnavailableError, match=r"a bug.*tried again in"):
         router.lease(find(router, "a"))
     servers[0].outcome.put(None)
     assert other.client.result(30) is servers[0].client

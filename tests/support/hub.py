@@ -137,7 +137,7 @@ def mock_hub(home):
         hub.cache = home / "hub"
         hub.environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         hub.environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "NO_PROXY": "127.0.0.1", "HF_TOKEN": TOKEN}
-        hub.environment |= {"HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        hub.environment |= {"HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DOWNLOAD_TIMEOUT": "120"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         try:
             with subprocess.Popen(

@@ -14,7 +14,7 @@ from vsgl import EngineError, SamplingParams
 from vsgl.client.commands.chat import run_chat
 from vsgl.client.commands.remote import Remote
 from vsgl.client.commands.status import show_status
-from vsgl.client.commands.terminal import CONTROLS
+from vsgl.runtime.log_writer import CONTROLS
 
 MESSAGES = [{"role": "user", "content": "héllo"}]
 LINES = [

@@ -246,6 +246,31 @@ def test_a_model_with_no_template_continues_the_prompt(in_process, client, tiny,
     expected = client.generate("hello", SamplingParams(**SAME)).outputs[0].text
     assert official.generate("any", "hello", options=SEEDED).response == expected
     assert official.show("any").capabilities == ["completion"]
+    # With a Modelfile's system prompt it is a model for chats, so the engine gets a chat, which this one can take.
+    as_chat = client.chat(HELLO, SamplingParams(**SAME)).outputs[0].text
+    assert in_process(tmp_path, system_prompt="fox").generate("any", "hello", options=SEEDED).response == as_chat
+
+
+def test_a_models_own_stop_strings_and_window_hold_for_a_raw_prompt(in_process, tiny):
+    official = in_process(tiny, stop=["3"], sampling_defaults={"repeat_last_n": 9})
+    assert official.generate("any", "hello", raw=True, options={"regex": "1234"}).response == "12"
+
+
+def test_the_shapes_that_continue_and_open_webui_send_give_the_usual_prompt(agent):
+    def next_token(**body):
+        status, reply = agent.call("POST", "/api/chat", {"stream": False, "temperature": 0} | body)
+        assert status == 200, reply
+        return reply["prompt_eval_count"], reply["logprobs"]
+
+    system = {"role": "system", "content": "fox"}
+    answer = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
+    result = {"role": "tool", "content": "rain"}
+    usual = [system, *HELLO, answer | {"thinking": "hm"}, result]
+    expected = next_token(messages=usual, logprobs=True, think=False, options={"num_predict": 1})
+    apart = [*HELLO, {"role": "thinking", "content": "hm"}, answer, result]
+    options = {"num_predict": 1, "logprobs": True, "think": False}
+    assert next_token(messages=apart, system="fox", num_predict=5, options=options) == expected
+    assert next_token(messages=usual, options=options | {"system": "fox"}) == expected
 
 
 @pytest.mark.parametrize("system", [None, "dog"])
@@ -273,7 +298,8 @@ def test_an_image_is_refused_in_the_last_message_and_left_out_of_earlier_ones(pl
         ("chat", {"messages": HELLO, "format": "yaml"}, "format"),
         ("chat", {"messages": HELLO, "think": "a lot"}, "think"),
         ("chat", {"messages": HELLO, "keep_alive": "soon"}, "keep_alive"),
-        ("chat", {"messages": HELLO, "system": "fox"}, "system is"),
+        ("chat", {"messages": HELLO, "top_logprobs": 1, "options": {"top_logprobs": 2}}, "options.top_logprobs is 2"),
+        ("chat", {"messages": [{"role": "thinking", "content": "hm"}]}, "messages"),
         ("chat", {"messages": [{"content": "hello"}]}, "messages.0: role"),
         ("chat", {"messages": [{"role": "user", "content": "~" * 100_001}]}, "too long"),
         ("generate", {"prompt": "a", "template": "{{ .System }}"}, "no Go templates"),
@@ -333,6 +359,7 @@ def test_the_one_model_of_a_launcher_is_listed_shown_and_always_running(clever, 
     assert shown.modelinfo["general.parameter_count"] == pytest.approx(parameters, rel=0.01)
     assert shown.modelinfo[shown.modelinfo["general.architecture"] + ".context_length"] == 5000
     assert (shown.capabilities, shown.details) == (["completion", "tools", "thinking", "insert"], listed.details)
+    assert (shown.parameters, ".Suffix" in shown.template) == ("num_ctx 5000", True)
     (running,) = clever.ps().models
     assert (running.model, running.digest, running.context_length) == (listed.model, listed.digest, 5000)
     assert running.expires_at.year > datetime.now(UTC).year + 100 and running.size_vram == 0
@@ -344,7 +371,7 @@ def test_a_model_whose_files_have_not_been_found_is_loading(in_process, tiny):
         raise EngineUnavailableError("the engine is loading")
 
     official = in_process(tiny, card, served_model_name="late")
-    assert [one.name for one in official.ps().models] == ["late"]
+    assert [one.name for one in official.ps().models] == ["late:latest"]
     assert refusal(official.list) == (503, "the engine is loading")
 
 
