@@ -46,7 +46,8 @@ class EngineParser(argparse.ArgumentParser):
         given = [found[1] for word in words if (found := FLAG.fullmatch(word))]
         if unknown := [flag for flag in given if flag not in self._known]:
             self.refuse(*(f"{flag}: {advise(flag, self._known)}" for flag in unknown))
-        return vars(self.parse_intermixed_args(arguments))
+        # Flags may stand between a list's words, but argparse's way of allowing that does not know `--`.
+        return vars(self.parse_args(arguments) if "--" in arguments else self.parse_intermixed_args(arguments))
 
     def check(self, settings: JsonObject, arguments: list[str]) -> EngineConfig:
         """An error names a setting by the flag that the user has typed."""

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vsgl.launcher.addresses import listen_for_http, url_of
 from vsgl.launcher.cli import STOPPING, become_server
@@ -22,9 +21,6 @@ from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime import log, start_logging, take_over_stderr
 from vsgl.runtime.config import DEFAULT_PORT, EngineConfig
-
-if TYPE_CHECKING:
-    from vsgl.launcher.serve.router import Router
 
 KEEP_ALIVE = "30m"  # This is longer than Ollama's, since on a CPU a cache that is lost costs minutes to compute again.
 
@@ -111,7 +107,9 @@ def _serve(options: ServeOptions, catalog: Catalog) -> None:
         router = Router(catalog, config, options.keep_alive, options.memory_bytes)
         with serving(listener, create_app(router), config):
             try:
-                _announce(catalog, router, url_of(config.host, listener.getsockname()[1]))
+                offers = router.scan()
+                router.expect(offers if catalog.named else {})
+                _announce(catalog, list(offers), url_of(config.host, listener.getsockname()[1]))
                 gc.freeze()  # A full collection stops every stream, so spare it the objects that the imports have made.
                 while True:
                     time.sleep(TICK_SECONDS)
@@ -123,15 +121,12 @@ def _serve(options: ServeOptions, catalog: Catalog) -> None:
                 router.close(0)
 
 
-def _announce(catalog: Catalog, router: "Router", url: str) -> None:
+def _announce(catalog: Catalog, offers: list[str], url: str) -> None:
     """A model that was named must be able to run. Of those that were only found, the others are still offered."""
     entries = catalog.scan()
     unrunnable = [entry for entry in entries if not entry.runnable]
     if catalog.named and unrunnable:
         raise ModelLoadError(f"cannot serve {unrunnable[0].name}: {unrunnable[0].problem}")
-    offers = router.scan()
-    if catalog.named:
-        router.expect(offers)
     for name in catalog.unused_tables(entries):
         log.warning("the models file has a table for %s, but `vsgl list` shows no such model", name)
     if unrunnable:

@@ -48,10 +48,12 @@ class Entry:
 
 class Named(Protocol):
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The one that lists show."""
 
     @property
-    def aliases(self) -> tuple[str, ...]: ...
+    def aliases(self) -> tuple[str, ...]:
+        """The others that find it."""
 
 
 Model = TypeVar("Model", bound=Named)

@@ -192,8 +192,8 @@ class Router:
         for name, engine in self._engines.items():
             status = engine.server.status
             residency = self._residencies[engine.offer.need.on_gpu]
-            if not engine.offer.need.on_gpu:  # What is free on a GPU is not measured, so nothing counts as taken.
-                residency.residents[name].in_use = status.memory.private_mb * 2**20
+            # What is free on a GPU is not measured, so there nothing counts as taken.
+            residency.residents[name].in_use = 0 if engine.offer.need.on_gpu else status.memory.private_mb * 2**20
             if status.state in (EngineState.ERROR, EngineState.SHUTDOWN):
                 residency.on_failed(name)
         for on_gpu, residency in self._residencies.items():

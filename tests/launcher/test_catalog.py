@@ -10,8 +10,9 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from support.checkpoints import copy_checkpoint, edit_json
+from support.gguf_files import write_gguf
 from support.stores import files_of, put_in_hub_cache, put_in_lm_studio, put_in_ollama
-from vsgl import InvalidRequestError
+from vsgl import EngineUnavailableError, InvalidRequestError
 from vsgl.checkpoint.card import read_card
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.commands import serve
@@ -19,6 +20,7 @@ from vsgl.launcher.preflight import check_disk_cache
 from vsgl.launcher.serve import catalog, memory
 from vsgl.launcher.serve.catalog import Catalog, by_name, plain_name
 from vsgl.launcher.serve.models_file import read_models_file
+from vsgl.launcher.server import Server
 from vsgl.protocol.durations import read_duration
 from vsgl.protocol.messages import PAGE_SIZE
 from vsgl.runtime.config import EngineConfig
@@ -256,6 +258,17 @@ def test_a_card_has_the_sizes_of_the_files(tiny, tiny_gguf):
     gguf = read_card(tiny_gguf)
     assert 0.9 * gguf.file_bytes < gguf.weight_bytes(EngineConfig(), on_gpu=False) < 1.2 * gguf.file_bytes
     assert gguf.weight_bytes(EngineConfig(), on_gpu=True) == 2 * gguf.parameters
+
+
+def test_a_type_that_has_no_kernel_is_counted_as_int8(tiny_gguf, tmp_path):
+    card = read_card(write_gguf(tiny_gguf.with_name("source"), tmp_path / "model.gguf", {"": "Q3_K"}))
+    assert card.weight_type == "Q3_K" and card.file_bytes < card.parameters / 2
+    assert card.weight_bytes(EngineConfig(), on_gpu=False) == pytest.approx(card.parameters * 8.5 / 8, rel=0.02)
+
+
+def test_a_server_has_no_card_until_it_has_found_its_model():
+    with pytest.raises(EngineUnavailableError, match="has not started"):
+        Server(EngineConfig()).card()
 
 
 @pytest.mark.parametrize("name", ["tiny", "tiny_hybrid"])
