@@ -85,7 +85,9 @@ class Server:
             with suppress(EngineUnavailableError):
                 return self.client.get_health(timeout or HEALTH_SECONDS)
         health = self.status.health(self.config.max_concurrent, self.config.max_queue_size)
-        return replace(health, status="unhealthy")
+        # After a fault, the workers may be back before the tokenizer process is.
+        is_loaded = health.model_loaded and bool(self.supervisor and self.supervisor.report)
+        return replace(health, status="unhealthy", model_loaded=is_loaded)
 
     def card(self) -> ModelCard:
         if not self.supervisor:

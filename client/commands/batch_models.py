@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from vsgl.client.commands.batch_input import Line
 from vsgl.client.commands.remote import Remote
+from vsgl.client.commands.status import describe_state
 from vsgl.client.commands.terminal import one_line
 from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelNotFoundError
 
@@ -14,7 +15,7 @@ class BatchModels:
         offered = [card["id"] for card in remote.models()]
         status, health = remote.call("/health")
         if status != 200:
-            raise EngineError(f"the server cannot take requests: its state is {health['state']}")
+            raise EngineError(f"the server cannot take requests: its state is {describe_state(health)}")
         default = remote.find_model(default) if default else offered[0] if len(offered) == 1 else None
         self._loads_on_demand = "models" in health
         if self._loads_on_demand:

@@ -49,18 +49,21 @@ def _report(remote: Remote, model: str) -> JsonObject:
 def _describe(report: JsonObject) -> str:
     if not (health := report["health"]):
         return _format({"model": report["model"], "health": "not loaded; it starts when a request names it"})
-    state = health["state"]
-    if state == EngineState.READY and not health["model_loaded"]:
-        state += ", loading again after a fault"
+    uptime = timedelta(seconds=round(health["uptime_seconds"]))
     lines = {
         "model": report["model"],
-        "health": f"{health['status']} ({state}), up {timedelta(seconds=round(health['uptime_seconds']))}",
+        "health": f"{health['status']} ({describe_state(health)}), up {uptime}",
         "device": health["device"],
         "processes": ", ".join(f"{process['role']} {process['pid']}" for process in health["processes"]),
         **(_load_lines(report["stats"]) if report["stats"] else {}),
         "last error": health["last_error"],
     }
     return _format(lines)
+
+
+def describe_state(health: JsonObject) -> str:
+    is_recovering = health["state"] == EngineState.READY and not health["model_loaded"]
+    return f"{health['state']}, loading again after a fault" if is_recovering else str(health["state"])
 
 
 def _format(lines: dict[str, str]) -> str:
