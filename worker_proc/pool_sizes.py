@@ -22,7 +22,8 @@ def count_state_slots(config: EngineConfig, model: Decoder, draft_model: Decoder
     """The slots in a hybrid model's state pool. If the draft model is a hybrid, its own pool has as many."""
     if not (slot_bytes := _slot_bytes(config, model, draft_model)):
         return 0
-    room = int(_pool_bytes(config, model.kernels.device) * STATE_SHARE) // slot_bytes
+    device = model.kernels.device
+    room = int(_pool_bytes(config, device, _free_bytes(device)) * STATE_SHARE) // slot_bytes
     wanted = 2 * config.max_concurrent + config.state_snapshots + max_drafts
     return max(MIN_STATE_SLOTS, min(room, wanted))
 
@@ -46,8 +47,9 @@ def count_pages(
     if draft_model:
         token_bytes += draft_model.heads.kv * draft_model.attention_spec.head_bytes
     state_bytes = state_slots * _slot_bytes(config, model, draft_model)
-    free = _free_bytes(device) - state_bytes
-    share = min(_pool_bytes(config, device) - state_bytes, free)
+    free = _free_bytes(device)
+    share = _pool_bytes(config, device, free) - state_bytes
+    free -= state_bytes
     tokens = config.kv_cache_tokens or max(PAGE_SIZE, share // token_bytes)
     if tokens * token_bytes > free:
         beside = " beside the recurrent states" if state_bytes else ""
@@ -60,9 +62,8 @@ def count_pages(
     return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
 
 
-def _pool_bytes(config: EngineConfig, device: torch.device) -> int:
+def _pool_bytes(config: EngineConfig, device: torch.device, free: int) -> int:
     """On a GPU, the usual share is also the most, since a step's activations need the rest."""
-    free = _free_bytes(device)
     usual = free * POOL_SHARE[device.type]
     asked = config.kv_cache_gb * 1e9 if config.kv_cache_gb else usual
     return int(min(asked, usual if device.type == "cuda" else free))

@@ -51,7 +51,7 @@ class Remote:
 
     def find_model(self, name: str) -> str:
         """The server's own name for a model, which may have others too. This loads nothing."""
-        status, body = self.call(f"/v1/models/{quote(name, safe='', errors='replace')}")
+        status, body = self.call(card_path(name))
         if status == ModelNotFoundError.status:
             if self.loads_on_demand:
                 raise ModelNotFoundError(str(refusal(body)))
@@ -114,6 +114,10 @@ class RemoteParser(argparse.ArgumentParser):
         """The server, and the command's own options."""
         options = vars(self.parse_args(arguments))
         return Remote(options.pop("host"), options.pop("port"), find_api_key(options.pop("api_key"))), options
+
+
+def card_path(model: str) -> str:
+    return f"/v1/models/{quote(model, safe='', errors='replace')}"
 
 
 def refusal(body: Any) -> EngineError:

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import quote
 
 import psutil
 from filelock import BaseFileLock, FileLock
 
 from vsgl.checkpoint.stores import find_stored_models
-from vsgl.client.commands.remote import Remote, refusal
+from vsgl.client.commands.remote import Remote, card_path, refusal
 from vsgl.launcher.addresses import listen, url_of
 from vsgl.launcher.commands.activity import say, showing, warn
 from vsgl.launcher.commands.serve import KEEP_ALIVE, ServeOptions
@@ -63,7 +62,7 @@ class ModelServer:
         return url_of(self.remote.host, self.remote.port)
 
     def card(self) -> JsonObject:
-        return dict(self.remote.get(_card_path(self.model)))
+        return dict(self.remote.get(card_path(self.model)))
 
     def load(self) -> None:
         if (task := self.card().get("task", "generate")) != "generate":
@@ -125,7 +124,7 @@ def _find(model: str, options: ServeOptions, resources: ExitStack) -> ModelServe
         if lock.has_server:
             lock.hold(held)
         with suppress(EngineUnavailableError):
-            match remote.call(_card_path(model)):
+            match remote.call(card_path(model)):
                 case 200, {"owned_by": "vsgl", "id": str(name)}:
                     remote.log = lock.log if lock.has_server else None
                     resources.enter_context(held.pop_all())
@@ -217,7 +216,3 @@ def _own_flags(options: ServeOptions) -> list[str]:
 def _remote(options: ServeOptions, port: int) -> WatchedRemote:
     host = options.config.host
     return WatchedRemote(LOOPBACKS.get(host, host), port, options.config.api_key)
-
-
-def _card_path(model: str) -> str:
-    return f"/v1/models/{quote(model, safe='', errors='replace')}"
