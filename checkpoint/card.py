@@ -10,7 +10,7 @@ from vsgl.checkpoint.footprint import QUANTIZED_BYTES, GgufSize, bytes_per_weigh
 from vsgl.checkpoint.formats.format import FormatName, TensorLocation
 from vsgl.checkpoint.formats.gguf_header import NATIVE_TYPES
 from vsgl.checkpoint.formats.small_files import blaming
-from vsgl.checkpoint.model_task import choose_task
+from vsgl.checkpoint.model_task import choose_task, usual_context_length
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.status import ModelTask
 from vsgl.runtime.config import EngineConfig
@@ -23,6 +23,7 @@ class ModelCard:
     path: Path  # This is what `Checkpoint` opens.
     spec: ModelSpec
     task: ModelTask
+    context_length: int  # This is the default of `--context-length`.
     format: FormatName
     weight_type: str  # The type of most of its weights, such as BF16 or Q4_K.
     file_bytes: int
@@ -52,10 +53,12 @@ def read_card(path: Path, task: ModelTask | None = None) -> ModelCard:
         files = [file.stat() for file in {tensor.path for tensor in tensors}]
         commonest = max(weights_by_type, key=weights_by_type.__getitem__)
     packing = spec.storage.packing
+    purpose = choose_task(checkpoint, task)
     return ModelCard(
         path=path,
         spec=spec,
-        task=choose_task(checkpoint, task).task,
+        task=purpose.task,
+        context_length=usual_context_length(checkpoint, purpose),
         format=checkpoint.format.name,
         weight_type=f"INT{packing.bits}" if packing else commonest,
         file_bytes=sum(file.st_size for file in files),

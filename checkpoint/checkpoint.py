@@ -4,6 +4,7 @@ It imports no torch. Each part is read when it is first asked for, from the `For
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,8 +15,16 @@ from vsgl.checkpoint.formats.format import Format, FormatName, TensorLocation
 from vsgl.checkpoint.formats.gguf_model import GgufModel
 from vsgl.checkpoint.formats.pin import HeldFile, Pin
 from vsgl.checkpoint.formats.safetensors_folder import SafetensorsFolder
-from vsgl.checkpoint.formats.small_files import CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, blaming
-from vsgl.checkpoint.spec import ModelSpec
+from vsgl.checkpoint.formats.small_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    IMAGE_PROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    blaming,
+)
+from vsgl.checkpoint.spec import ModelSpec, VisionSpec
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import DiffusionInfo
 from vsgl.protocol.params import SamplingParams
@@ -48,6 +57,21 @@ class Checkpoint:
     @property
     def pooling(self) -> PoolingConfig:
         return self.format.pooling
+
+    @cached_property
+    def vision(self) -> VisionSpec | None:
+        """The vision tower, with its image processor's settings. Some copies of a model keep its config but not it."""
+        if not (vision := self.spec.vision) or not self.has_tensor("vision.patches.weight"):
+            return None
+        nested = self.format.read_json(PROCESSOR_CONFIG, optional=True).get("image_processor")
+        given = nested or self.format.read_json(IMAGE_PROCESSOR_CONFIG, optional=True)
+        # The family knows the processor's class, of which transformers has had several spellings.
+        own = {key: value for key, value in given.items() if value is not None and key != "image_processor_type"}
+        return replace(vision, processor=vision.processor | own)
+
+    def has_tensor(self, name: str) -> bool:
+        """`name` is the one in the spec."""
+        return self.format.stored_name(name) in self.tensors
 
     @property
     def warnings(self) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import assert_never
 
-from vsgl.checkpoint.spec import DeltaNetSpec, MlpSpec, ModelSpec, MoeSpec, SelfAttentionSpec
+from vsgl.checkpoint.spec import DeltaNetSpec, EncoderSpec, MlpSpec, ModelSpec, MoeSpec, SelfAttentionSpec, VisionSpec
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.runtime.config import EngineConfig
 
@@ -62,7 +62,7 @@ def _count_rows(part: SelfAttentionSpec | DeltaNetSpec | MlpSpec | MoeSpec, for_
         case DeltaNetSpec():  # Q and K; V, Z and the output; and the two gates of each head.
             return 2 * part.key_width + 3 * part.value_width + 2 * part.value_heads
         case MlpSpec():
-            return 3 * part.width
+            return (3 if part.activation == "swiglu" else 2) * part.width
         case MoeSpec():
             experts = part.experts_per_token if for_one_token else part.experts
             shared = _count_rows(part.shared_expert, for_one_token) if part.shared_expert else 0
@@ -80,6 +80,18 @@ def attention_doubles_at(spec: ModelSpec) -> float:
     """The position at which attention costs a token as many multiplications as all its GEMMs do."""
     per_position = sum(2 * attention.query_width for attention in spec.attention_mixers)
     return count_layer_weights(spec, for_one_token=True) / per_position
+
+
+def image_work(spec: ModelSpec, vision: VisionSpec, tokens: int) -> float:
+    """How many tokens of a prompt take as many multiplications as encoding an image of so many tokens does."""
+    stack = vision.stack
+    patches = tokens * vision.merge_size**2
+    per_patch = _count_encoder_weights(stack) + stack.layers * 2 * patches * stack.hidden_size
+    return patches * per_patch / count_layer_weights(spec, for_one_token=True)
+
+
+def _count_encoder_weights(stack: EncoderSpec) -> int:
+    return stack.layers * stack.hidden_size * (4 * stack.hidden_size + _count_rows(stack.mlp, for_one_token=True))
 
 
 def efficient_chunk(spec: ModelSpec) -> int:
@@ -108,7 +120,8 @@ def bytes_per_weight(spec: ModelSpec, config: EngineConfig, on_gpu: bool) -> flo
 def kv_bytes_per_token(spec: ModelSpec, config: EngineConfig) -> int:
     """This is never too little: it allows each head's K and V a scale, and each rank a head."""
     itemsize = 1 if config.kv_cache_dtype == "int8" else 4 if config.dtype == "float32" else 2
-    heads = [(max(mixer.kv_heads, config.ranks), mixer.head_dim) for mixer in spec.attention_mixers]
+    mixers = spec.attention_mixers[:1] if spec.encoder else spec.attention_mixers  # An encoder's layers take turns.
+    heads = [(max(mixer.kv_heads, config.ranks), mixer.head_dim) for mixer in mixers]
     return sum(2 * count * (dim * itemsize + KV_SCALE_BYTES) for count, dim in heads)
 
 

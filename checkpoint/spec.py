@@ -1,13 +1,18 @@
 """What a model computes, in terms that belong to no family and no file format.
 
 A family makes a `ModelSpec` from its config. The loader builds the decoder from it, and `footprint.py` counts its cost.
-Tensors go by the names that transformers gives Qwen3's, such as `model.layers.0.self_attn.q_proj.weight`.
+Tensors go by the names that transformers gives Qwen3's, such as `model.layers.0.self_attn.q_proj.weight`. An
+encoder's names start with `encoder.`, and a vision tower's with `vision.`. `qwen3/loader/encoder.py` lists them.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from vsgl.checkpoint.config.quantization import Storage
 from vsgl.checkpoint.config.rope import RopeConfig
+from vsgl.protocol.validation import JsonObject
+
+Activation = Literal["gelu", "tanh_gelu", "swiglu"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class DeltaNetSpec:
 @dataclass(frozen=True)
 class MlpSpec:
     width: int
+    activation: Activation = "swiglu"
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,53 @@ class DiffusionSpec:
 
 
 @dataclass(frozen=True)
+class EncoderSpec:
+    """A stack of layers with LayerNorm, in which each token attends to all the tokens of its input."""
+
+    layers: int
+    hidden_size: int
+    heads: int
+    mlp: MlpSpec
+    layer_norm_eps: float
+    norm_first: bool  # A vision transformer norms the input of each half of a layer. BERT norms the sum after it.
+    has_biases: bool = True
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
+
+
+@dataclass(frozen=True)
+class TextEncoderSpec:
+    """A model such as BERT, which embeds a text or scores a pair of them, and writes none."""
+
+    stack: EncoderSpec
+    token_types: int
+    positions: int  # The rows in its table of learned positions. With none, it has RoPE.
+    first_position: int = 0
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    """A vision tower. It encodes an image's patches, and turns each square of them into one token's embedding."""
+
+    stack: EncoderSpec
+    patch_size: int
+    merge_size: int  # A token's square has this many patches on a side.
+    position_side: int  # Its learned positions are a square of this side, which is stretched over the image.
+    image_token_id: int
+    processor: JsonObject  # The image processor's settings, where `preprocessor_config.json` has none.
+    frames: int = 1  # A tower that also takes video sees a still image as this many equal frames.
+    rope_theta: float | None = None  # With this, RoPE also turns each patch by its row and its column.
+    has_mlp_projector: bool = False  # Otherwise the projector is one matrix.
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.patch_size * self.merge_size
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     model_type: str
     vocab_size: int
@@ -100,6 +153,10 @@ class ModelSpec:
     warnings: tuple[str, ...]  # Every process parses the config, but only the launcher logs these.
     zero_centered_norms: bool = False  # If so, a norm multiplies by one plus its weight.
     diffusion: DiffusionSpec | None = None
+    encoder: TextEncoderSpec | None = None  # If there is one, the model is that, and `layers` only tells its cost.
+    vision: VisionSpec | None = None  # The config may describe a tower that the files lack: see `Checkpoint.vision`.
+    # M-RoPE deals RoPE's frequencies in turn to a token's time, row and column, until each has had this many.
+    mrope_section: tuple[int, int, int] | None = None
 
     @property
     def attention_mixers(self) -> list[SelfAttentionSpec]:

@@ -207,6 +207,10 @@ class Kernels(Protocol):
     def device(self) -> torch.device:
         """The device that holds the weights and the KV cache."""
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the activations that pass between kernels."""
+
     def run(self, function: Callable[..., Values], *arguments: Any) -> Tensor:
         """Call a function that is made of kernels. A backend may record it once, and then replay the recording."""
 
@@ -244,10 +248,13 @@ class Kernels(Protocol):
         """The rows of x at these int64 indices, which the caller has made sure of."""
 
     def add_bias(self, x: Values, bias: Values) -> Values:
-        """Add an fp32 vector to each token."""
+        """Add an fp32 vector to each token. It may overwrite x."""
 
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         """RMSNorm over the last axis. The weight is fp32."""
+
+    def layer_norm(self, x: Values, weight: Values, bias: Values, eps: float) -> Values:
+        """LayerNorm over the last axis. The weight and the bias are fp32."""
 
     def norm_and_rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
         """RMSNorm each query and key head with `norms` [2, dim], if given, then apply RoPE. It may overwrite `qkv`.
@@ -257,6 +264,9 @@ class Kernels(Protocol):
 
     def swiglu(self, x: Values) -> Values:
         """silu(gate) * up, where x holds the gate and then up: [tokens, 2 * width] -> [tokens, width]."""
+
+    def gelu(self, x: Values, tanh: bool) -> Values:
+        """GELU, or its approximation by `tanh`. It may overwrite x."""
 
     def sigmoid_gate(self, x: Values, gate: Values) -> Values:
         """x * sigmoid(gate), where the gate has the shape of x, or one column."""

@@ -192,6 +192,9 @@ class TorchKernels:
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
+
     def norm_and_rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
         # Each is [tokens, its heads, dim].
         q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], dim=1)
@@ -208,6 +211,9 @@ class TorchKernels:
     def swiglu(self, x: Tensor) -> Tensor:
         gate, up = x.tensor_split(2, dim=-1)
         return functional.silu(gate) * up
+
+    def gelu(self, x: Tensor, tanh: bool) -> Tensor:
+        return functional.gelu(x, approximate="tanh" if tanh else "none")
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()

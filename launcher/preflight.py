@@ -52,7 +52,9 @@ def check_parallelism(config: EngineConfig) -> None:
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
     """Find or download the served model, check that it can run, and say how it will be sampled."""
     checkpoint = _find(config)
-    if config.task == "generate" or not checkpoint.pooling.task:
+    if checkpoint.spec.encoder:
+        _check_encoder_flags(config)
+    elif config.task == "generate" or not checkpoint.pooling.task:
         _check_sampling(config, checkpoint)
     return checkpoint
 
@@ -92,6 +94,8 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
     except ModelLoadError as error:  # Its advice names the served model's flags.
         advice = str(error).replace("--quantization", "--draft-quantization").replace("--model", "--draft-model")
         raise ModelLoadError(f"--draft-model: {advice}") from None
+    if draft.spec.encoder:
+        raise ModelLoadError(f"--draft-model {config.draft_model} is an encoder, so it cannot make drafts")
     for token, text in served.vocabulary.items():
         if draft.vocabulary.get(token, text) != text:
             raise ModelLoadError(
@@ -116,6 +120,12 @@ def _find(config: EngineConfig) -> Checkpoint:
     for warning in checkpoint.warnings:
         log.warning("%s", warning)
     return checkpoint
+
+
+def _check_encoder_flags(config: EngineConfig) -> None:
+    for flag, value in {"--kv-cache-dir": config.kv_cache_dir, "--draft-model": config.draft_model}.items():
+        if value:
+            raise InvalidRequestError(f"{config.model} is an encoder, which has no use for {flag}")
 
 
 def _check_sampling(config: EngineConfig, checkpoint: Checkpoint) -> None:

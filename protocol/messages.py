@@ -15,6 +15,7 @@ from pydantic import Discriminator, SkipValidation
 from vsgl.protocol.counts import Counts
 from vsgl.protocol.disk import DiskOrders, DiskReport
 from vsgl.protocol.errors import Failure
+from vsgl.protocol.images import Encoding, Image
 from vsgl.protocol.outputs import FinishReason
 from vsgl.protocol.snapshot import Snapshot
 from vsgl.protocol.status import HeadKind, ModelTask, RowKind
@@ -23,6 +24,9 @@ PAGE_SIZE = 16  # How many tokens have their KV in one page.
 # In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a
 # draft that the draft model has yet to make.
 PLACEHOLDER = -1
+# sentence-transformers' names for the ways of making one vector of an input's hidden states.
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+LAST_TOKEN: tuple[PoolingMode, ...] = ("lasttoken",)
 
 # From the tokenizer process to the scheduler
 
@@ -99,6 +103,10 @@ class Pooling:
     dimensions: int | None = None  # An embedding is cut to this many.
     labels: tuple[int, ...] = ()  # Where the logits of "yes" and of "no" are.
     shared_tokens: int = 0  # For a hybrid model, how many leading tokens all of the request's inputs have in common.
+    modes: tuple[PoolingMode, ...] = LAST_TOKEN  # Each gives a vector, and those are joined.
+    normalizes: bool = True  # Whether an embedding is scaled to a length of 1.
+    full_attention: bool = False  # In an encoder, each token attends to the whole input.
+    second_text: int | None = None  # In a pair for an encoder, the tokens from this position on have the second type.
     kind: Literal["pool"] = "pool"
 
 
@@ -116,6 +124,7 @@ class Submit:
     task: TaskSpec = Generation()
     max_chunk: int | None = None  # The most tokens in one of its prefill rows.
     salt: str = ""  # Requests with different salts share no pages.
+    images: tuple[Image, ...] = ()  # In the order in which the prompt has them.
     # The last three say how far a resumed request had come.
     output: list[int] = field(default_factory=list)
     prompt_logprobs_done: int = 0
@@ -149,7 +158,7 @@ class Row:
     """Some new tokens of one request.
 
     By its kind, they are a chunk of its prompt, the one token to decode, that token and some drafts to verify, a
-    denoising pass, or the last chunk of a prompt that is pooled.
+    denoising pass, or the last chunk of a prompt that is pooled. A row that encodes an image has no tokens.
     """
 
     id: int
@@ -166,6 +175,7 @@ class Row:
     # `end_layer` it pauses before that layer: the workers keep its activations, and it has no result yet.
     first_layer: int = 0
     end_layer: int | None = None
+    encoding: Encoding | None = None
 
     @property
     def end(self) -> int:
@@ -197,10 +207,11 @@ class Step:
     # The draft model runs these first. After a row that samples, it makes the drafts for that request's verify row.
     draft_rows: list[Row] = field(default_factory=list)
     disk: DiskOrders | None = None
+    dropped_images: list[str] = field(default_factory=list)  # The digests of those whose embeddings are freed first.
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rows or self.left or self.release or self.disk)
+        return not (self.rows or self.left or self.release or self.disk or self.dropped_images)
 
     @property
     def is_planned_ahead(self) -> bool:
@@ -315,7 +326,7 @@ class ModelInfo:
     diffusion: DiffusionInfo | None = None
     attention_doubles_at: float = 2048  # At this position, attention costs a token as much as all its GEMMs do.
     max_drafts: int = 0  # The most that one row may have.
-    hidden_size: int = 0
+    embedding_size: int = 0
     head: HeadKind = "vocabulary"
     task: ModelTask = "generate"
     layering: Layering = Layering()

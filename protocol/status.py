@@ -5,9 +5,10 @@ from enum import StrEnum
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 Role = Literal["tokenizer", "scheduler", "worker"]
-RowKind = Literal["prefill", "decode", "verify", "denoise", "pool"]
-# A model's head gives logits for the whole vocabulary, or only for a reranker's "yes" and "no". An embedder has none.
-HeadKind = Literal["vocabulary", "yes_no", "none"]
+RowKind = Literal["prefill", "decode", "verify", "denoise", "pool", "encode"]
+# A model's head gives logits for the whole vocabulary, or only for a reranker's "yes" and "no". An encoder that
+# reranks has a classifier, which gives one score. An embedder has none.
+HeadKind = Literal["vocabulary", "yes_no", "classifier", "none"]
 ModelTask = Literal["generate", "embed", "rerank"]  # What a model is served for.
 
 
@@ -96,6 +97,7 @@ class EngineStats:
     disk_cached_tokens: Annotated[int, Counter("Tokens whose KV was read from the disk cache")] = 0
     disk_bytes_written: Annotated[int, Counter("Bytes written to the disk cache", name="disk_written_bytes")] = 0
     disk_writes_pending: Annotated[int, Gauge("Pages and snapshots that have yet to be written to disk")] = 0
+    image_tokens_encoded: Annotated[int, Counter("Tokens of images that the vision tower has encoded")] = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vsgl.kernels.batch import ALL_LAYERS, Batch, Layers
+from vsgl.kernels.batch import ALL_LAYERS, Batch, Indices, Layers
 from vsgl.kernels.interface import (
     Attend,
     AttentionSpec,
@@ -44,6 +44,14 @@ class Context:
     # Later tokens need only a token's K and V, or the state after it. So once the last layer has stored those, it
     # keeps only the tokens whose final hidden states are wanted. Every other layer keeps all.
     keep: Module = lambda x: x
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    """What images change in a batch's input."""
+
+    positions: Indices  # In M-RoPE they are [tokens, 3], and an image shifts those of the text after it.
+    embeddings: list[tuple[int, Tensor]]  # Each replaces the placeholders from this index of the batch's tokens on.
 
 
 @dataclass(frozen=True)
@@ -152,22 +160,31 @@ class Decoder:
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
     def forward(
-        self, batch: Batch, cache: KVCache, states: StatePool | None = None, residual: Tensor | None = None
+        self,
+        batch: Batch,
+        cache: KVCache,
+        states: StatePool | None = None,
+        residual: Tensor | None = None,
+        images: ImageInputs | None = None,
     ) -> Tensor:
         """The final hidden states of the batch's output tokens: [outputs, hidden].
 
         A batch that pauses before some layer gives its residual stream there, and goes on from that in a later call.
         """
-        x, rotation = self.embed(batch, residual)
+        x, rotation = self.embed(batch, residual, images)
         attend = cache.plan(batch)
         recurrence = states and states.plan(batch)
         outputs = None if batch.outputs_all else self.kernels.native(torch.from_numpy(batch.outputs))
         return self.kernels.run(self.run_layers, x, rotation, attend, recurrence, outputs, batch.layers)
 
-    def embed(self, batch: Batch, residual: Tensor | None = None) -> tuple[Values, Values]:
+    def embed(
+        self, batch: Batch, residual: Tensor | None = None, images: ImageInputs | None = None
+    ) -> tuple[Values, Values]:
         """The input to the batch's first layer, and the cosines and sines by which RoPE turns its tokens."""
         x = self.embedding.rows(batch.tokens) if residual is None else residual
-        return self.kernels.native(x), self.kernels.native(self.rope(batch.positions))
+        for first, embeddings in images.embeddings if images else ():
+            x[first : first + len(embeddings)] = embeddings
+        return self.kernels.native(x), self.kernels.native(self.rope((images or batch).positions))
 
     def run_layers(
         self,

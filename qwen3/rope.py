@@ -11,20 +11,27 @@ from vsgl.kernels.batch import Indices
 
 
 class RotaryEmbedding:
-    def __init__(self, rope: RopeConfig, dim: int, divisors: Tensor | float = 1) -> None:
+    def __init__(
+        self, rope: RopeConfig, dim: int, divisors: Tensor | float = 1, section: tuple[int, int, int] | None = None
+    ) -> None:
         """A GGUF file gives Llama 3's scaling as `divisors`, with one for each frequency."""
         frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim) / divisors
         share = _stretched_share(rope, frequencies).clamp(0, 1)
         self.frequencies = (frequencies / rope.factor * share + frequencies * (1 - share)).numpy()
+        # In M-RoPE a token has a time, a row and a column, and this says which of them turns each pair.
+        self.axes = np.zeros(dim // 2, np.int64)
+        for axis, count in enumerate(section[1:] if section else (), 1):
+            self.axes[axis : 3 * count : 3] = axis
         self.scale = 1.0
         if rope.rope_type == "yarn":
             growth = 0.1 * math.log(max(1, rope.factor))
             self.scale = rope.attention_factor or (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
 
     def __call__(self, positions: Indices) -> Tensor:
-        """[tokens, dim]: the cosines, then the sines."""
+        """[tokens, dim]: the cosines, then the sines. `positions` is [tokens], or for M-RoPE [tokens, 3]."""
+        by_pair = positions[:, self.axes] if positions.ndim == 2 else positions[:, None]
         # The angles are rounded to fp32, as they were in training.
-        angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
+        angles = (by_pair.astype(np.float32) * self.frequencies).astype(np.float64)
         rotation = np.hstack([np.cos(angles), np.sin(angles)]) * self.scale
         return torch.from_numpy(rotation.astype(np.float32))
 

@@ -21,6 +21,7 @@ from vsgl.qwen3.sources.stored import HARMLESS, StoredTensors
 
 # With int4, these matrices get a fifth bit, since the model suffers most from their errors. So does a tied embedding.
 SENSITIVE = ("v_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj", "lm_head.weight")
+LISTED_NAMES = 3  # A message names this many tensors, and counts the rest.
 
 
 class Weights:
@@ -87,7 +88,7 @@ class Weights:
         return self._source.quantized(name, shape, outputs, inputs)
 
     def _bits(self, name: str) -> int:
-        if self._quantization == "int8":
+        if self._quantization == "int8" or name.startswith(("encoder.", "vision.")):  # Those are small, and fragile.
             return 8
         is_head = name == "model.embed_tokens.weight" and self._checkpoint.spec.tie_word_embeddings
         return 5 if is_head or name.endswith(SENSITIVE) else 4
@@ -97,6 +98,11 @@ class Weights:
         is_norm = stored.endswith("norm.weight") or stored == self._checkpoint.format.stored_name("model.norm.weight")
         adds_one = self.norm_offset and "linear_attn" not in stored
         return is_norm and not adds_one and not HARMLESS.search(stored)
+
+
+def listed(names: list[str]) -> str:
+    rest = f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else ""
+    return ", ".join(names[:LISTED_NAMES]) + rest
 
 
 def _open_source(checkpoint: Checkpoint, stored: StoredTensors, precision: Precision) -> TensorSource:

@@ -7,8 +7,10 @@ its next rows. `Request` has what all tasks share. Its subclasses are here, in `
 import math
 from abc import ABC, abstractmethod
 from array import array
+from bisect import bisect_right
 from dataclasses import replace
 
+from vsgl.protocol.images import Encoding, Image
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Progress, Row, Submit
 from vsgl.protocol.status import RowKind
 from vsgl.scheduler_proc.cache.radix_tree import Key, Node
@@ -36,6 +38,8 @@ class Request(ABC):
         self.computed = 0
         self.stored_tokens = 0  # How far the disk can take it. While this is not 0, a running request is being read.
         self.paused: Row | None = None  # In a layered prefill, its last row, whose tokens have more layers to go.
+        self.unencoded: list[Image] = []  # The images in its uncached tokens whose embeddings the workers lack.
+        self.encoding: Encoding | None = None  # How far it has come with an image that it has started to encode.
 
     @property
     def cached_tokens(self) -> int:
@@ -64,6 +68,7 @@ class Request(ABC):
         self.computed = 0
         self.stored_tokens = 0
         self.paused = None
+        self.encoding = None
         self.matched = self.prefix
         self.matched_at = -1
 
@@ -92,8 +97,18 @@ class Request(ABC):
         return self.page_inputs(start) if start else (self.submit.salt, *self.page_inputs(start))
 
     def page_inputs(self, start: int) -> Key:
-        """What that page's KV depends on, given the pages before it."""
-        return tuple(self.tokens[start : start + PAGE_SIZE])
+        """What that page's KV depends on, given the pages before it. All images have the same placeholders."""
+        key: Key = tuple(self.tokens[start : start + PAGE_SIZE])
+        for image in self.images_from(start):
+            if image.start >= start + PAGE_SIZE:
+                break
+            key += (image.digest, image.start)
+        return key
+
+    def images_from(self, position: int) -> tuple[Image, ...]:
+        """Its images that have tokens at this position or later."""
+        images = self.submit.images
+        return images[bisect_right(images, position, key=lambda image: image.end) :]
 
     def chunk_size(self, budget: int) -> int:
         """How many tokens to run next, given a budget of tokens. It is never zero."""
@@ -121,7 +136,7 @@ class GenerateRequest(Request):
 
     @property
     def prefilling(self) -> bool:
-        return self.pending != 1  # With one token pending, the request is decoding.
+        return self.pending != 1 or bool(self.unencoded)  # With one token pending, the request is decoding.
 
     @property
     def logprobs_per_token(self) -> int:
@@ -155,4 +170,5 @@ class GenerateRequest(Request):
 
     def to_submit(self) -> Submit:
         output = self.tokens[self.prompt_tokens :].tolist()
-        return replace(self.submit, output=output, prompt_logprobs_done=self.prompt_logprobs_done)
+        images = tuple(replace(image, pixels=b"") for image in self.submit.images)
+        return replace(self.submit, images=images, output=output, prompt_logprobs_done=self.prompt_logprobs_done)

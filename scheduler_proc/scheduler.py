@@ -19,6 +19,7 @@ from typing import assert_never
 
 from vsgl.protocol.disk import DiskReport
 from vsgl.protocol.errors import Failure, GenerationError
+from vsgl.protocol.images import Encoding
 from vsgl.protocol.messages import (
     PLACEHOLDER,
     Abort,
@@ -40,6 +41,7 @@ from vsgl.protocol.messages import (
 from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.cache.cache import Cache
 from vsgl.scheduler_proc.cache.disk import DiskTier
+from vsgl.scheduler_proc.cache.images import ImageCache
 from vsgl.scheduler_proc.denoise import DenoiseRequest
 from vsgl.scheduler_proc.policy import MAX_OVERTAKEN, make_policy
 from vsgl.scheduler_proc.pooling import PoolRequest
@@ -82,6 +84,7 @@ class Scheduler:
         self.budget = TokenBudget(config.chunked_prefill_size, target_seconds, attention_doubles_at, layering)
         self.cache = Cache(config, caches, attention_doubles_at)
         self.disk = DiskTier(self.cache, self.budget, config.ranks, is_on=config.kv_cache_dir is not None)
+        self.images = ImageCache(config.caching)
         self.speculator = Speculator(max_drafts, self.cache, self.budget)
         self.prefill_log = PrefillLog(attention_doubles_at, layering.layers)
         self.requests: dict[int, Request] = {}
@@ -98,7 +101,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        has_work = self.requests or self.next_step.left or self.next_step.release
+        has_work = self.requests or not self.next_step.is_empty
         return not (has_work or self.disk.is_busy or self.has_disk_news)
 
     def receive(self, message: Submit | Abort | Flush) -> None:
@@ -118,13 +121,15 @@ class Scheduler:
         if self._grow_running():  # After a preemption pages are short, so no request starts in this step.
             self._admit_waiting()
         step = self.next_step
+        step.dropped_images.extend(self.images.evict(self.running))
+        self.images.match(self.running)
         # A lookup takes a few milliseconds, so it has a step of its own. Its request then need not wait for a long one.
         if not (self.disk.has_new_lookups and self.last_had_rows):
             step.rows.extend(self._make_rows())
         self.last_had_rows = bool(step.rows)
         self.speculator.add_drafts(step, self.running)
         for row in step.rows:
-            if not row.first_layer:  # A row that has paused keeps the pages and slots that it started with.
+            if row.tokens and not row.first_layer:  # A row that has paused keeps the pages and slots that it had.
                 self.cache.served.assign(self.requests[row.id], row, row.drafts)
         self.next_step = Step()
         step = replace(step, disk=self.disk.take_orders())
@@ -162,11 +167,14 @@ class Scheduler:
         self.last_seconds = result.seconds
         self._count(rows, result)
         for row, progress in zip(rows, result.progress, strict=True):
+            if row.encoding and row.encoding.is_last and not progress.error:
+                self._take_image(row.encoding)
             request = self.requests.get(row.id)
             if request is None:  # It was aborted while the step ran.
                 continue
             request.paused = row if row.end_layer else None
-            if not (request.paused or progress.error):
+            request.encoding = row.encoding if row.encoding and not row.encoding.is_last else None
+            if row.tokens and not (request.paused or progress.error):
                 progress = request.advance(row, progress)
                 self.cache.served.commit(request, row)
                 self.speculator.commit(request)
@@ -192,6 +200,10 @@ class Scheduler:
             self.flushes = 0
         return output
 
+    def _take_image(self, encoding: Encoding) -> None:
+        self.images.add(encoding.image)
+        self.pending_output.counts.add(image_tokens_encoded=encoding.image.tokens)
+
     def _flush(self, flush: Flush) -> None:
         """A flush for low memory lets the disk save what it can first, or a prompt would be lost from both."""
         self.flushes += 1
@@ -204,6 +216,7 @@ class Scheduler:
 
     def _empty_memory(self) -> None:
         self.flush_due_in = None
+        self.next_step.dropped_images.extend(self.images.evict(self.running, everything=True))
         self.next_step.release.update(self.cache.flush())
         for name, numbers in self.next_step.release.items():
             for number in numbers:
@@ -250,6 +263,7 @@ class Scheduler:
         if budget.tokens <= 0:
             return
         self.cache.match(self.waiting)
+        self.images.match([*self.running, *self.waiting])
         claims = [budget.whole_share(request) for request in self.running if request.prefilling]
         for request in self.policy.order(tuple(self.waiting), tuple(self.running)):
             # One page is left over for each running request, so that this admission causes no preemption at once.

@@ -50,7 +50,7 @@ class StepCost:
         last = self.last
         self.last = None
         seconds = result.seconds - result.draft_seconds
-        if not rows or any(row.kind in ("prefill", "pool") for row in rows):
+        if not rows or any(row.kind in ("prefill", "pool", "encode") for row in rows):
             return
         now = Timing(len(rows), sum(len(row.tokens) for row in rows), seconds)
         if now.tokens not in self.sizes_seen:  # The first step of each size is slow, since the kernels plan it.

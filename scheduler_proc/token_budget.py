@@ -9,12 +9,16 @@ attends to all the tokens before it.
 A large model may have time for so few tokens that its GEMMs would be slow. Each expert of an MoE gets only a small part
 of them. A step then takes a larger chunk through some of the layers, and the next steps take it through the rest. This
 is layered prefill. The steps stay as short as they were, so other requests come and go between them as usual.
+
+An encoder's input cannot be cut into chunks, so a long one is layered too. An image is encoded a few pieces in each
+step, before the first chunk that could reach it.
 """
 
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
+from vsgl.protocol.images import Encoding, Image
 from vsgl.protocol.messages import Layering, Row
 from vsgl.scheduler_proc.request import Request
 
@@ -55,6 +59,9 @@ class PrefillBudget:
     def whole_share(self, request: Request) -> float:
         """The share that all of a request's pending tokens would take. Above 1, it is a number of steps."""
         whole = self.share(request, request.uncached_tokens)
+        if request.unencoded:
+            done = replace(request.encoding, first=0).work if request.encoding else 0
+            whole += max(0, sum(image.work for image in request.unencoded) - done) / self.work
         return whole - self._row_share(request, replace(request.paused, first_layer=0)) if request.paused else whole
 
     def divide(self, prefills: list[Request]) -> dict[Request, Row]:
@@ -67,9 +74,12 @@ class PrefillBudget:
             is_oldest = request is oldest
             if is_oldest:
                 left += kept
-            if chunk := request.paused or self._layered_chunk(request, 1 if is_oldest else 1 - OLDEST_SHARE):
-                # The budget may have shrunk to less than one layer, and the shortest prefill must not wait for that.
-                row = self._layered_row(request, chunk, left, must_advance=is_oldest or not rows)
+            # The budget may have shrunk to less than one layer, and the shortest prefill must not wait for that.
+            must_advance = is_oldest or not rows
+            if image := self._next_image(request):
+                row = self._encode_row(request, image, left, must_advance)
+            elif chunk := request.paused or self._layered_chunk(request, 1 if is_oldest else 1 - OLDEST_SHARE):
+                row = self._layered_row(request, chunk, left, must_advance)
             else:
                 row = self._plain_row(request, left, must_advance=is_oldest)
             if row:
@@ -78,12 +88,31 @@ class PrefillBudget:
         return rows
 
     def _row_share(self, request: Request, row: Row) -> float:
+        if row.encoding:
+            return row.encoding.work / self.work
         return self.share(request, len(row.tokens)) * row.depth(self.layering.layers)
 
     def _plain_row(self, request: Request, share: float, must_advance: bool) -> Row | None:
         """As many tokens as fit in this share of the step."""
         tokens = self._tokens_within(request, share)
         return request.row(request.chunk_size(tokens)) if tokens or must_advance else None
+
+    def _next_image(self, request: Request) -> Image | None:
+        """The image that a request has to encode before its next chunk."""
+        if request.encoding:
+            return request.encoding.image
+        if request.unencoded and not request.paused:
+            image = request.unencoded[0]
+            return image if image.start < request.computed + max(1, self.tokens) else None
+        return None
+
+    def _encode_row(self, request: Request, image: Image, share: float, must_advance: bool) -> Row | None:
+        """As many of an image's next pieces as fit in this share of the step."""
+        first = request.encoding.end if request.encoding else 0
+        fitting = min(image.pieces, image.pieces * (share + ROUNDING) * self.work / image.work) if share > 0 else 0
+        end = min(image.pieces, first + max(int(fitting), must_advance))
+        encoding = Encoding(replace(image, pixels=b"") if first else image, first, end)
+        return Row(request.id, "encode", image.start, [], [], sample=False, encoding=encoding) if end > first else None
 
     def _layered_row(self, request: Request, chunk: Row, share: float, must_advance: bool) -> Row | None:
         """As many of a chunk's next layers as fit in this share of the step."""
@@ -96,7 +125,10 @@ class PrefillBudget:
     def _layered_chunk(self, request: Request, layer_share: float) -> Row | None:
         """A larger chunk, if even a whole step has no time for an efficient one. A layer of it fits in that share."""
         efficient = self.layering.efficient_chunk
-        plain = request.chunk_size(self._tokens_within(request, 1))
+        fitting = self._tokens_within(request, 1)
+        plain = request.chunk_size(fitting)
+        if plain > max(fitting, MIN_PREFILL) and request.uncached_tokens == plain:  # It cannot be cut any shorter.
+            return request.row(plain)
         # A prompt's logprobs would all be computed after the last layer, and make that step a long one.
         if plain >= efficient or request.logprobs_per_token:
             return None
@@ -147,10 +179,12 @@ class TokenBudget:
         self.steps_that_fit += 1
         if not (self.target_seconds and rows):
             return
-        if not any(row.is_layered for row in rows):  # A few layers may take less time than reading all the weights.
+        # A few layers, or a piece of an image, may take less time than reading all the weights.
+        if not any(row.is_layered or row.encoding for row in rows):
             self.fastest_step = min(self.fastest_step, seconds)
         layers = self.layering.layers
         done = sum(work(row.start, len(row.tokens), self.attention_doubles_at) * row.depth(layers) for row in rows)
+        done += sum(row.encoding.work for row in rows if row.encoding)
         # A small step is bound by reading the weights, so it says little about what one more token costs.
         if done >= self.floor / 2:
             target = min(self.target_seconds, max(MIN_TARGET_SECONDS, LONG_STEP_RATIO * self.fastest_step))

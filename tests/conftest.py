@@ -18,9 +18,11 @@ if not torch.cuda.is_available():  # Before anything imports Triton.
 pytest.register_assert_rewrite("support")
 
 from support.checkpoints import HYBRID, HYBRID_MOE, MOE, make_agent_tokenizer, make_tokenizer, write_checkpoint  # noqa: E402
+from support.encoders import write_encoder  # noqa: E402
 from support.gguf_files import SHAPES, write_gguf  # noqa: E402
 from support.servers import KEY, Launched, Served, assert_settles, home_with_no_models  # noqa: E402
 from support.stores import put_in_ollama  # noqa: E402
+from support.vision import write_seeing_hybrid  # noqa: E402
 from vsgl import Engine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -84,6 +86,33 @@ def tiny_hybrid(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_hybrid_moe(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny-hybrid-moe"), **HYBRID_MOE)
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("tiny-bert"))
+
+
+@pytest.fixture(scope="session")
+def tiny_cross_encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("tiny-cross-encoder"), labels=1)
+
+
+@pytest.fixture(scope="session")
+def tiny_seeing(tmp_path_factory):
+    return write_seeing_hybrid(tmp_path_factory.mktemp("tiny-seeing"))
+
+
+@pytest.fixture(scope="session")
+def shared_seeing(tiny_seeing):
+    with Launched(tiny_seeing, "--dtype", "float32", "--chunked-prefill-size", 37, "--threads", 1) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def seeing(shared_seeing):
+    """A Qwen3.5 with a vision tower, in the exact mode and with odd chunks."""
+    yield from shared_seeing.lent()
 
 
 @pytest.fixture(scope="session")

@@ -10,15 +10,22 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, ModelInfo, Step
 from vsgl.protocol.transport import Inbox, Outbox, Receiver, Spoke
+from vsgl.qwen3.loader.pooler import load_dense_modules
+from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.runtime.heap import release_freed_memory
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.disk.fingerprint import identify_models
 from vsgl.worker_proc.drafter import Drafter
+from vsgl.worker_proc.encoder import EncoderRunner
 from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.images import Images
 from vsgl.worker_proc.placement import place_rank
-from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner, open_disk_cache, time_step
+from vsgl.worker_proc.runner import ModelRunner
+from vsgl.worker_proc.startup import load_draft_model, load_encoder, load_model, make_runner, open_disk_cache, time_step
+
+TOWER_LOADING_SECONDS = 120  # An image may be the first, for which the tower is read and its kernels are compiled.
 
 # numba leaves many of its imports to its first kernel. They are made here, so that the fork server has them too.
 cpu_target.target_context.refresh()
@@ -30,21 +37,11 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
         args = replace(args, config=place_rank(args.config, args.rank))
     group = join_group(args, device)
     checkpoint = Checkpoint(args.checkpoint)
-    grammars = Grammars(checkpoint) if args.rank == 0 else None
-    draft_checkpoint = Checkpoint(args.draft_checkpoint) if args.draft_checkpoint and args.rank == 0 else None
-    # The files are identified before they are read, so that a change to them meanwhile cannot pass for the old model.
-    models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
-    draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
-    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model)
-    token_seconds = time_step(model, 1)
-    runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
-    if draft_checkpoint and draft_model:
-        vocab_size = draft_checkpoint.spec.vocab_size
-        cache = draft_model.new_cache(info.pages)
-        states = draft_model.new_states(info.state_slots("drafter"))
-        runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
-    if models:
-        runner.disk = open_disk_cache(args.config, models, runner, info.threads)
+    runner: ModelRunner | EncoderRunner
+    if checkpoint.spec.encoder:
+        runner, info, token_seconds = load_encoder(args.config, checkpoint, device, group, args.pages)
+    else:
+        runner, info, token_seconds = load_decoder(args, checkpoint, device, group)
     if info.device == "cuda":  # Only on a GPU.
         supervisor.read_gpu_memory = torch.cuda.mem_get_info
     release_freed_memory()
@@ -57,6 +54,32 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
             result = runner.run(step)
             if args.rank == 0:
                 send(result)
+
+
+def load_decoder(
+    args: ChildArgs, checkpoint: Checkpoint, device: torch.device, group: ProcessGroup
+) -> tuple[ModelRunner, ModelInfo, float]:
+    """This also returns the seconds that a step of one token takes."""
+    grammars = Grammars(checkpoint) if args.rank == 0 else None
+    draft_checkpoint = Checkpoint(args.draft_checkpoint) if args.draft_checkpoint and args.rank == 0 else None
+    # The files are identified before they are read, so that a change to them meanwhile cannot pass for the old model.
+    models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
+    draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
+    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model)
+    token_seconds = time_step(model, 1)
+    runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
+    if info.task == "embed":
+        runner.dense = load_dense_modules(checkpoint, model.kernels)
+    if checkpoint.vision:
+        runner.images = Images(checkpoint, model.kernels, group)
+    if draft_checkpoint and draft_model:
+        vocab_size = draft_checkpoint.spec.vocab_size
+        cache = draft_model.new_cache(info.pages)
+        states = draft_model.new_states(info.state_slots("drafter"))
+        runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
+    if models:
+        runner.disk = open_disk_cache(args.config, models, runner, info.threads)
+    return runner, info, token_seconds
 
 
 def connect(args: ChildArgs) -> tuple[Receiver[Step], Callable[[FromWorker], None]]:
@@ -77,4 +100,6 @@ def max_step_seconds(step: Step, token_seconds: float, info: ModelInfo) -> float
     for row in step.rows + step.draft_rows:
         tokens = len(row.tokens) * row.depth(info.layering.layers)
         seconds += token_seconds * tokens * (1 + row.end / info.attention_doubles_at)
+        if row.encoding:
+            seconds += token_seconds * row.encoding.work + (0 if row.encoding.first else TOWER_LOADING_SECONDS)
     return seconds

@@ -62,6 +62,13 @@ def count_pages(
     return min(tokens // PAGE_SIZE, config.max_concurrent * math.ceil(context_length / PAGE_SIZE))
 
 
+def count_encoder_pages(config: EngineConfig, context_length: int) -> int:
+    """An encoder keeps one layer's KV, and only while a row runs. So it has room for a full step and an input more."""
+    if config.kv_cache_tokens:
+        return config.kv_cache_tokens // PAGE_SIZE
+    return (config.chunked_prefill_size + context_length) // PAGE_SIZE + 2 * config.max_concurrent
+
+
 def _pool_bytes(config: EngineConfig, device: torch.device, free: int) -> int:
     """On a GPU, the usual share is also the most, since a step's activations need the rest."""
     usual = free * POOL_SHARE[device.type]

@@ -15,7 +15,8 @@ from vsgl.kernels.interface import OVERFLOW_ADVICE, KVCache, StatePool
 from vsgl.protocol import messages
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
 from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit, cache_name
-from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.model import Decoder, ImageInputs
+from vsgl.qwen3.pooler import Dense
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime import log
 from vsgl.worker_proc.denoise import DenoiseTask
@@ -24,7 +25,8 @@ from vsgl.worker_proc.drafter import Drafter
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.hidden import HiddenStates, token_indices
-from vsgl.worker_proc.pooling import PoolTask, embed_rows
+from vsgl.worker_proc.images import Images
+from vsgl.worker_proc.pooling import PoolTask, pool_rows
 from vsgl.worker_proc.sampler import Floats
 
 LOGITS_CHUNK = 64  # Logits are computed for this many positions at a time. A whole prompt's would take gigabytes.
@@ -45,7 +47,13 @@ class Task(Protocol):
 
 
 class Forward(Protocol):
-    def __call__(self, rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self,
+        rows: Sequence[Row],
+        outputs: Sequence[int],
+        residual: Tensor | None = None,
+        images: ImageInputs | None = None,
+    ) -> Tensor:
         """This is `Decoder.forward` on the rank's own pools. `outputs` has indices among all the rows' tokens."""
 
 
@@ -71,6 +79,8 @@ class ModelRunner:
     grammars: Grammars | None = None  # Only the rank that samples has them.
     drafter: Drafter | None = None  # The same goes for the draft model.
     disk: Transfers | None = None
+    images: Images | None = None  # Only a model with a vision tower has them.
+    dense: Sequence[Dense] = ()  # An embedding goes through these.
     tasks: dict[int, Task] = field(default_factory=dict)
     next_tokens: dict[int, int] = field(default_factory=dict)  # What the last step chose for the requests that go on.
     paused: dict[int, Tensor] = field(default_factory=dict)  # By request id, the residual stream of a layered prefill.
@@ -112,11 +122,13 @@ class ModelRunner:
                 self.grammars.leave(task.matcher)
         for submit in step.joined:
             self.tasks[submit.id] = TASK_TYPES[type(submit.task)](submit, self.grammars)
+        if self.images:
+            self.images.update(step)
         rows = self._fill_placeholders(step.rows) if step.is_planned_ahead else step.rows
         self.next_tokens.clear()
         # Only a prefill needs much memory for activations. When the last request ends, the workers get a step with no
         # rows, so an idle worker frees that memory here.
-        if not any(row.kind in ("prefill", "pool") for row in rows):
+        if not any(row.kind in ("prefill", "pool", "encode") for row in rows):
             self.model.kernels.release_scratch()
         if not rows:
             return StepResult([])
@@ -125,11 +137,13 @@ class ModelRunner:
             rows = self._fill_drafts(step) if step.draft_rows else rows
             draft_seconds = time.perf_counter() - drafting
             # A layered prefill goes through other layers than the rest of the step, so it has a pass of its own.
-            whole = [row for row in rows if not row.is_layered]
+            whole = [row for row in rows if row.tokens and not row.is_layered]
             progress = self._run_pass(whole) if whole else {}
             for row in rows:
                 if row.is_layered:
                     progress |= self._run_pass([row], self.paused.pop(row.id, None))
+                elif row.encoding and self.images:
+                    progress[row.id] = self.images.encode(row.id, row.encoding)
         except (MemoryError, RuntimeError) as error:
             # If there are other ranks, they are waiting for this one in a collective, and only a restart frees them.
             if not (self.group.size == 1 and _is_out_of_memory(error)):
@@ -148,22 +162,24 @@ class ModelRunner:
         return StepResult([progress[row.id] for row in rows], experts, seconds=seconds, draft_seconds=draft_seconds)
 
     def _run_pass(self, rows: list[Row], residual: Tensor | None = None) -> dict[int, Progress]:
+        images = self.images.inputs(rows) if self.images else None
         if (row := rows[0]).end_layer:
-            self.paused[row.id] = self.forward(rows, range(len(row.tokens)), residual)
+            self.paused[row.id] = self.forward(rows, range(len(row.tokens)), residual, images)
             return {row.id: Progress(row.id)}
         outputs = self._outputs(rows)
-        hidden = HiddenStates(rows, outputs, self.forward(rows, outputs, residual))
+        hidden = HiddenStates(rows, outputs, self.forward(rows, outputs, residual, images))
         progress = self.sample(self.model, hidden, rows, self.tasks)
-        return progress | embed_rows(hidden, rows, self.tasks)
+        return progress | pool_rows(hidden, rows, self.tasks, self.dense)
 
     def _outputs(self, rows: list[Row]) -> Sequence[int]:
         """The indices of the tokens whose final hidden states are read, for logits or for pooling."""
         tokens = sum(len(row.tokens) for row in rows)
         if self.needs_every_token or tokens == len(rows):
             return range(tokens)
-        positions = {
-            row.id: [row.end - 1] if row.kind == "pool" else self.tasks[row.id].logit_positions(row) for row in rows
-        }
+        positions: dict[int, Sequence[int]] = {}
+        for row in rows:
+            task = self.tasks[row.id]
+            positions[row.id] = task.pooled_positions(row) if isinstance(task, PoolTask) else task.logit_positions(row)
         # If none is read, the last token stands in. So no kernel and no collective gets an empty input.
         return token_indices(rows, positions) or [tokens - 1]
 

@@ -4,7 +4,8 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import cast, get_args
@@ -14,13 +15,29 @@ from torch import Tensor
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.footprint import attention_doubles_at, efficient_chunk
-from vsgl.checkpoint.model_task import choose_task
+from vsgl.checkpoint.model_task import Purpose, choose_task, embedding_size, pooling_modes, usual_context_length
 from vsgl.kernels.batch import Batch
+from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import CacheKind, CacheOwner, CacheSpec, Layering, ModelInfo, Row, cache_name
+from vsgl.protocol.messages import (
+    CacheKind,
+    CacheOwner,
+    CacheSpec,
+    Layering,
+    ModelInfo,
+    Pooling,
+    Row,
+    Sampling,
+    Step,
+    Submit,
+    cache_name,
+)
 from vsgl.qwen3.loader.decoder import Loader
-from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.loader.encoder import load_text_encoder
+from vsgl.qwen3.loader.pooler import load_classifier, load_dense_modules
+from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
+from vsgl.qwen3.weights import Weights
 from vsgl.runtime import log
 from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
 from vsgl.runtime.host import usable_cpu_cores
@@ -31,7 +48,8 @@ from vsgl.worker_proc.devices import default_dtype, make_kernels
 from vsgl.worker_proc.disk.fingerprint import ModelIdentity, fingerprints
 from vsgl.worker_proc.disk.folder import KvFolder
 from vsgl.worker_proc.disk.transfers import SavedPool, Transfers
-from vsgl.worker_proc.pool_sizes import count_pages, count_state_slots
+from vsgl.worker_proc.encoder import EncoderRunner
+from vsgl.worker_proc.pool_sizes import count_encoder_pages, count_pages, count_state_slots
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
 
@@ -53,17 +71,10 @@ def load_model(
     if diffusion and config.task not in (None, "generate"):
         raise ModelLoadError(f"--task {config.task} needs a causal model, and this is a diffusion model; leave it out")
     purpose = choose_task(checkpoint, config.task)
-    context_length = config.context_length or spec.context_length
-    if context_length > spec.context_length:
-        raise ModelLoadError(f"--context-length is {context_length:,}, but the model's is {spec.context_length:,}")
-    threads = count_threads(config)
-    stored_dtype = default_dtype(config, device, spec.storage.dtype or "float32", group)
-    # A host's ranks all compile and check the same kernels, so only the first one says so.
-    is_first = group.rank in config.local_ranks[:1]
-    is_quantized = checkpoint.format.is_quantized
-    kernels = make_kernels(config, device, stored_dtype, threads, is_quantized, is_first_on_host=is_first)
+    context_length = _context_length(config, checkpoint, purpose)
+    kernels = _kernels(config, checkpoint, device, group)
     loader = Loader(checkpoint, kernels, group, config)
-    with log_compiling() if is_first else nullcontext():
+    with _log_compiling(config, group):
         model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty())
         # Run every kernel once, so that no request and no timing has to wait for a compiler.
         time_step(model, 2)
@@ -74,21 +85,77 @@ def load_model(
     pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots)
     caches = _cache_specs(model, "model", pages, state_slots)
     caches += _cache_specs(draft_model, "drafter", pages, state_slots) if draft_model else []
-    return model, ModelInfo(
-        device=device.type,
+    info = _model_info(config, checkpoint, purpose, kernels, caches)
+    return model, replace(info, max_drafts=max_drafts, layering=Layering(len(spec.layers), efficient_chunk(spec)))
+
+
+@torch.inference_mode()
+def load_encoder(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    device: torch.device = CPU,
+    group: ProcessGroup = SINGLE_RANK,
+    pages: int | None = None,
+) -> tuple[EncoderRunner, ModelInfo, float]:
+    """This also returns the seconds that a step of one token takes."""
+    spec = checkpoint.spec
+    assert spec.encoder
+    purpose = choose_task(checkpoint, config.task)
+    context_length = _context_length(config, checkpoint, purpose)
+    kernels = _kernels(config, checkpoint, device, group)
+    weights = Weights(checkpoint, kernels.precision)
+    with _log_compiling(config, group):
+        model = load_text_encoder(checkpoint, spec.encoder, weights, kernels, group)
+        reranks = purpose.task == "rerank"
+        dense = load_classifier(checkpoint, weights, kernels) if reranks else load_dense_modules(checkpoint, kernels)
+        pages = pages or count_encoder_pages(config, context_length)
+        runner = EncoderRunner(model, kernels.kv_cache(model.attention_spec, pages), dense)
+        task = Pooling(modes=("cls",) if reranks else pooling_modes(checkpoint))
+        for tokens in ([0, 0], [0]):  # Run every kernel once, so that no request has to wait for a compiler.
+            row = Row(0, "pool", 0, tokens, [0], sample=False, block_length=len(tokens))
+            seconds = runner.run(Step([row], joined=[Submit(0, tokens, Sampling(0, 0), task)])).seconds
+    runner.tasks.clear()
+    info = _model_info(config, checkpoint, purpose, kernels, [CacheSpec("attention", pages)])
+    # The scheduler counts a model's last layer as costing nothing. Here that is the pooling.
+    return runner, replace(info, layering=Layering(len(spec.layers) + 1)), seconds
+
+
+def _context_length(config: EngineConfig, checkpoint: Checkpoint, purpose: Purpose) -> int:
+    most = checkpoint.spec.context_length
+    if config.context_length and config.context_length > most:
+        raise ModelLoadError(f"--context-length is {config.context_length:,}, but the model's is {most:,}")
+    return config.context_length or usual_context_length(checkpoint, purpose)
+
+
+def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, group: ProcessGroup) -> Kernels:
+    stored_dtype = default_dtype(config, device, checkpoint.spec.storage.dtype or "float32", group)
+    is_quantized = checkpoint.format.is_quantized
+    is_first = group.rank in config.local_ranks[:1]
+    return make_kernels(config, device, stored_dtype, count_threads(config), is_quantized, is_first_on_host=is_first)
+
+
+def _log_compiling(config: EngineConfig, group: ProcessGroup) -> AbstractContextManager[object]:
+    """A host's ranks all compile the same kernels, so only the first one says so."""
+    return log_compiling() if group.rank in config.local_ranks[:1] else nullcontext()
+
+
+def _model_info(
+    config: EngineConfig, checkpoint: Checkpoint, purpose: Purpose, kernels: Kernels, caches: list[CacheSpec]
+) -> ModelInfo:
+    spec = checkpoint.spec
+    return ModelInfo(
+        device=kernels.device.type,
         backend=kernels.backend,
-        threads=threads,
+        threads=count_threads(config),
         vocab_size=spec.vocab_size,
-        context_length=context_length,
+        context_length=_context_length(config, checkpoint, purpose),
         caches=tuple(caches),
         experts=spec.num_experts,
-        diffusion=diffusion,
+        diffusion=checkpoint.diffusion,
         attention_doubles_at=attention_doubles_at(spec),
-        max_drafts=max_drafts,
-        hidden_size=spec.hidden_size,
+        embedding_size=embedding_size(checkpoint),
         head=purpose.head,
         task=purpose.task,
-        layering=Layering(len(spec.layers), efficient_chunk(spec)),
     )
 
 
@@ -139,8 +206,10 @@ def make_runner(
     cache = model.new_cache(info.pages)
     states = model.new_states(info.state_slots())
 
-    def forward(rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None) -> Tensor:
-        return model.forward(Batch.of(rows, outputs), cache, states, residual)
+    def forward(
+        rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None, images: ImageInputs | None = None
+    ) -> Tensor:
+        return model.forward(Batch.of(rows, outputs), cache, states, residual, images)
 
     return ModelRunner(
         model, cache, forward, sample, group, states, needs_every_token=bool(config.expert_capacity_factor)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from vsgl.checkpoint.config.keys import check_json_keys
+from vsgl.checkpoint.config.keys import check_json_keys, check_switches
 from vsgl.checkpoint.config.quantization import Packing, Storage, parse_quantization
 from vsgl.checkpoint.config.rope import RopeConfig, parse_rope, without_nulls
 from vsgl.checkpoint.spec import DiffusionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, SelfAttentionSpec
@@ -134,9 +134,7 @@ def read_decoder(raw: JsonObject, switches: JsonObject = USUAL_SWITCHES, head_di
     """
     raw = without_nulls(raw)
     storage = {"weight_block_size": None, "packing": None} | parse_quantization(raw)
-    for key, value in switches.items():
-        if raw.get(key, value) != value:
-            raise ValueError(f"{key} {raw[key]!r} is not supported; it must be {value!r}")
+    check_switches(raw, switches)
     if others := set(raw.get("layer_types", [])) - {"full_attention"}:
         raise ValueError(f"layer_types has {min(others)!r}, which is not supported; all must be 'full_attention'")
 

@@ -127,6 +127,13 @@ HARMLESS_IN_GGUF = re.compile(
 DESCRIPTIVE_PREFIXES = ("general.", "tokenizer.", "quantize.", "split.", "clip.")
 
 
+def check_switches(raw: JsonObject, switches: JsonObject) -> None:
+    """Each of the `switches` must be absent, or have the value that is given there."""
+    for key, value in switches.items():
+        if raw.get(key, value) != value:
+            raise ValueError(f"{key} {raw[key]!r} is not supported; it must be {value!r}")
+
+
 def check_json_keys(unread: JsonObject, config: JsonObject) -> None:
     """`unread` has no nulls. `config` has the values that are in force."""
     for key, value in unread.items():

@@ -1,6 +1,6 @@
 """What a family's file declares. Nothing outside that file asks which family a model belongs to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from vsgl.checkpoint.config.sampling import Default
@@ -36,8 +36,14 @@ class Family:
     # This raises ValueError for what the decoder cannot run, and KeyError for a key that is missing.
     read_config: Callable[[JsonObject], ModelSpec]
     gguf: tuple[GgufArchitecture, ...] = ()
-    # This maps parts of the spec's tensor names to those in the family's safetensors. They are replaced in this order.
-    tensor_names: dict[str, str] = field(default_factory=dict)
+    # Given the names in a checkpoint's safetensors, this maps parts of the spec's tensor names to those. They are
+    # replaced in this order.
+    tensor_names: Callable[[Collection[str]], dict[str, str]] = lambda stored: {}
     # These are from its model cards. If a family can think, they are those for thinking, which its templates do unless
     # told otherwise. The penalties are left out, since they differ between the models of one family.
     sampling: dict[str, Default] = field(default_factory=dict)
+
+
+def prefix_of(ending: str, stored: Collection[str]) -> str:
+    """What comes before this ending in a stored tensor's name. It depends on the class that saved the model."""
+    return next((name.removesuffix(ending) for name in stored if name.endswith(ending)), "")

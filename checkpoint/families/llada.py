@@ -64,4 +64,4 @@ def read_config(raw: JsonObject) -> ModelSpec:
     return config.spec(config.layers(config.attention()), diffusion=diffusion)
 
 
-FAMILY = Family(model_types=("llada",), read_config=read_config, tensor_names=TENSOR_NAMES)
+FAMILY = Family(model_types=("llada",), read_config=read_config, tensor_names=lambda _: TENSOR_NAMES)

@@ -1,25 +1,45 @@
 """Qwen3.5, 3.6 and 3.8, the hybrids: most layers have Gated DeltaNet in place of attention.
 
 Their attention has a gate, RoPE turns only a part of each head, the norms are zero-centred, and a shared expert stands
-beside the others. The defaults here are those of transformers.
+beside the others. A vision tower comes with them. The defaults here are those of transformers.
 """
 
+import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from vsgl.checkpoint.config.decoder import read_decoder
+from vsgl.checkpoint.config.decoder import MAX_LAYERS, read_decoder
+from vsgl.checkpoint.config.encoder import EncoderConfig, with_vision
+from vsgl.checkpoint.config.keys import check_switches
 from vsgl.checkpoint.config.rope import without_nulls
 from vsgl.checkpoint.config.sampling import published
-from vsgl.checkpoint.families.family import Family, GgufArchitecture
+from vsgl.checkpoint.families.family import Family, GgufArchitecture, prefix_of
 from vsgl.checkpoint.formats.format import Conventions, TensorLocation
 from vsgl.checkpoint.formats.gguf_header import GgufHeader, trained_dtype
-from vsgl.checkpoint.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec
+from vsgl.checkpoint.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, VisionSpec
 from vsgl.protocol.validation import JsonObject
 
-# M-RoPE gives the patches of an image three positions each. For text the three are equal, so its keys change nothing.
 OWN_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+TOWER_DEFAULTS = {"hidden_size": 1152, "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh"}
+TOWER_SWITCHES = {"in_channels": 3, "deepstack_visual_indexes": []}
+TOWER_LAYER_NAMES = {
+    "attention.qkv": "attn.qkv",
+    "attention.output": "attn.proj",
+    "attention.norm": "norm1",
+    "ffn.up": "mlp.linear_fc1",
+    "ffn.down": "mlp.linear_fc2",
+    "ffn.norm": "norm2",
+}
+# These are the published models' settings. The sizes are the least and the most pixels in an image.
+IMAGE_PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "size": {"shortest_edge": 2**16, "longest_edge": 2**24},
+}
 
 GGUF_KEYS = {
     "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -63,6 +83,7 @@ class HybridConfig(BaseModel):
     output_gate_type: Literal["swish", "silu"] = "silu"  # These are two names for one function.
     shared_expert_intermediate_size: PositiveInt = 512
     partial_rotary_factor: float = Field(default=0.25, gt=0, le=1)
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (11, 11, 10)
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -80,6 +101,18 @@ class HybridConfig(BaseModel):
         if all(recurrent):
             raise ValueError("a model with no full_attention layer is not supported")
         return recurrent
+
+
+class TowerConfig(EncoderConfig):
+    num_hidden_layers: int = Field(default=27, gt=0, le=MAX_LAYERS, validation_alias="depth")
+    num_attention_heads: PositiveInt = Field(default=16, validation_alias="num_heads")
+    layer_norm_eps: PositiveFloat = 1e-6
+    patch_size: PositiveInt = 16
+    spatial_merge_size: PositiveInt = 2
+    temporal_patch_size: PositiveInt = 2
+    num_position_embeddings: PositiveInt = 2304
+    rope_theta: PositiveFloat = 10000.0
+    image_token_id: NonNegativeInt = 248056
 
 
 def read_config(raw: JsonObject) -> ModelSpec:
@@ -100,7 +133,37 @@ def read_config(raw: JsonObject) -> ModelSpec:
         LayerSpec(delta_net if is_recurrent else attention, config.mlp(number, shared_expert))
         for number, is_recurrent in enumerate(hybrid.recurrent_layers(config.num_hidden_layers))
     ]
-    return config.spec(layers, rotary_dim=rotary_dim, zero_centered_norms=True)
+    spec = config.spec(layers, rotary_dim=rotary_dim, zero_centered_norms=True)
+    return with_vision(replace(spec, mrope_section=hybrid.mrope_section), raw, read_vision)
+
+
+def read_vision(raw: JsonObject) -> VisionSpec:
+    given = without_nulls(raw["vision_config"] | {"image_token_id": raw.get("image_token_id")})
+    check_switches(given, TOWER_SWITCHES)
+    tower = TowerConfig.model_validate(TOWER_DEFAULTS | given | given.get("rope_parameters", {}))
+    return VisionSpec(
+        stack=tower.stack(norm_first=True),
+        patch_size=tower.patch_size,
+        merge_size=tower.spatial_merge_size,
+        position_side=math.isqrt(tower.num_position_embeddings),
+        image_token_id=tower.image_token_id,
+        processor=IMAGE_PROCESSOR,
+        frames=tower.temporal_patch_size,
+        rope_theta=tower.rope_theta,
+        has_mlp_projector=True,
+    )
+
+
+def tensor_names(stored: Collection[str]) -> dict[str, str]:
+    tower = prefix_of("patch_embed.proj.weight", stored) or "model.visual."
+    return TOWER_LAYER_NAMES | {
+        "vision.layers": f"{tower}blocks",
+        "vision.patches": f"{tower}patch_embed.proj",
+        "vision.positions": f"{tower}pos_embed",
+        "vision.norm": f"{tower}merger.norm",
+        "vision.projector.up": f"{tower}merger.linear_fc1",
+        "vision.projector.down": f"{tower}merger.linear_fc2",
+    }
 
 
 def _split_config(raw: JsonObject) -> tuple[HybridConfig, JsonObject]:
@@ -165,5 +228,6 @@ FAMILY = Family(
     model_types=("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     read_config=read_config,
     gguf=(DENSE_GGUF, replace(DENSE_GGUF, name="qwen35moe", model_type="qwen3_5_moe", has_experts=True)),
+    tensor_names=tensor_names,
     sampling=published("Qwen3.5", temperature=1.0, top_k=20, top_p=0.95),
 )

@@ -7,7 +7,7 @@ import json
 from functools import cached_property
 from pathlib import Path
 
-from vsgl.checkpoint.config.pooling import LAST_TOKEN, PoolingConfig, parse_pooling_type
+from vsgl.checkpoint.config.pooling import PoolingConfig, parse_pooling_type
 from vsgl.checkpoint.families import parse_config
 from vsgl.checkpoint.families.family import GgufArchitecture
 from vsgl.checkpoint.formats import gguf_config
@@ -25,6 +25,7 @@ from vsgl.checkpoint.formats.small_files import (
     read_json,
 )
 from vsgl.checkpoint.spec import ModelSpec
+from vsgl.protocol.messages import LAST_TOKEN
 from vsgl.protocol.validation import JsonObject
 
 
@@ -122,7 +123,7 @@ class GgufModel:
         with blaming(self.origin_of(name)):
             metadata = self._header.metadata
             if name == TOKENIZER:
-                is_embedder = self.pooling.task == "embed" and self.pooling.mode == LAST_TOKEN
+                is_embedder = self.pooling.modes == LAST_TOKEN
                 suffix = self._architecture.embedder_suffix if is_embedder else None
                 return gguf_tokenizer.tokenizer_json(metadata, suffix)
             if name == TOKENIZER_CONFIG:

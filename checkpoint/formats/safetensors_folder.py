@@ -9,12 +9,19 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from vsgl.checkpoint.config.pooling import MODULE_CONFIGS, MODULES, USUAL_POOLING, PoolingConfig, parse_modules
+from vsgl.checkpoint.config.pooling import MODULES, POOLING_FILES, USUAL_MODULES, PoolingConfig, parse_modules
 from vsgl.checkpoint.config.quantization import SIDE_FILES, check_side_file
 from vsgl.checkpoint.families import find_family, parse_config
 from vsgl.checkpoint.formats.format import Conventions, FormatName, TensorLocation, merge_shards
 from vsgl.checkpoint.formats.pin import Pin
-from vsgl.checkpoint.formats.small_files import CONFIG, GENERATION_CONFIG, blaming, read_json
+from vsgl.checkpoint.formats.small_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    IMAGE_PROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    blaming,
+    read_json,
+)
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.validation import JsonObject
@@ -25,12 +32,14 @@ SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
     WEIGHTS_INDEX,
-    MODULES,
-    MODULE_CONFIGS,
+    *POOLING_FILES,
+    IMAGE_PROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
     *SIDE_FILES,
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.json",
     "*.jinja",
     "additional_chat_templates/*.jinja",
 )
@@ -80,7 +89,7 @@ class SafetensorsFolder:
             if (self._folder / MODULES).exists():
                 modules = json.loads((self._folder / MODULES).read_bytes())
             else:
-                modules = [USUAL_POOLING] if (self._folder / USUAL_POOLING["path"]).exists() else []
+                modules = USUAL_MODULES if (self._folder / USUAL_MODULES[0]["path"]).exists() else []
             return parse_modules(modules, self.read_json)
 
     @cached_property
@@ -122,9 +131,9 @@ class SafetensorsFolder:
     def _renames(self) -> dict[str, str]:
         if BARE_NORM in self.tensors:
             return {"model.": ""}
-        if prefix := next(filter(None, map(MULTIMODAL_PREFIX.match, self.tensors)), None):
-            return {"model.": prefix[0]}
-        return find_family(self.spec.model_type).tensor_names
+        prefix = next(filter(None, map(MULTIMODAL_PREFIX.match, self.tensors)), None)
+        own = find_family(self.spec.model_type).tensor_names(self.tensors)
+        return {"model.": prefix[0]} | own if prefix else own
 
     @cached_property
     def _index(self) -> dict[str, str]:

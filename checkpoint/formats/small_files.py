@@ -12,6 +12,8 @@ from vsgl.protocol.validation import JsonObject, explain
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"  # Newer checkpoints have the image processor's settings within this.
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 

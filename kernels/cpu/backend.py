@@ -33,6 +33,7 @@ from vsgl.protocol.errors import ModelLoadError
 class CpuKernels:
     backend = "cpu"
     device = torch.device("cpu")
+    dtype = torch.float32
 
     def __init__(self, threads: int, precision: Precision, uses_amx: bool = False) -> None:
         """Only a process that has passed the check in `amx_check.py` may use AMX."""
@@ -113,11 +114,17 @@ class CpuKernels:
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         return self.run(pointwise.norm, x, weight, eps)
 
+    def layer_norm(self, x: Values, weight: Values, bias: Values, eps: float) -> Values:
+        return self.run(pointwise.layer_norm, x, weight, bias, eps)
+
     def norm_and_rope(self, qkv: Values, heads: Heads, rotation: Values, norms: Values | None, eps: float) -> Values:
         return self.run(pointwise.norm_and_rope, qkv, heads, rotation, norms, eps)
 
     def swiglu(self, x: Values) -> Values:
         return self.run(pointwise.swiglu, x)
+
+    def gelu(self, x: Values, tanh: bool) -> Values:
+        return self.run(pointwise.gelu, x, tanh)
 
     def sigmoid_gate(self, x: Values, gate: Values) -> Values:
         return self.run(pointwise.sigmoid_gate, x, gate)

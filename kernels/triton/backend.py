@@ -1,4 +1,4 @@
-"""The kernel interface on the `triton` backend. What only Qwen2 and the hybrids need is left to the `torch` backend."""
+"""The kernel interface on the `triton` backend. What Qwen3 does not need is left to the `torch` backend."""
 
 from collections.abc import Iterable
 
@@ -23,6 +23,7 @@ class TritonKernels:
         self.plain = plain
         self.device = plain.device
         self.precision = plain.precision
+        self.dtype = plain.dtype
         self.run = plain.run
         self.release_scratch = plain.release_scratch
         self.native = plain.native
@@ -30,6 +31,8 @@ class TritonKernels:
         self.state_pool = plain.state_pool
         self.take_rows = plain.take_rows
         self.add_bias = plain.add_bias
+        self.layer_norm = plain.layer_norm
+        self.gelu = plain.gelu
         self.sigmoid_gate = plain.sigmoid_gate
         self.gated_norm = plain.gated_norm
 

@@ -52,7 +52,7 @@ def _describe(entry: Entry, options: ServeOptions) -> JsonObject:
         "type": model.card.weight_type,
         "size_bytes": model.card.file_bytes,
         "task": model.card.task,
-        "context_length": model.config.context_length or model.card.spec.context_length,
+        "context_length": model.config.context_length or model.card.context_length,
         "needs_bytes": round(need.fixed + need.floor),
         "fits": _fits(need, options),
     }

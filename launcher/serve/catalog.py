@@ -162,10 +162,12 @@ class Catalog:
         if config.uses_draft_model:
             draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate")
             changes["draft_model"] = str(draft_card.path)
-        if not config.caching and "kv_cache_dir" not in table.settings:  # That flag is for the models that can use it.
+        keeps_kv = config.caching and not card.spec.encoder
+        if not keeps_kv and "kv_cache_dir" not in table.settings:  # That flag is for the models that can use it.
             changes["kv_cache_dir"] = None
         if config.context_length:  # One flag is for all models, and some have a shorter context.
-            changes["context_length"] = min(config.context_length, card.spec.context_length)
+            longest = card.spec.context_length if "context_length" in table.settings else card.context_length
+            changes["context_length"] = min(config.context_length, longest)
         return Runnable(config.model_copy(update=changes), card, draft_card, table.keep_alive)
 
     def _require(self, model: str, revision: str | None, stored: dict[str, StoredModel]) -> StoredModel:

@@ -57,7 +57,7 @@ def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None 
         kv_bytes = (tokens + 2 * PAGE_SIZE) * token_bytes  # The worker rounds down to whole pages.
         return 2 * max(kv_bytes, LEAST_STATE_SLOTS * slot_bytes) if slot_bytes else kv_bytes
 
-    context = config.context_length or card.spec.context_length
+    context = config.context_length or card.context_length
     least = config.context_length or min(context, LEAST_TOKENS[card.task])
     sizes = [pools(min(least, FLOOR_TOKENS)), pools(least), pools(max(2 * context, MOST_TOKENS))]
     if config.kv_cache_tokens or config.kv_cache_gb:  # The user has chosen the size.

@@ -175,7 +175,7 @@ class Router:
 
     def _offer(self, model: Runnable) -> SizedOffer:
         config = model.config
-        context_length = config.context_length or model.card.spec.context_length
+        context_length = config.context_length or model.card.context_length
         keep_alive = self._keep_alive if model.keep_alive is None else model.keep_alive
         need = need_of(config, model.card, model.draft_card)
         return SizedOffer(config, lambda: model.card, context_length, keep_alive, need=need)

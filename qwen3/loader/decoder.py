@@ -15,12 +15,10 @@ from vsgl.qwen3.loader.vocabulary import load_embedding_and_head
 from vsgl.qwen3.model import Attention, Decoder, DecoderLayer, GatedDeltaNet, Module
 from vsgl.qwen3.rope import RotaryEmbedding
 from vsgl.qwen3.sharding import ProcessGroup
-from vsgl.qwen3.weights import Weights
+from vsgl.qwen3.weights import Weights, listed
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.progress import with_progress
-
-LISTED_NAMES = 3  # A message names this many tensors, and counts the rest.
 
 
 class Loader:
@@ -68,7 +66,7 @@ class Loader:
         )
         if unread := self.weights.unread(f"{name}."):
             raise ModelLoadError(
-                f"the checkpoint has {_listed(unread)}, for which vsgl's {self.spec.model_type} decoder has no place, "
+                f"the checkpoint has {listed(unread)}, for which vsgl's {self.spec.model_type} decoder has no place, "
                 f"so its answers would be wrong; check model_type in {self.checkpoint.format.config_name}"
             )
         return layer
@@ -97,7 +95,7 @@ class Loader:
     def _rope(self) -> RotaryEmbedding:
         dim = self.spec.rotary_dim
         divisors = self.shards.vector("rope_freqs", dim // 2) if "rope_freqs.weight" in self.weights else 1
-        return RotaryEmbedding(self.spec.rope, dim, divisors)
+        return RotaryEmbedding(self.spec.rope, dim, divisors, self.spec.mrope_section)
 
     def _check_leftovers(self) -> None:
         """Account for the tensors that belong to none of the layers that were loaded."""
@@ -106,15 +104,10 @@ class Loader:
         if unread := self.weights.unread("model.layers."):
             raise ModelLoadError(
                 f"{self.checkpoint.format.config_name} gives {count} layers, but the checkpoint also has "
-                f"{_listed(unread)}; correct the number, or remove those tensors"
+                f"{listed(unread)}; correct the number, or remove those tensors"
             )
         if unread := self.weights.unread(""):
             raise ModelLoadError(
-                f"the checkpoint has {_listed(unread)}, for which vsgl's {self.spec.model_type} decoder has no place; "
+                f"the checkpoint has {listed(unread)}, for which vsgl's {self.spec.model_type} decoder has no place; "
                 "use another model, or remove those tensors if its answers do not depend on them"
             )
-
-
-def _listed(names: list[str]) -> str:
-    rest = f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else ""
-    return ", ".join(names[:LISTED_NAMES]) + rest

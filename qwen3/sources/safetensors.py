@@ -34,7 +34,8 @@ class SafetensorsSource:
         if not (self.packing and (module := self._packed_module(name))):
             return None
         # Some tools save a bias of zeros for a layer that has none.
-        has_place = self.has_qkv_bias and module.name.endswith(("q_proj", "k_proj", "v_proj"))
+        is_qkv = module.name.endswith(("q_proj", "k_proj", "v_proj"))
+        has_place = name.startswith("vision.") or (self.has_qkv_bias and is_qkv)
         if not has_place and module.shape("bias") and module.map("bias", shape[:1], tuple(FLOATS)).any():
             raise ModelLoadError(f"{module.name} has a bias, for which vsgl's decoder has no place")
         return read_packed(module, self.packing, shape, outputs, inputs)

@@ -22,8 +22,8 @@ HARMLESS = re.compile(
     (^|\.)rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$  # Stored RoPE tables.
     | \.(input|output|activation|k|v|kv)_(scale|zero_point)$  # For activations and KV, which vsgl rounds its own way.
     | \.weight_shape$  # compressed-tensors repeats what the config says.
-    # A vision tower:
-    | ^(model\.(language_model\.)*)?(visual|vision_tower|vision_model|multi_modal_projector|mm_projector)\.
+    # A vision tower, which is read only when the first image comes:
+    | ^(model\.(language_model\.)*)?(visual|vision|vision_tower|vision_model|connector|(multi_modal|mm)_projector)\.
     | ^(v|mm)\.  # The same, in Ollama's GGUF files.
     | ^(v_head|value_head|medusa_head)\.  # Heads for reinforcement learning and for drafts.
     | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction.

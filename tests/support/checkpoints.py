@@ -186,9 +186,10 @@ def write_reranker(folder, **changes):
 
 def write_modules(folder, **configs):
     """List the modules that follow the decoder, and give a folder to each that has a config."""
-    modules = [{"idx": 0, "path": "", "type": "sentence_transformers.models.Transformer"}]
+    modules = [{"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
     for index, (name, config) in enumerate(configs.items(), 1):
-        modules.append({"idx": index, "path": f"{index}_{name}", "type": f"sentence_transformers.models.{name}"})
+        kind = f"sentence_transformers.models.{name}"
+        modules.append({"idx": index, "name": str(index), "path": f"{index}_{name}", "type": kind})
         if config is not None:
             Path(folder, f"{index}_{name}").mkdir(exist_ok=True)
             Path(folder, f"{index}_{name}/config.json").write_text(json.dumps(config))

@@ -23,7 +23,7 @@ from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.requests.request import Caller
 
-EMBEDDER = replace(MODEL, context_length=1000, caches=kv_pages(100), hidden_size=96, task="embed")
+EMBEDDER = replace(MODEL, context_length=1000, caches=kv_pages(100), embedding_size=96, task="embed")
 RERANKER = replace(EMBEDDER, task="rerank")
 READY = SupervisorStatus(EngineState.READY, 0, model=EMBEDDER, scheduler="first")
 RERANK = calls.Rerank("a query", ["one", "other"])

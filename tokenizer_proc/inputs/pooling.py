@@ -43,9 +43,9 @@ def tokenize_inputs(call: Embed | Rerank, tokenizer: Tokenizer, model: ModelInfo
         labels = _labels(tokenizer, model)
         prompts = _tokenize(_rerank_prompts(call, tokenizer), tokenizer.special_tokens.encode, tokenizer, model)
         return TokenizedInputs(prompts, Pooling(labels=labels, shared_tokens=_shared_tokens(prompts)))
-    if call.dimensions and call.dimensions > model.hidden_size:
+    if call.dimensions and call.dimensions > model.embedding_size:
         raise InvalidRequestError(
-            f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.hidden_size:,}"
+            f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.embedding_size:,}"
         )
     given = (_truncated(one, tokenizer, model) if call.truncate and one else one for one in call.input)
     inputs = ((f"input {index}", one) for index, one in enumerate(given, call.first_index))

@@ -14,7 +14,7 @@ from torch import Tensor
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import Attend, KVCache
 from vsgl.protocol.messages import PAGE_SIZE, ModelInfo, Row
-from vsgl.qwen3.model import Decoder
+from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.moe import needs_host_routes
 from vsgl.runtime.config import EngineConfig
 
@@ -62,13 +62,19 @@ class DecodeGraphs:
         self.replays = {size: self._capture(size, memory_pool) for size in reversed(self.sizes)}
         model.expert_counters.take()
 
-    def forward(self, rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        rows: Sequence[Row],
+        outputs: Sequence[int],
+        residual: Tensor | None = None,
+        images: ImageInputs | None = None,
+    ) -> Tensor:
         """Replay a graph if there is one for this step. The next call overwrites the result.
 
         A decode row always samples, so in such a step every token is an output.
         """
-        if len(rows) > self.sizes[-1] or any(row.kind != "decode" for row in rows):
-            return self.model.forward(Batch.of(rows, outputs), self.cache, residual=residual)
+        if images or len(rows) > self.sizes[-1] or any(row.kind != "decode" for row in rows):
+            return self.model.forward(Batch.of(rows, outputs), self.cache, residual=residual, images=images)
         size = next(size for size in self.sizes if size >= len(rows))
         batch = Batch.of([*rows, *[self.padding] * (size - len(rows))])
         for buffer, values in zip(self.inputs, self.model.embed(batch), strict=True):

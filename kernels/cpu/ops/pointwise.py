@@ -1,4 +1,4 @@
-"""The small kernels between the matrix products: RMSNorm, RoPE, SwiGLU, biases and gates.
+"""The small kernels between the matrix products: norms, RoPE, SwiGLU, GELU, biases and gates.
 
 Each has a Python function that checks its arguments and records it, and an operation that takes one token at a time.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
 from vsgl.kernels.cpu.plan.recording import BY_KV_HEAD, BY_ROW, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, fma, load_first, reduce_sum, splat, store_first
-from vsgl.kernels.cpu.vector.simd_math import exp, silu
+from vsgl.kernels.cpu.vector.simd_math import erf_gelu, exp, silu, tanh_gelu
 from vsgl.kernels.interface import Heads
 
 
@@ -30,6 +30,14 @@ def norm(x: Value, weight: Value | Array, eps: float) -> Value:
     y = x.recording.empty(tokens, width)
     arguments = (checked(x, tokens, width), Norm(checked(weight, width), np.array([eps])), y, width)
     x.recording.add(_norm, tokens, arguments, BY_ROW)
+    return y
+
+
+def layer_norm(x: Value, weight: Value | Array, bias: Value | Array, eps: float) -> Value:
+    tokens, width = x.shape
+    y = x.recording.empty(tokens, width)
+    scaling = Norm(checked(weight, width), np.array([eps]))
+    x.recording.add(_layer_norm, tokens, (checked(x, tokens, width), scaling, checked(bias, width), y, width), BY_ROW)
     return y
 
 
@@ -59,6 +67,12 @@ def swiglu(x: Value) -> Value:
     return y
 
 
+def gelu(x: Value, tanh: bool) -> Value:
+    tokens, width = x.shape
+    x.recording.add(_gelu, tokens, (checked(x, tokens, width), width, int(tanh)), BY_ROW)
+    return x
+
+
 def take_rows(x: Value, which: Value) -> Value:
     rows = len(which)
     width = x.shape[1]
@@ -70,9 +84,8 @@ def take_rows(x: Value, which: Value) -> Value:
 
 def add_bias(x: Value, bias: Value | Array) -> Value:
     tokens, width = x.shape
-    y = x.recording.empty(tokens, width)
-    x.recording.add(_add_bias, tokens, (checked(x, tokens, width), checked(bias, width), y, width), BY_ROW)
-    return y
+    x.recording.add(_add_bias, tokens, (checked(x, tokens, width), checked(bias, width), width), BY_ROW)
+    return x
 
 
 def sigmoid_gate(x: Value, gate: Value) -> Value:
@@ -113,6 +126,22 @@ def _norm(token: int, _thread: int, x: Pointer, norm: Norm, y: Pointer, width: i
 
 
 @operation
+def _layer_norm(token: int, _thread: int, x: Pointer, norm: Norm, bias: Pointer, y: Pointer, width: int) -> None:
+    """LayerNorm is RMSNorm of a token less its mean, and then a bias."""
+    source = x + token * width
+    target = y + token * width
+    sums = splat(0.0)
+    for i in range(0, width, LANES):
+        sums = sums + load_first(source, i, width - i)
+    mean = splat(reduce_sum(sums) / width)
+    for i in range(0, width, LANES):
+        store_first(target, i, load_first(source, i, width - i) - mean, width - i)
+    _rms_norm(target, norm.weight, norm.eps[0], target, width)
+    for i in range(0, width, LANES):
+        store_first(target, i, load_first(target, i, width - i) + load_first(bias, i, width - i), width - i)
+
+
+@operation
 def _norm_and_rope(
     task: int, _thread: int, qkv: Pointer, tokens: int, heads: Heads, rotation: Rotation, has_norms: int, norms: Norm
 ) -> None:
@@ -147,16 +176,24 @@ def _swiglu(row: int, _thread: int, x: Pointer, y: Pointer, width: int) -> None:
 
 
 @operation
+def _gelu(token: int, _thread: int, x: Pointer, width: int, uses_tanh: int) -> None:
+    end = (token + 1) * width
+    for i in range(token * width, end, LANES):
+        values = load_first(x, i, end - i)
+        store_first(x, i, tanh_gelu(values) if uses_tanh else erf_gelu(values), end - i)
+
+
+@operation
 def _take_rows(row: int, _thread: int, x: Pointer, which: Pointer, y: Pointer, width: int) -> None:
     for i in range(0, width, LANES):
         store_first(y, row * width + i, load_first(x, which[row] * width + i, width - i), width - i)
 
 
 @operation
-def _add_bias(token: int, _thread: int, x: Pointer, bias: Pointer, y: Pointer, width: int) -> None:
+def _add_bias(token: int, _thread: int, x: Pointer, bias: Pointer, width: int) -> None:
     for i in range(0, width, LANES):
         left = width - i
-        store_first(y, token * width + i, load_first(x, token * width + i, left) + load_first(bias, i, left), left)
+        store_first(x, token * width + i, load_first(x, token * width + i, left) + load_first(bias, i, left), left)
 
 
 @operation
