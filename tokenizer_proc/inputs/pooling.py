@@ -4,10 +4,12 @@ All inputs are checked before any runs, so that a fault in the last one wastes n
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.model_task import pooling_modes
 from vsgl.protocol.calls import Embed, Rerank
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
@@ -33,6 +35,21 @@ DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that
 class TokenizedInputs:
     prompts: list[PackedIds]
     task: Pooling
+
+
+class PoolingEncoder:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        is_encoder = bool(checkpoint.spec.encoder)
+        normalizes = checkpoint.pooling.normalizes
+        self.embedding = Pooling(modes=pooling_modes(checkpoint), normalizes=normalizes, full_attention=is_encoder)
+
+    def encode(self, call: Embed | Rerank, model: ModelInfo) -> TokenizedInputs:
+        tokenized = tokenize_inputs(call, self.tokenizer, model)
+        if isinstance(call, Rerank):
+            return tokenized
+        task = replace(self.embedding, dimensions=call.dimensions, shared_tokens=tokenized.task.shared_tokens)
+        return TokenizedInputs(tokenized.prompts, task)
 
 
 def tokenize_inputs(call: Embed | Rerank, tokenizer: Tokenizer, model: ModelInfo) -> TokenizedInputs:

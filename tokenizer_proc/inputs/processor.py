@@ -23,6 +23,7 @@ from vsgl.tokenizer_proc.inputs.limits import (
     check_text_length,
     room_after,
 )
+from vsgl.tokenizer_proc.inputs.pooling import PoolingEncoder
 from vsgl.tokenizer_proc.special_tokens import unescape
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 
@@ -62,6 +63,7 @@ class InputProcessor:
         self.config = config
         self.tokenizer = Tokenizer(checkpoint)
         self.infill = InfillEncoder(self.tokenizer)
+        self.pooling = PoolingEncoder(checkpoint, self.tokenizer)
         if config.chat_template:
             self.tokenizer.template.check(f"--chat-template {config.chat_template:.200}")
         self.defaults = [checkpoint.sampling_defaults, config.sampling_defaults or SamplingDefaults()]

@@ -11,7 +11,6 @@ from vsgl.protocol.calls import Embed, Pooled, Rerank
 from vsgl.protocol.errors import EngineError, Failure
 from vsgl.protocol.messages import ModelInfo, Pooling, Progress, Sampling, Submit
 from vsgl.runtime.config import EngineConfig
-from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import Jobs
 from vsgl.tokenizer_proc.requests.request import Caller, Part, Prompt, Request, describe_prompts
@@ -39,7 +38,7 @@ class PoolingRequest(Request):
         return jobs.lane(text_bytes, is_bulk=True)
 
     def prepare(self, inputs: InputProcessor, model: ModelInfo) -> Sequence[Part]:
-        tokenized = tokenize_inputs(self.call, inputs.tokenizer, model)
+        tokenized = inputs.pooling.encode(self.call, model)
         return [PoolingInput(self, index, Prompt(ids), tokenized.task) for index, ids in enumerate(tokenized.prompts)]
 
     def take_parts(self, room: int) -> Sequence[Part]:
