@@ -45,6 +45,15 @@ def digests(tokens):
     return result
 
 
+def seen(submit, tokens):
+    """The model's input, in which each placeholder has been replaced by a part of its image."""
+    tokens = list(tokens)
+    for image in submit.images:
+        for position in range(image.start, min(image.end, len(tokens))):
+            tokens[position] = int(image.digest) * 10**6 + position - image.start
+    return tokens
+
+
 def choose(_tokens, digest):
     return digest % VOCABULARY
 
@@ -77,7 +86,7 @@ def answer_alone(submit):
     output = []
     while len(output) < submit.sampling.max_tokens and not set(output[-1:]) & set(submit.sampling.stop_ids):
         tokens = submit.prompt + output
-        output.append(canvas[len(tokens)] if canvas else choose(tokens, digests(tokens)[-1]))
+        output.append(canvas[len(tokens)] if canvas else choose(tokens, digests(seen(submit, tokens))[-1]))
     return output
 
 
@@ -152,6 +161,7 @@ class Simulation:
             self.disk.restart()
             settings["kv_cache_dir"] = "unused"
         self.paused = {}  # By request id, the row that the worker expects to go on with.
+        self.encoding, self.embeddings = {}, set()  # By request id, an image's next piece; and the digests held.
         self.memory = math.inf  # A step with more tokens than this runs out of it.
         config = EngineConfig(**{"step_target_ms": 0} | settings)
         caches = [CacheSpec("attention", pages), CacheSpec("state", state_slots)]
@@ -180,7 +190,9 @@ class Simulation:
         self.submitted_at, self.first_token_at = {}, {}
         self.overtaken, self.last_was_lookup = Counter(), False
 
-    def submit(self, prompt, max_tokens=4, max_chunk=None, prompt_logprobs=None, task=None, salt="", **sampling):
+    def submit(
+        self, prompt, max_tokens=4, max_chunk=None, prompt_logprobs=None, task=None, salt="", images=(), **sampling
+    ):
         submit = Submit(
             len(self.submits),
             prompt,
@@ -188,6 +200,7 @@ class Simulation:
             task or Generation(prompt_logprobs=prompt_logprobs),
             max_chunk,
             salt,
+            tuple(images),
         )
         self.submits[submit.id] = submit
         self.submitted_at[submit.id] = self.steps
@@ -227,6 +240,8 @@ class Simulation:
         assert self.scheduler.idle
         # Invariants 2 and 4: nothing is left behind.
         assert not self.known and not self.scheduler.waiting and not self.scheduler.running
+        assert not self.encoding and self.embeddings == self.scheduler.images.held.keys()
+        assert sum(self.scheduler.images.held.values()) <= self.scheduler.images.kept_tokens
         assert not self.scheduler.speculator.proposers and not self.scheduler.speculator.chosen
         assert not self.scheduler.disk.stored and not (self.disk and (self.disk.jobs or self.disk.writes))
         assert self.cache.pages.available == self.cache.pages.pool.total
@@ -250,7 +265,7 @@ class Simulation:
             self.last_was_lookup = bool(running)
             return
         self.last_was_lookup = False
-        assert step.rows and all(row.tokens for row in step.rows)
+        assert step.rows and all(row.tokens or row.encoding for row in step.rows)
         oldest_prefill = [request.id for request in running if request.prefilling][:1]
         assert with_rows >= {*oldest_prefill, *(request.id for request in running if not request.prefilling)}
         for request in self.scheduler.waiting:
@@ -287,8 +302,11 @@ class Simulation:
         for request_id in step.left:
             del self.known[request_id]
             self.paused.pop(request_id, None)
+            self.encoding.pop(request_id, None)
+        for digest in step.dropped_images:
+            self.embeddings.remove(digest)
         for submit in step.joined:
-            assert submit.id not in self.known
+            assert submit.id not in self.known and not any(image.pixels for image in submit.images)
             is_canvas = isinstance(submit.task, Denoising)
             self.known[submit.id] = (submit, canvas_of(submit) if is_canvas else submit.prompt + submit.output)
         rows, chosen, self.next_tokens = step.rows, self.next_tokens, {}
@@ -300,12 +318,16 @@ class Simulation:
         drafts = {row.id: self._draft(row, next(one for one in rows if one.id == row.id)) for row in step.draft_rows}
         rows = [replace(row, tokens=row.tokens[:1] + drafts[row.id]) if drafts.get(row.id) else row for row in rows]
         shared, users = {node.page for node in self._nodes()}, Counter(p for row in rows for p in row.pages)
-        results = []
+        results, held = [], set(self.embeddings)
         for row in rows:
+            if row.encoding:
+                results.append(self._encode(row))
+                continue
             (submit, tokens), end = self.known[row.id], row.start + len(row.tokens)
             real = row.tokens[:1] if row.kind == "verify" else row.tokens
             assert real == tokens[row.start : end] and PLACEHOLDER not in row.tokens
-            hashes = digests(tokens[: row.start] + row.tokens)
+            assert all(image.digest in held for image in submit.images if image.start < end and row.start < image.end)
+            hashes = digests(seen(submit, tokens[: row.start] + row.tokens))
             self._check_layers(row)
             # Until its last layer, a row's state and KV are only partly written, and so of no use to anyone.
             self._carry_state(self.state_group, dict(self.states) if row.end_layer else self.states, row, hashes)
@@ -330,6 +352,17 @@ class Simulation:
                 results.append(self._generate(row, submit, tokens, hashes))
         return StepResult(results)
 
+    def _encode(self, row):
+        """Each piece is run once and in order, and the pixels come with the first."""
+        image, first, end = row.encoding.image, row.encoding.first, row.encoding.end
+        assert row.id not in self.paused and bool(image.pixels) == (not first) and first < end <= image.pieces
+        assert not first or self.encoding.pop(row.id) == (image.digest, first)
+        if end == image.pieces:
+            self.embeddings.add(image.digest)
+        else:
+            self.encoding[row.id] = (image.digest, end)
+        return Progress(row.id)
+
     def _check_layers(self, row):
         """A row that has paused comes back as it was, and goes through each layer once."""
         before = self.paused.pop(row.id, None)
@@ -341,10 +374,10 @@ class Simulation:
 
     def _draft(self, row, verify):
         """The draft model must find its own right KV before the row, and may put only right KV into shared pages."""
-        _, tokens = self.known[row.id]
+        submit, tokens = self.known[row.id]
         end = row.start + len(row.tokens)
         assert row.tokens == tokens[row.start : end] and row.sample == (verify.kind == "verify")
-        guessed = tokens[:end]
+        guessed = seen(submit, tokens[:end])
         for _ in range(verify.tokens.count(PLACEHOLDER)):
             is_wrong = self.random.random() >= self.right_drafts
             guessed.append((choose(guessed, digests(guessed)[-1]) + is_wrong) % VOCABULARY)
