@@ -60,9 +60,9 @@ class Infill:
     line_seconds: Annotated[float, Field(gt=0)] | None = None
 
 
-def left_out(kind: str) -> str:
+def left_out(kind: str, reads: str = "text") -> str:
     """What stands for an image or a file in a chat's history. Agents send that again, so a 400 would end their work."""
-    return f"[The {kind} here was left out, since this model reads only text.]"
+    return f"[The {kind} here was left out, since this model reads only {reads}.]"
 
 
 def _prompt_kind(prompt: object) -> str:

@@ -11,11 +11,18 @@ import msgpack
 
 from vsgl.protocol.errors import InvalidRequestError
 
-MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_INTEGERS = 2**20  # These are mostly token ids.
 MAX_OTHER_VALUES = 250_000  # An object's keys are not counted.
 MAX_KEYS = 4096  # pydantic builds an error for each bad entry, so a huge object would take long to refuse.
 MAX_PROMPT_LOGPROBS = 2**19  # Each token of a prompt has its own logprob, and one for each alternative.
+MAX_IMAGES = 128  # In one chat.
+MAX_IMAGE_BYTES = MAX_MESSAGE_BYTES // 4 * 3  # In base64, a file of this size fills a message.
+MAX_IMAGE_PIXELS = 2**26  # A phone's photo of 64 megapixels is within this.
+MAX_IMAGE_ASPECT = 200  # How many times longer one side may be than the other.
+# Resized images are held until their request ends, and each choice sends the scheduler its own copy.
+MAX_REQUEST_PIXEL_BYTES = 2**28
+MAX_OPEN_PIXEL_BYTES = 2**30
 LARGE_BYTES = 2**16  # A larger message is parsed on another thread, so that it stalls no stream.
 
 

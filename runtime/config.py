@@ -11,7 +11,7 @@ from vsgl.protocol.params import MAX_STOP_STRINGS, Count, SamplingDefaults, Stop
 from vsgl.protocol.status import ModelTask
 from vsgl.protocol.validation import SHARED_KEY_VARIABLE, JsonObject, Validated, abbreviate, split_address
 from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key, find_shared_key
-from vsgl.runtime.origins import read_origins
+from vsgl.runtime.origins import read_hosts, read_origins
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_HOST = "127.0.0.1"
@@ -73,6 +73,16 @@ class EngineConfig(Validated):
         default=None,
         description="the most tokens in a thought, after which it is closed and the answer follows, for requests that "
         "give no budget (default: no limit)",
+    )
+    image_tokens: Annotated[int | None, Aliases("--image-max-tokens")] = Field(
+        default=None,
+        ge=1,
+        le=2**20,
+        description="a larger image is scaled down to about this many tokens; a request's detail gives a quarter of it "
+        "or four times it (default: 1024, or for SmolVLM five tiles)",
+    )
+    allowed_media_domains: tuple[str, ...] = Field(
+        default=(), description="the hosts from which an image's URL may be fetched, such as images.example.com"
     )
     tp: Annotated[int | None, Aliases("--tensor-parallel-size", "--tp-size", "-tp")] = Field(
         default=None, ge=1, le=1024, description="workers, which split every layer (default: --ep)"
@@ -283,7 +293,7 @@ class EngineConfig(Validated):
             )
         return given
 
-    @field_validator("allowed_origins", "stop", mode="before")
+    @field_validator("allowed_origins", "allowed_media_domains", "stop", mode="before")
     @classmethod
     def _one_string_is_a_list(cls, given: object) -> object:
         return [given] if isinstance(given, str) else given
@@ -292,6 +302,11 @@ class EngineConfig(Validated):
     @classmethod
     def _normalize_origins(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         return read_origins(given)
+
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _normalize_hosts(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return read_hosts(given)
 
     @field_validator("api_key")
     @classmethod

@@ -1,4 +1,4 @@
-"""Reading the origins of --allowed-origins, in the ways that people write them."""
+"""Reading the origins of --allowed-origins and the hosts of --allowed-media-domains, as people write them."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from vsgl.protocol.validation import abbreviate
 
 ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
+HOST = re.compile(r"[a-z0-9_-][a-z0-9._-]*")
 SCHEME_PORTS = {"http": 80, "https": 443}
 
 
@@ -19,8 +20,23 @@ def read_origins(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(origins))
 
 
+def read_hosts(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(_normalize_host(host) for text in texts for host in _split(text))
+
+
+def _normalize_host(given: str) -> str:
+    if HOST.fullmatch(given.lower()):
+        return given.lower()
+    with suppress(ValueError):
+        return str(IPv6Address(given.strip("[]")))
+    raise ValueError(
+        f"{abbreviate(given)} is not a host; write its name in ASCII, with no scheme, port, path or wildcard, "
+        "such as images.example.com"
+    )
+
+
 def _split(text: str) -> list[str]:
-    """Read a JSON list, as vLLM takes, or origins that have commas or spaces between them."""
+    """Read a JSON list, as vLLM takes, or items that have commas or spaces between them."""
     with suppress(ValueError):
         return TypeAdapter(list[str]).validate_json(text)
     return text.replace(",", " ").split()

@@ -22,12 +22,14 @@ from vsgl.protocol.errors import (
     QueueFullError,
     TimeoutError,
 )
+from vsgl.protocol.limits import MAX_OPEN_PIXEL_BYTES
 from vsgl.protocol.messages import ModelInfo, Progress, SchedulerLoad, TokenBatch, ToScheduler
 from vsgl.protocol.status import EngineState, EngineStats, HealthStatus
 from vsgl.protocol.supervision import FrontendReport, SupervisorStatus
 from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.control import SchedulerControl
+from vsgl.tokenizer_proc.images.reader import lane_kind
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import Jobs
 from vsgl.tokenizer_proc.metrics import Metrics
@@ -76,6 +78,7 @@ class Frontend:
             self._open(request)
             parts = await self._prepare(request, model, size)
             if not request.closed:  # It may have been aborted or have timed out meanwhile.
+                self._hold_images(request, parts)
                 request.parts = parts
                 self._submit(request)
                 self._send_delta(request)
@@ -107,6 +110,13 @@ class Frontend:
         if lane := request.lane(self.jobs, size):
             return await self.jobs.run(lane, prepare, is_abandoned=lambda: request.closed)
         return prepare()
+
+    def _hold_images(self, request: Request, parts: Sequence[Part]) -> None:
+        """Count a request's pixels among those of the open requests, or refuse it."""
+        own = sum(len(image.pixels) for part in parts for image in part.prompt.images)
+        if own and own + sum(other.pixel_bytes for other in self.requests.values()) > MAX_OPEN_PIXEL_BYTES:
+            raise QueueFullError(f"the open requests' images would be over {MAX_OPEN_PIXEL_BYTES:,} bytes; try again")
+        request.pixel_bytes = own
 
     def _submit(self, request: Request) -> None:
         """Send the scheduler those of a request's parts whose turn has come."""
@@ -191,9 +201,11 @@ class Frontend:
                 return calls.Done()
             case calls.Tokenize():
                 model = self._ready_model()
-                return await self.jobs.run(self.jobs.lane(size), partial(self.inputs.tokenize, call, model))
+                lane = self.jobs.lane(size, lane_kind(call.prompt))
+                return await self.jobs.run(lane, partial(self.inputs.tokenize, call, model))
             case calls.FlushCache():
                 self._ready_model()
+                self.inputs.forget_images()
                 if not await self.control.flush() and self.config.kv_cache_dir:
                     raise EngineUnavailableError(
                         "the disk cache has not been cleared, since the engine is restarting or the disk does not "

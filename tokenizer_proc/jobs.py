@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextvars import ContextVar, copy_context
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from vsgl.protocol.errors import EngineError, QueueFullError
 from vsgl.runtime.host import large_stack_executor
@@ -18,6 +18,8 @@ from vsgl.runtime.host import large_stack_executor
 THREADS = 4  # With several in a lane, one request that is slow to prepare does not hold up the next.
 LANE_BYTES = (2**13, 2**16, 2**19, 2**22)  # The sizes at which the next lane begins.
 
+# A bulk job has many inputs, and nobody is watching it stream. A job that fetches has images that are not inline.
+LaneKind = Literal["text", "bulk", "images", "fetch"]
 Result = TypeVar("Result")
 
 _is_abandoned: ContextVar[Callable[[], bool]] = ContextVar("is_abandoned", default=lambda: False)
@@ -33,11 +35,11 @@ class Jobs:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.count = 0  # How many are running or waiting.
-        self.lanes: defaultdict[tuple[bool, int], Executor] = defaultdict(lambda: large_stack_executor(THREADS))
+        self.lanes: defaultdict[tuple[LaneKind, int], Executor] = defaultdict(lambda: large_stack_executor(THREADS))
 
-    def lane(self, size: int, is_bulk: bool = False) -> Executor:
-        """`size` is in bytes of text. A bulk job has many inputs, and nobody is watching it stream."""
-        return self.lanes[is_bulk, bisect(LANE_BYTES, size)]
+    def lane(self, size: int, kind: LaneKind = "text") -> Executor:
+        """`size` is in bytes of the call."""
+        return self.lanes[kind, bisect(LANE_BYTES, size)]
 
     async def run(
         self, lane: Executor, work: Callable[[], Result], is_abandoned: Callable[[], bool] = lambda: False

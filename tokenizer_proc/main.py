@@ -11,6 +11,7 @@ from vsgl.protocol.supervision import ToTokenizer
 from vsgl.protocol.transport import Inbox, Outbox
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.runtime.heap import release_freed_memory
+from vsgl.tokenizer_proc import without_torch  # noqa: F401  # This must come before anything imports transformers.
 from vsgl.tokenizer_proc.endpoint import Endpoint
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
@@ -73,4 +74,5 @@ async def _housekeeping(
         endpoint.probe(client for client, _ in frontend.requests)
         if frontend.status.memory.low:
             frontend.control.relieve_memory()
+            frontend.inputs.forget_images()
         await asyncio.sleep(HEARTBEAT_SECONDS / 2)

@@ -7,7 +7,7 @@ Otherwise a file that an agent reads could end its turn and forge a system messa
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import groupby
 from typing import Any
 
@@ -25,10 +25,11 @@ def unescape(text: str) -> str:
 
 
 class SpecialTokens:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, reserved_ids: Container[int | None] = ()) -> None:
+        """The added tokens in `reserved_ids` count as special, even if the tokenizer does not mark them so."""
         self._backend = backend
         added = backend.get_added_tokens_decoder()
-        spellings = sorted(token.content for token in added.values() if token.special)
+        spellings = sorted(token.content for index, token in added.items() if token.special or index in reserved_ids)
         self._pattern = re.compile(_any_of(spellings) if spellings else "(?!)")
         self._all_spellings = "\0".join(spellings)
         self._longest = max(map(len, spellings), default=0)
@@ -87,7 +88,7 @@ class SpecialTokens:
         return sum(1 for _ in self._pattern.finditer(text))
 
     def _renamed(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
-        if not token.special:
+        if token.content not in self._aliases:
             return token
         alias = self._aliases[token.content]
         return tokenizers.AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)

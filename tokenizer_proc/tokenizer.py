@@ -13,6 +13,7 @@ from vsgl.checkpoint.formats.byte_level import BYTES
 from vsgl.checkpoint.formats.small_files import TOKENIZER_CONFIG
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.outputs import Logprob
+from vsgl.tokenizer_proc.chat.image_parts import BLIND, Sight
 from vsgl.tokenizer_proc.chat.output_parser import TAGS
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 
@@ -20,18 +21,21 @@ REPLACEMENT = "\ufffd"  # Bytes decode to this while they are not, or not yet, a
 PIECE_CHARACTERS = 2**15
 SENTENCEPIECE_SPACE = "\u2581"
 LONER = "\u263a"  # No token joins this character to the next one.
+PROCESSOR_TEMPLATE = "chat_template.json"
 OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, sight: Sight = BLIND) -> None:
         if not (checkpoint.folder / TOKENIZER).exists():
             raise ModelLoadError(f"{checkpoint.origin} has no {TOKENIZER}")
         try:
             hf_tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, **_load_options(checkpoint))
         except Exception as error:  # The Rust library raises plain Exceptions.
             raise ModelLoadError(f"cannot load the tokenizer in {checkpoint.origin}: {error}") from None
-        self.template = ChatTemplate(hf_tokenizer)
+        if sight.sees or not hf_tokenizer.chat_template:
+            hf_tokenizer.chat_template = _processors_template(checkpoint) or hf_tokenizer.chat_template
+        self.template = ChatTemplate(hf_tokenizer, sight)
         self.special_tokens = self.template.special_tokens
         self._backend = hf_tokenizer.backend_tokenizer
         self._backend.no_truncation()
@@ -105,6 +109,16 @@ class PlainTokenizer:
     def encode_continuation(self, text: str) -> list[int]:
         """This is `encode` without the space that SentencePiece puts at the start of a text."""
         return self.encode(LONER + text)[len(self.encode(LONER)) :] if self._adds_space else self.encode(text)
+
+
+def _processors_template(checkpoint: Checkpoint) -> Any:
+    """The template of a model that can see may be in a file that only transformers' processors read.
+
+    A Jinja file comes before it, since that is also where --chat-template is pinned.
+    """
+    if (checkpoint.folder / "chat_template.jinja").exists() or not (checkpoint.folder / PROCESSOR_TEMPLATE).exists():
+        return None
+    return checkpoint.format.read_json(PROCESSOR_TEMPLATE).get("chat_template")
 
 
 def _load_options(checkpoint: Checkpoint) -> dict[str, Any]:

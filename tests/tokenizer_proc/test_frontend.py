@@ -75,11 +75,11 @@ class Bench:
     def step(self, *progress, **more):
         self.frontend.on_tokens(TokenBatch(progress=list(progress), **more))
 
-    def hold_up_threads(self, count=THREADS, size=LARGE, is_bulk=False):
+    def hold_up_threads(self, count=THREADS, size=LARGE, kind="text"):
         """Gives an event that lets the threads go on."""
         go = threading.Event()
         for _ in range(count):
-            self.frontend.jobs.lane(size, is_bulk).submit(go.wait, 30)
+            self.frontend.jobs.lane(size, kind).submit(go.wait, 30)
         return go
 
 
@@ -143,7 +143,7 @@ async def test_a_request_that_is_slow_to_tokenize_holds_up_no_other(bench):
 
 
 async def test_a_small_job_does_not_queue_behind_large_ones(bench):
-    held = [bench.hold_up_threads(), bench.hold_up_threads(size=20_000, is_bulk=True)]
+    held = [bench.hold_up_threads(), bench.hold_up_threads(size=20_000, kind="bulk")]
     await bench.generate("a schema", json_schema={"type": "object"})
     await bench.generate("over 8 KB", 20_000)
     await bench.settle()

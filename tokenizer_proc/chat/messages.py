@@ -3,17 +3,20 @@
 This matters because a template such as Qwen3's silently drops a role or a content that it does not know.
 """
 
+from collections.abc import Iterator
+from itertools import count, groupby
 from typing import Any
 
 from vsgl.protocol.calls import left_out
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject, abbreviate
+from vsgl.tokenizer_proc.chat.image_parts import IMAGE_TYPES, Sight, is_image, mark
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 MAX_MESSAGES = 20_000
-# The parts that a model cannot read, by their types in the three APIs.
+# The parts that are not text, by their types in the three APIs.
 MEDIA = {
-    **dict.fromkeys(["image", "image_url", "input_image"], "image"),
+    **dict.fromkeys(IMAGE_TYPES, "image"),
     **dict.fromkeys(["file", "input_file"], "file"),
     **dict.fromkeys(["input_audio", "audio_url"], "audio"),
     **dict.fromkeys(["video", "video_url"], "video"),
@@ -21,17 +24,19 @@ MEDIA = {
 }
 
 
-def normalize_messages(messages: list[JsonObject]) -> list[JsonObject]:
+def normalize_messages(messages: list[JsonObject], sight: Sight) -> list[JsonObject]:
+    """Each content becomes one text. For a model that can see, that has a mark in the place of each image."""
     if not messages:
         raise InvalidRequestError("messages is empty")
     if len(messages) > MAX_MESSAGES:
         raise InvalidRequestError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    normalized = [_normalize_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    _refuse_new_media([message for message in messages if ROLES[message["role"]] != "system"])
+    marks = map(mark, count())
+    normalized = [_normalize_message(one, f"messages[{index}]", sight, marks) for index, one in enumerate(messages)]
+    _refuse_new_media([message for message in messages if ROLES[message["role"]] != "system"], sight)
     return normalized
 
 
-def _refuse_new_media(messages: list[JsonObject]) -> None:
+def _refuse_new_media(messages: list[JsonObject], sight: Sight) -> None:
     """The model must not answer about a picture that it never got. Elsewhere a sentence takes the picture's place."""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         messages = messages[:-1]  # This is the start of the answer.
@@ -41,13 +46,16 @@ def _refuse_new_media(messages: list[JsonObject]) -> None:
     # Only the very last message counts. A client keeps a refused one, and the user must be able to go on after it.
     match messages:
         case [*_, {"role": "user", "content": list(parts)}]:
-            for kind in filter(None, (MEDIA.get(part["type"]) for part in parts)):
+            for kind in filter(
+                None, (MEDIA.get(part["type"]) for part in parts if not (sight.sees and is_image(part)))
+            ):
                 raise InvalidRequestError(
-                    f"this model reads only text, so it cannot take the {kind} in the last user message; leave that out"
+                    f"this model reads only {sight.reads}, so it cannot take the {kind} in the last user message; "
+                    f"leave that out{sight.remedy if kind == 'image' else ''}"
                 )
 
 
-def _normalize_message(message: JsonObject, path: str) -> JsonObject:
+def _normalize_message(message: JsonObject, path: str, sight: Sight, marks: Iterator[str]) -> JsonObject:
     role = message.get("role")
     if not isinstance(role, str) or role not in ROLES:
         raise InvalidRequestError(f"{path}.role must be one of {', '.join(ROLES)}, got {abbreviate(role)}")
@@ -55,7 +63,7 @@ def _normalize_message(message: JsonObject, path: str) -> JsonObject:
         case str(text):
             content = text
         case list(parts):
-            content = "\n".join(_text_of(part, path) for part in parts)
+            content = _join_parts(parts, path, sight, marks)
         case None if role == "assistant":  # An assistant's message may hold only tool calls, or a refusal.
             content = refusal if isinstance(refusal := message.get("refusal"), str) else ""
         case other:
@@ -83,10 +91,20 @@ def _normalize_call(call: Any, path: str) -> JsonObject:
     )
 
 
-def _text_of(part: object, path: str) -> str:
+def _join_parts(parts: list[Any], path: str, sight: Sight, marks: Iterator[str]) -> str:
+    """Texts that follow each other are lines. Nothing is put beside an image, since a template puts nothing there."""
+    pieces: list[str] = []
+    for is_seen, group in groupby(parts, lambda part: sight.sees and is_image(part)):
+        run = list(group)
+        pieces += [next(marks) for _ in run] if is_seen else ["\n".join(_text_of(part, path, sight) for part in run)]
+    return "".join(pieces)
+
+
+def _text_of(part: object, path: str, sight: Sight) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind in MEDIA:
-            return left_out(MEDIA[kind])
-    raise InvalidRequestError(f"{path}.content may hold only text parts, got {abbreviate(part)}")
+            return left_out(MEDIA[kind], sight.reads)
+    kinds = "text and image_url" if sight.sees else "text"
+    raise InvalidRequestError(f"{path}.content may hold only {kinds} parts, got {abbreviate(part)}")

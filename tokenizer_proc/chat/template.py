@@ -18,6 +18,7 @@ from vsgl.protocol.validation import JsonObject
 from vsgl.tokenizer_proc.chat import history, tool_results
 from vsgl.tokenizer_proc.chat import tool_calls_mistral as mistral
 from vsgl.tokenizer_proc.chat.functions import callable_functions, shown_tools
+from vsgl.tokenizer_proc.chat.image_parts import BLIND, Sight, restore_marks, with_parts
 from vsgl.tokenizer_proc.chat.messages import normalize_messages
 from vsgl.tokenizer_proc.chat.output_parser import OutputParser, ToolFormat
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL
@@ -35,9 +36,12 @@ LLAMA_CALL = re.compile(r'\{\s*"name":[^,{}]+,\s*"parameters":')
 
 
 class ChatTemplate:
-    def __init__(self, hf_tokenizer: PreTrainedTokenizerFast) -> None:
+    def __init__(self, hf_tokenizer: PreTrainedTokenizerFast, sight: Sight = BLIND) -> None:
         self._hf_tokenizer = hf_tokenizer
-        self.special_tokens = SpecialTokens(hf_tokenizer.backend_tokenizer)
+        self._sight = sight
+        backend = hf_tokenizer.backend_tokenizer
+        self.special_tokens = SpecialTokens(backend, reserved_ids=[sight.image_token_id])
+        self.placeholder: str = (sight.sees and backend.id_to_token(sight.image_token_id)) or "the image token"
 
     def check(self, name: str) -> None:
         """Refuse a template that would lose the user's words. An error calls it `name`."""
@@ -53,7 +57,7 @@ class ChatTemplate:
         raise ModelLoadError(f"{name} is not a Jinja chat template: {problem:.300}")
 
     def render(self, chat: Chat) -> str:
-        """The prompt, in which the client's text is escaped. `special_tokens` turns that into ids."""
+        """The prompt, with the client's text escaped and each image as a mark. `special_tokens` gives its ids."""
         callable_functions(chat)  # This refuses tools of the wrong shape.
         if not self._hf_tokenizer.chat_template:
             raise InvalidRequestError(
@@ -61,7 +65,7 @@ class ChatTemplate:
             )
         if "chat_template" in chat.template_kwargs:
             raise InvalidRequestError("chat_template_kwargs cannot replace the model's chat_template")
-        messages = tool_results.in_order_of_calls(normalize_messages(chat.messages))
+        messages = tool_results.in_order_of_calls(normalize_messages(chat.messages, self._sight))
         try:
             messages, tools, options = self.special_tokens.escape([messages, shown_tools(chat), chat.template_kwargs])
         except RecursionError:
@@ -167,6 +171,17 @@ class ChatTemplate:
     def _shows_user_runs(self) -> bool:
         return _in_order(self._probe([QUESTION, NOTE | {"role": "user"}]), QUESTION, NOTE)
 
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates of models that can see write nothing for a content that is a plain text."""
+
+        def shows(question: JsonObject) -> bool:
+            with suppress(InvalidRequestError):
+                return QUESTION["content"] in self._run([question], {})
+            return False
+
+        return not shows(QUESTION) and shows(with_parts(QUESTION, even_for_text=True))
+
     def _probe(self, messages: list[JsonObject], /, **options: object) -> str:
         """What the template makes of these messages and one tool, or "" if it refuses them."""
         try:
@@ -175,6 +190,12 @@ class ChatTemplate:
             return ""
 
     def _apply(self, messages: list[JsonObject], options: JsonObject) -> str:
+        if not self._sight.sees and not self._takes_only_parts:
+            return self._run(messages, options)
+        prompt = self._run([with_parts(message, self._takes_only_parts) for message in messages], options)
+        return restore_marks(prompt, messages, self.placeholder)
+
+    def _run(self, messages: list[JsonObject], options: JsonObject) -> str:
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         try:
             return history.remove_disguises(cast(str, self._hf_tokenizer.apply_chat_template(messages, **options)))

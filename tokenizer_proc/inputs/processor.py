@@ -9,10 +9,13 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Generate, Infill, Tokenize, Tokenized
 from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
+from vsgl.protocol.images import Image
 from vsgl.protocol.messages import Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
 from vsgl.protocol.params import NO_LIMIT, SamplingDefaults, SamplingParams
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.chat.image_parts import Sight
 from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, opens_thought
+from vsgl.tokenizer_proc.images.reader import ImageReader, write_pictures
 from vsgl.tokenizer_proc.inputs.diffusion import check_params_suit_model, denoising_task, fit_canvas
 from vsgl.tokenizer_proc.inputs.grammar import write_grammar
 from vsgl.tokenizer_proc.inputs.infill import InfillEncoder
@@ -31,6 +34,7 @@ COUNTED_PAST_CONTEXT = 2**16  # A prompt that is too long is counted only this f
 MAX_TOKENIZED = 2**19  # The most tokens that a `Tokenize` call handles, unless the context is longer still.
 # These fields pass from `SamplingParams` to `Sampling` under the same names.
 COPIED_FIELDS = {*SamplingDefaults.model_fields, "min_tokens", "seed", "logit_bias"}
+MMPROJ_REMEDY = ", or if the model has a vision tower, start the server with its file as --mmproj"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class EncodedPrompt:
     stop_ids: frozenset[int] = frozenset()  # For this prompt, these count as EOS too.
     shared_until: int | None = None  # The next prompt is likely the same up to this token. By default that is an EOS.
     truncated: bool = False
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,14 +59,18 @@ class TokenizedRequest:
     hidden_ids: frozenset[int] = frozenset()  # Like special tokens, these add nothing to the answer's text.
     truncated: bool = False
     default_stops: tuple[str, ...] = ()  # These are for a request that has no stop strings of its own.
+    images: tuple[Image, ...] = ()
 
 
 class InputProcessor:
-    """Validates and tokenizes requests. Its methods change nothing, so they are safe to call from any thread."""
+    """Validates and tokenizes requests. Its methods change only a cache, so they are safe to call from any thread."""
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         self.config = config
-        self.tokenizer = Tokenizer(checkpoint)
+        vision = checkpoint.vision
+        remedy = MMPROJ_REMEDY if checkpoint.format.name == "gguf" else ""
+        self.tokenizer = Tokenizer(checkpoint, Sight(vision.image_token_id) if vision else Sight(remedy=remedy))
+        self.images = vision and ImageReader(checkpoint.spec, vision, self.tokenizer.template.placeholder, config)
         self.infill = InfillEncoder(self.tokenizer)
         self.pooling = PoolingEncoder(checkpoint, self.tokenizer)
         if config.chat_template:
@@ -81,7 +90,7 @@ class InputProcessor:
         check_params(params, model)
         # The server's budget is for chats. A plain prompt is the caller's own business.
         budget = self.config.thinking_budget if chat and params.thinking_budget is None else params.thinking_budget
-        prompt = self._encode(call.prompt, model, _counted_tokens(model), budget, params.max_tokens)
+        prompt = self._encode(call.prompt, model, _counted_tokens(model), budget, params)
         ids = prompt.ids
         room = room_after(len(ids), params.max_tokens, model)
         check_ids("prompt", ids, model)
@@ -107,7 +116,9 @@ class InputProcessor:
         turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind == "state" for spec in model.caches) else ()
         thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
-        return TokenizedRequest(text, last_turn, packed, sampling, generation, prompt.stop_ids, prompt.truncated, stops)
+        return TokenizedRequest(
+            text, last_turn, packed, sampling, generation, prompt.stop_ids, prompt.truncated, stops, prompt.images
+        )
 
     def tokenize(self, call: Tokenize, model: ModelInfo) -> Tokenized:
         limit = max(MAX_TOKENIZED, _counted_tokens(model))
@@ -116,8 +127,12 @@ class InputProcessor:
                 raise InvalidRequestError(f"tokens has {len(call.prompt):,} ids, and the limit is {limit:,}")
             check_ids("tokens", call.prompt, model)
         budget = self.config.thinking_budget
-        prompt = self._encode(call.prompt, model, limit, budget, add_special_tokens=call.add_special_tokens)
+        prompt = self._encode(call.prompt, model, limit, budget, SamplingParams(), call.add_special_tokens)
         return Tokenized(self._text_of(prompt), prompt.ids, model.longest_request)
+
+    def forget_images(self) -> None:
+        if self.images:
+            self.images.cache.clear()
 
     def _with_defaults(self, prompt: Chat, thinking_budget: int | None) -> Chat:
         """A chat's own variables come first, then the server's, and then those of its API."""
@@ -136,7 +151,7 @@ class InputProcessor:
         model: ModelInfo,
         counted_tokens: int,
         thinking_budget: int | None,
-        max_tokens: int | None = None,
+        params: SamplingParams,
         add_special_tokens: bool = True,
     ) -> EncodedPrompt:
         """A text that has more than `counted_tokens` is refused before all of it is tokenized."""
@@ -146,12 +161,16 @@ class InputProcessor:
             check_text_length(prompt, counted_tokens, self.tokenizer, model)
             return EncodedPrompt(self.tokenizer.encode(prompt, add_special_tokens) if prompt else [], prompt)
         if isinstance(prompt, Infill):
-            gap = self.infill.encode(prompt, model, counted_tokens, max_tokens)
+            gap = self.infill.encode(prompt, model, counted_tokens, params.max_tokens)
             return EncodedPrompt(gap.ids, None, gap.tokens.stops, gap.tokens.prefix, gap.truncated)
         escaped = self.tokenizer.template.render(self._with_defaults(prompt, thinking_budget))
+        pictures = self.images.read(prompt, counted_tokens, params.cache_salt or "", params.n) if self.images else []
+        escaped, tiles = write_pictures(escaped, pictures)
         text = unescape(escaped)
         check_text_length(text, counted_tokens, self.tokenizer, model)
-        return EncodedPrompt(self.tokenizer.special_tokens.encode(escaped), text, self.chat_stop_ids)
+        ids = self.tokenizer.special_tokens.encode(escaped)
+        images = self.images.locate(ids, tiles) if self.images and tiles else ()
+        return EncodedPrompt(ids, text, self.chat_stop_ids, images=images)
 
     def _text_of(self, prompt: EncodedPrompt) -> str:
         return self.tokenizer.decode_long(prompt.ids) if prompt.text is None else prompt.text

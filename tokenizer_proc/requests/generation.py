@@ -12,6 +12,7 @@ from vsgl.protocol.messages import Generation, ModelInfo, Progress, Submit, Toke
 from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logprob, RequestOutput
 from vsgl.tokenizer_proc.chat.reasoning import AnswerFinder
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
+from vsgl.tokenizer_proc.images.reader import lane_kind
 from vsgl.tokenizer_proc.inputs.grammar import is_constrained
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor, TokenizedRequest
 from vsgl.tokenizer_proc.jobs import Jobs
@@ -33,14 +34,15 @@ class GenerationRequest(Request):
         self.sent_prompt = False
 
     def lane(self, jobs: Jobs, call_bytes: int) -> Executor | None:
+        kind = lane_kind(self.call.prompt)
         # Even a short grammar can take long to compile, and it needs the other thread's large stack.
-        if call_bytes > LARGE_CALL_BYTES or is_constrained(self.call):
-            return jobs.lane(call_bytes)
+        if kind != "text" or call_bytes > LARGE_CALL_BYTES or is_constrained(self.call):
+            return jobs.lane(call_bytes, kind)
         return None
 
     def prepare(self, inputs: InputProcessor, model: ModelInfo) -> Sequence[Part]:
         tokenized = inputs.process(self.call, model)
-        prompt = Prompt(tokenized.ids)
+        prompt = Prompt(tokenized.ids, images=tokenized.images)
         return [Choice(self, index, prompt, tokenized, inputs.tokenizer) for index in range(self.call.params.n)]
 
     def take_parts(self, room: int) -> Sequence[Part]:
@@ -150,6 +152,7 @@ class Choice(Part):
             self.task,
             max_chunk,
             salt=self.params.cache_salt or "",
+            images=self.prompt.images,
             output=list(self.tokens),
             prompt_logprobs_done=max(0, self.prompt_logprobs.count - 1),
             denoise_passes=self.denoise_passes,

@@ -35,7 +35,7 @@ class PoolingRequest(Request):
         text_bytes = call_bytes
         if isinstance(self.call, Rerank):  # A reranker reads the query again with each document.
             text_bytes += len(self.call.query) * len(self.call.documents)
-        return jobs.lane(text_bytes, is_bulk=True)
+        return jobs.lane(text_bytes, kind="bulk")
 
     def prepare(self, inputs: InputProcessor, model: ModelInfo) -> Sequence[Part]:
         tokenized = inputs.pooling.encode(self.call, model)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from vsgl.protocol.calls import Reply
 from vsgl.protocol.codec import PackedIds
+from vsgl.protocol.images import Image
 from vsgl.protocol.messages import ModelInfo, Progress, Submit
 from vsgl.protocol.outputs import RequestMetrics
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
@@ -33,6 +34,7 @@ class Prompt:
 
     ids: PackedIds
     cached_tokens: int | None = None  # It is set when the first of those parts starts to run.
+    images: tuple[Image, ...] = ()
 
 
 class Part(ABC):
@@ -64,6 +66,7 @@ class Request(ABC):
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.timer: asyncio.TimerHandle | None = None  # It fails the request at its deadline, if it has one.
         self.parts: Sequence[Part] = ()  # It has none until it has been prepared.
+        self.pixel_bytes = 0  # Those of its parts' images together.
         self.closed = False
 
     @abstractmethod
