@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.config.pooling import ACTIVATIONS
-from vsgl.checkpoint.formats.gguf_tensors import YES_NO_HEAD
+from vsgl.checkpoint.formats.gguf_layouts import YES_NO_HEAD
 from vsgl.checkpoint.formats.safetensors_folder import BARE_NORM
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import LAST_TOKEN, PoolingMode

@@ -92,7 +92,7 @@ HARMLESS_IN_JSON = {
 }
 
 NEUTRAL_IN_GGUF: dict[str, IsNeutral] = {
-    "attention.causal": _one_of(True),
+    "attention.causal": lambda value, config: bool(value == config.get("causal", True)),
     "attention.sliding_window": _is_no_window,
     "attention.scale": _is_usual_scale,
     "attention.head_dim": _same_as("head_dim"),
@@ -116,7 +116,7 @@ NEUTRAL_IN_GGUF: dict[str, IsNeutral] = {
 HARMLESS_IN_GGUF = re.compile(
     r"""
     vocab_size | tensor_data_layout | rope\.scaling\.finetuned
-    | attention\.layer_norm_epsilon  # These families have no norm but RMSNorm.
+    | attention\.layer_norm_epsilon  # An encoder reads this, and the decoders have no norm but RMSNorm.
     | attention\.sliding_window_pattern | rope\.freq_base_swa  # These count only with a window, which is refused.
     | rope\.dimension_sections | (rope\.)?mrope_(sections?|interleaved)  # For text, M-RoPE is plain RoPE.
     | (vision|audio|mm)\..* | (image|video|vision_start|vision_end)_token_id  # Ollama keeps the vision tower here.

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from vsgl.checkpoint.config.encoder import TextEncoderConfig, text_encoder_spec
 from vsgl.checkpoint.config.keys import check_switches
 from vsgl.checkpoint.config.rope import without_nulls
-from vsgl.checkpoint.families.family import Family, prefix_of
+from vsgl.checkpoint.families.family import Family, GgufArchitecture, prefix_of
+from vsgl.checkpoint.formats.gguf_layouts import encoder_layout
 from vsgl.checkpoint.spec import ModelSpec, TextEncoderSpec
 from vsgl.protocol.validation import JsonObject
 
@@ -50,4 +51,10 @@ def tensor_names(stored: Collection[str]) -> dict[str, str]:
     }
 
 
-FAMILY = Family(model_types=("bert", "roberta", "xlm-roberta"), read_config=read_config, tensor_names=tensor_names)
+FAMILY = Family(
+    model_types=("bert", "roberta", "xlm-roberta"),
+    read_config=read_config,
+    # The converter drops the positions that RoBERTa never uses, which makes a BERT of it.
+    gguf=(GgufArchitecture("bert", model_type="bert", layout=encoder_layout(position_embd="encoder.positions")),),
+    tensor_names=tensor_names,
+)

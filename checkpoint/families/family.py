@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from vsgl.checkpoint.config.sampling import Default
 from vsgl.checkpoint.formats.format import Conventions, TensorLocation
 from vsgl.checkpoint.formats.gguf_header import GgufHeader
+from vsgl.checkpoint.formats.gguf_layouts import DECODER, GgufLayout
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.validation import JsonObject
 
@@ -14,11 +15,12 @@ from vsgl.protocol.validation import JsonObject
 class GgufArchitecture:
     """A family as GGUF has it. The header is translated into a `config.json`, which the family then reads as usual.
 
-    `formats/gguf_config.py` and `formats/gguf_tensors.py` know the keys and the tensors that architectures share.
+    `formats/gguf_config.py` and `formats/gguf_layouts.py` know the keys and the tensors that architectures share.
     """
 
     name: str  # The value of `general.architecture`.
     model_type: str
+    layout: GgufLayout = DECODER
     has_experts: bool = False
     conventions: Conventions = field(default_factory=Conventions)
     embedder_suffix: str | None = None  # An embedder needs this token after a text, even if its file does not say so.

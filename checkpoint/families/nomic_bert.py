@@ -5,7 +5,8 @@ from collections.abc import Collection
 from vsgl.checkpoint.config.encoder import TextEncoderConfig, text_encoder_spec
 from vsgl.checkpoint.config.keys import check_switches
 from vsgl.checkpoint.config.rope import without_nulls
-from vsgl.checkpoint.families.family import Family, prefix_of
+from vsgl.checkpoint.families.family import Family, GgufArchitecture, prefix_of
+from vsgl.checkpoint.formats.gguf_layouts import encoder_layout
 from vsgl.checkpoint.spec import ModelSpec, TextEncoderSpec
 from vsgl.protocol.validation import JsonObject
 
@@ -70,4 +71,9 @@ def tensor_names(stored: Collection[str]) -> dict[str, str]:
     }
 
 
-FAMILY = Family(model_types=("nomic_bert",), read_config=read_config, tensor_names=tensor_names)
+FAMILY = Family(
+    model_types=("nomic_bert",),
+    read_config=read_config,
+    gguf=(GgufArchitecture("nomic-bert", model_type="nomic_bert", layout=encoder_layout()),),
+    tensor_names=tensor_names,
+)

@@ -1,6 +1,6 @@
 """A GGUF header's keys in Hugging Face's terms: what `config.json` and `generation_config.json` would say.
 
-The keys here are those that architectures share. A family's `GgufArchitecture` reads its own.
+The keys here are those that all architectures share. A family's `GgufArchitecture` and its layout read the others.
 """
 
 from typing import Any
@@ -9,7 +9,6 @@ from vsgl.checkpoint.config.keys import check_gguf_keys
 from vsgl.checkpoint.families import find_architecture
 from vsgl.checkpoint.families.family import GgufArchitecture
 from vsgl.checkpoint.formats.gguf_header import GgufHeader, trained_dtype
-from vsgl.checkpoint.formats.gguf_tensors import YES_NO_HEAD
 from vsgl.protocol.validation import JsonObject
 
 # Each GGUF key in these tables comes after the name of the architecture.
@@ -18,7 +17,6 @@ REQUIRED_KEYS = {
     "embedding_length": "hidden_size",
     "context_length": "max_position_embeddings",
     "attention.head_count": "num_attention_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
 OPTIONAL_KEYS = {
     "feed_forward_length": "intermediate_size",
@@ -68,32 +66,28 @@ def architecture_of(header: GgufHeader) -> GgufArchitecture:
 
 def model_config(header: GgufHeader, architecture: GgufArchitecture) -> JsonObject:
     """What `config.json` would say. `header` has the tensors of all the model's files."""
-    config = {name: header.required(key) for key, name in REQUIRED_KEYS.items()} | _translate(header, OPTIONAL_KEYS)
+    layout = architecture.layout
+    required = REQUIRED_KEYS | layout.required_keys
+    config = {name: header.required(key) for key, name in required.items()} | _translate(header, OPTIONAL_KEYS)
     config |= {name: _same_in_all_layers(name, config[name], architecture) for name in LAYER_SIZES if name in config}
     config.setdefault("head_dim", config["hidden_size"] // max(1, config["num_attention_heads"]))
     config.setdefault("norm_topk_prob", True)
     config["num_hidden_layers"] -= config.get("num_nextn_predict_layers", 0)  # GGUF counts the MTP head as a block.
+    config |= layout.config(header)
     config |= architecture.own_config(header, config)
-    read = {*REQUIRED_KEYS, *OPTIONAL_KEYS, *ROPE_SCALING_KEYS, *OTHER_KEYS, *architecture.own_keys}
+    read = {*required, *OPTIONAL_KEYS, *ROPE_SCALING_KEYS, *OTHER_KEYS, *layout.harmless_keys, *architecture.own_keys}
     check_gguf_keys(header.metadata, read, config)
     _check_experts(header, architecture, config)
     scaling = _translate(header, ROPE_SCALING_KEYS)
     if scaling.setdefault("rope_type", "linear") != "none" and scaling.get("factor"):
         config["rope_scaling"] = scaling
-    if YES_NO_HEAD in header.tensors and (labels := header.optional("classifier.output_labels")) != ["yes", "no"]:
-        raise ValueError(f"that is a classifier with the labels {labels!r:.80}; vsgl knows only yes and no")
     if "dtype" not in config:
         config["dtype"] = trained_dtype(header.tensors["blk.0.attn_output.weight"])
-    return config | {
-        "model_type": architecture.model_type,
-        "vocab_size": header.tensors["token_embd.weight"].shape[0],
-        # A missing head means a tied one, except in an embedder's file, which never has a head.
-        "tie_word_embeddings": "output.weight" not in header.tensors and not pooling_type(header),
-    }
+    return config | {"model_type": architecture.model_type, "vocab_size": header.tensors["token_embd.weight"].shape[0]}
 
 
 def pooling_type(header: GgufHeader) -> int:
-    """How an embedder or a reranker is pooled, by llama.cpp's numbers. For any other model this is 0."""
+    """How an embedder or a reranker is pooled, by llama.cpp's numbers. If the file does not say, this is 0."""
     return int(header.optional("pooling_type", 0))
 
 

@@ -1,6 +1,6 @@
 """A GGUF file's tensors under the names that they have in the spec.
 
-The names here are those that architectures share. A family's `GgufArchitecture` gives its own.
+The names that architectures share are in `gguf_layouts.py`. A family's `GgufArchitecture` gives its own.
 """
 
 import re
@@ -14,22 +14,6 @@ from vsgl.checkpoint.spec import ModelSpec, SelfAttentionSpec
 
 NamedTensors = Iterator[tuple[str, TensorLocation]]
 
-YES_NO_HEAD = "cls.output.weight"  # A reranker's file keeps only the head's rows for "yes" and "no", under this name.
-OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-LAYER_NAMES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-}
 # These tensors hold a layer's experts one after another. Each maps to the matrices that it has for one expert.
 EXPERT_STACKS = {
     "ffn_gate_exps.weight": ["gate_proj"],
@@ -43,20 +27,24 @@ FUSED_QKV = {"attn_qkv.weight": "weight", "attn_qkv.bias": "bias"}
 
 
 def named_tensors(header: GgufHeader, architecture: GgufArchitecture, spec: ModelSpec) -> NamedTensors:
-    """Each expert's weights are given apart, and so are Q, K and V. An unknown tensor keeps its name."""
+    """Each expert's weights are given apart, and so are a decoder's Q, K and V. An unknown tensor keeps its name."""
+    layout = architecture.layout
     for name, tensor in header.tensors.items():
         block = re.fullmatch(r"blk\.(\d+)\.(.*)", name)
         if not block:
-            yield _renamed(name, OUTER_NAMES), tensor
+            if name in layout.matrices and len(tensor.shape) == 1:
+                tensor = replace(tensor, shape=[1, *tensor.shape])
+            yield _renamed(name, layout.outer_names), tensor
             continue
         number, own = block.groups()
-        layer = f"model.layers.{number}"
+        layer = f"{layout.layers}.{number}"
+        renamed = _renamed(own, layout.layer_names)
         if own in EXPERT_STACKS:
             yield from _split_experts(f"{layer}.mlp.experts", EXPERT_STACKS[own], tensor)
-        elif own in FUSED_QKV and (attention := _attention_in(spec, int(number))):
+        elif renamed in FUSED_QKV and (attention := _attention_in(spec, int(number))):
             yield from _split_qkv(f"{layer}.self_attn", FUSED_QKV[own], tensor, attention)
         else:
-            own, tensor = architecture.own_tensor(own, tensor) or (_renamed(own, LAYER_NAMES), tensor)
+            own, tensor = architecture.own_tensor(own, tensor) or (renamed, tensor)
             yield f"{layer}.{own}", tensor
 
 
@@ -77,7 +65,7 @@ def rounded_types(header: GgufHeader) -> list[str]:
 
 
 def _renamed(name: str, stems: dict[str, str]) -> str:
-    stem, dot, suffix = name.partition(".")
+    stem, dot, suffix = name.rpartition(".")
     return stems.get(stem, stem) + dot + suffix
 
 

@@ -13,13 +13,12 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from vsgl.checkpoint.formats.gguf_encoder_tokenizers import encoder_template, unigram, word_piece
+from vsgl.checkpoint.formats.gguf_layouts import TOKEN_TYPE_COUNT
+from vsgl.checkpoint.formats.gguf_vocabulary import ADDED_TYPES, SPACE, Vocabulary
 from vsgl.protocol.validation import JsonObject
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # The types of a token.
-ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, before the text is split.
-MATCHED_AS_IT_IS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 MAX_PIECE = 512  # SentencePiece makes no longer token.
-SPACE = "\u2581"  # SentencePiece spells a space so.
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # Further templates, such as one for tools, have a dot and their name after this key.
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -55,6 +54,7 @@ RULES = {
     "llama-v3": LLAMA3,
     "smollm": ByteLevelRule(r"\p{N}", gpt2_split=True),
     "gpt-2": ByteLevelRule(gpt2_split=True),
+    "roberta-bpe": ByteLevelRule(gpt2_split=True),
 }
 
 
@@ -63,49 +63,37 @@ def tokenizer_json(metadata: dict[str, Any], suffix: str | None = None) -> str:
 
     The token `suffix` is put after a text, unless the file asks for its EOS there.
     """
-    tokens = metadata["tokenizer.ggml.tokens"]
-    kinds = _token_types(metadata)
-    size = len(tokens)
-    while size and kinds[size - 1] == UNUSED:  # These only pad the vocabulary to the size of the embedding.
-        size -= 1
-    vocabulary = _vocabulary(tokens[:size])
-
-    model = metadata["tokenizer.ggml.model"]
-    if model == "gpt2":
-        tokenizer = _byte_level(_find_rule(metadata.get("tokenizer.ggml.pre")))
-        merges: list[Any] = list(metadata["tokenizer.ggml.merges"])
-    elif model == "llama":
-        tokenizer = _sentencepiece(vocabulary, metadata)
-        merges = _merges_by_score(vocabulary, metadata)
-    else:
-        raise ValueError(f"the tokenizer {model!r:.80} is not supported; vsgl builds gpt2 (byte-level BPE) and llama")
-
-    ends = {
-        "bos": metadata["tokenizer.ggml.bos_token_id"] if _adds_bos(metadata) else None,
-        "eos": _added_eos(metadata, vocabulary, suffix),
-    }
-    if ids := {name: token for name, token in ends.items() if token is not None}:
-        special = [{"id": name, "ids": [token], "tokens": [_token_at(tokens, token)]} for name, token in ids.items()]
-        single = " ".join(part for part in ("bos", "$A", "eos") if part in ("$A", *ids))
-        tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=special)
+    vocabulary = Vocabulary.read(metadata)
+    is_encoder = TOKEN_TYPE_COUNT in metadata
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece}
+    if is_encoder:
+        builders |= {"bert": word_piece, "t5": unigram}
+    if (name := metadata["tokenizer.ggml.model"]) not in builders:
+        raise ValueError(
+            f"the tokenizer {name!r:.80} is not supported; vsgl builds gpt2 (byte-level BPE) and llama, and for an "
+            "encoder also bert and t5"
+        )
+    tokenizer, model = builders[name](vocabulary, metadata)
+    if is_encoder:
+        tokenizer.post_processor = encoder_template(vocabulary, metadata)
+    elif template := _decoder_template(vocabulary, metadata, suffix):
+        tokenizer.post_processor = template
 
     saved = json.loads(tokenizer.to_str())
-    saved["model"] |= {"vocab": vocabulary, "merges": merges}
-    saved["added_tokens"] = [{"id": index, **token} for index, token in _added_tokens(vocabulary, kinds).items()]
+    saved["model"] |= model
+    saved["added_tokens"] = [{"id": index, **token} for index, token in vocabulary.added.items()]
     return json.dumps(saved, ensure_ascii=False)
 
 
 def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     """What `tokenizer_config.json` would say."""
-    tokens = metadata["tokenizer.ggml.tokens"]
-    kinds = _token_types(metadata)
-    added = _added_tokens(_vocabulary(tokens), kinds)
-    config: JsonObject = {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added}
+    vocabulary = Vocabulary.read(metadata)
+    config: JsonObject = {"clean_up_tokenization_spaces": False, "added_tokens_decoder": vocabulary.added}
     for name, key in SPECIAL_TOKENS.items():
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
-            token = _token_at(tokens, index)
+            token = vocabulary.token_at(index)
             # A token that is named here becomes special, and some models pad with an ordinary one, such as "!".
-            if key in ("bos", "eos") or kinds[index] in ADDED_TYPES:
+            if key in ("bos", "eos") or vocabulary.kinds[index] in ADDED_TYPES:
                 config[name] = token
     templates = []
     for key, template in metadata.items():
@@ -119,27 +107,18 @@ def tokenizer_config(metadata: dict[str, Any]) -> JsonObject:
     return config
 
 
-def _vocabulary(tokens: list[str]) -> dict[str, int]:
-    vocabulary: dict[str, int] = {}
-    for index, token in enumerate(tokens):  # Every id needs a spelling of its own.
-        vocabulary[f"[DUPLICATE{index}]" if token in vocabulary else token] = index
-    return vocabulary
-
-
-def _added_tokens(vocabulary: dict[str, int], kinds: list[int]) -> dict[int, JsonObject]:
-    return {
-        index: {"content": token, "special": kinds[index] != USER_DEFINED, **MATCHED_AS_IT_IS}
-        for token, index in vocabulary.items()
-        if token and kinds[index] in ADDED_TYPES
+def _decoder_template(
+    vocabulary: Vocabulary, metadata: dict[str, Any], suffix: str | None
+) -> processors.TemplateProcessing | None:
+    ends = {
+        "bos": metadata["tokenizer.ggml.bos_token_id"] if _adds_bos(metadata) else None,
+        "eos": _added_eos(metadata, vocabulary.ids, suffix),
     }
-
-
-def _token_types(metadata: dict[str, Any]) -> list[int]:
-    count = len(metadata["tokenizer.ggml.tokens"])
-    kinds: list[int] = metadata.get("tokenizer.ggml.token_type") or [NORMAL] * count
-    if len(kinds) != count:
-        raise ValueError(f"the tokenizer has {count:,} tokens, but {len(kinds):,} token types")
-    return kinds
+    if not (ids := {name: token for name, token in ends.items() if token is not None}):
+        return None
+    special = [{"id": name, "ids": [token], "tokens": [vocabulary.token_at(token)]} for name, token in ids.items()]
+    single = " ".join(part for part in ("bos", "$A", "eos") if part in ("$A", *ids))
+    return processors.TemplateProcessing(single=single, special_tokens=special)
 
 
 def _adds_bos(metadata: dict[str, Any]) -> bool:
@@ -154,12 +133,6 @@ def _added_eos(metadata: dict[str, Any], vocabulary: dict[str, int], suffix: str
     return vocabulary.get(suffix) if suffix else None
 
 
-def _token_at(tokens: list[str], index: int) -> str:
-    if not 0 <= index < len(tokens):
-        raise ValueError(f"a special token has the id {index}, but the tokenizer has {len(tokens):,} tokens")
-    return tokens[index]
-
-
 def _find_rule(name: Any) -> ByteLevelRule:
     if name is None:
         raise ValueError("the file is too old to name its pre-tokenizer; get a newer one, or convert the model again")
@@ -168,7 +141,9 @@ def _find_rule(name: Any) -> ByteLevelRule:
     return RULES[name]
 
 
-def _byte_level(rule: ByteLevelRule) -> Tokenizer:
+def _byte_level(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, JsonObject]:
+    """This gives the rules, and what belongs in their `model`."""
+    rule = _find_rule(metadata.get("tokenizer.ggml.pre"))
     tokenizer = Tokenizer(models.BPE(ignore_merges=rule.ignore_merges))
     if rule.nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -176,7 +151,7 @@ def _byte_level(rule: ByteLevelRule) -> Tokenizer:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule.gpt2_split)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    return tokenizer, {"vocab": vocabulary.ids, "merges": list(metadata["tokenizer.ggml.merges"])}
 
 
 def _merges_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> list[tuple[str, str]]:
@@ -190,8 +165,8 @@ def _merges_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> li
     ]
 
 
-def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Tokenizer:
-    unknown = _token_at(list(vocabulary), metadata.get("tokenizer.ggml.unknown_token_id", 0))
+def _sentencepiece(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, JsonObject]:
+    unknown = vocabulary.token_at(metadata.get("tokenizer.ggml.unknown_token_id", 0))
     tokenizer = Tokenizer(models.BPE(unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -200,4 +175,4 @@ def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Toke
         undoing.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = decoders.Sequence(undoing)
-    return tokenizer
+    return tokenizer, {"vocab": vocabulary.ids, "merges": _merges_by_score(vocabulary.ids, metadata)}

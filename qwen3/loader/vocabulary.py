@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vsgl.checkpoint.formats.gguf_tensors import YES_NO_HEAD
+from vsgl.checkpoint.formats.gguf_layouts import YES_NO_HEAD
 from vsgl.checkpoint.model_task import SCORE_HEAD
 from vsgl.kernels.interface import Matrix
 from vsgl.qwen3.loader.shards import Shards

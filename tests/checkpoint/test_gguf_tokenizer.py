@@ -10,15 +10,8 @@ from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from support.checkpoints import QWEN_TOKENIZER, SMOLLM, make_tokenizer, real_model
 from vsgl.checkpoint.formats.gguf_header import read_header
-from vsgl.checkpoint.formats.gguf_tokenizer import (
-    CONTROL,
-    NORMAL,
-    UNKNOWN,
-    UNUSED,
-    USER_DEFINED,
-    tokenizer_config,
-    tokenizer_json,
-)
+from vsgl.checkpoint.formats.gguf_tokenizer import tokenizer_config, tokenizer_json
+from vsgl.checkpoint.formats.gguf_vocabulary import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 
 # This is the folder of `scripts/bench/make_peer.sh`, which has llama.cpp's sources.
 CASES = Path(os.environ.get("VSGL_PEER", "/tmp/peer"), "llama.cpp/models")
@@ -59,7 +52,7 @@ def assert_same_tokens(ours, original, texts=TEXTS):
         assert ours.decode(ids) == original.decode(ids)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gpt-2"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gpt-2", "bert-bge"])
 def test_llama_cpps_published_cases(name):
     if not (path := CASES / f"ggml-vocab-{name}.gguf").exists():
         pytest.skip("needs llama.cpp's sources; set VSGL_PEER")
