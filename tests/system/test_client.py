@@ -97,7 +97,7 @@ def test_a_timeout_stops_the_work(client):
         ({"prompt": ["one", "two"]}, "generate_batch"),
         ({"prompt": [None] * 200_000}, r"prompt\.0"),
         ({"prompt": "hello", "params": {5: -100}}, "SamplingParams"),
-        ({"prompt": "x" * 17_000_000}, "limit is 16,777,216"),
+        ({"prompt": "x" * 34_000_000}, "limit is 33,554,432"),
         ({"prompt": "hello", "timeout": -1}, "timeout"),
         ({"prompt": "hello", "request_id": "x" * 300}, "request_id"),
     ],

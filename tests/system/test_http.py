@@ -116,8 +116,8 @@ def test_an_unknown_route_has_an_error_body(server):
 
 
 def test_a_body_that_is_too_large_is_refused_and_one_that_is_cut_off_harms_nothing(server):
-    status, body = server.call("POST", "/v1/completions", b" " * (16 * 2**20 + 1))
-    assert status == 400 and "limit of 16,777,216 bytes" in body["error"]["message"]
+    status, body = server.call("POST", "/v1/completions", b" " * (32 * 2**20 + 1))
+    assert status == 400 and "limit of 33,554,432 bytes" in body["error"]["message"]
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.1 100")  # So the route is reading it.

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.stand_ins import MODEL, kv_pages
+from support.vision import data_url, picture
 from vsgl import EngineState, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol import calls
@@ -278,3 +279,45 @@ def test_low_memory_flushes_again_only_after_the_pool_has_been_used(bench):
         bench.frontend.control.relieve_memory()
         counts.append(len(bench.sent))
     assert counts == [1, 1, 1, 1, 2]
+
+
+def showing(url):
+    return calls.Chat([{"role": "user", "content": [{"type": "image_url", "image_url": url}]}])
+
+
+@pytest.fixture(scope="module")
+def seeing_inputs(tiny_seeing):
+    return InputProcessor(Checkpoint(tiny_seeing), EngineConfig())
+
+
+async def test_images_hold_up_no_text_and_fetches_hold_up_no_images(seeing_inputs):
+    bench = Bench(seeing_inputs)
+    bench.frontend.on_status(replace(READY, model=replace(MODEL, vocab_size=1000)))
+    images, fetches = (bench.hold_up_threads(size=0, kind=kind) for kind in ("images", "fetch"))
+    refusals = await bench.generate("url", prompt=showing("http://127.0.0.1/a.png"))
+    await bench.generate("inline", prompt=showing(data_url(picture(16, 16))))
+    await bench.generate("text", regex="a")
+    await bench.tasks[2]
+    assert [len(submit.images) for submit in bench.sent] == [0]
+    images.set()
+    await bench.tasks[1]
+    assert [len(submit.images) for submit in bench.sent] == [0, 1] and not refusals
+    fetches.set()
+    await bench.settle()
+    assert "--allowed-media-domains" in refusals[0].message
+
+
+async def test_the_open_requests_pixels_are_bounded_together(seeing_inputs, monkeypatch):
+    monkeypatch.setattr("vsgl.tokenizer_proc.frontend.MAX_OPEN_PIXEL_BYTES", 2 * 3 * 16 * 16)
+    bench = Bench(seeing_inputs)
+    bench.frontend.on_status(replace(READY, model=replace(MODEL, vocab_size=1000)))
+    chat = showing(data_url(picture(16, 16)))
+    await bench.generate("first", prompt=chat, n=2)
+    await bench.settle()
+    refusals = await bench.generate("second", prompt=chat)
+    await bench.settle()
+    assert refusals[0].exception().status == 429
+    await bench.call("abort", calls.AbortRequest("first"))
+    replies = await bench.generate("third", prompt=chat)
+    await bench.settle()
+    assert not replies and bench.sent[-1].images
