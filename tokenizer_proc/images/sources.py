@@ -9,15 +9,13 @@ import base64
 import re
 from collections.abc import Collection
 from contextlib import aclosing
-from typing import TYPE_CHECKING
+
+import httpx2
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_IMAGE_BYTES
 from vsgl.protocol.validation import abbreviate
 from vsgl.tokenizer_proc.jobs import stop_if_abandoned
-
-if TYPE_CHECKING:
-    import httpx2
 
 FETCH_SECONDS = 20  # For one image, from the first connection to the last byte.
 MAX_REDIRECTS = 5
@@ -47,8 +45,6 @@ def _decode_base64(text: str) -> bytes:
 
 
 async def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
-    import httpx2  # Most servers never fetch anything.
-
     headers = {"Accept": "image/jpeg, image/png, image/webp, image/gif, image/bmp", "Accept-Encoding": "identity"}
     try:
         _check_host(httpx2.URL(url), allowed_hosts)  # A refusal need not wait for the certificates to load.
@@ -69,7 +65,7 @@ async def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
     raise InvalidRequestError(f"its URL redirects more than {MAX_REDIRECTS} times")
 
 
-def _check_host(url: "httpx2.URL", allowed_hosts: Collection[str]) -> None:
+def _check_host(url: httpx2.URL, allowed_hosts: Collection[str]) -> None:
     host = url.raw_host.decode("ascii").lower()
     if host not in allowed_hosts:
         raise InvalidRequestError(f"its host {abbreviate(host)} is not in --allowed-media-domains; {INLINE}")
@@ -77,7 +73,7 @@ def _check_host(url: "httpx2.URL", allowed_hosts: Collection[str]) -> None:
         raise InvalidRequestError(f"{abbreviate(str(url))} is not a valid http or https URL")
 
 
-async def _read_body(response: "httpx2.Response") -> bytes:
+async def _read_body(response: httpx2.Response) -> bytes:
     if response.status_code != 200:
         raise InvalidRequestError(f"its host answered with status {response.status_code}")
     # A small compressed body can unpack to any size, so none is asked for and none is unpacked.
