@@ -2,16 +2,23 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.footprint import QUANTIZED_BYTES, GgufSize, bytes_per_weight, count_parameters, gguf_bytes
+from vsgl.checkpoint.footprint import (
+    QUANTIZED_BYTES,
+    GgufSize,
+    bytes_per_weight,
+    count_parameters,
+    count_tower_parameters,
+    gguf_bytes,
+)
 from vsgl.checkpoint.formats.format import FormatName, TensorLocation
 from vsgl.checkpoint.formats.gguf_header import NATIVE_TYPES
 from vsgl.checkpoint.formats.small_files import blaming
 from vsgl.checkpoint.model_task import choose_task, usual_context_length
-from vsgl.checkpoint.spec import ModelSpec
+from vsgl.checkpoint.spec import ModelSpec, VisionSpec
 from vsgl.protocol.status import ModelTask
 from vsgl.runtime.config import EngineConfig
 
@@ -29,6 +36,8 @@ class ModelCard:
     file_bytes: int
     modified: float  # In seconds since the epoch.
     gguf_held_bytes: int  # The `cpu` backend holds a GGUF file's tensors in this many.
+    vision: VisionSpec | None = None  # This is None if the model reads only text.
+    gguf_tower_bytes: int = 0  # The tensors of a projector are counted here instead.
 
     @property
     def parameters(self) -> int:
@@ -40,17 +49,30 @@ class ModelCard:
             return gguf_bytes(GgufSize(self.gguf_held_bytes, self.parameters), config, on_gpu)
         return self.parameters * bytes_per_weight(self.spec, config, on_gpu)
 
+    def tower_bytes(self, config: EngineConfig, on_gpu: bool) -> float:
+        """The memory that the vision tower's weights take, from the first image on."""
+        if not self.vision:
+            return 0
+        parameters = count_tower_parameters(self.spec, self.vision)
+        # A tower is never rounded to fewer than 8 bits, and AWQ and its like leave it as floats.
+        config = config.model_copy(update={"quantization": config.quantization and "int8"})
+        if self.format == "gguf":
+            return gguf_bytes(GgufSize(self.gguf_tower_bytes, parameters), config, on_gpu)
+        unpacked = replace(self.spec, storage=replace(self.spec.storage, packing=None))
+        return parameters * bytes_per_weight(unpacked, config, on_gpu)
 
-def read_card(path: Path, task: ModelTask | None = None) -> ModelCard:
-    """`task` is the value of `--task`. Raises a `ModelLoadError` if the headers show that the model cannot run."""
-    checkpoint = Checkpoint(path)
+
+def read_card(path: Path, task: ModelTask | None = None, mmproj: str | None = None) -> ModelCard:
+    """`task` and `mmproj` are those flags. Raises a `ModelLoadError` if the headers show that the model cannot run."""
+    checkpoint = Checkpoint(path, mmproj)
     spec = checkpoint.spec
-    tensors = checkpoint.tensors.values()
+    tower = [tensor for name, tensor in checkpoint.tensors.items() if name.startswith("vision.")]
+    tensors = [tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("vision.")]
     weights_by_type: Counter[str] = Counter()
     for tensor in tensors:
         weights_by_type[tensor.dtype] += math.prod(tensor.shape)
     with blaming(checkpoint.origin):
-        files = [file.stat() for file in {tensor.path for tensor in tensors}]
+        files = [file.stat() for file in {tensor.path for tensor in [*tensors, *tower]}]
         commonest = max(weights_by_type, key=weights_by_type.__getitem__)
     packing = spec.storage.packing
     purpose = choose_task(checkpoint, task)
@@ -64,6 +86,8 @@ def read_card(path: Path, task: ModelTask | None = None) -> ModelCard:
         file_bytes=sum(file.st_size for file in files),
         modified=max(file.st_mtime for file in files),
         gguf_held_bytes=sum(map(_held_bytes, tensors)),
+        vision=checkpoint.vision,
+        gguf_tower_bytes=sum(map(_held_bytes, tower)),
     )
 
 

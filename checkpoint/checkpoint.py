@@ -3,7 +3,6 @@
 It imports no torch. Each part is read when it is first asked for, from the `Format` in which the model is stored.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from vsgl.checkpoint.config.sampling import Default, model_defaults
 from vsgl.checkpoint.families import find_family
 from vsgl.checkpoint.formats.format import Format, FormatName, TensorLocation
 from vsgl.checkpoint.formats.gguf_model import GgufModel
+from vsgl.checkpoint.formats.gguf_projector_search import ProjectorChoice
 from vsgl.checkpoint.formats.pin import HeldFile, Pin
 from vsgl.checkpoint.formats.safetensors_folder import SafetensorsFolder
 from vsgl.checkpoint.formats.small_files import (
@@ -29,21 +29,29 @@ from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import DiffusionInfo
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject
+from vsgl.runtime.config import NO_PROJECTOR
 
 __all__ = ["TOKENIZER", "Checkpoint"]
-
-FORMATS: dict[FormatName, Callable[[Path, Pin | None], Format]] = {"safetensors": SafetensorsFolder, "gguf": GgufModel}
 
 
 class Checkpoint:
     """Every fault in a file is a `ModelLoadError` that names the file."""
 
-    def __init__(self, folder: Path | str) -> None:
-        """`folder` may also be a GGUF file, or any one of a GGUF model's files."""
+    def __init__(self, folder: Path | str, mmproj: str | None = None) -> None:
+        """`folder` may also be a GGUF file, or any one of a GGUF model's files. `mmproj` is the value of that flag."""
         self.folder = Path(folder)
         self._pin = Pin.find(self.folder)
         found: FormatName = "gguf" if self.folder.is_file() else "safetensors"
-        self.format = FORMATS[self._pin.format if self._pin else found](self.folder, self._pin)
+        self.format: Format
+        if (self._pin.format if self._pin else found) == "gguf":
+            self.format = GgufModel(self.folder, self._pin, mmproj)
+        elif mmproj in (None, NO_PROJECTOR):
+            self.format = SafetensorsFolder(self.folder, self._pin)
+        else:
+            raise ModelLoadError(
+                f"--mmproj is for a GGUF model, but {folder} has safetensors, which hold their own vision tower if "
+                "they have one; leave it out"
+            )
         self.origin = self.format.origin  # Errors name this path, which the user knows.
 
     @property
@@ -68,6 +76,11 @@ class Checkpoint:
         # The family knows the processor's class, of which transformers has had several spellings.
         own = {key: value for key, value in given.items() if value is not None and key != "image_processor_type"}
         return replace(vision, processor=vision.processor | own)
+
+    @property
+    def projector(self) -> ProjectorChoice:
+        """The file that has a GGUF model's vision tower."""
+        return self.format.projector if isinstance(self.format, GgufModel) else ProjectorChoice()
 
     def has_tensor(self, name: str) -> bool:
         """`name` is the one in the spec."""

@@ -90,6 +90,14 @@ def image_work(spec: ModelSpec, vision: VisionSpec, tokens: int) -> float:
     return patches * per_patch / count_layer_weights(spec, for_one_token=True)
 
 
+def count_tower_parameters(spec: ModelSpec, vision: VisionSpec) -> int:
+    stack = vision.stack
+    width = stack.hidden_size * vision.merge_size**2
+    projector = width * (spec.hidden_size + (width if vision.has_mlp_projector else 0))
+    embeddings = stack.hidden_size * (3 * vision.patch_size**2 + vision.position_side**2)
+    return embeddings + _count_encoder_weights(stack) + projector
+
+
 def _count_encoder_weights(stack: EncoderSpec) -> int:
     return stack.layers * stack.hidden_size * (4 * stack.hidden_size + _count_rows(stack.mlp, for_one_token=True))
 

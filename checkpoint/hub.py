@@ -11,8 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote_plus
 
@@ -20,7 +19,9 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.download import DownloadError, cache_folder, download_weights
 from vsgl.checkpoint.families import find_architecture
 from vsgl.checkpoint.footprint import GgufSize
-from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, shard_names
+from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, projectors_of, shard_names
+from vsgl.checkpoint.formats.gguf_header import read_header
+from vsgl.checkpoint.formats.gguf_projector import may_have_projector
 from vsgl.checkpoint.formats.safetensors_folder import SMALL_FILES, WEIGHTS_INDEX, SafetensorsFolder
 from vsgl.checkpoint.formats.small_files import CONFIG, TOKENIZER
 from vsgl.protocol.errors import EngineError, ModelLoadError
@@ -38,7 +39,13 @@ HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
 Check = Callable[[Checkpoint | GgufSize], None]
 
 
-def fetch(model: str, check: Check = lambda _: None, revision: str | None = None, must_be_latest: bool = False) -> Path:
+def fetch(
+    model: str,
+    check: Check = lambda _: None,
+    revision: str | None = None,
+    must_be_latest: bool = False,
+    with_projector: bool = True,
+) -> Path:
     """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights.
 
     Unless it `must_be_latest`, a copy in the cache stands in for one that the hub does not supply.
@@ -67,7 +74,11 @@ def fetch(model: str, check: Check = lambda _: None, revision: str | None = None
         info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached and not must_be_latest else ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
-            return _download_gguf(name, revision, info, _choose(model, files, gguf_type), cached, check)
+            first = _choose(model, files, gguf_type)
+            path = _download_gguf(name, revision, info, first, cached, check)
+            if with_projector:
+                _download_projector(name, info.sha, path, projectors_of(first, files))
+            return path
         cached = find_cached(name, revision)  # A GGUF file of the same repository is not the model that is wanted.
         return _download(name, revision, info, cached, check)
     except EngineError:
@@ -181,6 +192,18 @@ def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path
     return paths[0]
 
 
+def _download_projector(name: str, commit: str, model: Path, candidates: list[str]) -> None:
+    """The model is of use without it, so a failure costs only the images. The next start tries again."""
+    snapshot = cache_folder(name) / "snapshots" / commit
+    if not candidates or any((snapshot / file).exists() for file in candidates):
+        return
+    try:
+        if may_have_projector(read_header(model)):
+            download_weights(name, commit, candidates[:1])
+    except Exception as error:
+        log.warning("going on without %s, which images need (%s)", candidates[0], _root_cause(error))
+
+
 def _download(name: str, revision: str, info: Any, cached: Path | None, check: Check) -> Path:
     from huggingface_hub import hf_hub_download
 
@@ -197,7 +220,8 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     if TOKENIZER not in files:
         raise _cannot_load(name, f"that repository has no {TOKENIZER}")
     for file in files:
-        if any(fnmatch(file, pattern) for pattern in SMALL_FILES):
+        # The pattern is anchored at the root, since folders such as onnx/ have files of the same names.
+        if any(PurePosixPath("/", file).match(f"/{pattern}") for pattern in SMALL_FILES):
             hf_hub_download(name, file, revision=info.sha)
     missing = [file for file in SafetensorsFolder(folder).indexed_shards or single if not (folder / file).exists()]
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.

@@ -60,7 +60,11 @@ ADVICE = {
         "write --speculative-tokens N, and --draft-model MODEL if a model is to make the drafts"
     ),
     "--lora --enable-lora --lora-modules --lora-paths": "merge the adapter into the model, and serve that",
-    "-mm --mmproj --no-mmproj --limit-mm-per-prompt --language-model-only": "leave it out, since input is text only",
+    "--no-mmproj --no-mmproj-auto": "write --mmproj none",
+    "-mmu --mmproj-url": "download that file, and give its path with --mmproj",
+    "--mmproj-auto --no-mmproj-offload --limit-mm-per-prompt --language-model-only": (
+        "leave it out, since the vision tower is found by itself, and takes no memory until the first image comes"
+    ),
     "--ssl-keyfile --ssl-certfile --ssl-key-file --ssl-cert-file": "leave it out, and put a proxy with TLS in front",
     "-v --verbose --log-verbose -lv --verbosity --uvicorn-log-level --log-disable --disable-log-stats": (
         "write --log-level debug, info, warning or error"

@@ -63,19 +63,20 @@ def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
         resources.callback(os.close, descriptor)
         return descriptor
 
-    def pin(folder: str) -> str:
-        checkpoint = Checkpoint(folder)
+    def pin(folder: str, config: EngineConfig) -> str:
+        checkpoint = Checkpoint(folder, config.mmproj)
         try:
             copy = Path(tempfile.mkdtemp(prefix="model-", dir=args.run_folder))
             checkpoint.write_small_files(copy)
             files = checkpoint.format
             weights = {shard: HeldFile.of(hold(files.origin_of(shard))) for shard in files.shards}
-            Pin(origin=checkpoint.origin, format=files.name, weights=weights).write(copy)
+            projector = checkpoint.projector.path
+            Pin(origin=checkpoint.origin, format=files.name, weights=weights, projector=projector).write(copy)
         except OSError as error:
             raise ModelLoadError(f"cannot load {checkpoint.origin}: {error}") from None
         descriptors.extend(file.descriptor for file in weights.values())
         return str(copy)
 
-    checkpoint = pin(args.checkpoint)
-    draft_checkpoint = args.draft_checkpoint and pin(args.draft_checkpoint)
+    checkpoint = pin(args.checkpoint, args.config)
+    draft_checkpoint = args.draft_checkpoint and pin(args.draft_checkpoint, args.config.for_draft_model)
     return replace(args, checkpoint=checkpoint, draft_checkpoint=draft_checkpoint, descriptors=tuple(descriptors))

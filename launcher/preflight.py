@@ -18,7 +18,7 @@ from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
 from vsgl.runtime import log
-from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.config import NO_PROJECTOR, EngineConfig
 from vsgl.runtime.host import free_memory, kv_cache_folder, total_memory
 
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # Those of NVIDIA, of WSL and of AMD.
@@ -111,14 +111,17 @@ def download(config: EngineConfig, for_later: bool = False) -> Path:
     A model that is downloaded `for_later` may count on the memory that other programs are using now, and an older
     copy in the cache will not do for it.
     """
-    return fetch(config.model, partial(_check_before_download, config, for_later), config.revision, for_later)
+    check = partial(_check_before_download, config, for_later)
+    return fetch(config.model, check, config.revision, for_later, with_projector=not config.mmproj)
 
 
 def _find(config: EngineConfig) -> Checkpoint:
-    checkpoint = Checkpoint(download(config))
+    checkpoint = Checkpoint(download(config), config.mmproj)
     _check_heads(config, checkpoint.spec)
     for warning in checkpoint.warnings:
         log.warning("%s", warning)
+    if note := checkpoint.projector.note:
+        log.info("%s", note)
     return checkpoint
 
 
@@ -151,8 +154,10 @@ def _check_heads(config: EngineConfig, spec: ModelSpec) -> None:
 def _check_before_download(config: EngineConfig, for_later: bool, model: Checkpoint | GgufSize) -> None:
     """Memory is checked only here. Trying a model that is on the disk costs little, and swap may let it run."""
     if isinstance(model, Checkpoint):
-        _check_heads(config, model.spec)
+        _check_heads(config, Checkpoint(model.folder, config.mmproj).spec)  # Opening it so refuses --mmproj.
         check_pooling(model, config.task)
+    elif config.mmproj and config.mmproj != NO_PROJECTOR and not os.path.isfile(config.mmproj):
+        raise ModelLoadError(f"cannot load --mmproj {config.mmproj}: there is no such file")
     gpus = gpus_for(config, gpu_sizes)
     on_gpu = bool(gpus)
     room = sum(gpus) or (total_memory() if for_later else free_memory())

@@ -17,6 +17,7 @@ DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 30000
 DEFAULT_DRAFTS = 7
+NO_PROJECTOR = "none"
 JSON_EXAMPLES = {"sampling_defaults": '{"temperature": 0.7}', "chat_template_kwargs": '{"enable_thinking": false}'}
 
 
@@ -36,6 +37,11 @@ class EngineConfig(Validated):
     )
     revision: str | None = Field(
         default=None, min_length=1, description="the branch, tag or commit of a model on the hub (default: main)"
+    )
+    mmproj: Annotated[str | None, Aliases("-mm")] = Field(
+        default=None,
+        min_length=1,
+        description=f"the file with a GGUF model's vision tower, or {NO_PROJECTOR} (default: the one beside the model)",
     )
     served_model_name: Annotated[str | None, Aliases("--alias", "-a")] = Field(
         default=None, min_length=1, description="the model's name in HTTP answers (default: --model)"
@@ -283,6 +289,11 @@ class EngineConfig(Validated):
         """A shell leaves the ~ of --kv-cache-dir=~/kv as it is."""
         return os.path.abspath(os.path.expanduser(given)) if given and isinstance(given, str | os.PathLike) else given
 
+    @field_validator("mmproj", mode="before")
+    @classmethod
+    def _make_projector_absolute(cls, given: object) -> object:
+        return given if given == NO_PROJECTOR else cls._make_absolute(given)
+
     @field_validator("quantization", mode="before")
     @classmethod
     def _is_not_a_files_format(cls, given: object) -> object:
@@ -352,7 +363,7 @@ class EngineConfig(Validated):
         """The settings with which the draft model is found and loaded. One rank holds all of it."""
         own = {"model": self.draft_model, "revision": None, "quantization": self.draft_quantization}
         alone = {"tp": 1, "ep": 1, "nnodes": 1, "context_length": None, "expert_capacity_factor": None}
-        return self.model_copy(update=own | alone)
+        return self.model_copy(update=own | alone | {"mmproj": NO_PROJECTOR})
 
     @property
     def caching(self) -> bool:

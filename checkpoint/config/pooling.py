@@ -17,7 +17,7 @@ MODULES = "modules.json"
 TRANSFORMER_CONFIG = "sentence_bert_config.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
 DENSE_WEIGHTS = "model.safetensors"
-POOLING_FILES = (MODULES, TRANSFORMER_CONFIG, MODEL_CONFIG, "[0-9]_*/config.json", f"[0-9]_*/{DENSE_WEIGHTS}")
+POOLING_FILES = (MODULES, TRANSFORMER_CONFIG, MODEL_CONFIG, "[0-9]_*/config.json", f"[0-9]_Dense*/{DENSE_WEIGHTS}")
 USUAL_MODULES = [{"type": "Pooling", "path": "1_Pooling"}, {"type": "Normalize"}]  # If there is that folder alone.
 # Older files have a switch for each mode. Several modes give vectors that are joined in this order.
 MODE_SWITCHES = {

@@ -15,6 +15,7 @@ FILES = ("qwen3", "qwen3_5", "qwen2", "llama", "mistral", "idefics3", "sdar", "l
 _FAMILIES: list[Family] = [import_module(f"{__name__}.{file}").FAMILY for file in FILES]
 _BY_MODEL_TYPE = {model_type: family for family in _FAMILIES for model_type in family.model_types}
 _ARCHITECTURES = {architecture.name: architecture for family in _FAMILIES for architecture in family.gguf}
+PROJECTORS = [family.projector for family in _FAMILIES if family.projector]
 
 
 def find_family(model_type: Any) -> Family:

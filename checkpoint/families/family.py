@@ -7,7 +7,7 @@ from vsgl.checkpoint.config.sampling import Default
 from vsgl.checkpoint.formats.format import Conventions, TensorLocation
 from vsgl.checkpoint.formats.gguf_header import GgufHeader
 from vsgl.checkpoint.formats.gguf_layouts import DECODER, GgufLayout
-from vsgl.checkpoint.spec import ModelSpec
+from vsgl.checkpoint.spec import ModelSpec, VisionSpec
 from vsgl.protocol.validation import JsonObject
 
 
@@ -33,11 +33,25 @@ class GgufArchitecture:
 
 
 @dataclass(frozen=True)
+class GgufProjector:
+    """A family's vision tower as GGUF has it. `formats/gguf_projector.py` knows what towers share."""
+
+    name: str  # The value of `clip.projector_type`.
+    architectures: tuple[str, ...]  # Those of the models that it is for.
+    image_token: str
+    read_vision: Callable[[GgufHeader, JsonObject], VisionSpec]  # It is given the header and what the shared keys say.
+    # These map its own modules, outside the layers and within one, to the ends of their names in the spec.
+    outer_names: dict[str, str]
+    layer_names: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]  # The values of `model_type` in config.json.
     # This raises ValueError for what the decoder cannot run, and KeyError for a key that is missing.
     read_config: Callable[[JsonObject], ModelSpec]
     gguf: tuple[GgufArchitecture, ...] = ()
+    projector: GgufProjector | None = None
     # Given the names in a checkpoint's safetensors, this maps parts of the spec's tensor names to those. They are
     # replaced in this order.
     tensor_names: Callable[[Collection[str]], dict[str, str]] = lambda stored: {}

@@ -1,12 +1,15 @@
 """SmolVLM and Idefics3: a Llama behind SigLIP's vision tower. An image is cut into square tiles of a fixed size."""
 
+from dataclasses import replace
+
 from pydantic import PositiveInt
 
 from vsgl.checkpoint.config.decoder import read_decoder
 from vsgl.checkpoint.config.encoder import EncoderConfig, with_vision
 from vsgl.checkpoint.config.keys import check_switches
 from vsgl.checkpoint.config.rope import without_nulls
-from vsgl.checkpoint.families.family import Family
+from vsgl.checkpoint.families.family import Family, GgufProjector
+from vsgl.checkpoint.formats.gguf_header import GgufHeader
 from vsgl.checkpoint.spec import ModelSpec, VisionSpec
 from vsgl.protocol.validation import JsonObject
 
@@ -79,4 +82,21 @@ def read_vision(raw: JsonObject) -> VisionSpec:
     )
 
 
-FAMILY = Family(model_types=("idefics3", "smolvlm"), read_config=read_config, tensor_names=lambda _: TENSOR_NAMES)
+def _gguf_vision(header: GgufHeader, config: JsonObject) -> VisionSpec:
+    tower = config | {
+        "image_size": header.required("vision.image_size"),
+        "layer_norm_eps": header.optional("vision.attention.layer_norm_epsilon"),
+        "scale_factor": header.required("vision.projector.scale_factor"),
+    }
+    vision = read_vision(tower | {"vision_config": tower})
+    longest_edge = header.optional("vision.preproc_image_size") or vision.processor["size"]["longest_edge"]
+    return replace(vision, processor=vision.processor | {"size": {"longest_edge": longest_edge}})
+
+
+FAMILY = Family(
+    model_types=("idefics3", "smolvlm"),
+    read_config=read_config,
+    # In GGUF the language model is a plain Llama.
+    projector=GgufProjector("idefics3", ("llama",), "<image>", _gguf_vision, {"mm.model.fc": "projector.down"}),
+    tensor_names=lambda _: TENSOR_NAMES,
+)

@@ -16,7 +16,7 @@ from vsgl.checkpoint.config.encoder import EncoderConfig, with_vision
 from vsgl.checkpoint.config.keys import check_switches
 from vsgl.checkpoint.config.rope import without_nulls
 from vsgl.checkpoint.config.sampling import published
-from vsgl.checkpoint.families.family import Family, GgufArchitecture, prefix_of
+from vsgl.checkpoint.families.family import Family, GgufArchitecture, GgufProjector, prefix_of
 from vsgl.checkpoint.formats.format import Conventions, TensorLocation
 from vsgl.checkpoint.formats.gguf_header import GgufHeader, trained_dtype
 from vsgl.checkpoint.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, VisionSpec
@@ -66,6 +66,17 @@ GGUF_TENSORS = {
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
+# llama.cpp gives the first two names. The others are in Ollama's files, which keep most of transformers' names.
+GGUF_TOWER_TENSORS = {
+    "mm.0": "projector.up",
+    "mm.2": "projector.down",
+    "v.patch_embed": "patches",
+    "v.pos_embed": "positions",
+    "v.merger.norm": "norm",
+    "v.merger.linear_fc1": "projector.up",
+    "v.merger.linear_fc2": "projector.down",
+}
+GGUF_SECTION_KEYS = ("rope.dimension_sections", "rope.mrope_section", "mrope_sections")
 
 
 class HybridConfig(BaseModel):
@@ -147,7 +158,7 @@ def read_vision(raw: JsonObject) -> VisionSpec:
         merge_size=tower.spatial_merge_size,
         position_side=math.isqrt(tower.num_position_embeddings),
         image_token_id=tower.image_token_id,
-        processor=IMAGE_PROCESSOR,
+        processor=IMAGE_PROCESSOR | {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size},
         frames=tower.temporal_patch_size,
         rope_theta=tower.rope_theta,
         has_mlp_projector=True,
@@ -190,6 +201,8 @@ def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
     own["linear_value_head_dim"] = header.required("ssm.inner_size") // max(1, own["linear_num_value_heads"])
     own["partial_rotary_factor"] = header.required("rope.dimension_count") / max(1, config["head_dim"])
     own["full_attention_interval"] = header.optional("full_attention_interval")
+    if sections := next(filter(None, map(header.optional, GGUF_SECTION_KEYS)), None):
+        own["mrope_section"] = sections[:3]  # llama.cpp has a fourth axis, which these models do not use.
     recurrent = header.optional("attention.recurrent_layers", [])
     kv_heads = header.optional("attention.head_count_kv")
     if isinstance(kv_heads, list) and 0 in kv_heads:  # Ollama's files say it in this way.
@@ -215,6 +228,30 @@ def _gguf_tensor(name: str, tensor: TensorLocation) -> tuple[str, TensorLocation
     return GGUF_TENSORS[stem] + dot + suffix, tensor
 
 
+def _gguf_vision(header: GgufHeader, config: JsonObject) -> VisionSpec:
+    """The header's epsilon is left out, since the converter writes the decoder's there."""
+    tower = config | {
+        "depth": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        "spatial_merge_size": header.optional("vision.spatial_merge_size"),
+        "rope_theta": header.optional("vision.rope.freq_base"),
+    }
+    vision = read_vision(tower | {"vision_config": tower})
+    size = {
+        "shortest_edge": header.optional("vision.image_min_pixels") or header.optional("vision.shortest_edge"),
+        "longest_edge": header.optional("vision.image_max_pixels") or header.optional("vision.longest_edge"),
+    }
+    return replace(vision, processor=vision.processor | {"size": vision.processor["size"] | without_nulls(size)})
+
+
+PROJECTOR = GgufProjector(
+    "qwen3vl_merger",
+    architectures=("qwen35", "qwen35moe"),
+    image_token="<|image_pad|>",
+    read_vision=_gguf_vision,
+    outer_names=GGUF_TOWER_TENSORS,
+    layer_names={theirs: ours for ours, theirs in TOWER_LAYER_NAMES.items()},
+)
 DENSE_GGUF = GgufArchitecture(
     "qwen35",
     model_type="qwen3_5",
@@ -228,6 +265,7 @@ FAMILY = Family(
     model_types=("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     read_config=read_config,
     gguf=(DENSE_GGUF, replace(DENSE_GGUF, name="qwen35moe", model_type="qwen3_5_moe", has_experts=True)),
+    projector=PROJECTOR,
     tensor_names=tensor_names,
     sampling=published("Qwen3.5", temperature=1.0, top_k=20, top_p=0.95),
 )

@@ -34,6 +34,7 @@ class Pin(BaseModel):
     origin: Path
     format: FormatName
     weights: dict[str, HeldFile]  # By the names of the shards.
+    projector: Path | None = None  # The user's file that has a GGUF model's vision tower. It is one of the shards.
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:

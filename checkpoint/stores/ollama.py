@@ -1,7 +1,7 @@
 """Ollama's store. A manifest at manifests/HOST/NAMESPACE/MODEL/TAG lists a model's layers, which are files in blobs/.
 
-One layer is a GGUF file, and others hold what its Modelfile said. The template layer is in Go's syntax, so the Jinja
-template of the GGUF file stands in for it. The rest is honoured, or else the model is refused.
+One layer is a GGUF file, one may be its projector, and others hold what its Modelfile said. The template layer is in
+Go's syntax, so the Jinja template of the GGUF file stands in for it. The rest is honoured, or the model is refused.
 """
 
 import json
@@ -58,7 +58,7 @@ def _read_model(name: str, folder: Path, manifest: str) -> StoredModel:
             f"its Modelfile has {unhonoured[0]}, which vsgl cannot honour; "
             f"to serve its weights without that, run: vsgl serve NAME={path}"
         )
-    return StoredModel(name, STORE, path, settings=settings, problem=problem)
+    return StoredModel(name, STORE, path, settings=settings, problem=problem, projector=layers.get("projector"))
 
 
 def _settings(parameters: JsonObject) -> JsonObject:

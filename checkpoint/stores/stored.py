@@ -16,6 +16,7 @@ class StoredModel:
     aliases: tuple[str, ...] = ()
     settings: JsonObject = field(default_factory=dict)  # What the store keeps beside it, as fields of `EngineConfig`.
     problem: str | None = None  # Why it cannot be served, if the store alone shows that.
+    projector: Path | None = None  # A GGUF model's vision tower, if the store names it. It may be of any type.
 
 
 def files_in(folder: Path, pattern: str) -> list[str]:

@@ -9,7 +9,7 @@ from vsgl.runtime import log, log_output, start_logging, take_over_stderr
 from vsgl.runtime.config import EngineConfig
 
 # These say which files are wanted, and how the model will be run, which decides whether it fits.
-SETTINGS = ("revision", "quantization", "dtype", "device", "backend", "tp", "task")
+SETTINGS = ("revision", "mmproj", "quantization", "dtype", "device", "backend", "tp", "task")
 
 
 def main(arguments: list[str]) -> bool:
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> bool:
     from vsgl.launcher.preflight import download
 
     try:
-        card = read_card(download(config, for_later=True), config.task)
+        card = read_card(download(config, for_later=True), config.task, config.mmproj)
     except KeyboardInterrupt:
         print("vsgl: stopped; the same command continues the download", file=sys.stderr)
         raise

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from vsgl.checkpoint.card import ModelCard, read_card
-from vsgl.checkpoint.formats.gguf_file_names import shard_names
+from vsgl.checkpoint.formats.gguf_file_names import is_projector, shard_names
+from vsgl.checkpoint.formats.gguf_projector_search import files_beside
 from vsgl.checkpoint.formats.small_files import blaming
 from vsgl.checkpoint.hub import fetch, find_in_cache
 from vsgl.checkpoint.stores import find_stored_models, hugging_face
@@ -23,7 +24,8 @@ from vsgl.launcher.serve.models_file import ModelTable
 from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelLoadError
 from vsgl.protocol.status import ModelTask
 from vsgl.protocol.validation import JsonObject
-from vsgl.runtime.config import EngineConfig
+from vsgl.runtime import log
+from vsgl.runtime.config import NO_PROJECTOR, EngineConfig
 
 LOCAL = "local"  # This is the store of a model that was given by its path.
 NO_TABLE = ModelTable({})
@@ -90,6 +92,8 @@ class Catalog:
             if plain_name(name) in map(plain_name, self.named):
                 raise InvalidRequestError(f"the name {name} is given twice")
             self.named[name] = model or name
+        if flags.get("mmproj") not in (None, NO_PROJECTOR) and len(self.named) != 1:
+            raise InvalidRequestError("--mmproj is for one model; name just that one, or set mmproj in the models file")
 
     def download_missing(self) -> None:
         """Download each model that the command line names and this machine lacks. Nothing else here downloads."""
@@ -156,11 +160,13 @@ class Catalog:
         check_parallelism(config)
         check_speculation(config)
         read_user_files(config)
-        card = _card(model.path, config.task)
+        if model.projector and not config.mmproj and _can_use(model, config.task):
+            config = config.model_copy(update={"mmproj": str(model.projector)})
+        card = _card(model.path, config.task, config.mmproj)
         draft_card = None
         changes: JsonObject = {}
         if config.uses_draft_model:
-            draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate")
+            draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate", NO_PROJECTOR)
             changes["draft_model"] = str(draft_card.path)
         keeps_kv = config.caching and not card.spec.encoder
         if not keeps_kv and "kv_cache_dir" not in table.settings:  # That flag is for the models that can use it.
@@ -201,21 +207,47 @@ def _merge(*layers: JsonObject) -> EngineConfig:
     return EngineConfig(**settings)
 
 
-def _card(path: Path, task: ModelTask | None) -> ModelCard:
+def _can_use(model: StoredModel, task: ModelTask | None) -> bool:
+    """The user did not ask for the projector that a store names, so a fault in it costs only the images."""
+    try:
+        _card(model.path, task, str(model.projector))
+    except ModelLoadError as error:
+        _log_once(f"{model.name} will refuse images: {error}")
+        return False
+    return True
+
+
+@lru_cache(maxsize=1024)
+def _log_once(message: str) -> None:
+    log.info("%s", message)
+
+
+def _stamp(path: Path, mmproj: str | None) -> object:
+    """This changes when the model's files do. The names of the files beside a GGUF model decide on its projector."""
+    names: list[str] = []
+    if path.is_dir():
+        files = list(filter(Path.is_file, path.iterdir()))
+    else:
+        folder, names = files_beside(path)
+        projectors = [Path(mmproj)] if mmproj else [folder / name for name in names if is_projector(name)]
+        files = [*map(path.with_name, shard_names(path.name)), *filter(os.path.isfile, projectors)]
+    return tuple(names), frozenset((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
+
+
+def _card(path: Path, task: ModelTask | None, mmproj: str | None) -> ModelCard:
     with blaming(path):
-        files = filter(Path.is_file, path.iterdir()) if path.is_dir() else map(path.with_name, shard_names(path.name))
-        stamp = frozenset((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
-    card = _card_or_problem(path, task, stamp)
+        stamp = _stamp(path, mmproj)
+    card = _card_or_problem(path, task, mmproj, stamp)
     if isinstance(card, str):
         raise ModelLoadError(card)
     return card
 
 
 @lru_cache(maxsize=1024)
-def _card_or_problem(path: Path, task: ModelTask | None, stamp: object) -> ModelCard | str:
+def _card_or_problem(path: Path, task: ModelTask | None, mmproj: str | None, stamp: object) -> ModelCard | str:
     """`stamp` changes when the files do. A fault of the system's may pass without that, so it is not kept."""
     try:
-        return read_card(path, task)
+        return read_card(path, task, mmproj)
     except ModelLoadError as error:
         if isinstance(error.__context__, OSError):
             raise

@@ -45,7 +45,8 @@ class Need:
 def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None = None) -> Need:
     on_gpu = bool(gpus_for(config, _gpus))
     models = [(config, card), *([(config.for_draft_model, draft_card)] if draft_card else [])]
-    weights = token_bytes = slot_bytes = 0.0
+    weights = card.tower_bytes(config, on_gpu) / (config.ranks if on_gpu else 1)
+    token_bytes = slot_bytes = 0.0
     for settings, one in models:
         devices = settings.ranks if on_gpu else 1
         weights += one.weight_bytes(settings, on_gpu) / devices

@@ -10,7 +10,7 @@ from vsgl.launcher.foreign_flags import advise
 from vsgl.protocol.durations import read_duration
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
-from vsgl.runtime.config import EngineConfig
+from vsgl.runtime.config import NO_PROJECTOR, EngineConfig
 
 SERVER_SETTINGS = ("host", "port", "api_key", "allowed_origins", "log_level")  # No model has its own.
 # These make sense only for a server of one model.
@@ -81,5 +81,11 @@ def _resolve_paths(settings: JsonObject, folder: Path) -> None:
             continue
         path = folder / os.path.expanduser(value)
         is_policy = name == "schedule_policy" and ".py:" in value
-        if name == "kv_cache_dir" or is_policy or (name in PATH_SETTINGS and value and os.path.exists(path)):
+        is_projector = name == "mmproj" and value != NO_PROJECTOR
+        if (
+            name == "kv_cache_dir"
+            or is_policy
+            or is_projector
+            or (name in PATH_SETTINGS and value and os.path.exists(path))
+        ):
             settings[name] = str(path)

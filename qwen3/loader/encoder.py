@@ -5,6 +5,8 @@ These are the modules' names in the spec. Each has a `.weight`, and most have a 
     encoder.{words, token_types, positions, norm}        vision.{patches, positions, norm, projector.up, projector.down}
     encoder.layers.N. and vision.layers.N.:
         attention.{query, key, value} or attention.qkv,  attention.{output, norm},  ffn.{gate, up, down, norm}
+
+llama.cpp's files have one frame in `vision.patches.weight`, and the second in `vision.patches.weight.1`.
 """
 
 from dataclasses import dataclass
@@ -161,8 +163,12 @@ def load_tower(checkpoint: Checkpoint, vision: VisionSpec, kernels: Kernels, gro
 def _patch_proj(loader: EncoderLoader, vision: VisionSpec) -> Module:
     """The convolution's windows do not overlap, so it is a matrix. Equal frames let their weights be added up."""
     hidden = vision.stack.hidden_size
-    frames = [vision.frames] if vision.frames > 1 else []
-    weight = loader.floats("vision.patches.weight", hidden, 3, *frames, vision.patch_size, vision.patch_size)
+    name = "vision.patches.weight"
+    window = (vision.patch_size, vision.patch_size)
+    if f"{name}.1" in loader.weights:
+        weight = torch.stack([loader.floats(frame, hidden, 3, *window) for frame in (name, f"{name}.1")], dim=2)
+    else:
+        weight = loader.floats(name, hidden, 3, *([vision.frames] if vision.frames > 1 else []), *window)
     matrix = loader.kernels.matrix(weight.view(hidden, 3, vision.frames, -1).sum(2).flatten(1), exact=True)
     return Linear(loader.kernels, matrix, loader.kernels.native(loader.floats("vision.patches.bias", hidden)))
 

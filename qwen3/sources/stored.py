@@ -24,7 +24,6 @@ HARMLESS = re.compile(
     | \.weight_shape$  # compressed-tensors repeats what the config says.
     # A vision tower, which is read only when the first image comes:
     | ^(model\.(language_model\.)*)?(visual|vision|vision_tower|vision_model|connector|(multi_modal|mm)_projector)\.
-    | ^(v|mm)\.  # The same, in Ollama's GGUF files.
     | ^(v_head|value_head|medusa_head)\.  # Heads for reinforcement learning and for drafts.
     | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction.
     """,

@@ -122,7 +122,7 @@ def test_a_pull_is_refused_by_all_of_the_memory_and_before_the_weights(hub, mode
 
 def test_memory_that_is_busy_now_does_not_refuse_a_download_for_later(monkeypatch):
     monkeypatch.setattr(preflight, "free_memory", lambda: 1)
-    monkeypatch.setattr(preflight, "fetch", lambda _, check, *others: check(preflight.GgufSize(10**6, 10**6)))
+    monkeypatch.setattr(preflight, "fetch", lambda _, check, *others, **more: check(preflight.GgufSize(10**6, 10**6)))
     preflight.download(EngineConfig(device="cpu"), for_later=True)
     with pytest.raises(preflight.ModelLoadError, match="GB is free"):
         preflight.download(EngineConfig(device="cpu"))

@@ -2,15 +2,20 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
 from support.checkpoints import SMOLLM, write_checkpoint, write_embedder
 from support.gguf_files import write_gguf
+from support.gguf_projectors import write_projector, write_seeing_gguf
 from support.hub import GATED, commit_of, files_in, mock_hub
 from vsgl import ModelLoadError
+from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.hub import fetch
 from vsgl.runtime.config import EngineConfig
+
+IN_OTHER_FOLDERS = ("onnx/config.json", "onnx/chat_template.jinja", "tokenizer/vocab.json", "4_bit/model.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +31,7 @@ def with_config(files, **changes):
 @pytest.mark.parametrize("save", [None, {"max_shard_size": "300KB"}], ids=["whole", "shards"])
 def test_a_download_has_every_file_but_the_weights_in_other_formats(hub, tmp_path, save):
     wanted = files_in(write_checkpoint(tmp_path, save=save))
-    unwanted = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors"], b"not wanted")
+    unwanted = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", *IN_OTHER_FOLDERS], b"not wanted")
     folder = hub.find(f"our/{tmp_path.name}", wanted | unwanted)
     assert files_in(folder) == wanted
     assert hub.find(f"our/{tmp_path.name}") == folder and not hub.asked
@@ -72,7 +77,7 @@ def test_a_gguf_type_that_is_widened_is_judged_by_what_it_will_take(hub, monkeyp
 def test_an_embedders_modules_are_downloaded_and_checked_before_its_weights(hub, tmp_path):
     files = files_in(write_embedder(tmp_path))
     assert files_in(hub.find("our/embedder", files)) == files
-    assert "with mean pooling" in hub.find("our/mean", files | {"1_Pooling/config.json": b'{"pooling_mode": "mean"}'})
+    assert "median" in hub.find("our/median", files | {"1_Pooling/config.json": b'{"pooling_mode": "median"}'})
     assert "model.safetensors" not in hub.asked
 
 
@@ -152,6 +157,44 @@ def test_a_gguf_model_that_is_not_there_or_cannot_run_is_refused_by_its_listing(
     assert "our/few:Q8_0 needs 1,000,000.0 GB on this host" in hub.find("our/few:Q8_0") and not hub.asked
     monkeypatch.setattr(hub, "gguf", {"architecture": "gemma3"})
     assert "the architecture 'gemma3' is not supported" in hub.find("our/few:Q8_0") and not hub.asked
+
+
+def test_a_cached_model_gets_the_small_files_that_it_lacks(hub, tiny_seeing):
+    folder = hub.find("our/earlier", files_in(tiny_seeing))
+    Path(folder, "preprocessor_config.json").unlink()
+    assert hub.find("our/earlier") == folder and files_in(folder) == files_in(tiny_seeing)
+
+
+@pytest.fixture(scope="module")
+def seeing_repository(tiny_seeing, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeing")
+    write_seeing_gguf(tiny_seeing, folder / "tiny-Q4_K_M.gguf")
+    write_projector(tiny_seeing, folder / "mmproj-F16.gguf")
+    return files_in(folder) | dict.fromkeys(["mmproj-F32.gguf", "old/mmproj-BF16.gguf"], b"not wanted")
+
+
+def test_a_projector_comes_with_a_model_even_if_that_is_cached(hub, seeing_repository):
+    path = hub.find("our/seeing", seeing_repository, mmproj="none")
+    assert set(hub.asked) == {"tiny-Q4_K_M.gguf"}
+    assert hub.find("our/seeing") == path and set(hub.asked) == {"mmproj-F16.gguf"}
+    assert Checkpoint(path).vision
+    assert hub.find("our/seeing") == path and not hub.asked
+
+
+def test_a_model_starts_when_its_projector_does_not_come(hub, seeing_repository):
+    path = hub.find("our/blind", seeing_repository | {"mmproj-F16.gguf": None})
+    assert "mmproj-F16.gguf" in hub.asked and Checkpoint(path).vision is None
+
+
+def test_no_projector_comes_for_a_model_that_cannot_use_one(hub, gguf_repository):
+    hub.find("our/text", {name: gguf_repository[name] for name in ("tiny-Q4_K_M.gguf", "mmproj-F16.gguf")})
+    assert set(hub.asked) == {"tiny-Q4_K_M.gguf"}
+
+
+def test_a_wrong_mmproj_flag_is_refused_before_the_weights(hub, seeing_repository, tiny):
+    assert "there is no such file" in hub.find("our/flagged", seeing_repository, mmproj="absent.gguf") and not hub.asked
+    assert "--mmproj is for a GGUF model" in hub.find("our/folder", files_in(tiny), mmproj="absent.gguf")
+    assert "model.safetensors" not in hub.asked
 
 
 def test_a_cached_gguf_file_does_not_stand_in_for_safetensors(hub, tiny, gguf_repository):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from support.checkpoints import copy_checkpoint, edit_json
 from support.gguf_files import write_gguf
+from support.gguf_projectors import write_projector, write_seeing_gguf
 from support.stores import files_of, put_in_hub_cache, put_in_lm_studio, put_in_ollama
 from vsgl import EngineUnavailableError, InvalidRequestError
 from vsgl.checkpoint.card import read_card
@@ -258,6 +259,43 @@ def test_a_card_has_the_sizes_of_the_files(tiny, tiny_gguf):
     gguf = read_card(tiny_gguf)
     assert 0.9 * gguf.file_bytes < gguf.weight_bytes(EngineConfig(), on_gpu=False) < 1.2 * gguf.file_bytes
     assert gguf.weight_bytes(EngineConfig(), on_gpu=True) == 2 * gguf.parameters
+
+
+def test_the_memory_for_a_vision_tower_is_allowed_for(tiny_seeing, tmp_path):
+    saved = load_file(tiny_seeing / "model.safetensors")
+    tower = sum(tensor.nbytes for name, tensor in saved.items() if "visual" in name)
+    config = EngineConfig(device="cpu")
+    assert read_card(tiny_seeing).tower_bytes(config, on_gpu=False) == pytest.approx(tower, rel=0.05)
+    model = write_seeing_gguf(tiny_seeing, tmp_path / "tiny.gguf")
+    projector = write_projector(tiny_seeing, tmp_path / "mmproj-F32.gguf", "F32")
+    needs = [memory.need_of(config, read_card(model, mmproj=flag)).fixed for flag in (None, "none")]
+    assert needs[0] - needs[1] == pytest.approx(projector.stat().st_size, rel=0.05)
+
+
+def test_a_model_sees_once_its_projector_is_beside_it_or_is_in_its_table(home, tiny_seeing):
+    model = write_seeing_gguf(tiny_seeing, home / "tiny.gguf")
+    assert scanned([f"a={model}"])["a"].runnable.card.vision is None
+    write_projector(tiny_seeing, home / "mmproj-tiny.gguf")
+    assert scanned([f"a={model}"])["a"].runnable.card.vision
+    projector = (home / "mmproj-tiny.gguf").rename(home / "eyes.gguf")
+    flags = {"a": "eyes.gguf", "b": "none", "c": "absent.gguf"}
+    text = "".join(f'[{name}]\nmodel = "tiny.gguf"\nmmproj = "{flag}"\n' for name, flag in flags.items())
+    entries = scanned(tables=tables(home, text))
+    assert entries["a"].runnable.config.mmproj == str(projector) and entries["a"].runnable.card.vision
+    assert entries["b"].runnable.card.vision is None and "absent.gguf" in entries["c"].problem
+    assert scanned([f"a={model}"], mmproj=str(projector))["a"].runnable.card.vision
+    with pytest.raises(InvalidRequestError, match="--mmproj is for one model"):
+        scanned(mmproj=str(projector))
+
+
+def test_ollamas_projector_layer_is_used_and_one_that_cannot_run_costs_only_the_images(home, tiny_seeing):
+    model = write_seeing_gguf(tiny_seeing, home / "tiny.gguf")
+    for tag, kind in {"fits": "qwen3vl_merger", "other": "mlp"}.items():
+        projector = write_projector(tiny_seeing, home / tag, metadata={"clip.projector_type": kind})
+        put_in_ollama(home / "ollama", f"{LIBRARY}/tiny/{tag}", model, projector=projector)
+    fits, other = (entry.runnable for entry in scanned().values())
+    assert fits.card.vision and Checkpoint(fits.config.model, fits.config.mmproj).vision
+    assert other.card.vision is None and other.config.mmproj is None
 
 
 def test_a_type_that_has_no_kernel_is_counted_as_int8(tiny_gguf, tmp_path):

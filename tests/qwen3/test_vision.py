@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support.checkpoints import TINY, copy_checkpoint, edit_json, edit_tensors
 from support.encoders import unsettle
+from support.gguf_projectors import write_projector, write_seeing_gguf
 from support.oracle import TOLERANCE, random_tokens
 from support.vision import IMAGE_PAD, SIDE, TOWER, picture, reference_image_logits
 from vsgl.checkpoint.checkpoint import Checkpoint
@@ -72,7 +74,29 @@ def test_images_whose_pieces_take_turns_have_the_bits_that_they_have_alone(tiny_
     assert all(torch.equal(held.embeddings[digest], alone[digest]) for digest in alone) and not held.unfinished
 
 
-def test_smolvlms_layout_gives_transformers_logits(tmp_path):
+@pytest.mark.parametrize("layout", ["llama.cpp", "swapped", "ollama"])
+def test_a_gguf_model_with_its_projector_gives_transformers_logits(tiny_seeing, tmp_path, layout):
+    path = write_seeing_gguf(tiny_seeing, tmp_path / "tiny-F32.gguf", with_tower=layout == "ollama")
+    if layout != "ollama":
+        write_projector(tiny_seeing, tmp_path / "mmproj-BF16.gguf", is_swapped=layout == "swapped")
+    one = picture(7 * SIDE, 3 * SIDE)
+    tokens = [*random_tokens(5, 0), *[IMAGE_PAD] * 21, *random_tokens(9, 1)]
+    logits = our_logits(path, tokens, [as_image(one, 5)], [0, 11])
+    torch.testing.assert_close(logits, reference_image_logits(tiny_seeing, tokens, [one]), atol=TOLERANCE, rtol=0)
+
+
+def test_a_quantised_projector_gives_the_logits_of_the_floats_that_it_stands_for(tiny_seeing, tmp_path):
+    quantized = write_projector(tiny_seeing, tmp_path / "mmproj-Q8_0.gguf", "Q8_0")
+    floats = {one.name: gguf.dequantize(one.data, one.tensor_type) for one in gguf.GGUFReader(quantized).tensors}
+    path = write_seeing_gguf(tiny_seeing, tmp_path / "tiny-F32.gguf")
+    inputs = ([*random_tokens(5, 0), *[IMAGE_PAD] * 21], [as_image(picture(7 * SIDE, 3 * SIDE), 5)], [0])
+    logits = our_logits(path, *inputs)
+    write_projector(tiny_seeing, tmp_path / "mmproj-F32.gguf", "F32", tensors=floats)  # This one is then preferred.
+    torch.testing.assert_close(logits, our_logits(path, *inputs), atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_smolvlms_layout_gives_transformers_logits(tmp_path, as_gguf):
     torch.manual_seed(0)
     tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = AutoConfig.for_model(
@@ -85,12 +109,15 @@ def test_smolvlms_layout_gives_transformers_logits(tmp_path):
     )
     model = AutoModelForImageTextToText.from_config(config).eval()
     unsettle(model)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(path := tmp_path)
+    if as_gguf:
+        path = write_seeing_gguf(tmp_path, tmp_path / "tiny-F32.gguf")
+        write_projector(tmp_path, tmp_path / "mmproj-tiny-F32.gguf", "F32")
     tile = picture(32, 32)
     tokens = [*random_tokens(5, 0), *[IMAGE_PAD] * 16, *random_tokens(9, 1)]
     pixels = torch.from_numpy(np.array(tile)).permute(2, 0, 1)[None, None] / 127.5 - 1
     expected = model(torch.tensor([tokens]), pixel_values=pixels).logits[0]
-    logits = our_logits(tmp_path, tokens, [as_image(tile, 5, layers=2, patches_per_token=16)], [0, 9])
+    logits = our_logits(path, tokens, [as_image(tile, 5, layers=2, patches_per_token=16)], [0, 9])
     torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
 
 

@@ -23,10 +23,10 @@ def files_of(folder):
     return {path.name: path for path in folder.iterdir()}
 
 
-def put_in_ollama(store, manifest, gguf=None, **layers):
+def put_in_ollama(store, manifest, gguf=None, projector=None, **layers):
     """`manifest` is HOST/NAMESPACE/MODEL/TAG. Each further layer is a text, or a value that is stored as JSON."""
     contents = {kind: (one if isinstance(one, str) else json.dumps(one)).encode() for kind, one in layers.items()}
-    contents |= {"model": gguf.read_bytes()} if gguf else {}
+    contents |= {kind: file.read_bytes() for kind, file in {"model": gguf, "projector": projector}.items() if file}
     listed = []
     (store / "blobs").mkdir(parents=True, exist_ok=True)
     for kind, data in contents.items():
