@@ -6,9 +6,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from vsgl.api.fields import foreign
+from vsgl.api.fields.images import image_part, inline_image_part, stored_image_refusal
 from vsgl.api.fields.sampling import TemplateBody
 from vsgl.api.http.bodies import Body
-from vsgl.protocol.calls import Chat, left_out
+from vsgl.protocol.calls import Chat
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject, JsonObjects, abbreviate
 
@@ -57,8 +58,8 @@ class MessagesBody(TemplateBody):
         defers = not any(str(kind).startswith(HOSTED_SEARCH) for kind in hosted)
         tools = [_function(tool) | {"defer_loading": defers and bool(tool.get("defer_loading"))} for tool in own]
 
-        system = _text_of(self.system, "system", by_name)
-        if system.startswith(ATTRIBUTION):
+        system = _content(_parts(self.system, "system", by_name))
+        if isinstance(system, str) and system.startswith(ATTRIBUTION):
             system = system.partition("\n")[2]
         messages: list[JsonObject] = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
@@ -104,16 +105,21 @@ def _chat_messages(message: JsonObject, path: str, tools: Tools) -> list[JsonObj
                 function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
                 calls.append({"id": block.get("id"), "type": "function", "function": function})
             case {"type": "tool_result"}:
-                text = _text_of(block.get("content") or "", f"a tool_result in {path}", tools)
-                text = f"Error: {text}" if block.get("is_error") else text
-                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
+                results.append(_tool_message(block, f"a tool_result in {path}", tools))
             case _:
                 others.append(block)
-    parts = _parts(others, f"{path}.content", tools)
+    content = _content(_parts(others, f"{path}.content", tools))
     if role == "assistant":
-        own = {"role": role, "content": _joined(parts), "reasoning_content": "\n".join(thoughts), "tool_calls": calls}
+        own = {"role": role, "content": content, "reasoning_content": "\n".join(thoughts), "tool_calls": calls}
         return [*results, own]
-    return results if results and not _joined(parts) else [*results, {"role": role, "content": parts}]
+    return results if results and not content else [*results, {"role": role, "content": content}]
+
+
+def _tool_message(result: JsonObject, path: str, tools: Tools) -> JsonObject:
+    content = _content(_parts(result.get("content") or "", path, tools))
+    if result.get("is_error"):
+        content = f"Error: {content}" if isinstance(content, str) else [_text_part("Error:"), *content]
+    return {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content}
 
 
 def _blocks(content: Any, path: str) -> list[Any]:
@@ -122,16 +128,13 @@ def _blocks(content: Any, path: str) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _text_of(content: Any, path: str, tools: Tools) -> str:
-    return _joined(_parts(content, path, tools))
-
-
-def _joined(parts: list[JsonObject]) -> str:
-    return "\n".join(part["text"] if "text" in part else left_out(part["type"]) for part in parts)
+def _content(parts: list[JsonObject]) -> str | list[JsonObject]:
+    """Parts that are all text become one text."""
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
 def _parts(content: Any, path: str, tools: Tools) -> list[JsonObject]:
-    """Blocks as a chat's parts: a text for each that holds any, and the bare type of each that only eyes can read."""
+    """Blocks as a chat's parts: a text for each that holds any, the images, and the bare type of other documents."""
     parts = []
     for block in _blocks(content, path):
         match block:
@@ -141,8 +144,10 @@ def _parts(content: Any, path: str, tools: Tools) -> list[JsonObject]:
                 parts += [*_captions(block), *_parts(inner, path, tools)]
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 parts += [*_captions(block), _text_part(text)]
-            case {"type": "image" | "document" as kind}:
-                parts += [*_captions(block), {"type": kind}]
+            case {"type": "document"}:
+                parts += [*_captions(block), {"type": "document"}]
+            case {"type": "image"}:
+                parts.append(_image(block.get("source"), path))
             case {"type": "tool_reference", "tool_name": str(name)} | {
                 "type": "tool_addition",
                 "tool": {"type": "tool_reference", "name": str(name)},
@@ -154,6 +159,17 @@ def _parts(content: Any, path: str, tools: Tools) -> list[JsonObject]:
             case _:
                 raise InvalidRequestError(f"{path} has a block that lacks one of its fields: {abbreviate(block)}")
     return parts
+
+
+def _image(source: Any, path: str) -> JsonObject:
+    match source:
+        case {"type": "base64", "data": str(base64)}:
+            return inline_image_part(base64)
+        case {"type": "url", "url": str(url)}:
+            return image_part(url)
+        case {"type": "file"}:
+            raise stored_image_refusal(path)
+    raise InvalidRequestError(f'an image in {path} needs a source such as {{"type": "base64", "data": ...}}')
 
 
 def _captions(block: JsonObject) -> list[JsonObject]:

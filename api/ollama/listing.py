@@ -37,7 +37,7 @@ def show(offer: Offer, context_length: int | None) -> JsonObject:
     spec = card.spec
     attention = spec.attention_mixers[0]
     sizes = {
-        "context_length": context_length or offer.config.context_length or spec.context_length,
+        "context_length": context_length or offer.config.context_length or card.context_length,
         "embedding_length": spec.hidden_size,
         "block_count": len(spec.layers),
         "attention.head_count": attention.query_heads,

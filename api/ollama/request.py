@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from vsgl.api.fields.answer_fields import one_value
+from vsgl.api.fields.images import inline_image_part
 from vsgl.api.fields.sampling import TemplateBody, sampling_params
 from vsgl.api.http.bodies import Body
 from vsgl.api.models import Offer
@@ -95,8 +96,9 @@ class Message(Body):
     tool_call_id: str = ""
 
     def as_openai(self) -> JsonObject:
-        """The engine refuses an image in the last message, and elsewhere says that one was left out."""
-        parts = [*({"type": "image"} for _ in self.images), {"type": "text", "text": self.content}]
+        """As at Ollama, a message's images come before its text."""
+        text = [{"type": "text", "text": self.content}] if self.content else []
+        parts = [*map(inline_image_part, self.images), *text]
         optional = {
             "reasoning_content": self.thinking,
             "tool_calls": [call.as_openai() for call in self.tool_calls],

@@ -30,6 +30,7 @@ SCRIPTS = (
     "api.js",
     "models.js",
     "markdown.js",
+    "images.js",
     "chat.js",
     "burst.js",
     "timeline.js",

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from vsgl.api.fields import foreign
+from vsgl.api.fields.images import image_part, stored_image_refusal
 from vsgl.api.fields.sampling import TemplateBody, Verbosity, verbosity_messages
 from vsgl.api.http.bodies import Body
 from vsgl.protocol.calls import Chat
@@ -235,14 +236,20 @@ def _thought(item: JsonObject, path: str) -> str:
 
 
 def _parts(content: Any, path: str) -> list[JsonObject]:
-    """A chat's parts: texts, and the bare type of each image or file."""
+    """A chat's parts: texts, images, and the bare type of each file or sound, which no model here can read."""
     parts = []
     for part in content if isinstance(content, list) else [content]:
         match part:
+            case {"type": "input_image", "image_url": str(url)} if url:
+                parts.append(image_part(url, part.get("detail")))
+            case {"type": "input_image", "file_id": str()}:
+                raise stored_image_refusal(path)
+            case {"type": "input_image"}:
+                raise InvalidRequestError(f"an input_image in {path} needs a string as its image_url")
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
                 parts.append({"type": "text", "text": text})
-            case {"type": "input_image" | "input_file" | "input_audio" as kind}:
+            case {"type": "input_file" | "input_audio" as kind}:
                 parts.append({"type": kind})
             case _:
-                raise InvalidRequestError(f"{path} must be text or a list of text parts, got {abbreviate(part)}")
+                raise InvalidRequestError(f"{path} must be text or a list of parts, got {abbreviate(part)}")
     return parts

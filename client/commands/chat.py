@@ -12,23 +12,26 @@ import sys
 import termios
 import time
 import tty
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
+from vsgl.client.commands.image_files import named_image, read_image, split_paths
 from vsgl.client.commands.model_choice import chat_models, choose_model, pick_model, show_models
 from vsgl.client.commands.remote import Remote, RemoteParser
 from vsgl.client.commands.terminal import one_line, write
-from vsgl.protocol.errors import EngineError
+from vsgl.protocol.errors import EngineError, InvalidRequestError
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.log_writer import CONTROLS
 
 MODEL_COMMAND = re.compile(r"/model(?: +(.+))?")
+IMAGE_COMMAND = re.compile(r"/image(?: +(.+))?")
 PASTE_START_SECONDS = 0.05  # Input that follows a line this soon was pasted, since nobody types so fast.
 PASTE_END_SECONDS = 0.25  # A long paste comes in pieces, and has ended after a pause of this length.
 HELP = """\
 /clear  starts a new conversation
+/image  with a PATH, which you can drag in, attaches that image to your next message
 /model  lists the models, and /model NAME goes on with another
 /help   shows this list
 /exit   leaves, as Ctrl-D does
@@ -41,20 +44,37 @@ def main(arguments: list[str]) -> bool:
     parser.add_argument("--model", metavar="NAME", help="which of its models (default: the only one, or else ask)")
     add_chat_flags(parser)
     remote, options = parser.read(arguments)
-    return run_chat(remote, **options)
+    images = [read_image(path) for path in options.pop("images")]
+    return run_chat(remote, images=images, **options)
 
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:
-    """Their values are the keywords of `run_chat` and `answer_once`."""
+    """Their values are the keywords of `run_chat` and `answer_once`, which take `images` as `read_image` gives them."""
+    parser.add_argument(
+        "--image",
+        dest="images",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="attach this image to the first message; it may be given several times",
+    )
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="ask for answers with no thought")
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's)")
     parser.add_argument("--max-tokens", type=int, help="the most in an answer (default: no limit)")
 
 
-def run_chat(remote: Remote, model: str | None, system: str | None, thinking: bool, **sampling: float | None) -> bool:
+def run_chat(
+    remote: Remote,
+    model: str | None,
+    system: str | None,
+    thinking: bool,
+    images: Sequence[JsonObject] = (),
+    **sampling: float | None,
+) -> bool:
     """Chat until the input ends. Returns whether to exit with success."""
     chat = Chat(remote, choose_model(remote, model), system, thinking, sampling)
+    chat.attached += images
     interactive = sys.stdin.isatty()
     if interactive:
         _enable_line_editing()
@@ -79,10 +99,17 @@ def run_chat(remote: Remote, model: str | None, system: str | None, thinking: bo
 
 
 def answer_once(
-    remote: Remote, model: str | None, prompt: str, system: str | None, thinking: bool, **sampling: float | None
+    remote: Remote,
+    model: str | None,
+    prompt: str,
+    system: str | None,
+    thinking: bool,
+    images: Sequence[JsonObject] = (),
+    **sampling: float | None,
 ) -> bool:
     """Stream the answer to one message. Returns whether it came whole."""
     chat = Chat(remote, choose_model(remote, model), system, thinking, sampling)
+    chat.attached += images
     try:
         chat.ask(prompt)
     except EngineError as error:
@@ -96,6 +123,7 @@ class Chat:
 
     def __init__(self, remote: Remote, model: str, system: str | None, thinking: bool, sampling: JsonObject) -> None:
         self.model = model
+        self.attached: list[JsonObject] = []  # The images that will go with the next message.
         self._remote = remote
         self._settings = {"chat_template_kwargs": {"enable_thinking": thinking}, **sampling}
         self._opening = [{"role": "system", "content": system}] if system else []
@@ -106,23 +134,43 @@ class Chat:
         """A line is a command or a message."""
         if line.strip() == "/clear":
             self._messages = self._opening
+            self.attached = []
         elif line.strip() == "/help":
             write(HELP, sys.stderr)
         elif command := MODEL_COMMAND.fullmatch(line.strip()):
             self._list_or_switch(command[1])
+        elif command := IMAGE_COMMAND.fullmatch(line.strip()):
+            self._attach(command[1])
         elif line.strip():
             self.ask(line)
 
     def ask(self, message: str) -> None:
-        """A request that ends with no answer leaves the conversation as it was. Part of an answer is kept."""
+        """A request that ends with no answer leaves the conversation as it was. Part of an answer is kept.
+
+        The attached images go with this message only, so one that is refused does not spoil the next.
+        """
+        images = self.attached
+        self.attached = []
+        if not images and (path := named_image(message)):  # Ollama would attach it, so its users expect that.
+            write(f"only the name {one_line(path)} is sent; /image or --image attaches a file\n", sys.stderr, dim=True)
         if self._remote.loads_on_demand and self._remote.loaded().get(self.model, {}).get("state") != EngineState.READY:
             write(f"loading {one_line(self.model)}...\n", sys.stderr, dim=True)
-        asked = [*self._messages, {"role": "user", "content": message}]
+        content = [*images, {"type": "text", "text": message}] if images else message
+        asked = [*self._messages, {"role": "user", "content": content}]
         answer, error = _stream_answer(self._remote, self._settings | {"model": self.model, "messages": asked})
         if answer or not error:
             self._messages = [*asked, {"role": "assistant", "content": answer}]
+        elif images:
+            write("the message got no answer, and its images are no longer attached\n", sys.stderr, dim=True)
         if error:
             raise error
+
+    def _attach(self, typed: str | None) -> None:
+        if not typed:
+            raise InvalidRequestError("/image needs a path, as in /image photo.jpg")
+        paths = split_paths(typed)
+        self.attached += [read_image(path) for path in paths]
+        write(f"attached {one_line(', '.join(paths))} to your next message\n", sys.stderr, dim=True)
 
     def _list_or_switch(self, wanted: str | None) -> None:
         if wanted:

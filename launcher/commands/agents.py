@@ -37,6 +37,7 @@ class Target:
     model: str
     api_key: str
     context_length: int
+    sees: bool  # Whether the model takes images. Some agents send none unless they are told so.
     no_proxy: str  # The hosts that are reached without a proxy, among which is the server's.
     folder: Path  # A private one for the agent's settings, which is removed when it ends.
 
@@ -111,11 +112,16 @@ def _claude(target: Target) -> SetUp:
 
 def _opencode(target: Target) -> SetUp:
     model = f"{PROVIDER}/{target.model}"
+    abilities = {
+        "limit": {"context": target.context_length, "output": target.output_tokens},
+        "attachment": target.sees,
+        "modalities": {"input": ["text", "image"] if target.sees else ["text"], "output": ["text"]},
+    }
     provider = {
         "name": "vsgl",
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{target.url}/v1", "apiKey": target.api_key, "timeout": False},
-        "models": {target.model: {"limit": {"context": target.context_length, "output": target.output_tokens}}},
+        "models": {target.model: abilities},
     }
     settings = {
         "provider": {PROVIDER: provider},
@@ -131,7 +137,11 @@ def _opencode(target: Target) -> SetUp:
 
 def _qwen(target: Target) -> SetUp:
     """Only the system's settings override the user's. Ours take that file's place, so they include what it has."""
-    generation = {"contextWindowSize": target.context_length, "timeout": TIMEOUT_MS}
+    generation = {
+        "contextWindowSize": target.context_length,
+        "timeout": TIMEOUT_MS,
+        "modalities": {"image": target.sees},  # It would otherwise guess them from the model's name.
+    }
     model = {"id": target.model, "baseUrl": f"{target.url}/v1", "envKey": "OPENAI_API_KEY"}
     others: JsonObject = {name: [] for name in ("anthropic", "gemini", "vertex-ai")}
     settings = {

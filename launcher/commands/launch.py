@@ -63,7 +63,8 @@ def main(arguments: list[str]) -> NoReturn:
         _describe(server, card)
         say(f"starting {agent.title} on {server.model}, with a context of {context_length:,} tokens")
         key = (options.config.api_key or NO_KEY).strip()
-        target = Target(server.url, server.model, key, context_length, _no_proxy(server.remote.host), Path(folder))
+        no_proxy = _no_proxy(server.remote.host)
+        target = Target(server.url, server.model, key, context_length, _sees(server), no_proxy, Path(folder))
         set_up = agent.set_up(target)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(agent.hidden)}
         environment = inherited | dict.fromkeys(["NO_PROXY", "no_proxy"], target.no_proxy) | set_up.environment
@@ -98,6 +99,11 @@ def _describe(server: ModelServer, card: JsonObject) -> None:
         say(f"the server's log, which shows the progress of a long prompt, is {server.remote.log}")
     else:
         say("the server's log, which shows the progress of a long prompt, is where that server was started")
+
+
+def _sees(server: ModelServer) -> bool:
+    _, shown = server.remote.call("/api/show", {"model": server.model})
+    return "vision" in shown.get("capabilities", [])
 
 
 def _no_proxy(host: str) -> str:

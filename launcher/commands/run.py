@@ -12,6 +12,7 @@ def main(arguments: list[str]) -> bool:
     # These imports take a second or more, during which a terminal would otherwise stay blank.
     with showing("starting", after=0 if sys.stderr.isatty() else math.inf):
         from vsgl.client.commands.chat import add_chat_flags, answer_once, run_chat
+        from vsgl.client.commands.image_files import read_image
         from vsgl.launcher.commands.model_server import server_with
         from vsgl.launcher.commands.serve import ServeParser
 
@@ -25,6 +26,7 @@ def main(arguments: list[str]) -> bool:
     given = parser.read(arguments)
     options = parser.take_options(given, arguments)
     chat_options = {name: given[name] for name in CHAT_OPTIONS}
+    chat_options["images"] = [read_image(path) for path in given["images"]]  # A wrong path then starts no server.
     prompt = _read_prompt(given["prompt"])
     if prompt == "":
         parser.refuse("there is nothing to answer; give a PROMPT, pipe one in, or run this in a terminal to chat")

@@ -142,8 +142,10 @@ def test_a_coding_agents_request_is_the_chat_that_it_means(agent):
         {"type": "redacted_thinking", "data": "?"},
         {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}},
     ]
+    image = {"type": "image", "source": {"type": "base64", "data": ""}}
     results = [
-        {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image", "source": {}}], "is_error": True},
+        {"type": "tool_result", "tool_use_id": "1", "content": [image], "is_error": True},
+        {"type": "tool_result", "tool_use_id": "2", "content": "gone", "is_error": True},
         {"type": "document", "source": {"type": "text", "data": "a page"}},
         {"type": "text", "text": "go on", "cache_control": {"type": "ephemeral"}},
     ]
@@ -156,7 +158,8 @@ def test_a_coding_agents_request_is_the_chat_that_it_means(agent):
         {"role": "system", "content": rules},
         QUESTION,
         {"role": "assistant", "reasoning": "hm", "tool_calls": [call]},
-        {"role": "tool", "content": "Error: [The image here was left out, since this model reads only text.]"},
+        {"role": "tool", "content": "Error:\n[The image here was left out, since this model reads only text.]"},
+        {"role": "tool", "content": "Error: gone"},
         {"role": "user", "content": "a page\ngo on"},
         history[-1],
     ]
@@ -186,7 +189,8 @@ def test_a_final_assistant_message_is_continued(server, hf_tokenizer):
         ({"tool_choice": {"type": "some"}}, "tool_choice"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "has no 'web_search_20250305' tool"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "cannot take the image"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "needs a source"),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

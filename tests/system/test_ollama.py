@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import time
 from contextlib import ExitStack
@@ -364,6 +365,14 @@ def test_the_one_model_of_a_launcher_is_listed_shown_and_always_running(clever, 
     assert (running.model, running.digest, running.context_length) == (listed.model, listed.digest, 5000)
     assert running.expires_at.year > datetime.now(UTC).year + 100 and running.size_vram == 0
     assert agent.get("/api/ps")[1]["models"][0]["state"] == "ready"
+
+
+def test_an_encoder_shows_the_length_that_it_was_trained_on(in_process, tiny_bert, tiny_cross_encoder, tmp_path):
+    embedder = shutil.copytree(tiny_bert, tmp_path / "embedder")
+    (embedder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 24}))
+    shown = in_process(embedder).show("any")
+    assert (shown.capabilities, shown.modelinfo["bert.context_length"]) == (["embedding"], 24)
+    assert in_process(tiny_cross_encoder).show("any").capabilities == []
 
 
 def test_a_model_whose_files_have_not_been_found_is_loading(in_process, tiny):

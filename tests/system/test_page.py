@@ -1,11 +1,14 @@
 """The web page in a browser, against real servers."""
 
+import base64
+import io
 import os
 import re
 import signal
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from support.browser import ENDLESS_LINES, launched_browser, opened_tab
@@ -13,6 +16,7 @@ from support.checkpoints import THINK
 from support.diffusion import write_diffusion
 from support.oracle import random_tokens
 from support.servers import ENDLESS, KEY, Launched, free_ports, wait_until
+from support.vision import image_part, picture, saved
 from vsgl import SamplingParams
 
 pytestmark = pytest.mark.slow
@@ -446,6 +450,73 @@ def test_a_hybrid_moe_shows_its_snapshots_and_each_experts_worker_on_a_phone(tin
             expect(tab[f"#experts div:has(h3:text-is('Worker {rank}')) li"]).to_have_text(cells)
         assert legend(tab) == ["Prefill", "Decode"] and sum(load) > 0
         assert tab.page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def choose_file(tab, name, data, kind="image/png"):
+    with tab.page.expect_file_chooser() as chooser:
+        tab["#attach"].press("Enter")
+    chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})
+
+
+def give_file(tab, event, name, data):
+    script = """([event, name, bytes]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+        const Kind = event === "paste" ? ClipboardEvent : DragEvent;
+        const options = { bubbles: true, clipboardData: data, dataTransfer: data };
+        document.activeElement.dispatchEvent(new Kind(event, options));
+    }"""
+    tab.page.evaluate(script, [event, name, list(data)])
+
+
+def test_pictures_are_attached_removed_sent_and_kept_over_a_reload_on_a_phone(seeing, tab):
+    pictures = [picture(40, 24, seed) for seed in range(3)]
+    tab.page.set_viewport_size({"width": 390, "height": 800})
+    choose_file(tab.open(seeing), MARKUP, saved(pictures[0]))
+    expect(tab["#attached img"]).to_have_count(1)
+    give_file(tab, "paste", "pasted.png", saved(pictures[1]))
+    give_file(tab, "drop", "dropped.png", saved(pictures[2]))
+    tab.page.get_by_role("button", name="Remove pasted.png").press("Enter")
+    expect(tab["#question"]).to_be_focused()
+    expect(tab.page.get_by_alt_text("dropped.png")).to_be_visible()
+    tab.page.reload()
+    expect(tab["#state"]).to_have_text("ready")
+    tab.chat("hello", "yes")
+    asked = [image_part(pictures[0]), image_part(pictures[2]), {"type": "text", "text": "hello"}]
+    assert tab.last_sent == [asked] and not tab["#attached img"].count()
+    tab["#timeline .encode"].first.tap()
+    expect(tab["#step-text"]).to_contain_text("encode of part of an image")
+    assert "Encode" in legend(tab) and tab.page.evaluate("document.documentElement.scrollWidth") == 390
+    tab.page.reload()
+    expect(tab["#state"]).to_have_text("ready")
+    shown = tab["article img"].evaluate_all("images => images.map(image => [image.alt, image.naturalWidth])")
+    assert shown == [[MARKUP, 40], ["dropped.png", 40]]
+    give_file(tab, "paste", "alone.png", saved(pictures[1]))
+    tab.chat("", "no")
+    assert tab.last_sent == [asked, "yes", [image_part(pictures[1])]]
+
+
+def test_a_large_photo_is_sent_upright_and_scaled_down(seeing, tab):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # The camera was on its side.
+    choose_file(tab.open(seeing), "photo.jpg", saved(picture(4096, 512), "JPEG", exif=exif), "image/jpeg")
+    tab.chat("hello", "yes")
+    sent = base64.b64decode(tab.last_sent[0][0]["image_url"]["url"].partition(",")[2])
+    assert Image.open(io.BytesIO(sent)).size == (256, 2048)
+
+
+def test_a_picture_comes_back_after_a_lost_connection_but_not_after_a_refusal(chat):
+    choose_file(chat, "notes.png", b"no image")
+    expect(chat["#image-refusal"]).to_contain_text("notes.png is not an image")
+    choose_file(chat, "cat.png", saved(picture(40, 24)))
+    with server_down(chat):
+        chat.ask("hello")
+        expect(chat[".note.error"]).to_contain_text("connection to the server was lost")
+    assert chat["#attached img"].count() == 1 and chat["#image-refusal"].is_hidden()
+    chat.press("Retry")
+    expect(chat[".note.error"]).to_contain_text(re.compile("reads only text.*will not have its images"))
+    chat.chat("hello", "yes")
+    assert chat.last_sent == ["hello"] and not chat["img"].count()
 
 
 def test_a_diffusion_model_shows_its_passes(tmp_path, tab):

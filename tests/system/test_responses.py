@@ -202,7 +202,8 @@ def test_a_search_for_tools_is_an_item_of_its_own_and_what_it_found_can_be_calle
         ({"tools": [WEATHER | {"parameters": {"default": float("nan")}}]}, "tools cannot be repeated"),
         ({"text": {"format": {"type": "text", "name": float("inf")}}}, "text cannot be repeated"),
         ({"input": [{"type": "compaction", "encrypted_content": "?"}]}, "only OpenAI's models can read"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "cannot take the image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "needs a string as its image_url"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "file"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

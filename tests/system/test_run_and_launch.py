@@ -20,11 +20,13 @@ import pytest
 from support.mock_http import mock_http
 from support.servers import KEY, VSGL, home_with_no_models, is_gone, wait_until
 from support.stores import put_in_ollama
+from support.vision import image_part, picture
 from vsgl.launcher.commands import activity, launch, model_server, run
 from vsgl.launcher.commands.agents import AGENTS
 from vsgl.launcher.commands.serve import ServeParser
 from vsgl.launcher.commands.users_lock import UsersLock
 from vsgl.protocol.errors import EngineError
+from vsgl.runtime.log_writer import CONTROLS
 
 GREEDY = ["--temperature", "0", "--max-tokens", "6"]
 # It finds its server, model and key where the agent of its name does, asks for a token, and records all that it saw.
@@ -241,6 +243,25 @@ def test_opencode_keeps_the_settings_of_the_users_own_variable(home, monkeypatch
     with mock_server(context_length=40_000) as port:
         seen = launched(home, "opencode", "--model", "mock", "--port", port)
     assert (seen.settings["permission"], seen.settings["model"]) == ({"bash": "deny"}, "vsgl-launch/mock")
+
+
+@pytest.mark.parametrize("sees", [False, True])
+def test_the_agents_that_must_be_told_know_whether_the_model_sees(home, sees):
+    with mock_server(context_length=40_000, capabilities=["completion", *["vision"] * sees]) as port:
+        opencode, qwen = (launched(home, name, "--model", "mock", "--port", port) for name in ("opencode", "qwen"))
+    modalities = opencode.settings["provider"]["vsgl-launch"]["models"]["mock"]["modalities"]
+    assert ("image" in modalities["input"]) == sees
+    assert qwen.settings["modelProviders"]["openai"][0]["generationConfig"]["modalities"] == {"image": sees}
+
+
+def test_run_answers_about_a_picture(home, seeing, monkeypatch, capsys):
+    picture(40, 24).save(home / "cat.png")
+    pipe_in(monkeypatch, "")
+    name = seeing.get("/v1/models")[1]["data"][0]["id"]
+    assert run.main([name, "hello", "--image", str(home / "cat.png"), "--port", str(seeing.port), *GREEDY])
+    asked = [{"role": "user", "content": [image_part(picture(40, 24)), {"type": "text", "text": "hello"}]}]
+    _, answer = seeing.chat(messages=asked, temperature=0, max_tokens=6)
+    assert capsys.readouterr().out == CONTROLS.sub("", answer["choices"][0]["message"]["content"]) + "\n"
 
 
 def test_a_server_that_refuses_the_key_is_not_doubled(home, agent):

@@ -1,8 +1,8 @@
 // The conversation. `turns` is all of its state: the screen, the next request and the stored copy are made from it.
 //
-// A turn has a question, a thought, an answer and a state: "running", "finished", "stopped", "cut" if it reached a
-// limit, or "failed". The model is sent every turn on the screen. Only the last can lack an answer, and then it says
-// that the next message will replace it, and its question is back in the message box.
+// A turn has a question, its images, a thought, an answer and a state: "running", "finished", "stopped", "cut" if it
+// reached a limit, or "failed". The model is sent every turn on the screen. Only the last can lack an answer, and then
+// it says that the next message will replace it, and its question is back in the message box.
 
 const DRAW_MS = 80; // A fast stream is drawn no more often than this.
 const FIELDS = { question: "value", system: "value", temperature: "value", thinking: "checked" };
@@ -17,14 +17,21 @@ let lastScrollTop = 0;
 // Asking
 
 function send(question) {
-  turns = [...turns.filter((turn) => turn.answer), { question, thought: "", answer: "" }];
+  turns = [...turns.filter((turn) => turn.answer), { question, images: attached, thought: "", answer: "" }];
+  showText("image-refusal", "");
   answerLastTurn();
+}
+
+function contentOf(question, images) {
+  if (!images.length) return question;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return question.trim() ? [...parts, { type: "text", text: question }] : parts;
 }
 
 // The request for an answer to the last of these turns.
 function chatRequest(history, system = $("system").value) {
-  const messages = history.flatMap(({ question, thought, answer }) => [
-    { role: "user", content: question },
+  const messages = history.flatMap(({ question, images, thought, answer }) => [
+    { role: "user", content: contentOf(question, images) },
     { role: "assistant", content: answer, ...(thought && { reasoning_content: thought }) },
   ]);
   return {
@@ -44,6 +51,7 @@ async function answerLastTurn(firstKept = 0) {
   const kept = turns.slice(firstKept);
   const fresh = { thought: "", answer: "", usage: null };
   Object.assign(turn, { state: "running", error: null, overflow: null, hasTokens: false, isRenewed: false });
+  turn.isRefused = false;
   takeQuestion(turn);
   answering = new AbortController();
   const options = { body: chatRequest(kept), signal: answering.signal };
@@ -77,6 +85,7 @@ async function answerLastTurn(firstKept = 0) {
     if (!turn.isRenewed) ending = { state: "failed", error: "The model gave no new answer." };
   } catch (error) {
     ending = options.signal.aborted ? { state: "stopped" } : { state: "failed", error: reason(error) };
+    ending.isRefused = error.status === 400 && !isTooLong(error.message);
   }
   const isFull = ending.state === "cut" && fresh.usage.total_tokens >= turn.contextTokens;
   if (isFull || isTooLong(ending.error)) ending.overflow = await findOverflow(turns, options.signal).catch(() => null);
@@ -87,16 +96,21 @@ async function answerLastTurn(firstKept = 0) {
   save();
 }
 
-// A question with no answer goes back to the message box, ahead of anything that has been typed there since.
-function returnQuestion({ question, answer }) {
+// A question with no answer goes back to the message box, ahead of anything that has been typed there since. Its
+// images go back too, unless the server has refused them, since it would then refuse the next message as well.
+function returnQuestion({ question, images, answer, isRefused }) {
   const box = $("question");
-  if (answer || leadingLength(question)) return;
+  if (answer) return;
+  if (!isRefused) showAttached([...images, ...without(attached, images)]);
+  if (!question || leadingLength(question)) return;
   if (box.value) box.setRangeText(`${question}\n\n`, 0, 0);
   else box.value = question;
 }
 
-function takeQuestion({ question, answer }) {
-  if (!answer) $("question").setRangeText("", 0, leadingLength(question));
+function takeQuestion({ question, images, answer }) {
+  if (answer) return;
+  $("question").setRangeText("", 0, leadingLength(question));
+  showAttached(without(attached, images));
 }
 
 // How many of the message box's first characters are this question.
@@ -154,7 +168,7 @@ async function findOverflow(history, signal) {
       (counted) => counted.count,
       (error) => (isTooLong(error.message) ? Infinity : Promise.reject(error)), // The server counts only so far.
     );
-  const shortest = [{ question: "." }];
+  const shortest = [{ question: ".", images: [] }];
   const last = history.slice(-1);
   const context = (await tokenize(shortest, "")).max_model_len;
   const parts = { message: [last, ""], system: [shortest], both: [last] };
@@ -225,7 +239,9 @@ function noteOn(turn) {
   if (turn.state === "running") return element("p.note.progress", progressOf(turn));
   const fault = faultOf(turn);
   const kind = turn.state === "failed" ? "error" : "warning";
-  const fate = turn.answer ? "The model will see the answer as it is here." : "Your next message replaces this one.";
+  const lost = turn.isRefused && turn.images.length ? ", and will not have its images" : "";
+  const replaced = `Your next message replaces this one${lost}.`;
+  const fate = turn.answer ? "The model will see the answer as it is here." : replaced;
   if (!fault) return element("p.note");
   return element(`p.note.${kind}`, element("span", `${fault} ${fate}`), turn === turns.at(-1) && waysOut(turn));
 }
@@ -236,11 +252,12 @@ function usageOf({ prompt_tokens, prompt_tokens_details, completion_tokens, deno
 }
 
 function turnElement(turn) {
-  const { question, thought, answer, state, usage } = turn;
+  const { question, images, thought, answer, state, usage } = turn;
   const summary = state === "running" && !answer ? "Thinking…" : "Thought";
   return element(
     "article",
-    element("p.question", question),
+    images.length > 0 && element("div.images", images.map(thumbnailOf)),
+    Boolean(question.trim()) && element("p.question", question),
     Boolean(thought) &&
       element("details.thought", element("summary", summary), element("div.markdown", markdown(thought))),
     element("div.answer.markdown", markdown(answer)),
@@ -283,7 +300,7 @@ function drawLastTurn() {
 function save() {
   const fields = Object.entries(FIELDS).map(([id, property]) => [id, $(id)[property]]);
   try {
-    sessionStorage.setItem("chat", JSON.stringify({ turns, fields }));
+    sessionStorage.setItem("chat", JSON.stringify({ turns, fields, attached }));
     $("unsaved").hidden = true;
   } catch {
     $("unsaved").hidden = false;
@@ -293,7 +310,10 @@ function save() {
 function restore() {
   const saved = JSON.parse(sessionStorage.getItem("chat")) ?? { turns: [], fields: [] };
   for (const [id, value] of saved.fields) $(id)[FIELDS[id]] = value;
-  turns = saved.turns.map((turn) => (turn.state === "running" ? { ...turn, state: "stopped" } : turn));
+  // A tab that has stayed open while the server was upgraded may have stored a chat with no `images` or `attached`.
+  const stopped = (turn) => (turn.state === "running" ? { ...turn, state: "stopped" } : turn);
+  turns = saved.turns.map((turn) => ({ images: [], ...stopped(turn) }));
+  showAttached(saved.attached ?? []);
   if (saved.turns.at(-1)?.state === "running") returnQuestion(turns.at(-1));
   drawChat();
 }
@@ -305,9 +325,10 @@ function showSettings(open) {
   $("settings-toggle").ariaExpanded = open;
 }
 
-$("ask").onsubmit = (event) => {
+$("ask").onsubmit = async (event) => {
   event.preventDefault();
-  if (!answering && $("question").value.trim()) send($("question").value);
+  await attaching;
+  if (!answering && ($("question").value.trim() || attached.length)) send($("question").value);
   $("question").focus();
 };
 

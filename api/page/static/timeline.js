@@ -25,6 +25,7 @@ function barOf({ kind, tokens, accepted, column, length }) {
 }
 
 function describeRow({ kind, tokens, accepted }) {
+  if (kind === "encode") return "encode of part of an image";
   if (kind !== "verify") return `${kind} of ${count(tokens, "token")}`;
   return `verify of ${count(tokens - 1, "draft")}, ${accepted} accepted and ${tokens - 1 - accepted} rejected`;
 }
