@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 from vsgl.client.batching import run_batch
 from vsgl.client.connection import Connection, Listener
-from vsgl.client.pooling import run_embed, start_pooling
+from vsgl.client.pooling import run_embed, run_rerank, start_pooling
 from vsgl.protocol import calls
 from vsgl.protocol.calls import Chat, Infill
 from vsgl.protocol.errors import EngineUnavailableError, Failure, InvalidRequestError
@@ -153,9 +153,28 @@ class Client:
         chats = [_chat(messages, **options) for messages in conversations]
         return self.generate_batch(chats, params, timeout, progress=progress, return_exceptions=return_exceptions)
 
-    def embed(self, input: str | Iterable[Any], *, dimensions: int | None = None, timeout: float | None = None) -> Any:
+    def embed(
+        self,
+        input: str | Iterable[Any],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
         """The embedding of a text or of token ids, as a list of floats. A list of either gives a list of embeddings."""
-        return run_embed(self._connection, input, dimensions, timeout)
+        return run_embed(self._connection, input, dimensions, truncate, timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> list[float]:
+        """The score of each document, in their order. A document that suits the query better has a higher one."""
+        return run_rerank(self._connection, query, documents, instruction, truncate, timeout)
 
     def tokenize(
         self, prompt: str | Sequence[JsonObject], *, add_special_tokens: bool = True, **options: Any

@@ -5,7 +5,7 @@ The names of these classes are on the wire, so they cannot change.
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, StrictInt, Tag
 
@@ -80,6 +80,7 @@ WireText = Annotated[str, Tag("[text]")]
 WireChat = Annotated[Chat, Tag("[chat]")]
 WireInfill = Annotated[Infill, Tag("[infill]")]
 WirePrompt = Annotated[WireIds | WireText | WireChat | WireInfill, Discriminator(_prompt_kind)]
+Positive = Annotated[int, Field(ge=1)]
 Salt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
 WireInput = Annotated[WireIds | WireText, Discriminator(lambda one: "[ids]" if isinstance(one, list) else "[text]")]
 
@@ -95,20 +96,29 @@ class Generate:
     announce: bool = False  # If set, a first delta with the prompt and no outputs says that the request was accepted.
 
 
+@dataclass(frozen=True, kw_only=True)
+class ManyInputs:
+    """What `Embed` and `Rerank` have in common. An input that is too long is refused, unless these say to cut it."""
+
+    first_index: int = 0  # An error counts the inputs from this, for a client that has split a longer list.
+    truncate: bool = False  # If set, an input is cut to fit the context.
+    truncate_to: Positive | None = None  # An input is cut to this many tokens.
+    truncation_side: Literal["left", "right"] | None = None  # The end that it loses. The default is the tokenizer's.
+
+
 @dataclass(frozen=True)
-class Embed:
+class Embed(ManyInputs):
     """The replies are a `Pooled` for each input, in any order, up to one that is finished or up to a `Failure`."""
 
     input: Annotated[list[WireInput], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
-    dimensions: Annotated[int, Field(ge=1)] | None = None
+    dimensions: Positive | None = None
     timeout: Annotated[float, Field(gt=0)] | None = None
-    first_index: int = 0  # An error counts the inputs from this, for a client that has split a longer list.
     cache_salt: Salt | None = None
-    truncate: bool = False  # If set, an input that is too long loses its end, and is not refused.
+    normalize: bool | None = None  # Whether an embedding is scaled to a length of 1. The default is the checkpoint's.
 
 
 @dataclass(frozen=True)
-class Rerank:
+class Rerank(ManyInputs):
     """The replies are as for `Embed`, and each holds one document's score."""
 
     query: Annotated[str, Field(min_length=1)]
@@ -116,6 +126,7 @@ class Rerank:
     instruction: str | None = None
     timeout: Annotated[float, Field(gt=0)] | None = None
     cache_salt: Salt | None = None
+    document_tokens: Positive | None = None  # Each document is first cut to this many.
 
 
 @dataclass(frozen=True)

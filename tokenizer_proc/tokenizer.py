@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any, cast
 
 import tokenizers
+from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast  # Unlike AutoTokenizer, this does not import torch.
 
 from vsgl.checkpoint.checkpoint import TOKENIZER, Checkpoint
@@ -59,6 +60,9 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return cast(list[int], encoding.ids)
 
+    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
+        return cast(tokenizers.Encoding, self._backend.encode(first, second))
+
     def has_more_tokens(self, text: str, limit: int) -> bool:
         """Count a piece at a time, and stop at the limit. A huge text would take seconds and gigabytes in one go."""
         if 4 * len(text) <= limit:  # A character has four bytes at most, and a token has at least one.
@@ -97,6 +101,9 @@ class PlainTokenizer:
         self._backend.normalizer = whole.normalizer
         self._backend.pre_tokenizer = whole.pre_tokenizer
         added = whole.get_added_tokens_decoder()
+        if isinstance(whole.model, tokenizers.models.Unigram):
+            spellings = [token.content for token in added.values() if token.special]
+            self._backend.pre_tokenizer = _splitting(whole.pre_tokenizer, spellings)
         kept = {index: token for index, token in added.items() if not token.special and index not in without}
         self._backend.add_tokens(list(kept.values()))
         self._real_ids = {self._backend.token_to_id(token.content): index for index, token in kept.items()}
@@ -119,6 +126,13 @@ def _processors_template(checkpoint: Checkpoint) -> Any:
     if (checkpoint.folder / "chat_template.jinja").exists() or not (checkpoint.folder / PROCESSOR_TEMPLATE).exists():
         return None
     return checkpoint.format.read_json(PROCESSOR_TEMPLATE).get("chat_template")
+
+
+def _splitting(own: pre_tokenizers.PreTokenizer | None, spellings: list[str]) -> pre_tokenizers.PreTokenizer:
+    """A Unigram model has the special tokens among its pieces, so it would find them in a word that is left whole."""
+    firsts = "|".join(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
+    split = pre_tokenizers.Split(tokenizers.Regex(firsts or "(?!)"), "merged_with_previous")
+    return pre_tokenizers.Sequence([own, split] if own else [split])
 
 
 def _load_options(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -75,7 +75,8 @@ GENERATION = {
 }
 POOLING = {
     **EVERYWHERE,
-    **_neutral((), "messages", "instruction", "prompt_name", "rank_fields", "max_tokens_per_doc", "chat_template"),
+    **_neutral((), "messages", "instruction", "prompt_name", "rank_fields", "chat_template"),
+    **_neutral((0,), "max_tokens_per_doc", "max_tokens_per_query"),
     **_neutral((True,), "normalize", "use_activation", "add_special_tokens"),
     "raw_scores": (False,),
     "embd_normalize": (2,),

@@ -4,14 +4,13 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from vsgl.api.embeddings.routes import PoolingBody, within_limit
+from vsgl.api.embeddings.bodies import PoolingBody, within_limit
 from vsgl.protocol.calls import Embed
 from vsgl.protocol.durations import Duration
 
 
 class EmbedBody(PoolingBody):
     input: list[str] = Field(default=[], fail_fast=True)
-    truncate: bool = True
     dimensions: int = Field(default=0, ge=0, lt=2**31)  # As at Ollama, 0 asks for all.
     keep_alive: Duration | None = None
 
@@ -23,10 +22,13 @@ class EmbedBody(PoolingBody):
         return within_limit(value) if isinstance(value, list) else value
 
     def call(self, texts: list[str]) -> Embed:
-        dimensions = self.dimensions or None
-        return Embed([*texts], dimensions, self.timeout, cache_salt=self.cache_salt, truncate=self.truncate)
+        shared = self.shared_fields(truncates_by_default=True)
+        return Embed([*texts], self.dimensions or None, normalize=True, **shared)
 
 
 class OlderEmbedBody(EmbedBody):
     prompt: str = ""
-    truncate: bool = False
+    normalize: bool = False  # An index that Ollama built through this route has vectors of any length.
+
+    def call(self, texts: list[str]) -> Embed:
+        return Embed([*texts], self.dimensions or None, normalize=self.normalize, **self.shared_fields())

@@ -31,6 +31,14 @@ MODE_SWITCHES = {
 GGUF_MODES: dict[int, PoolingMode] = {1: "mean", 2: "cls", 3: "lasttoken"}
 GGUF_RANK = 4
 ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "GELU", "ReLU")  # These are classes in `torch.nn`.
+# These classes of transformers give a model no token types, unless their config lists those among its inputs.
+UNTYPED_TOKENIZERS = (
+    "PreTrainedTokenizer",
+    "TokenizersBackend",
+    "DistilBertTokenizer",
+    "RobertaTokenizer",
+    "XLMRobertaTokenizer",
+)
 
 ReadJson = Callable[[str, bool], JsonObject]  # It takes a file's name, and whether the file may be missing.
 
@@ -53,6 +61,8 @@ class PoolingConfig:
     max_length: int | None = None  # The most tokens in an input, if the model was trained with fewer than it can take.
     prompt: str = ""  # This goes before each text to embed.
     lowercases: bool = False
+    truncation_side: str = "right"  # The end that an input loses, if a request asks to cut it and does not say.
+    passes_token_types: bool = True  # Whether transformers tells the model which text of a pair each token is from.
     label_ids: tuple[int, ...] = ()  # A reranker's tokens for a relevant document, and for one that is not.
     score_activation: str = "Sigmoid"  # An encoder's score is this function of its logit.
     lacking: tuple[str, ...] = ()  # What the files ask for that vsgl does not have.
@@ -112,7 +122,10 @@ def _with_settings(config: PoolingConfig, read_json: ReadJson) -> PoolingConfig:
     """Each version of sentence-transformers has kept these in another place."""
     transformer = read_json(TRANSFORMER_CONFIG, True)
     model = read_json(CONFIG, False)
-    length = transformer.get("max_seq_length") or read_json(TOKENIZER_CONFIG, True).get("model_max_length")
+    tokenizer = read_json(TOKENIZER_CONFIG, True)
+    length = transformer.get("max_seq_length") or tokenizer.get("model_max_length")
+    inputs = tokenizer.get("model_input_names")
+    is_typed_class = (tokenizer.get("tokenizer_class") or "").removesuffix("Fast") not in UNTYPED_TOKENIZERS
     activation = (
         read_json(MODEL_CONFIG, True).get("activation_fn")
         or (model.get("sentence_transformers") or {}).get("activation_fn")
@@ -123,5 +136,7 @@ def _with_settings(config: PoolingConfig, read_json: ReadJson) -> PoolingConfig:
         config,
         max_length=int(length) if length else None,
         lowercases=bool(transformer.get("do_lower_case")),
+        truncation_side=tokenizer.get("truncation_side") or "right",
+        passes_token_types="token_type_ids" in inputs if inputs else is_typed_class,
         score_activation=activation.rpartition(".")[2],
     )

@@ -18,7 +18,7 @@ from vsgl.protocol.errors import EngineError, EngineUnavailableError, InvalidReq
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import JsonObject
 
-ROUTES = ("/v1/chat/completions", "/v1/completions")
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 RETRY_SECONDS = 0.25
 # A line fails once a working server has dropped it this many times. Otherwise its run could never finish.
 MAX_ATTEMPTS = 3
@@ -129,7 +129,7 @@ def _attempt(remote: Remote, line: Line, model: str | None) -> tuple[JsonObject,
 
 def _send(remote: Remote, request: JsonObject, model: str | None) -> tuple[int, Any]:
     if request.get("url") not in ROUTES or request.get("method", "POST") != "POST":
-        raise InvalidRequestError(f"the method must be POST, and the url {' or '.join(ROUTES)}")
+        raise InvalidRequestError(f"the method must be POST, and the url one of {', '.join(ROUTES)}")
     if not isinstance(request.get("body"), dict):
         raise InvalidRequestError("body must be a JSON object")
     sent = request["body"] | {"stream": False} | ({"model": model} if model else {})

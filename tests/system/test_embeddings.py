@@ -241,8 +241,10 @@ def test_a_disconnect_or_a_timeout_stops_the_work_and_others_run_meanwhile(embed
         ("embeddings", {"input": [[5, 6]]}, "check_embedding_ctx_length=False"),
         ("embeddings", {"input": [5, 6]}, "check_embedding_ctx_length=False"),
         ("embeddings", {"input_ids": ["a"]}, "input_ids: it must be token ids"),
-        ("embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens is 5"),
-        ("embeddings", {"input": "a", "normalize": False}, "normalize is False"),
+        ("embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens: it must be a number"),
+        ("embeddings", {"input": "a", "truncation_side": 1}, "truncation_side: Input should be 'left' or"),
+        ("embeddings", {"input": "a", "prompt_name": "query"}, "prompt_name is 'query'"),
+        ("embeddings", {"input": "a", "max_tokens_per_doc": 5}, "max_tokens_per_doc is 5"),
         ("embeddings", {"input": []}, "input: it must be a text or a list of texts"),
         ("embeddings", {"input": ""}, "input 0 is empty"),
         ("embeddings", {"input_ids": [[5], []]}, "input 1 is empty"),
@@ -273,6 +275,31 @@ def test_rerank_has_vllms_routes_and_top_n_0_is_all(reranker):
     expected = rerank(reranker, **body)["results"]
     for route in ("/rerank", "/v2/rerank"):
         assert reranker.call("POST", route, body | {"top_n": 0})[1]["results"] == expected
+
+
+def test_python_gets_the_scores_in_the_order_of_the_documents_however_many_they_are(reranker, monkeypatch):
+    client = reranker.client
+    results = rerank(reranker, query="fox", documents=TEXTS, instruction="Find")["results"]
+    expected = [one["relevance_score"] for one in sorted(results, key=lambda one: one["index"])]
+    monkeypatch.setattr(pooling, "MAX_INPUTS", 3)
+    assert client.rerank("fox", iter(TEXTS), instruction="Find") == expected and client.rerank("fox", []) == []
+    with pytest.raises(InvalidRequestError, match="document 4, with the query: prompt has"):
+        client.rerank("fox", [*TEXTS, "~" * 9000])
+    with pytest.raises(InvalidRequestError, match="documents must be a list of texts"):
+        client.rerank("fox", "one text")
+
+
+def test_only_coheres_route_cuts_a_document_by_default(reranker):
+    def tokens(route, document, **fields):
+        status, answer = reranker.call("POST", route, {"query": "fox", "documents": [document], **fields})
+        return answer["usage"]["total_tokens"] if status == 200 else status
+
+    around = tokens("/v1/rerank", "") - 1
+    long = "~" * 9000
+    assert tokens("/v2/rerank", long) == around + 4096
+    assert tokens("/v1/rerank", long, max_tokens_per_doc=7) == around + 7
+    assert tokens("/v1/rerank", long, truncate_prompt_tokens=around + 9) == around + 9
+    assert tokens("/v1/rerank", long) == tokens("/v2/rerank", long, truncate=False) == 400
 
 
 def test_inputs_with_different_salts_share_nothing(embedder, reranker):

@@ -17,7 +17,8 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
+# The retrieval example needs three models, and `test_retrieval.py` runs it.
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"retrieval"}))
 def test_an_example_runs(tiny_moe, name):
     printed = subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py", "--model", tiny_moe], text=True)
     assert re.search(PRINTS[name], printed, re.DOTALL), printed

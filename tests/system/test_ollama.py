@@ -327,7 +327,10 @@ def test_embeddings_are_those_of_the_python_client(plain, client, hf_tokenizer):
     answer = plain.embed("any", texts, dimensions=8)
     assert answer.embeddings == client.embed(texts, dimensions=8)
     assert answer.prompt_eval_count == sum(len(hf_tokenizer.encode(text)) for text in texts)
-    assert plain.embed("any", "fox").embeddings == [plain.embeddings("any", "fox").embedding] == client.embed(["fox"])
+    assert plain.embed("any", "fox").embeddings == client.embed(["fox"])
+    unscaled = plain.embeddings("any", "fox").embedding
+    length = sum(value**2 for value in unscaled) ** 0.5
+    assert length > 2 and [value / length for value in unscaled] == pytest.approx(client.embed("fox"), abs=1e-6)
 
 
 def test_embed_truncates_unless_it_is_told_not_to(in_process, tiny, cramped):

@@ -19,7 +19,6 @@ from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc.frontend import Frontend
 from vsgl.tokenizer_proc.inputs import pooling
-from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.requests.request import Caller
 
@@ -69,7 +68,7 @@ def test_a_truncated_text_has_the_ids_that_transformers_gives_it(inputs, text):
     expected = original.encode(text, truncation=True, max_length=1000)
     whole = original.encode(text)
     call = calls.Embed([text, whole, whole[:-1]], truncate=True)
-    ours, from_ids, unclosed = map(list, tokenize_inputs(call, inputs.tokenizer, EMBEDDER).prompts)
+    ours, from_ids, unclosed = (list(one.ids) for one in inputs.pooling.encode(call, EMBEDDER))
     assert ours == from_ids == expected and expected[-1] == END_OF_TEXT
     assert unclosed == whole[:-1][:1000]
 
@@ -79,10 +78,10 @@ def test_only_the_start_of_a_huge_text_is_tokenized_and_an_empty_one_is_still_re
     monkeypatch.setattr(
         inputs.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
     )
-    (ids,) = tokenize_inputs(calls.Embed([" world" * 2_000_000], truncate=True), inputs.tokenizer, EMBEDDER).prompts
-    assert len(ids) == 1000 and sum(lengths) < 20_000
+    (one,) = inputs.pooling.encode(calls.Embed([" world" * 2_000_000], truncate=True), EMBEDDER)
+    assert len(one.ids) == 1000 and sum(lengths) < 20_000
     with pytest.raises(InvalidRequestError, match="input 1 is empty"):
-        tokenize_inputs(calls.Embed(["a", ""], truncate=True), inputs.tokenizer, EMBEDDER)
+        inputs.pooling.encode(calls.Embed(["a", ""], truncate=True), EMBEDDER)
 
 
 def numbered(count, length=1):
@@ -156,7 +155,7 @@ async def test_a_cancelled_request_gets_one_final_reply_and_leaves_nothing(input
 async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch, texts):
     bench, encoded, loop = Bench(inputs), [], asyncio.get_running_loop()
 
-    def abort_at_once(text, *_):
+    def abort_at_once(text, **_):
         encoded.append(text)
         asyncio.run_coroutine_threadsafe(bench.call(calls.Cancel()), loop).result()
         return [5]
@@ -180,19 +179,21 @@ async def test_tokenizing_stops_when_its_request_is_aborted(inputs, monkeypatch,
             r"document 0, with the query: prompt has \d+ tokens but the context holds 50;",
         ),
         (calls.Embed(["a", [5] * 200], first_index=7), {"caches": kv_pages(9)}, "input 8: .* the KV cache holds 144"),
-        (calls.Embed(["a", "b" * 40_000]), {}, "input 1: prompt has 40,000 characters"),
+        (calls.Embed(["a", "b" * 40_000]), {}, "input 1: prompt has over 5,096 tokens"),
+        (calls.Rerank("q" * 40_000, ["a"]), {}, "the query: prompt has 40,074 characters"),
+        (calls.Rerank("q", ["a"], truncate_to=9), {}, "document 0, with the query: it cannot be cut to 9 tokens"),
         (numbered(9, length=500), {}, "input 4: the request has over 2,000 tokens in all"),
     ],
 )
 def test_what_cannot_be_pooled_is_refused(inputs, monkeypatch, call, changes, message):
     monkeypatch.setattr(pooling, "MAX_INTEGERS", 2000)
     with pytest.raises(InvalidRequestError, match=message):
-        tokenize_inputs(call, inputs.tokenizer, replace(RERANKER if call is RERANK else EMBEDDER, **changes))
+        inputs.pooling.encode(call, replace(RERANKER if isinstance(call, calls.Rerank) else EMBEDDER, **changes))
 
 
 def test_rerank_needs_one_token_for_each_label(tiny):
     with pytest.raises(InvalidRequestError, match='one token for "yes" and one for "no"'):
-        tokenize_inputs(RERANK, InputProcessor(Checkpoint(tiny), EngineConfig()).tokenizer, RERANKER)
+        InputProcessor(Checkpoint(tiny), EngineConfig()).pooling.encode(RERANK, RERANKER)
 
 
 @pytest.mark.parametrize(("head", "task", "route"), [("none", "embed", "embeddings"), ("yes_no", "rerank", "rerank")])
@@ -203,6 +204,18 @@ def test_a_model_with_no_head_refuses_to_generate(inputs, head, task, route):
 
 @pytest.mark.parametrize(("head", "labels"), [("vocabulary", (YES, NO)), ("yes_no", (0, 1))])
 def test_a_rerank_task_knows_its_labels_and_where_the_documents_begin(inputs, head, labels):
-    tokenized = tokenize_inputs(calls.Rerank("q", ["#", "%", "&"]), inputs.tokenizer, replace(RERANKER, head=head))
-    shared = tokenized.prompts[0][: tokenized.task.shared_tokens].tolist()
+    tokenized, *_ = inputs.pooling.encode(calls.Rerank("q", ["#", "%", "&"]), replace(RERANKER, head=head))
+    shared = tokenized.ids[: tokenized.task.shared_tokens].tolist()
     assert tokenized.task.labels == labels and inputs.tokenizer.decode(shared).endswith("q\n<Document>: ")
+
+
+def test_a_decoder_that_reranks_loses_only_the_end_of_the_document(inputs):
+    def ids(**how):
+        return list(inputs.pooling.encode(calls.Rerank("q", ["# " * 700], **how), wide if not how else RERANKER)[0].ids)
+
+    wide = replace(RERANKER, context_length=5000, caches=kv_pages(500))
+    whole = ids()
+    closing = inputs.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", False)
+    assert len(whole) > 1000 and ids(truncate=True) == whole[: 1000 - len(closing)] + closing
+    assert ids(truncate_to=900) == whole[: 900 - len(closing)] + closing
+    assert inputs.tokenizer.decode(ids(document_tokens=4)[: -len(closing)]).endswith("q\n<Document>: # #")

@@ -18,7 +18,7 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Rerank
 from vsgl.tokenizer_proc import tokenizer
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
-from vsgl.tokenizer_proc.inputs.pooling import tokenize_inputs
+from vsgl.tokenizer_proc.inputs.pooling import PoolingEncoder
 from vsgl.tokenizer_proc.special_tokens import SpecialTokens, unescape
 
 # As Qwen3-Coder's does, this template writes a schema's keys between angle brackets.
@@ -135,13 +135,14 @@ def test_a_templates_refusal_quotes_the_clients_own_text_and_deep_data_is_refuse
 @pytest.fixture(scope="module")
 def reranker(tmp_path_factory):
     folder = write_reranker(tmp_path_factory.mktemp("reranker"))
-    return tokenizer.Tokenizer(Checkpoint(folder)), PreTrainedTokenizerFast.from_pretrained(folder)
+    checkpoint = Checkpoint(folder)
+    return PoolingEncoder(checkpoint, tokenizer.Tokenizer(checkpoint)), PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @given(HOSTILE, HOSTILE, HOSTILE)
 def test_no_text_in_a_rerank_yields_a_special_token(reranker, query, document, instruction):
     ours, wrapper = reranker
     model = replace(MODEL, task="rerank", context_length=1000, caches=kv_pages(100))
-    (ids,) = tokenize_inputs(Rerank(query, [document], instruction), ours, model).prompts
+    ids = ours.encode(Rerank(query, [document], instruction), model)[0].ids
     assert wrapper.decode(specials(wrapper, ids)) == "<|im_start|><|im_end|>" * 2 + "<|im_start|>"
     assert f"<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>" in wrapper.decode(list(ids))

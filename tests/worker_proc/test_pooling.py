@@ -5,19 +5,32 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
-from support.checkpoints import NO, YES, copy_checkpoint, edit_tensors, rounded_checkpoint, write_embedder
+from support.checkpoints import (
+    NO,
+    YES,
+    copy_checkpoint,
+    edit_tensors,
+    rounded_checkpoint,
+    write_embedder,
+    write_modules,
+)
+from support.encoders import cross_encoder, sentence_transformer
 from support.gguf_files import write_gguf
 from support.oracle import random_tokens, reference_embedding, reference_score
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.protocol.calls import Embed, Rerank
 from vsgl.protocol.messages import Generation, Pooling, Row, Sampling, Step, Submit
+from vsgl.qwen3.loader.pooler import load_dense_modules
 from vsgl.runtime.config import EngineConfig
+from vsgl.scheduler_proc.scheduler import Scheduler
+from vsgl.tokenizer_proc.inputs.pooling import PoolingEncoder
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.cuda.sampler import sample_on_device
-from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner
+from vsgl.worker_proc.startup import load_draft_model, load_encoder, load_model, make_runner
 
 PROMPT = random_tokens(23, seed=0)
 FLOATS = {"": "F32"}
@@ -145,3 +158,43 @@ def test_a_sequence_classifier_gives_transformers_scores(tiny, tmp_path, backend
     (progress,) = run(runner, (Pooling(labels=(0, 1)), PROMPT, "pool"))
     expected = classifier(torch.tensor([PROMPT])).logits.sigmoid().item()
     assert (info.task, info.head) == ("rerank", "yes_no") and floats(progress) == pytest.approx([expected], abs=1e-4)
+
+
+def answer(folder, runner, info, call, chunk):
+    """A call's results, from the tokenizer, the scheduler and the runner. Each input runs twice, to meet the cache."""
+    checkpoint = Checkpoint(folder)
+    inputs = PoolingEncoder(checkpoint, Tokenizer(checkpoint)).encode(call, info)
+    scheduler = Scheduler(EngineConfig(chunked_prefill_size=chunk), info.caches)
+    results = {}
+    for first in (0, len(inputs)):
+        for number, one in enumerate(inputs, first):
+            scheduler.receive(Submit(number, one.ids, Sampling(0, 0), one.task))
+        while step := scheduler.plan():
+            scheduler.commit(step, runner.run(step))
+        results |= {one.id: floats(one) for one in scheduler.take_output().progress if one.pooled}
+    ordered = [results[number] for number in sorted(results)]
+    assert ordered[: len(inputs)] == ordered[len(inputs) :]
+    return ordered[: len(inputs)]
+
+
+def test_a_decoder_with_mean_pooling_and_a_dense_layer_gives_sentence_transformers_vectors_in_any_chunks(tmp_path):
+    pooling = {"word_embedding_dimension": 96, "pooling_mode": "mean"}
+    write_modules(write_embedder(tmp_path), Pooling=pooling, Dense={"in_features": 96, "out_features": 24})
+    weights = {"linear.weight": torch.randn(24, 96) / 10, "linear.bias": torch.randn(24) / 4}
+    save_file(weights, tmp_path / "2_Dense/model.safetensors")
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 50}')
+    runner, info = load(tmp_path, "cpu")
+    runner = replace(runner, dense=load_dense_modules(Checkpoint(tmp_path), runner.model.kernels))
+    call = Embed(["hello world", "a", "the quick brown fox jumps over the lazy dog, " * 9], truncate=True)
+    vectors = answer(tmp_path, runner, info, call, chunk=7)
+    np.testing.assert_allclose(vectors, sentence_transformer(tmp_path).encode(call.input, batch_size=1), atol=1e-4)
+    assert vectors == answer(tmp_path, runner, info, call, chunk=512)
+
+
+def test_an_encoder_gives_cross_encoders_scores(tiny_cross_encoder):
+    config = EngineConfig(device="cpu", dtype="float32", threads=1)
+    runner, info, _ = load_encoder(config, Checkpoint(tiny_cross_encoder))
+    call = Rerank("Is the sky blue?", ["The sky is blue.", "", "Grass is green. " * 100], truncate=True)
+    expected = cross_encoder(tiny_cross_encoder).predict([(call.query, text) for text in call.documents])
+    scores = answer(tiny_cross_encoder, runner, info, call, chunk=64)
+    np.testing.assert_allclose(np.ravel(scores), expected, atol=1e-5)

@@ -12,7 +12,8 @@ from vsgl.tokenizer_proc.tokenizer import Tokenizer
 # Real text has about four characters a token. A prompt with far more than the context could hold is refused
 # without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
-USUAL_CHARACTERS_PER_TOKEN = 4
+AMPLE_CHARACTERS_PER_TOKEN = 6  # This is more than usual, so that a text is seldom tokenized a second time.
+FEW_CHARACTERS = 2**16  # This many are cheap to tokenize, however few tokens they give.
 UNSETTLED_TOKENS = 16  # Where a text is cut, this many tokens may differ from those of the whole text.
 ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -67,10 +68,11 @@ def encode_within(
 ) -> tuple[list[int], bool]:
     """A text's first or last `limit` tokens, and whether it has more. Only about that much of it is tokenized."""
     enough = limit + UNSETTLED_TOKENS
-    characters = USUAL_CHARACTERS_PER_TOKEN * enough
+    characters = AMPLE_CHARACTERS_PER_TOKEN * enough
+    most_characters = min(len(text), max(MAX_CHARACTERS_PER_TOKEN * enough, FEW_CHARACTERS))
     while True:
         ids = encode(text[-characters:] if keep_end else text[:characters])
-        if len(ids) >= enough or characters >= min(len(text), MAX_CHARACTERS_PER_TOKEN * enough):
+        if len(ids) >= enough or characters >= most_characters:
             kept = ids[max(0, len(ids) - limit) :] if keep_end else ids[:limit]
             return kept, len(ids) > limit or characters < len(text)
         characters *= 2

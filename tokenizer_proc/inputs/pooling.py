@@ -1,12 +1,15 @@
-"""From a call for embeddings or for scores to each input's token ids and their task, or to why it cannot run.
+"""From a call for embeddings or for scores to each input's token ids and its task, or to why it cannot run.
 
 All inputs are checked before any runs, so that a fault in the last one wastes no work.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
+from typing import TypeVar
+
+from tokenizers.normalizers import Lowercase
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.model_task import pooling_modes
@@ -15,126 +18,116 @@ from vsgl.protocol.codec import PackedIds
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_INTEGERS
 from vsgl.protocol.messages import ModelInfo, Pooling
-from vsgl.tokenizer_proc.inputs.limits import check_ids, check_task, check_text_length, encode_within, room_after
+from vsgl.tokenizer_proc.inputs.limits import check_ids, check_task, room_after
+from vsgl.tokenizer_proc.inputs.rerank import Pairs, Questions
+from vsgl.tokenizer_proc.inputs.truncation import ADVICE, Truncation, naming
 from vsgl.tokenizer_proc.jobs import stop_if_abandoned
-from vsgl.tokenizer_proc.special_tokens import unescape
-from vsgl.tokenizer_proc.tokenizer import Tokenizer
+from vsgl.tokenizer_proc.tokenizer import PlainTokenizer, Tokenizer
 
-COUNTED_PAST_CONTEXT = 2**12  # An input that is too long is counted only this far, for the error's sake.
-# Qwen3-Reranker was trained on this prompt. The document comes last, so all of a query's documents share a prefix.
-RERANK_PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
-DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+Given = TypeVar("Given")
 
 
 @dataclass(frozen=True)
-class TokenizedInputs:
-    prompts: list[PackedIds]
+class TokenizedInput:
+    ids: PackedIds
     task: Pooling
 
 
 class PoolingEncoder:
+    """Its methods change nothing, so they are safe to call from any thread."""
+
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        is_encoder = bool(checkpoint.spec.encoder)
-        normalizes = checkpoint.pooling.normalizes
-        self.embedding = Pooling(modes=pooling_modes(checkpoint), normalizes=normalizes, full_attention=is_encoder)
+        self.config = checkpoint.pooling
+        encoder = checkpoint.spec.encoder
+        self.is_encoder = encoder is not None
+        self.has_types = encoder is not None and encoder.token_types > 1 and self.config.passes_token_types
+        self.modes = pooling_modes(checkpoint)
 
-    def encode(self, call: Embed | Rerank, model: ModelInfo) -> TokenizedInputs:
-        tokenized = tokenize_inputs(call, self.tokenizer, model)
-        if isinstance(call, Rerank):
-            return tokenized
-        task = replace(self.embedding, dimensions=call.dimensions, shared_tokens=tokenized.task.shared_tokens)
-        return TokenizedInputs(tokenized.prompts, task)
+    def encode(self, call: Embed | Rerank, model: ModelInfo) -> list[TokenizedInput]:
+        if model.diffusion:
+            raise InvalidRequestError("embeddings and rerank need a causal model, and this is a diffusion model")
+        check_task(model, "rerank" if isinstance(call, Rerank) else "embed")
+        cut = self._truncation(call, model.longest_request)
+        inputs = self._rerank(call, model, cut) if isinstance(call, Rerank) else self._embed(call, model, cut)
+        shared = _shared_tokens([one.ids for one in inputs])
+        tasks = {task: replace(task, shared_tokens=shared) for task in {one.task for one in inputs}}
+        return [TokenizedInput(one.ids, tasks[one.task]) for one in inputs]
 
+    def _embed(self, call: Embed, model: ModelInfo, cut: Truncation) -> list[TokenizedInput]:
+        if call.dimensions and call.dimensions > model.embedding_size:
+            raise InvalidRequestError(
+                f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.embedding_size:,}"
+            )
+        normalizes = self.config.normalizes if call.normalize is None else call.normalize
+        task = Pooling(call.dimensions, modes=self.modes, normalizes=normalizes, full_attention=self.is_encoder)
+        opening = self.tokenizer.opening_ids
+        closing = self.tokenizer.closing_ids
 
-def tokenize_inputs(call: Embed | Rerank, tokenizer: Tokenizer, model: ModelInfo) -> TokenizedInputs:
-    if model.diffusion:
-        raise InvalidRequestError("embeddings and rerank need a causal model, and this is a diffusion model")
-    check_task(model, "rerank" if isinstance(call, Rerank) else "embed")
-    if isinstance(call, Rerank):
-        labels = _labels(tokenizer, model)
-        prompts = _tokenize(_rerank_prompts(call, tokenizer), tokenizer.special_tokens.encode, tokenizer, model)
-        return TokenizedInputs(prompts, Pooling(labels=labels, shared_tokens=_shared_tokens(prompts)))
-    if call.dimensions and call.dimensions > model.embedding_size:
-        raise InvalidRequestError(
-            f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.embedding_size:,}"
-        )
-    given = (_truncated(one, tokenizer, model) if call.truncate and one else one for one in call.input)
-    inputs = ((f"input {index}", one) for index, one in enumerate(given, call.first_index))
-    prompts = _tokenize(inputs, tokenizer.encode, tokenizer, model)
-    return TokenizedInputs(prompts, Pooling(call.dimensions, shared_tokens=_shared_tokens(prompts)))
+        def encode(given: str | list[int]) -> tuple[list[int], Pooling]:
+            if not given:
+                return [], task
+            if isinstance(given, list):
+                return cut.cut_between(opening, given, closing), task
+            room = cut.room(len(opening) + len(closing))
+            return [*opening, *cut.encode(self._encode_text, self.config.prompt + given, room), *closing], task
 
+        return _tokenize(call.input, "input {}", call.first_index, encode, model)
 
-def _truncated(given: str | list[int], tokenizer: Tokenizer, model: ModelInfo) -> list[int]:
-    """The start of an input. An embedder is read at the token that its tokenizer puts last, so that one stays."""
-    limit = model.longest_request
-    opening = tokenizer.opening_ids
-    closing = tokenizer.closing_ids
-    if isinstance(given, str):
-        encode = partial(tokenizer.encode, add_special_tokens=False)
-        ids, _ = encode_within(encode, given, max(0, limit - len(opening) - len(closing)))
-        return [*opening, *ids, *closing]
-    if len(given) > limit and given[len(given) - len(closing) :] == closing:
-        return [*given[: limit - len(closing)], *closing]
-    return given[:limit]
+    def _rerank(self, call: Rerank, model: ModelInfo, cut: Truncation) -> list[TokenizedInput]:
+        if self.is_encoder:
+            encode = Pairs(call, self.tokenizer, self._encode_text, self.has_types, cut).encode
+        else:
+            encode = Questions(call, self.tokenizer, self._plain, model, cut).encode
+        return _tokenize(call.documents, "document {}, with the query", call.first_index, encode, model)
 
+    def _truncation(self, call: Embed | Rerank, context: int) -> Truncation:
+        limit = context if call.truncate else None
+        if call.truncate_to and call.truncate_to <= context:
+            limit = call.truncate_to
+        return Truncation(context, limit, (call.truncation_side or self.config.truncation_side) == "left")
 
-def _rerank_prompts(call: Rerank, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    """The texts are escaped, or a document could end the user's turn and answer "yes" for itself."""
-    escape = tokenizer.special_tokens.escape
-    instruction = escape(DEFAULT_INSTRUCTION if call.instruction is None else call.instruction)
-    query = escape(call.query)
-    for index, document in enumerate(call.documents):
-        prompt = RERANK_PROMPT.format(instruction=instruction, query=query, document=escape(document))
-        yield f"document {index}, with the query", prompt
+    def _encode_text(self, text: str) -> list[int]:
+        """A decoder's input is like a plain prompt, and may hold special tokens. For an encoder they stay text."""
+        encode = self._plain.encode if self.is_encoder else partial(self.tokenizer.encode, add_special_tokens=False)
+        return encode(Lowercase().normalize_str(text) if self.config.lowercases else text)
 
-
-def _labels(tokenizer: Tokenizer, model: ModelInfo) -> tuple[int, ...]:
-    """Where the model's logits have "yes" and "no"."""
-    if model.head == "yes_no":
-        return 0, 1
-    yes, no = (tokenizer.encode(word, add_special_tokens=False) for word in ("yes", "no"))
-    if len(yes) != 1 or len(no) != 1:
-        raise InvalidRequestError(
-            'rerank needs a model that has one token for "yes" and one for "no", such as Qwen3-Reranker'
-        )
-    check_ids("the tokenizer", yes + no, model)
-    return yes[0], no[0]
+    @cached_property
+    def _plain(self) -> PlainTokenizer:
+        return PlainTokenizer(self.tokenizer, without=())
 
 
 def _tokenize(
-    named: Iterator[tuple[str, str | list[int]]],
-    encode: Callable[[str], list[int]],
-    tokenizer: Tokenizer,
+    inputs: Sequence[Given],
+    name: str,
+    first_index: int,
+    encode: Callable[[Given], tuple[list[int], Pooling]],
     model: ModelInfo,
-) -> list[PackedIds]:
-    """Each input comes with the name by which an error calls it."""
-    prompts = []
+) -> list[TokenizedInput]:
+    """An error calls an input by `name`, with its index filled in."""
+    tokenized = []
     total = 0
-    for name, given in named:
+    for index, given in enumerate(inputs, first_index):
         stop_if_abandoned()
-        if not given:
-            raise InvalidRequestError(f"{name} is empty")
-        try:
-            if isinstance(given, str):
-                check_text_length(unescape(given), model.context_length + COUNTED_PAST_CONTEXT, tokenizer, model)
-            ids = encode(given) if isinstance(given, str) else given
-            room_after(len(ids), 0, model)
-            check_ids("prompt", ids, model)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"{name}: {error}") from None
-        total += len(ids)
-        if total > MAX_INTEGERS:
-            raise InvalidRequestError(
-                f"{name}: the request has over {MAX_INTEGERS:,} tokens in all, which is the limit; split it"
-            )
-        prompts.append(PackedIds("i", ids))
-    return prompts
+        with naming(name.format(index)):
+            ids, task = encode(given)
+            total += len(ids)
+            _check(ids, total, model)
+        if not ids:
+            raise InvalidRequestError(f"{name.format(index)} is empty")
+        tokenized.append(TokenizedInput(PackedIds("i", ids), task))
+    return tokenized
+
+
+def _check(ids: list[int], total: int, model: ModelInfo) -> None:
+    try:
+        if len(ids) > model.longest_request:
+            room_after(len(ids), 0, model)  # This says whether the context or the KV cache is too small.
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{error}, {ADVICE}") from None
+    check_ids("prompt", ids, model)
+    if total > MAX_INTEGERS:
+        raise InvalidRequestError(f"the request has over {MAX_INTEGERS:,} tokens in all, which is the limit; split it")
 
 
 def _shared_tokens(prompts: list[PackedIds]) -> int:

@@ -39,7 +39,7 @@ class PoolingRequest(Request):
 
     def prepare(self, inputs: InputProcessor, model: ModelInfo) -> Sequence[Part]:
         tokenized = inputs.pooling.encode(self.call, model)
-        return [PoolingInput(self, index, Prompt(ids), tokenized.task) for index, ids in enumerate(tokenized.prompts)]
+        return [PoolingInput(self, index, Prompt(one.ids), one.task) for index, one in enumerate(tokenized)]
 
     def take_parts(self, room: int) -> Sequence[Part]:
         # It takes at most half of the room that other requests leave. But it always keeps one place, so it ends.
