@@ -41,7 +41,8 @@ class ChatTemplate:
         self._sight = sight
         backend = hf_tokenizer.backend_tokenizer
         self.special_tokens = SpecialTokens(backend, reserved_ids=[sight.image_token_id])
-        self.placeholder: str = (sight.sees and backend.id_to_token(sight.image_token_id)) or "the image token"
+        spelling = None if sight.image_token_id is None else backend.id_to_token(sight.image_token_id)
+        self.placeholder: str = spelling or "the image token"
 
     def check(self, name: str) -> None:
         """Refuse a template that would lose the user's words. An error calls it `name`."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.limits import MAX_IMAGE_ASPECT, MAX_IMAGE_PIXELS
@@ -55,7 +55,7 @@ def decode(image: Image.Image) -> Image.Image:
 def _blaming_the_file() -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequestError("it is not a JPEG, PNG, WebP, GIF or BMP file; convert it to one of those") from None
     except Image.DecompressionBombError:
         raise InvalidRequestError(f"it is far over the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down") from None
