@@ -156,7 +156,7 @@ class Chat:
         if self._remote.loads_on_demand and self._remote.loaded().get(self.model, {}).get("state") != EngineState.READY:
             write(f"loading {one_line(self.model)}...\n", sys.stderr, dim=True)
         content = [*images, {"type": "text", "text": message}] if images else message
-        asked = [*self._messages, {"role": "user", "content": content}]
+        asked: list[JsonObject] = [*self._messages, {"role": "user", "content": content}]
         answer, error = _stream_answer(self._remote, self._settings | {"model": self.model, "messages": asked})
         if answer or not error:
             self._messages = [*asked, {"role": "assistant", "content": answer}]
