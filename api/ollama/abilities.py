@@ -24,11 +24,11 @@ def has_template(offer: Offer) -> bool:
 def capabilities(offer: Offer) -> list[str]:
     """Clients send tools only if they are listed. Any template can have them, since vsgl has its own tool prompt."""
     card = offer.card()
-    generates, infills, sees = _uses(*_version(card), offer.config.task)
+    generates, infills = _uses(*_version(card), offer.config.task)
     template = _template(offer, card) if generates else ""
     able = {
         "completion": generates,
-        "vision": sees,
+        "vision": generates and card.vision,
         "tools": template,
         "thinking": any(sign in template for sign in THINKING_SIGNS),
         "insert": infills,
@@ -58,13 +58,12 @@ def _own_template(path: Path, modified: float) -> str:
 
 
 @lru_cache(maxsize=256)
-def _uses(path: Path, modified: float, task: ModelTask | None) -> tuple[bool, bool, bool]:
-    """Whether it generates, whether it also fills in the middle, and whether it takes images."""
+def _uses(path: Path, modified: float, task: ModelTask | None) -> tuple[bool, bool]:
+    """Whether it generates, and whether it also fills in the middle."""
     checkpoint = Checkpoint(path)
     purpose = choose_task(checkpoint, task)
     generates = purpose.head == "vocabulary" and purpose.task != "rerank"
     infills = generates and infill_tokens(checkpoint) is not None
-    sees = generates and checkpoint.vision is not None
     del checkpoint
     release_freed_memory()
-    return generates, infills, sees
+    return generates, infills

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from support.agents import OSLO, SCHEMA, Weather, call_text, saying
 from support.checkpoints import THINK, copy_checkpoint, write_embedder, write_reranker
+from support.gguf_projectors import write_projector, write_seeing_gguf
 from support.servers import KEY
 from vsgl import EngineUnavailableError, SamplingParams
 from vsgl.api import generation
@@ -368,6 +369,13 @@ def test_the_one_model_of_a_launcher_is_listed_shown_and_always_running(clever, 
     assert (running.model, running.digest, running.context_length) == (listed.model, listed.digest, 5000)
     assert running.expires_at.year > datetime.now(UTC).year + 100 and running.size_vram == 0
     assert agent.get("/api/ps")[1]["models"][0]["state"] == "ready"
+
+
+def test_vision_follows_the_projector_that_the_server_uses(in_process, tiny_seeing, tmp_path):
+    model = write_seeing_gguf(tiny_seeing, tmp_path / "model.gguf")
+    write_projector(tiny_seeing, tmp_path / "mmproj.gguf")
+    assert "vision" in in_process(model).show("any").capabilities
+    assert "vision" not in in_process(model, lambda: read_card(model, mmproj="none")).show("any").capabilities
 
 
 def test_an_encoder_shows_the_length_that_it_was_trained_on(in_process, tiny_bert, tiny_cross_encoder, tmp_path):
