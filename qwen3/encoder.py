@@ -16,6 +16,7 @@ from vsgl.kernels.interface import Attend, AttentionSpec, Heads, Kernels, KVCach
 from vsgl.qwen3.model import Module
 from vsgl.qwen3.rope import RotaryEmbedding
 
+NARROWEST_INTEGER_HEAD = 64  # Rounding a narrower head to integers takes longer than their products save.
 Table = Callable[[Indices], Tensor]  # It looks up some rows of an embedding.
 
 
@@ -80,7 +81,9 @@ class EncoderLayer:
 def attention_spec(kernels: Kernels, heads: Heads) -> AttentionSpec:
     """One layer's K and V take so little memory that rounding them to int8 would gain nothing."""
     kv_dtype = kernels.precision.kv
-    return AttentionSpec(1, heads, torch.int16 if kv_dtype == torch.int8 else kv_dtype)
+    if not kv_dtype.is_floating_point:
+        kv_dtype = torch.int16 if heads.dim >= NARROWEST_INTEGER_HEAD else torch.float32
+    return AttentionSpec(1, heads, kv_dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,7 +108,10 @@ def _gains_by_waiting(request: Request, other: Request) -> bool:
     """Whether a request should wait for another that is computing its next page.
 
     A layered chunk shares no page until its last step, so it is worth the wait only to a request that has half of it.
+    The other may first encode some images, and that is worth the wait only to a request that has them too.
     """
+    if other.unencoded and other.unencoded[0].digest not in {image.digest for image in request.unencoded}:
+        return False
     start = request.prefix.length
     middle = other.paused.start + len(other.paused.tokens) // 2 if other.paused else start
     is_shared = request.tokens[start:middle] == other.tokens[start:middle]

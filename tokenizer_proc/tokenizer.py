@@ -34,6 +34,7 @@ class Tokenizer:
             hf_tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, **_load_options(checkpoint))
         except Exception as error:  # The Rust library raises plain Exceptions.
             raise ModelLoadError(f"cannot load the tokenizer in {checkpoint.origin}: {error}") from None
+        _split_as_transformers_does(hf_tokenizer.backend_tokenizer, checkpoint)
         if sight.sees or not hf_tokenizer.chat_template:
             hf_tokenizer.chat_template = _processors_template(checkpoint) or hf_tokenizer.chat_template
         self.template = ChatTemplate(hf_tokenizer, sight)
@@ -133,6 +134,13 @@ def _splitting(own: pre_tokenizers.PreTokenizer | None, spellings: list[str]) ->
     firsts = "|".join(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
     split = pre_tokenizers.Split(tokenizers.Regex(firsts or "(?!)"), "merged_with_previous")
     return pre_tokenizers.Sequence([own, split] if own else [split])
+
+
+def _split_as_transformers_does(backend: tokenizers.Tokenizer, checkpoint: Checkpoint) -> None:
+    """transformers' class for XLM-RoBERTa splits at white space, whatever the file says, so a last blank is lost."""
+    named = checkpoint.format.read_json(TOKENIZER_CONFIG, optional=True).get("tokenizer_class")
+    if str(named).startswith("XLMRobertaTokenizer"):
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
 
 
 def _load_options(checkpoint: Checkpoint) -> dict[str, Any]:

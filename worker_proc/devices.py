@@ -79,6 +79,12 @@ def default_dtype(config: EngineConfig, device: torch.device, stored_dtype: str,
     return "float16"
 
 
+def for_encoder(config: EngineConfig, device: torch.device, isa: Isa = ISA) -> EngineConfig:
+    """Encoders are published in fp32, and are bound by arithmetic. So by default they use bf16 where that is fast."""
+    is_faster = choose_backend(config, device, isa) == "cpu" and (isa.has_amx or isa.has_fast_bf16_dot)
+    return config.model_copy(update={"dtype": "bfloat16"}) if config.dtype == "auto" and is_faster else config
+
+
 def make_kernels(
     config: EngineConfig,
     device: torch.device,

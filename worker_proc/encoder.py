@@ -16,12 +16,17 @@ from vsgl.qwen3.pooler import Dense
 from vsgl.worker_proc.hidden import HiddenStates, token_indices
 from vsgl.worker_proc.pooling import PoolTask, pool_rows
 
+# An encoder's weights are small, so a pass gains more from keeping its activations in the CPU's caches than from having
+# many rows. It has this many tokens for each thread.
+PASS_TOKENS = 128
+
 
 @dataclass
 class EncoderRunner:
     model: TextEncoder
     cache: KVCache
     dense: Sequence[Dense]
+    pass_tokens: int
     tasks: dict[int, PoolTask] = field(default_factory=dict)
     paused: dict[int, Tensor] = field(default_factory=dict)  # By request id, the activations of a layered row.
 
@@ -36,8 +41,9 @@ class EncoderRunner:
         self.tasks |= {submit.id: PoolTask(submit) for submit in step.joined}
         if not step.rows:
             self.model.kernels.release_scratch()
-        whole = [row for row in step.rows if not row.is_layered]
-        progress = self._run_pass(whole) if whole else {}
+        progress: dict[int, Progress] = {}
+        for rows in pack([row for row in step.rows if not row.is_layered], self.pass_tokens):
+            progress |= self._run_pass(rows)
         for row in step.rows:
             if row.is_layered:
                 progress |= self._run_pass([row], self.paused.pop(row.id, None))
@@ -51,3 +57,17 @@ class EncoderRunner:
         outputs = token_indices(rows, {row.id: self.tasks[row.id].pooled_positions(row) for row in rows})
         values = self.model.forward(Batch.of(rows, outputs), types.astype(np.int64), self.cache, residual)
         return pool_rows(HiddenStates(rows, outputs, values), rows, self.tasks, self.dense)
+
+
+def pack(rows: list[Row], tokens: int) -> list[list[Row]]:
+    """Fill passes with up to so many tokens, longest row first. Full ones have few sizes, so their plans are reused."""
+    passes: list[list[Row]] = []
+    room: list[int] = []
+    for row in sorted(rows, key=lambda row: -row.end):
+        index = next((index for index, left in enumerate(room) if left >= row.end), len(passes))
+        if index == len(passes):
+            passes.append([])
+            room.append(tokens)
+        passes[index].append(row)
+        room[index] -= row.end
+    return passes

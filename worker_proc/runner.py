@@ -14,6 +14,7 @@ from torch import Tensor
 from vsgl.kernels.interface import OVERFLOW_ADVICE, KVCache, StatePool
 from vsgl.protocol import messages
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
+from vsgl.protocol.images import Encoding
 from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit, cache_name
 from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.pooler import Dense
@@ -31,6 +32,7 @@ from vsgl.worker_proc.sampler import Floats
 
 LOGITS_CHUNK = 64  # Logits are computed for this many positions at a time. A whole prompt's would take gigabytes.
 DEFERRED_PAUSE = 0.02  # If every row waits for its grammar, the worker leaves the CPU to that for this long.
+IMAGE_TOO_LARGE = "there is not enough memory to encode an image; use a lower detail, or lower --image-tokens"
 NOT_FINITE = f"the model's logits are not finite (NaN or infinity); {OVERFLOW_ADVICE}"
 
 
@@ -142,11 +144,9 @@ class ModelRunner:
             for row in rows:
                 if row.is_layered:
                     progress |= self._run_pass([row], self.paused.pop(row.id, None))
-                elif row.encoding and self.images:
-                    progress[row.id] = self.images.encode(row.id, row.encoding)
+            progress |= {row.id: self._encode(row.id, row.encoding) for row in rows if row.encoding}
         except (MemoryError, RuntimeError) as error:
-            # If there are other ranks, they are waiting for this one in a collective, and only a restart frees them.
-            if not (self.group.size == 1 and _is_out_of_memory(error)):
+            if not self._can_go_on_after(error):
                 raise
             log.warning("a step of %d tokens ran out of memory", sum(len(row.tokens) for row in rows))
             self.model.expert_counters.take()
@@ -160,6 +160,20 @@ class ModelRunner:
         experts = self.model.expert_counters.take()
         seconds = time.perf_counter() - started
         return StepResult([progress[row.id] for row in rows], experts, seconds=seconds, draft_seconds=draft_seconds)
+
+    def _can_go_on_after(self, error: Exception) -> bool:
+        """If there are other ranks, they are waiting for this one in a collective, and only a restart frees them."""
+        return self.group.size == 1 and _is_out_of_memory(error)
+
+    def _encode(self, request_id: int, encoding: Encoding) -> Progress:
+        """A smaller step would not make an image smaller, so one that runs out of memory fails its own request."""
+        assert self.images
+        try:
+            return self.images.encode(request_id, encoding)
+        except (MemoryError, RuntimeError) as error:
+            if not self._can_go_on_after(error):
+                raise
+            return Progress(request_id, error=Failure.of(GenerationError(IMAGE_TOO_LARGE)))
 
     def _run_pass(self, rows: list[Row], residual: Tensor | None = None) -> dict[int, Progress]:
         images = self.images.inputs(rows) if self.images else None

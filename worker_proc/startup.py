@@ -44,11 +44,11 @@ from vsgl.runtime.host import usable_cpu_cores
 from vsgl.worker_proc.compile_log import log_compiling
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device
-from vsgl.worker_proc.devices import default_dtype, make_kernels
+from vsgl.worker_proc.devices import default_dtype, for_encoder, make_kernels
 from vsgl.worker_proc.disk.fingerprint import ModelIdentity, fingerprints
 from vsgl.worker_proc.disk.folder import KvFolder
 from vsgl.worker_proc.disk.transfers import SavedPool, Transfers
-from vsgl.worker_proc.encoder import EncoderRunner
+from vsgl.worker_proc.encoder import PASS_TOKENS, EncoderRunner
 from vsgl.worker_proc.pool_sizes import count_encoder_pages, count_pages, count_state_slots
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
@@ -102,14 +102,15 @@ def load_encoder(
     assert spec.encoder
     purpose = choose_task(checkpoint, config.task)
     context_length = _context_length(config, checkpoint, purpose)
-    kernels = _kernels(config, checkpoint, device, group)
+    kernels = _kernels(for_encoder(config, device), checkpoint, device, group)
     weights = Weights(checkpoint, kernels.precision)
     with _log_compiling(config, group):
         model = load_text_encoder(checkpoint, spec.encoder, weights, kernels, group)
         reranks = purpose.task == "rerank"
         dense = load_classifier(checkpoint, weights, kernels) if reranks else load_dense_modules(checkpoint, kernels)
         pages = pages or count_encoder_pages(config, context_length)
-        runner = EncoderRunner(model, kernels.kv_cache(model.attention_spec, pages), dense)
+        pass_tokens = PASS_TOKENS * count_threads(config) if kernels.backend == "cpu" else config.chunked_prefill_size
+        runner = EncoderRunner(model, kernels.kv_cache(model.attention_spec, pages), dense, pass_tokens)
         task = Pooling(modes=("cls",) if reranks else pooling_modes(checkpoint))
         for tokens in ([0, 0], [0]):  # Run every kernel once, so that no request has to wait for a compiler.
             row = Row(0, "pool", 0, tokens, [0], sample=False, block_length=len(tokens))

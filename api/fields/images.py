@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.validation import JsonObject
 
 
@@ -13,9 +12,3 @@ def image_part(url: str, detail: Any = None) -> JsonObject:
 def inline_image_part(base64: str) -> JsonObject:
     """It has no media type, since the engine goes by the bytes."""
     return image_part(f"data:;base64,{base64}")
-
-
-def stored_image_refusal(path: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"{path} names an image by its file_id, but this server stores no files; send the image itself, in base64"
-    )

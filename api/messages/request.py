@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from vsgl.api.fields import foreign
-from vsgl.api.fields.images import image_part, inline_image_part, stored_image_refusal
+from vsgl.api.fields.images import image_part, inline_image_part
 from vsgl.api.fields.sampling import TemplateBody
 from vsgl.api.http.bodies import Body
 from vsgl.protocol.calls import Chat
@@ -168,7 +168,7 @@ def _image(source: Any, path: str) -> JsonObject:
         case {"type": "url", "url": str(url)}:
             return image_part(url)
         case {"type": "file"}:
-            raise stored_image_refusal(path)
+            return {"type": "file"}
     raise InvalidRequestError(f'an image in {path} needs a source such as {{"type": "base64", "data": ...}}')
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from vsgl.api.fields import foreign
-from vsgl.api.fields.images import image_part, stored_image_refusal
+from vsgl.api.fields.images import image_part
 from vsgl.api.fields.sampling import TemplateBody, Verbosity, verbosity_messages
 from vsgl.api.http.bodies import Body
 from vsgl.protocol.calls import Chat
@@ -243,7 +243,7 @@ def _parts(content: Any, path: str) -> list[JsonObject]:
             case {"type": "input_image", "image_url": str(url)} if url:
                 parts.append(image_part(url, part.get("detail")))
             case {"type": "input_image", "file_id": str()}:
-                raise stored_image_refusal(path)
+                parts.append({"type": "input_file"})
             case {"type": "input_image"}:
                 raise InvalidRequestError(f"an input_image in {path} needs a string as its image_url")
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:

@@ -59,7 +59,8 @@ class PoolingConfig:
     dense: tuple[DenseConfig, ...] = ()
     normalizes: bool = True
     max_length: int | None = None  # The most tokens in an input, if the model was trained with fewer than it can take.
-    prompt: str = ""  # This goes before each text to embed.
+    dimensions: int | None = None  # By default, an embedding is cut to this many.
+    prompt: str = ""  # This goes before each text to embed, or each query. A decoder that reranks is instructed by it.
     lowercases: bool = False
     truncation_side: str = "right"  # The end that an input loses, if a request asks to cut it and does not say.
     passes_token_types: bool = True  # Whether transformers tells the model which text of a pair each token is from.
@@ -103,10 +104,13 @@ def _with_pooling(config: PoolingConfig, own: JsonObject, model: JsonObject) -> 
     modes = (given,) if isinstance(given, str) else tuple(given)
     if unknown := set(modes) - set(get_args(PoolingMode)):
         return config.lacks(f"{min(unknown)} pooling")
-    prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
-    if prompt and not own.get("include_prompt", True) and modes != LAST_TOKEN:
+    if _default_prompt(model) and not own.get("include_prompt", True) and modes != LAST_TOKEN:
         return config.lacks("a default prompt that is left out of the pooling")
-    return replace(config, task="embed", modes=modes, normalizes=False, prompt=prompt)
+    return replace(config, task="embed", modes=modes, normalizes=False, dimensions=model.get("truncate_dim"))
+
+
+def _default_prompt(model: JsonObject) -> str:
+    return str((model.get("prompts") or {}).get(model.get("default_prompt_name")) or "")
 
 
 def _with_dense(config: PoolingConfig, own: JsonObject, folder: str) -> PoolingConfig:
@@ -135,6 +139,7 @@ def _with_settings(config: PoolingConfig, read_json: ReadJson) -> PoolingConfig:
     return replace(
         config,
         max_length=int(length) if length else None,
+        prompt=_default_prompt(read_json(MODEL_CONFIG, True)),
         lowercases=bool(transformer.get("do_lower_case")),
         truncation_side=tokenizer.get("truncation_side") or "right",
         passes_token_types="token_type_ids" in inputs if inputs else is_typed_class,

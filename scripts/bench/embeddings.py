@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Time 2,000 passages of mixed lengths: vsgl and llama.cpp through HTTP, and sentence-transformers in this process.
 
-    python scripts/bench/embeddings.py sentence-transformers/all-MiniLM-L6-v2 --llama-server PATH --gguf FILE
+    embeddings.py sentence-transformers/all-MiniLM-L6-v2 --llama-server PATH --gguf FILE
 
 The passages are runs of words from Python's own documentation. Each contender gets its best of a few rounds, taken in
 turn, and its vectors are compared with sentence-transformers'.

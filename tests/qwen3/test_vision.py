@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -22,7 +23,7 @@ from vsgl.protocol.messages import Row, Sampling, Step, Submit
 from vsgl.qwen3.sharding import SingleRank
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.images import Images
-from vsgl.worker_proc.startup import load_model
+from vsgl.worker_proc.startup import load_model, make_runner
 
 
 def as_image(one, start, layers=TOWER["depth"], patches_per_token=4):
@@ -126,6 +127,18 @@ def test_the_tower_is_read_only_for_an_image_and_a_fault_in_it_fails_only_that(t
     _, held = load(tmp_path)
     image = as_image(picture(16, 16), 0)
     assert "has no tensor model.visual.blocks.1.norm1.bias" in held.encode(0, Encoding(image, 0, 1)).error.message
+
+
+def test_an_image_that_runs_out_of_memory_fails_alone_and_another_fault_is_raised(tiny_seeing, monkeypatch):
+    config = EngineConfig(device="cpu", kv_cache_tokens=64)
+    runner = make_runner(*load_model(config, Checkpoint(tiny_seeing)), config)
+    runner.images = Images(Checkpoint(tiny_seeing), runner.model.kernels, SingleRank())
+    step = Step([Row(0, "encode", 0, [], [], False, encoding=Encoding(as_image(picture(16, 16), 0), 0, 1))])
+    monkeypatch.setattr(Images, "encode", Mock(side_effect=[MemoryError(), RuntimeError("a bug")]))
+    result = runner.run(step)
+    assert not result.out_of_memory and "use a lower detail" in result.progress[0].error.message
+    with pytest.raises(RuntimeError, match="a bug"):
+        runner.run(step)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,15 @@ def test_embeddings_are_kept_within_a_limit_and_not_past_a_flush_or_without_the_
     assert [encoded(uncached, **chat([1], (1, 20), [2])) for _ in range(2)] == [20, 20]
 
 
+def test_only_a_request_with_the_same_image_waits_for_one_that_is_being_encoded():
+    simulation = Simulation(100, step_target_ms=1000)
+    for parts in [[(1, 30)], [(1, 30)], []]:
+        simulation.submit(**chat(text(0, 20), *parts, [2], work=5000))
+    assert [submit.id for submit in simulation.step().joined] == [0, 2]
+    simulation.finish()
+    assert simulation.counts["image_tokens_encoded"] == 30
+
+
 def at_100_a_second(step):
     return sum(row.encoding.work if row.encoding else len(row.tokens) * row.depth(13) for row in step.rows) / 100
 

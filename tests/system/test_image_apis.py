@@ -165,9 +165,9 @@ def test_a_url_is_refused_unless_its_host_is_allowed(seeing):
 
 
 def test_a_stored_file_is_refused_by_name(seeing):
-    with pytest.raises(openai.BadRequestError, match=r"input\[0\].content names an image by its file_id"):
+    with pytest.raises(openai.BadRequestError, match="the file in the last user message"):
         Responses().ask(seeing, [user([{"type": "input_image", "image_url": None, "file_id": "file-1"}])])
-    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content names an image by its file_id"):
+    with pytest.raises(anthropic.BadRequestError, match="the file in the last user message"):
         Messages().ask(seeing, [user([{"type": "image", "source": {"type": "file", "file_id": "file_1"}}])])
 
 

@@ -125,11 +125,25 @@ def test_the_checkpoints_prompt_case_and_side_are_used(tiny_bert, tmp_path, thei
     edit_json(copy_checkpoint(tiny_bert, tmp_path) / "sentence_bert_config.json", do_lower_case=True)
     edit_json(tmp_path / "tokenizer.json", normalizer={"type": "NFC"})
     edit_json(tmp_path / "tokenizer_config.json", truncation_side="left")
-    prompts = {"prompts": {"query": "The sky ", "other": "grass "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "The sky ", "other": "grass "}, "default_prompt_name": "query", "truncate_dim": 8}
     (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     encoder = load(tmp_path)
     assert encode(encoder, Embed(["is BLUE"]))[0] == theirs.encode("the sky is blue")
     assert encode(encoder, Embed(["is BLUE"], truncate_to=5))[0] == theirs.encode("sky is blue")
+    assert encode(encoder, Embed(["is"]))[1].dimensions == 8
+    assert encode(encoder, Rerank("is", ["blue"]))[0] == theirs.encode("the sky is", "blue")
+
+
+def test_xlm_robertas_class_makes_no_token_of_a_last_blank(tiny_bert, tmp_path):
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in [*special, *"\u2581ab"]], unk_id=3))
+    backend.add_special_tokens(special)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(copy_checkpoint(tiny_bert, tmp_path))
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="XLMRobertaTokenizer")
+    edit_json(tmp_path / "config.json", model_type="xlm-roberta")
+    assert encode(load(tmp_path), Embed(["a  b "]))[0] == AutoTokenizer.from_pretrained(tmp_path).encode("a  b ")
 
 
 @pytest.mark.parametrize("truncate", [False, True])

@@ -60,7 +60,8 @@ class PoolingEncoder:
                 f"dimensions is {call.dimensions:,}, but this model's embeddings have {model.embedding_size:,}"
             )
         normalizes = self.config.normalizes if call.normalize is None else call.normalize
-        task = Pooling(call.dimensions, modes=self.modes, normalizes=normalizes, full_attention=self.is_encoder)
+        dimensions = call.dimensions or self.config.dimensions
+        task = Pooling(dimensions, modes=self.modes, normalizes=normalizes, full_attention=self.is_encoder)
         opening = self.tokenizer.opening_ids
         closing = self.tokenizer.closing_ids
 
@@ -76,8 +77,11 @@ class PoolingEncoder:
 
     def _rerank(self, call: Rerank, model: ModelInfo, cut: Truncation) -> list[TokenizedInput]:
         if self.is_encoder:
+            call = replace(call, query=self.config.prompt + call.query)
             encode = Pairs(call, self.tokenizer, self._encode_text, self.has_types, cut).encode
         else:
+            if call.instruction is None:
+                call = replace(call, instruction=self.config.prompt or None)
             encode = Questions(call, self.tokenizer, self._plain, model, cut).encode
         return _tokenize(call.documents, "document {}, with the query", call.first_index, encode, model)
 

@@ -6,6 +6,7 @@ to the next size, and its inputs are copied into the graph's own buffers.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -73,11 +74,13 @@ class DecodeGraphs:
 
         A decode row always samples, so in such a step every token is an output.
         """
-        if images or len(rows) > self.sizes[-1] or any(row.kind != "decode" for row in rows):
+        if len(rows) > self.sizes[-1] or any(row.kind != "decode" for row in rows):
             return self.model.forward(Batch.of(rows, outputs), self.cache, residual=residual, images=images)
         size = next(size for size in self.sizes if size >= len(rows))
         batch = Batch.of([*rows, *[self.padding] * (size - len(rows))])
-        for buffer, values in zip(self.inputs, self.model.embed(batch), strict=True):
+        # The padding's positions do not matter, so it repeats the rows'.
+        images = images and replace(images, positions=images.positions.take(range(size), axis=0, mode="wrap"))
+        for buffer, values in zip(self.inputs, self.model.embed(batch, images=images), strict=True):
             buffer[:size] = values
         self.cache.plan(batch, self.indices)
         counters = self.model.expert_counters
