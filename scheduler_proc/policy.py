@@ -40,13 +40,18 @@ class LongestPrefixMatch:
         for request in running:
             if request.prefilling:
                 computing[_next_page(request)].append(request)
+        encoding = {image.digest for request in running for image in request.unencoded[:1]}
         for request in sorted(waiting, key=self._priority):
+            next_image = {image.digest for image in request.unencoded[:1]}
+            if next_image & encoding:
+                continue  # Another request is encoding its next image.
             page = _next_page(request)
             if any(_gains_by_waiting(request, other) for other in computing[page]):
                 continue  # Another request is computing its next page. If it waits, that will be a cache hit.
             yield request
             if request.pages:  # The scheduler has started it.
                 computing[page].append(request)
+                encoding |= next_image
 
     def _priority(self, request: Request) -> tuple[int, int]:
         if request.overtaken >= MAX_OVERTAKEN:  # It goes to the front, so that none starves.
@@ -108,9 +113,9 @@ def _gains_by_waiting(request: Request, other: Request) -> bool:
     """Whether a request should wait for another that is computing its next page.
 
     A layered chunk shares no page until its last step, so it is worth the wait only to a request that has half of it.
-    The other may first encode some images, and that is worth the wait only to a request that has them too.
+    Nor does a request wait for one that has images to encode first.
     """
-    if other.unencoded and other.unencoded[0].digest not in {image.digest for image in request.unencoded}:
+    if other.unencoded:
         return False
     start = request.prefix.length
     middle = other.paused.start + len(other.paused.tokens) // 2 if other.paused else start
