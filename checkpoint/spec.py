@@ -153,6 +153,7 @@ class ModelSpec:
     warnings: tuple[str, ...]  # Every process parses the config, but only the launcher logs these.
     zero_centered_norms: bool = False  # If so, a norm multiplies by one plus its weight.
     diffusion: DiffusionSpec | None = None
+    mtp: LayerSpec | None = None  # The layer of its head for multi-token prediction, if the files have that head.
     encoder: TextEncoderSpec | None = None  # If there is one, the model is that, and `layers` only tells its cost.
     vision: VisionSpec | None = None  # The config may describe a tower that the files lack: see `Checkpoint.vision`.
     # M-RoPE deals RoPE's frequencies in turn to a token's time, row and column, until each has had this many.

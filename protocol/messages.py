@@ -22,7 +22,7 @@ from vsgl.protocol.status import HeadKind, ModelTask, RowKind
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
 # In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a
-# draft that the draft model has yet to make.
+# draft that the drafter has yet to make.
 PLACEHOLDER = -1
 # sentence-transformers' names for the ways of making one vector of an input's hidden states.
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -219,7 +219,7 @@ class Step:
 
     @property
     def draft_passes(self) -> int:
-        """How many passes of the draft model make the step's drafts."""
+        """How many passes of the drafter make the step's drafts."""
         return max((row.tokens.count(PLACEHOLDER) for row in self.rows if row.kind == "verify"), default=0)
 
     def rows_in(self, result: "StepResult") -> list[Row]:
@@ -269,7 +269,7 @@ class StepResult:
     experts: ExpertCounts = ExpertCounts()
     out_of_memory: bool = False  # If so, there is no progress, and the step's requests must join again.
     seconds: float = field(default=0.0, compare=False)  # How long the worker took.
-    draft_seconds: float = field(default=0.0, compare=False)  # How much of that went to the draft model.
+    draft_seconds: float = field(default=0.0, compare=False)  # How much of that went to making drafts.
     disk: DiskReport | None = None
 
 
@@ -326,6 +326,7 @@ class ModelInfo:
     diffusion: DiffusionInfo | None = None
     attention_doubles_at: float = 2048  # At this position, attention costs a token as much as all its GEMMs do.
     max_drafts: int = 0  # The most that one row may have.
+    has_mtp: bool = False  # Whether the model's own head makes drafts.
     embedding_size: int = 0
     head: HeadKind = "vocabulary"
     task: ModelTask = "generate"

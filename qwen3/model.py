@@ -76,13 +76,15 @@ class Attention:
     gate_proj: Matrix | None
     o_proj: Module
 
-    def __call__(self, x: Values, context: Context) -> Values:
+    def project(self, x: Values, rotation: Values) -> Values:
         qkv = self.qkv_proj(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
         if self.qkv_bias is not None:
             qkv = self.kernels.add_bias(qkv, self.qkv_bias)
-        qkv = self.kernels.norm_and_rope(qkv, self.heads, context.rotation, self.qk_norms, self.eps)  # All but V.
+        return self.kernels.norm_and_rope(qkv, self.heads, rotation, self.qk_norms, self.eps)  # All but V.
+
+    def __call__(self, x: Values, context: Context) -> Values:
         # Paged attention stores K and V in their slots, then attends over each request's pages.
-        y = context.attend(self.layer, qkv)  # [kept tokens, query heads * head dim]
+        y = context.attend(self.layer, self.project(x, context.rotation))  # [kept tokens, query heads * head dim]
         if self.gate_proj:
             y = self.kernels.sigmoid_gate(y, self.gate_proj(context.keep(x)))
         return self.o_proj(y)
@@ -147,6 +149,35 @@ class DecoderLayer:
 
 
 @dataclass(frozen=True)
+class MtpHead:
+    """The head for multi-token prediction. From a token's final hidden state and the next token, it guesses the third.
+
+    It is one more layer, whose K and V are the last in the KV cache. `worker_proc/mtp.py` makes drafts with it.
+    """
+
+    embedding_norm: RMSNorm
+    hidden_norm: RMSNorm
+    embedding_proj: Matrix  # These are the two halves of one matrix, which takes the two inputs side by side.
+    hidden_proj: Matrix
+    layer: DecoderLayer
+    norm: RMSNorm
+    short_head: Matrix | None  # The LM head's first rows, with few bits. A large vocabulary has one.
+
+    def __call__(self, embedding: Values, hidden: Values, rotation: Values, attend: Attend) -> Values:
+        return self.norm(self.layer(self._join(embedding, hidden), Context(rotation, attend, None)))
+
+    def store(self, embedding: Values, hidden: Values, rotation: Values, attend: Attend, outputs: Values) -> Values:
+        """Do only as much as stores the tokens' K and V."""
+        attention = self.layer.mixer
+        assert isinstance(attention, Attention)
+        x = self.layer.mixer_norm(self._join(embedding, hidden))
+        return attend(attention.layer, attention.project(x, rotation), outputs)
+
+    def _join(self, embedding: Values, hidden: Values) -> Values:
+        return self.embedding_proj(self.embedding_norm(embedding)) + self.hidden_proj(self.hidden_norm(hidden))
+
+
+@dataclass(frozen=True)
 class Decoder:
     kernels: Kernels
     heads: Heads
@@ -156,6 +187,7 @@ class Decoder:
     norm: RMSNorm
     lm_head: Matrix
     expert_counters: ExpertCounters  # The sparse layers count their routes in this.
+    mtp: MtpHead | None = None
 
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
@@ -220,7 +252,7 @@ class Decoder:
 
     @property
     def attention_spec(self) -> AttentionSpec:
-        layers = sum(isinstance(layer.mixer, Attention) for layer in self.layers)
+        layers = sum(isinstance(layer.mixer, Attention) for layer in self.layers) + bool(self.mtp)
         return AttentionSpec(layers, self.heads, self.kernels.precision.kv)
 
     def new_cache(self, pages: int) -> KVCache:

@@ -43,6 +43,14 @@ class SingleRank:
         return x
 
 
+def from_first_rank(tokens: list[int], group: ProcessGroup, device: torch.device) -> list[int]:
+    """Rank 0's tokens, since only it samples. The other ranks add as many zeros to an all-reduce."""
+    if group.size == 1:
+        return tokens
+    own = torch.tensor([tokens], dtype=torch.float32, device=device) * (group.rank == 0)
+    return list(group.all_reduce(own)[0].int().tolist())
+
+
 def partition(total: int, part: int, parts: int, unit: int = SHARD_UNIT) -> range:
     """Cut range(total) into `parts` runs of whole units, as evenly as can be, and return one. It may be empty."""
     units = math.ceil(total / unit)

@@ -216,6 +216,9 @@ class EngineConfig(Validated):
         description=f"the most drafts for a request in one step; 0 turns speculative decoding off (default: "
         f"{DEFAULT_DRAFTS} with --draft-model and for most uses of the cpu backend, otherwise 0)",
     )
+    disable_mtp: bool = Field(
+        default=False, description="make no drafts with the model's own MTP head, and leave that unloaded"
+    )
     draft_model: Annotated[
         str | None, Aliases("--speculative-draft-model-path", "--speculative-model", "--model-draft", "-md")
     ] = Field(

@@ -16,7 +16,9 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
     tokenizer = Outbox[ToTokenizer](args.address("tokenizer"))
     workers = Workers(args, supervisor)
     model = workers.wait_until_loaded()
-    scheduler = Scheduler(args.config, model.caches, model.attention_doubles_at, model.max_drafts, model.layering)
+    scheduler = Scheduler(
+        args.config, model.caches, model.attention_doubles_at, model.max_drafts, model.layering, model.has_mtp
+    )
     snapshots = SnapshotRecorder(scheduler)
     supervisor.send(Loaded(model))
 

@@ -1,4 +1,4 @@
-"""Where drafts come from: prompt lookup, and a draft model. A running request has a `Proposer` of each kind.
+"""Where drafts come from: prompt lookup, and the workers' drafter. A running request has a `Proposer` of each kind.
 
 A proposer also says how likely each draft is to be accepted, from how its recent drafts for that request have fared.
 """
@@ -16,7 +16,7 @@ from vsgl.protocol.messages import PLACEHOLDER
 # Prompt lookup tries n-grams of these lengths. A longer match is likelier to go on, so each has its own acceptance.
 LOOKUP_PRIORS = {2: 0.3, 3: 0.45, 4: 0.6, 8: 0.8, 16: 0.9}
 NGRAMS = list(LOOKUP_PRIORS)
-DRAFT_MODEL_PRIOR = 0.75
+DRAFTER_PRIOR = 0.75
 PRIOR_WEIGHT = 3  # A prior counts for as much as this many drafts.
 FADE = 0.99  # With each token of the output, what earlier drafts have shown counts this much less.
 MAX_CHANCE = 0.95  # No run of successes makes the next draft certain.
@@ -29,7 +29,7 @@ class Proposal:
     chances: list[float]  # The chance of each draft, given that those before it are accepted.
 
     @property
-    def needs_draft_model(self) -> bool:
+    def needs_drafter(self) -> bool:
         return self.drafts[:1] == [PLACEHOLDER]
 
 
@@ -97,12 +97,12 @@ class PromptLookup:
         return self.acceptances[bisect_right(NGRAMS, self.matched + index) - 1]
 
 
-class DraftModel:
-    """The draft model runs on a worker. So here its drafts are placeholders, which the worker fills in."""
+class WorkerDrafts:
+    """A draft model or an MTP head runs on the workers. So here its drafts are placeholders, which they fill in."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = tokens
-        self.acceptance = Acceptance(DRAFT_MODEL_PRIOR)
+        self.acceptance = Acceptance(DRAFTER_PRIOR)
 
     def propose(self, limit: int) -> Proposal:
         return Proposal(self, [PLACEHOLDER] * limit, [self.acceptance.chance(len(self.tokens))] * limit)

@@ -36,6 +36,7 @@ class Request(ABC):
         self.matched_at = -1  # When that was last looked up, by the tree's clock.
         self.pages: list[int] = []  # Its block table: the prefix's pages, then those that it owns.
         self.computed = 0
+        self.lookahead = 0  # A slot's KV also depends on this many tokens after it. An MTP head's does on one.
         self.stored_tokens = 0  # How far the disk can take it. While this is not 0, a running request is being read.
         self.paused: Row | None = None  # In a layered prefill, its last row, whose tokens have more layers to go.
         self.unencoded: list[Image] = []  # The images in its uncached tokens whose embeddings the workers lack.
@@ -85,7 +86,7 @@ class Request(ABC):
     @property
     def shareable_tokens(self) -> int:
         """How many leading tokens have KV that will not change, and so may go into the radix tree."""
-        return self.computed
+        return min(self.computed, len(self.tokens) - self.lookahead)
 
     @property
     @abstractmethod
@@ -98,7 +99,7 @@ class Request(ABC):
 
     def page_inputs(self, start: int) -> Key:
         """What that page's KV depends on, given the pages before it. All images have the same placeholders."""
-        key: Key = tuple(self.tokens[start : start + PAGE_SIZE])
+        key: Key = tuple(self.tokens[start : start + PAGE_SIZE + self.lookahead])
         for image in self.images_from(start):
             if image.start >= start + PAGE_SIZE:
                 break

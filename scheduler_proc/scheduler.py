@@ -77,7 +77,9 @@ class Scheduler:
         attention_doubles_at: float = math.inf,
         max_drafts: int = 0,
         layering: Layering = NO_LAYERING,
+        has_mtp: bool = False,
     ) -> None:
+        self.has_mtp = has_mtp
         self.max_concurrent = config.max_concurrent
         self.policy = make_policy(config)
         target_seconds = config.step_target_ms / 1000
@@ -85,7 +87,7 @@ class Scheduler:
         self.cache = Cache(config, caches, attention_doubles_at)
         self.disk = DiskTier(self.cache, self.budget, config.ranks, is_on=config.kv_cache_dir is not None)
         self.images = ImageCache(config.caching)
-        self.speculator = Speculator(max_drafts, self.cache, self.budget)
+        self.speculator = Speculator(max_drafts, self.cache, self.budget, has_mtp)
         self.prefill_log = PrefillLog(attention_doubles_at, layering.layers)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # This list and the next are in order of arrival.
@@ -108,6 +110,7 @@ class Scheduler:
         match message:
             case Submit():
                 request = REQUEST_TYPES[type(message.task)](message, next(self.arrivals), self.cache.tree.root)
+                request.lookahead = int(self.has_mtp)
                 self.requests[request.id] = request
                 self.waiting.append(request)
             case Abort():

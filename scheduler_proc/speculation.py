@@ -16,7 +16,7 @@ from operator import mul
 
 from vsgl.protocol.messages import Progress, Row, Step, StepResult
 from vsgl.scheduler_proc.cache.cache import Cache
-from vsgl.scheduler_proc.proposers import MAX_CHANCE, DraftModel, PromptLookup, Proposal, Proposer
+from vsgl.scheduler_proc.proposers import MAX_CHANCE, PromptLookup, Proposal, Proposer, WorkerDrafts
 from vsgl.scheduler_proc.request import Request
 from vsgl.scheduler_proc.step_cost import StepCost
 from vsgl.scheduler_proc.token_budget import TokenBudget
@@ -29,11 +29,11 @@ MIN_CATCH_UP_TOKENS = 4
 
 
 class Speculator:
-    def __init__(self, max_drafts: int, cache: Cache, budget: TokenBudget) -> None:
+    def __init__(self, max_drafts: int, cache: Cache, budget: TokenBudget, has_mtp: bool) -> None:
         self.max_drafts = max_drafts
         self.proposer_types: list[Callable[[Sequence[int]], Proposer]] = [PromptLookup]
-        if cache.drafter.groups:
-            self.proposer_types.append(DraftModel)
+        if has_mtp or cache.drafter.groups:
+            self.proposer_types.append(WorkerDrafts)
         self.cache = cache
         self.budget = budget
         self.cost = StepCost()
@@ -68,7 +68,7 @@ class Speculator:
             proposal = self.chosen.get(request)
             if not (proposal and self.cache.served.reserve(request, len(proposal.drafts))):
                 continue
-            if proposal.needs_draft_model:
+            if proposal.needs_drafter and self.cache.drafter.groups:  # An MTP head follows the model, and has no rows.
                 draft_row = self._draft_row(request, max(MIN_CATCH_UP_TOKENS, catch_up))
                 if not self._assign(request, draft_row, len(proposal.drafts)):
                     continue
@@ -97,14 +97,14 @@ class Speculator:
             self.cache.drafter.commit(request, row)
 
     def _best_proposal(self, request: Request, requests: int) -> Proposal:
-        """Lookup costs nothing to propose, so a good match wins over the draft model."""
+        """Lookup costs nothing to propose, so a good match wins over the drafter."""
         if request.id not in self.proposers:
             self.proposers[request.id] = [make(request.tokens) for make in self.proposer_types]
         # The step gives one token more than the drafts, and a quarantined request keeps its rows small.
         limit = 0 if request.submit.max_chunk else min(self.max_drafts, request.max_length - len(request.tokens) - 1)
         limit = min(limit, self.cache.most_drafts)
         proposals = [proposer.propose(max(0, limit)) for proposer in self.proposers[request.id]]
-        usable = [one for one in proposals if not one.needs_draft_model or self._can_catch_up(request)]
+        usable = [one for one in proposals if not one.needs_drafter or self._can_catch_up(request)]
         return max(usable, key=lambda proposal: self._best_counts([proposal], requests)[0])
 
     def _can_catch_up(self, request: Request) -> bool:
@@ -125,7 +125,7 @@ class Speculator:
         for drafts, (gain, index) in enumerate(gains, 1):
             expected += gain
             counts[index] += 1
-            if proposals[index].needs_draft_model:  # One pass makes a draft for each request that needs one.
+            if proposals[index].needs_drafter:  # One pass makes a draft for each request that needs one.
                 passes = max(passes, counts[index])
             if (speed := expected / self.cost.of(requests, drafts, passes)) > best_speed:
                 best_speed = speed

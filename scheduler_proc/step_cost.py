@@ -19,7 +19,7 @@ RIDGE_POINTS = np.geomspace(0.5, 64, 43)  # The estimate moves toward the one th
 PRIOR_ERRORS = 0.02 * np.abs(np.log(RIDGE_POINTS / 6))
 PRIOR_DRAFT_SHARE = 0.1
 FADE = 0.98  # With each step, the errors on earlier steps count this much less.
-# The draft model's share moves this far toward each measurement, and toward the prior in a step that has none.
+# The drafter's share moves this far toward each measurement, and toward the prior in a step that has none.
 LEARNING_RATE = 0.25
 FORGETTING_RATE = 0.005
 
@@ -35,7 +35,7 @@ class StepCost:
     def __init__(self) -> None:
         self.errors = np.zeros_like(RIDGE_POINTS)
         self.estimate = int(PRIOR_ERRORS.argmin())  # An index into `RIDGE_POINTS`.
-        self.draft_share = PRIOR_DRAFT_SHARE  # A pass of the draft model costs this share of a plain step.
+        self.draft_share = PRIOR_DRAFT_SHARE  # A pass of the drafter costs this share of a plain step.
         self.last: Timing | None = None
         self.sizes_seen: set[int] = set()
 
@@ -67,7 +67,7 @@ class StepCost:
         self.estimate += int(np.sign((self.errors + PRIOR_ERRORS).argmin() - self.estimate))
 
         # A step in which the draft model has more than two tokens to catch up on says little about one pass.
-        if step.draft_rows and all(row.sample and len(row.tokens) <= 2 for row in step.draft_rows):
+        if step.draft_passes and all(row.sample and len(row.tokens) <= 2 for row in step.draft_rows):
             plain_seconds = seconds * self.of(now.requests) / self.of(now.tokens)
             measured = result.draft_seconds / step.draft_passes / plain_seconds
             # One pass that is slow by chance must not stop the drafting, so a measurement can at most double the share.

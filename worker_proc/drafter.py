@@ -1,62 +1,34 @@
-"""The draft model: a small model that guesses a request's next tokens, for the served model to verify.
+"""`Drafter`: what makes drafts on a worker. That is a draft model or the served model's own MTP head."""
 
-It runs on rank 0 alone. Its KV pool has as many pages as the served model's, and a page number stands for the same
-tokens in both. So the scheduler's block tables and its radix cache serve the two alike.
-"""
-
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
-from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import KVCache, StatePool
-from vsgl.protocol.messages import PAGE_SIZE, Row, Step
-from vsgl.qwen3.model import Decoder
-from vsgl.worker_proc.generate import GenerateTask
+from vsgl.protocol.messages import Progress, Step
+from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.sampler import LOGIT_LIMIT, Floats
 
+Tasks = Mapping[int, object]  # The runner's, by request id.
 
-@dataclass(frozen=True)
-class Drafter:
-    model: Decoder
-    cache: KVCache
-    vocab_size: int  # Two models with one tokenizer may still pad their vocabularies to different sizes.
-    served_vocab_size: int
-    states: StatePool | None = None  # A hybrid draft model has slots of its own.
 
-    def propose(self, step: Step, tasks: Mapping[int, object]) -> dict[int, list[int]]:
-        """Run a step's `draft_rows`. Each row that samples then decodes, until its verify row has all its drafts."""
-        verify_rows = {row.id: row for row in step.rows}
-        drafts: dict[int, list[int]] = {row.id: [] for row in step.draft_rows if row.sample}
-        rows = step.draft_rows
-        while rows:
-            next_rows = []
-            for row, logits in self._run(rows):
-                task = tasks[row.id]
-                assert isinstance(task, GenerateTask)
-                own = drafts[row.id]
-                own.append(task.guess_token(logits, ahead=len(own)))
-                verify = verify_rows[row.id]
-                if 1 + len(own) < len(verify.tokens):
-                    position = verify.start + len(own)
-                    pages = verify.pages[: math.ceil((position + 1) / PAGE_SIZE)]
-                    next_rows.append(replace(row, kind="decode", start=position, tokens=own[-1:], pages=pages))
-            rows = next_rows
-        return drafts
+class Drafter(Protocol):
+    @property
+    def pools(self) -> dict[str, KVCache | StatePool | None]:
+        """Its own pools of memory, by the names of their `CacheSpec`s."""
 
-    def _run(self, rows: list[Row]) -> list[tuple[Row, Floats]]:
-        """One forward pass. Returns the rows that sample, each with the logits after its last token."""
-        batch = Batch.of(rows, outputs=[end - 1 for end in accumulate(len(row.tokens) for row in rows)])
-        batch = replace(batch, tokens=batch.tokens.clip(max=self.vocab_size - 1))
-        hidden = self.model.forward(batch, self.cache, self.states)  # [rows, hidden]
-        sampling = {index: row for index, row in enumerate(rows) if row.sample}
-        if not sampling:
-            return []
-        own = self.model.logits(hidden[list(sampling)])[:, : self.served_vocab_size].float().cpu().numpy()
-        logits = np.full((len(own), self.served_vocab_size), -LOGIT_LIMIT, np.float32)
-        # A draft model that overflows may make bad drafts, but must fail no request.
-        np.copyto(logits[:, : own.shape[1]], own, where=np.isfinite(own))
-        return list(zip(sampling.values(), logits, strict=True))
+    def propose(self, step: Step, tasks: Tasks) -> dict[int, list[int]]:
+        """By request id, the drafts for the placeholders in the step's verify rows."""
+
+    def follow(self, hidden: HiddenStates, progress: Mapping[int, Progress], tasks: Tasks) -> None:
+        """Take in a pass of the served model, once its tokens have been chosen."""
+
+
+def draft_logits(logits: Tensor, vocab_size: int) -> Floats:
+    """A drafter's logits, as wide as the served model's. One that overflows may draft badly, but fails no request."""
+    own = logits[:, :vocab_size].float().cpu().numpy()
+    padded = np.full((len(own), vocab_size), -LOGIT_LIMIT, np.float32)
+    np.copyto(padded[:, : own.shape[1]], own, where=np.isfinite(own))
+    return padded

@@ -73,11 +73,12 @@ class Images:
                     own = self.embeddings[image.digest][start - image.start : end - image.start]
                     embeddings.append((first + start - row.start, own))
             first += len(row.tokens)
+        return ImageInputs(self.positions(rows), embeddings)
+
+    def positions(self, rows: Sequence[Row]) -> Indices:
         if self.checkpoint.spec.mrope_section:
-            positions = [mrope_positions(row, self.of_request.get(row.id, ())) for row in rows]
-        else:
-            positions = [np.arange(row.start, row.end) for row in rows]
-        return ImageInputs(np.concatenate(positions), embeddings)
+            return np.concatenate([mrope_positions(row, self.of_request.get(row.id, ())) for row in rows])
+        return np.concatenate([np.arange(row.start, row.end) for row in rows])
 
 
 def mrope_positions(row: Row, images: Sequence[Image]) -> Indices:

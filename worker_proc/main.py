@@ -17,13 +17,21 @@ from vsgl.runtime.heap import release_freed_memory
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
 from vsgl.worker_proc.disk.fingerprint import identify_models
-from vsgl.worker_proc.drafter import Drafter
+from vsgl.worker_proc.draft_model import ModelDrafter
 from vsgl.worker_proc.encoder import EncoderRunner
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.images import Images
 from vsgl.worker_proc.placement import place_rank
 from vsgl.worker_proc.runner import ModelRunner
-from vsgl.worker_proc.startup import load_draft_model, load_encoder, load_model, make_runner, open_disk_cache, time_step
+from vsgl.worker_proc.startup import (
+    add_mtp_drafter,
+    load_draft_model,
+    load_encoder,
+    load_model,
+    make_runner,
+    open_disk_cache,
+    time_step,
+)
 
 TOWER_LOADING_SECONDS = 120  # An image may be the first, for which the tower is read and its kernels are compiled.
 
@@ -72,11 +80,13 @@ def load_decoder(
         runner.dense = load_dense_modules(checkpoint, model.kernels)
     if checkpoint.vision:
         runner.images = Images(checkpoint, model.kernels, group)
+    if info.has_mtp:
+        add_mtp_drafter(runner, info)
     if draft_checkpoint and draft_model:
         vocab_size = draft_checkpoint.spec.vocab_size
         cache = draft_model.new_cache(info.pages)
         states = draft_model.new_states(info.state_slots("drafter"))
-        runner.drafter = Drafter(draft_model, cache, vocab_size, info.vocab_size, states)
+        runner.drafter = ModelDrafter(draft_model, cache, vocab_size, info.vocab_size, states)
     if models:
         runner.disk = open_disk_cache(args.config, models, runner, info.threads)
     return runner, info, token_seconds

@@ -18,7 +18,7 @@ from vsgl.protocol.images import Encoding
 from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit, cache_name
 from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.pooler import Dense
-from vsgl.qwen3.sharding import ProcessGroup
+from vsgl.qwen3.sharding import ProcessGroup, from_first_rank
 from vsgl.runtime import log
 from vsgl.worker_proc.denoise import DenoiseTask
 from vsgl.worker_proc.disk.transfers import Transfers
@@ -76,10 +76,11 @@ class ModelRunner:
     sample: Callable[[Decoder, HiddenStates, list[Row], dict[int, Task]], dict[int, Progress]]
     group: ProcessGroup
     states: StatePool | None = None  # Only a hybrid model has them.
-    # With a capacity factor, the tokens compete for the experts. Leaving some out would change the others' answers.
+    # An MTP head reads every token's hidden state. And with a capacity factor the tokens compete for the experts, so
+    # leaving some out would change the others' answers.
     needs_every_token: bool = False
     grammars: Grammars | None = None  # Only the rank that samples has them.
-    drafter: Drafter | None = None  # The same goes for the draft model.
+    drafter: Drafter | None = None  # The same goes for a draft model.
     disk: Transfers | None = None
     images: Images | None = None  # Only a model with a vision tower has them.
     dense: Sequence[Dense] = ()  # An embedding goes through these.
@@ -90,12 +91,8 @@ class ModelRunner:
     @property
     def pools(self) -> dict[str, KVCache | StatePool | None]:
         """This rank's pools of memory, by the names of their `CacheSpec`s. Only rank 0 has the drafter's."""
-        return {
-            cache_name("model", "attention"): self.cache,
-            cache_name("model", "state"): self.states,
-            cache_name("drafter", "attention"): self.drafter.cache if self.drafter else None,
-            cache_name("drafter", "state"): self.drafter.states if self.drafter else None,
-        }
+        own = {cache_name("model", "attention"): self.cache, cache_name("model", "state"): self.states}
+        return own | (self.drafter.pools if self.drafter else {})
 
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
@@ -113,7 +110,7 @@ class ModelRunner:
 
     def _release(self, step: Step) -> None:
         for name, free in step.release.items():
-            if pool := self.pools[name]:
+            if pool := self.pools.get(name):
                 pool.release(free)
 
     def _run(self, step: Step, started: float) -> StepResult:
@@ -136,7 +133,7 @@ class ModelRunner:
             return StepResult([])
         try:
             drafting = time.perf_counter()
-            rows = self._fill_drafts(step) if step.draft_rows else rows
+            rows = self._fill_drafts(step) if step.draft_rows or step.draft_passes else rows
             draft_seconds = time.perf_counter() - drafting
             # A layered prefill goes through other layers than the rest of the step, so it has a pass of its own.
             whole = [row for row in rows if row.tokens and not row.is_layered]
@@ -183,6 +180,8 @@ class ModelRunner:
         outputs = self._outputs(rows)
         hidden = HiddenStates(rows, outputs, self.forward(rows, outputs, residual, images))
         progress = self.sample(self.model, hidden, rows, self.tasks)
+        if self.drafter:
+            self.drafter.follow(hidden, progress, self.tasks)
         return progress | pool_rows(hidden, rows, self.tasks, self.dense)
 
     def _outputs(self, rows: list[Row]) -> Sequence[int]:
@@ -203,18 +202,14 @@ class ModelRunner:
         return [replace(row, tokens=[token]) for row, token in zip(rows, tokens, strict=True) if token != PLACEHOLDER]
 
     def _fill_drafts(self, step: Step) -> list[Row]:
-        """Run the draft model, and put its drafts in place of the placeholders."""
+        """Run the drafter, and put its drafts in place of the placeholders."""
         drafts = self.drafter.propose(step, self.tasks) if self.drafter else {}
         own = [token for row in step.rows for token in [row.tokens[0], *drafts.get(row.id, row.tokens[1:])]]
         tokens = iter(self._broadcast(own))
         return [replace(row, tokens=list(islice(tokens, len(row.tokens)))) for row in step.rows]
 
     def _broadcast(self, tokens: list[int]) -> list[int]:
-        """Rank 0's tokens, since only it samples. The other ranks add zeros to an all-reduce."""
-        if self.group.size == 1:
-            return tokens
-        own = torch.tensor([tokens], dtype=torch.float32, device=self.model.kernels.device) * (self.group.rank == 0)
-        return list(self.group.all_reduce(own)[0].int().tolist())
+        return from_first_rank(tokens, self.group, self.model.kernels.device)
 
 
 def sample_on_host(

@@ -20,6 +20,7 @@ from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import (
+    PLACEHOLDER,
     CacheKind,
     CacheOwner,
     CacheSpec,
@@ -49,6 +50,7 @@ from vsgl.worker_proc.disk.fingerprint import ModelIdentity, fingerprints
 from vsgl.worker_proc.disk.folder import KvFolder
 from vsgl.worker_proc.disk.transfers import SavedPool, Transfers
 from vsgl.worker_proc.encoder import PASS_TOKENS, EncoderRunner
+from vsgl.worker_proc.mtp import MtpDrafter
 from vsgl.worker_proc.pool_sizes import count_encoder_pages, count_pages, count_state_slots
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
@@ -73,20 +75,22 @@ def load_model(
     purpose = choose_task(checkpoint, config.task)
     context_length = _context_length(config, checkpoint, purpose)
     kernels = _kernels(config, checkpoint, device, group)
+    max_drafts = 0 if diffusion else count_drafts(config, kernels.backend)
+    with_mtp = bool(max_drafts) and purpose.task == "generate" and not (config.draft_model or config.disable_mtp)
     loader = Loader(checkpoint, kernels, group, config)
     with _log_compiling(config, group):
-        model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty())
+        model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty(), with_mtp=with_mtp)
         # Run every kernel once, so that no request and no timing has to wait for a compiler.
         time_step(model, 2)
         time_step(model, 1)
         compile_sampler()
-    max_drafts = 0 if diffusion else count_drafts(config, kernels.backend)
     state_slots = count_state_slots(config, model, draft_model, max_drafts)
     pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots)
     caches = _cache_specs(model, "model", pages, state_slots)
     caches += _cache_specs(draft_model, "drafter", pages, state_slots) if draft_model else []
     info = _model_info(config, checkpoint, purpose, kernels, caches)
-    return model, replace(info, max_drafts=max_drafts, layering=Layering(len(spec.layers), efficient_chunk(spec)))
+    layering = Layering(len(spec.layers), efficient_chunk(spec))
+    return model, replace(info, max_drafts=max_drafts, has_mtp=bool(model.mtp), layering=layering)
 
 
 @torch.inference_mode()
@@ -200,10 +204,11 @@ def make_runner(
     threads = ThreadPoolExecutor(info.threads) if info.threads > 1 and group.rank == 0 else None
     on_host = partial(sample_on_host, threads=threads)
     sample = sample_on_device if info.device == "cuda" or info.backend == "triton" else on_host
+    needs_every_token = info.has_mtp or bool(config.expert_capacity_factor)
     if can_capture(info, config):
         padded = cast(CapturableCache, model.new_cache(info.pages + 1))  # The last page is for the graphs' padding.
         graphs = DecodeGraphs(model, padded, info.pages, config.max_concurrent, info.context_length)
-        return ModelRunner(model, padded, graphs.forward, sample, group)
+        return ModelRunner(model, padded, graphs.forward, sample, group, needs_every_token=needs_every_token)
     cache = model.new_cache(info.pages)
     states = model.new_states(info.state_slots())
 
@@ -212,9 +217,21 @@ def make_runner(
     ) -> Tensor:
         return model.forward(Batch.of(rows, outputs), cache, states, residual, images)
 
-    return ModelRunner(
-        model, cache, forward, sample, group, states, needs_every_token=bool(config.expert_capacity_factor)
+    return ModelRunner(model, cache, forward, sample, group, states, needs_every_token=needs_every_token)
+
+
+@torch.inference_mode()
+def add_mtp_drafter(runner: ModelRunner, info: ModelInfo) -> None:
+    """A scratch request runs each of the head's kernels once, so that no other has to wait for a compiler."""
+    assert runner.model.mtp
+    runner.drafter = MtpDrafter(
+        runner.model, runner.model.mtp, runner.cache, info.vocab_size, runner.group, runner.images
     )
+    prefill = Row(0, "prefill", 0, [0, 0], [0], sample=True, states={2: 0})
+    verify = Row(0, "verify", 2, [0, PLACEHOLDER], [0], sample=True, states={2: 0, 3: 0, 4: 1})
+    runner.run(Step([prefill], joined=[Submit(0, [0, 0], Sampling(2, info.vocab_size))]))
+    runner.run(Step([verify]))
+    runner.run(Step(left=[0], release={cache_name("model", "state"): [0, 1]}))
 
 
 def open_disk_cache(
@@ -224,7 +241,7 @@ def open_disk_cache(
     pools = {}
     for (owner, fingerprint), kind in product(fingerprints(config, models, runner).items(), get_args(CacheKind)):
         name = cache_name(owner, kind)
-        if pool := runner.pools[name]:
+        if pool := runner.pools.get(name):
             pools[name] = SavedPool(pool.view, f"{fingerprint} {name}")
     folder = KvFolder(config.kv_cache_dir, models["model"].contents, int(config.kv_cache_dir_gb * 1e9))
     return Transfers(folder, pools, runner.group, runner.model.kernels.device, readers=threads)

@@ -145,7 +145,9 @@ def read_config(raw: JsonObject) -> ModelSpec:
         for number, is_recurrent in enumerate(hybrid.recurrent_layers(config.num_hidden_layers))
     ]
     spec = config.spec(layers, rotary_dim=rotary_dim, zero_centered_norms=True)
-    return with_vision(replace(spec, mrope_section=hybrid.mrope_section), raw, read_vision)
+    return with_vision(
+        replace(spec, mtp=LayerSpec(attention, layers[-1].mlp), mrope_section=hybrid.mrope_section), raw, read_vision
+    )
 
 
 def read_vision(raw: JsonObject) -> VisionSpec:
@@ -168,6 +170,7 @@ def read_vision(raw: JsonObject) -> VisionSpec:
 def tensor_names(stored: Collection[str]) -> dict[str, str]:
     tower = prefix_of("patch_embed.proj.weight", stored) or "model.visual."
     return TOWER_LAYER_NAMES | {
+        "mtp.": f"{prefix_of('mtp.fc.weight', stored)}mtp.",
         "vision.layers": f"{tower}blocks",
         "vision.patches": f"{tower}patch_embed.proj",
         "vision.positions": f"{tower}pos_embed",

@@ -1,18 +1,17 @@
 """Building the decoder layer by layer, as each `LayerSpec` says, and refusing any tensor that is left over."""
 
 from collections.abc import Iterable
-from typing import assert_never
 
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.spec import DeltaNetSpec, MlpSpec, MoeSpec, SelfAttentionSpec
 from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.qwen3.loader.attention import load_attention, own_heads
-from vsgl.qwen3.loader.delta_net import load_delta_net
-from vsgl.qwen3.loader.mlp import MoeLoader, load_mlp
+from vsgl.qwen3.loader.attention import own_heads
+from vsgl.qwen3.loader.layer import load_layer
+from vsgl.qwen3.loader.mlp import MoeLoader
+from vsgl.qwen3.loader.mtp import load_mtp_head
 from vsgl.qwen3.loader.shards import Shards
 from vsgl.qwen3.loader.vocabulary import load_embedding_and_head
-from vsgl.qwen3.model import Attention, Decoder, DecoderLayer, GatedDeltaNet, Module
+from vsgl.qwen3.model import Decoder, DecoderLayer
 from vsgl.qwen3.rope import RotaryEmbedding
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.qwen3.weights import Weights, listed
@@ -26,12 +25,13 @@ class Loader:
         self.checkpoint = checkpoint
         self.spec = checkpoint.spec
         self.kernels = kernels
+        self.config = config
         self.is_first_on_host = group.rank == config.local_ranks[0]
         self.weights = Weights(checkpoint, kernels.precision)
         self.shards = Shards(self.spec, self.weights, kernels, group)
         self.moe = MoeLoader(self.shards, config)
 
-    def decoder(self, progress: bool = False) -> Decoder:
+    def decoder(self, progress: bool = False, with_mtp: bool = False) -> Decoder:
         """Each host's first rank logs how far it has come. With `progress` it draws a bar instead."""
         spec = self.spec
         numbers = self._announce(progress) if self.is_first_on_host else range(len(spec.layers))
@@ -39,13 +39,14 @@ class Loader:
         layers = [self._layer(number) for number in numbers]
         rope = self._rope()
         norm = self.shards.norm("model.norm")
+        mtp = load_mtp_head(self.shards, self.config) if with_mtp else None
         self._check_leftovers()
         if self.is_first_on_host:  # The files are in the page cache by now, so this is quick.
             self.weights.check_whole()
         # This comes after the last read, so that it also notices a file that was written while it loaded.
         self.checkpoint.check_unchanged()
         heads = own_heads(spec.attention_mixers[0], self.shards.group)
-        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, self.moe.router.counters)
+        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, self.moe.router.counters, mtp)
 
     def _announce(self, bar: bool) -> Iterable[int]:
         """Say what is about to be done. Returns the layers' numbers, which report the progress as they are taken."""
@@ -58,39 +59,16 @@ class Loader:
 
     def _layer(self, number: int) -> DecoderLayer:
         name = f"model.layers.{number}"
-        layer = DecoderLayer(
-            self.shards.norm(f"{name}.input_layernorm"),
-            self._mixer(number, name),
-            self.shards.norm(f"{name}.post_attention_layernorm"),
-            self._mlp(number, name),
-        )
+        mixer = self.spec.layers[number].mixer
+        # Its place in the KV cache or in the state pool is its number among the layers that have that kind of mixer.
+        index = sum(type(earlier.mixer) is type(mixer) for earlier in self.spec.layers[:number])
+        layer = load_layer(self.shards, self.moe, self.spec.layers[number], name, index)
         if unread := self.weights.unread(f"{name}."):
             raise ModelLoadError(
                 f"the checkpoint has {listed(unread)}, for which vsgl's {self.spec.model_type} decoder has no place, "
                 f"so its answers would be wrong; check model_type in {self.checkpoint.format.config_name}"
             )
         return layer
-
-    def _mixer(self, number: int, layer: str) -> Attention | GatedDeltaNet:
-        mixer = self.spec.layers[number].mixer
-        # Its place in the KV cache or in the state pool is its number among the layers that have that kind of mixer.
-        index = sum(type(earlier.mixer) is type(mixer) for earlier in self.spec.layers[:number])
-        match mixer:
-            case SelfAttentionSpec():
-                return load_attention(self.shards, mixer, f"{layer}.self_attn", index)
-            case DeltaNetSpec():
-                return load_delta_net(self.shards, mixer, f"{layer}.linear_attn", index)
-            case unknown:
-                assert_never(unknown)
-
-    def _mlp(self, number: int, layer: str) -> Module:
-        match self.spec.layers[number].mlp:
-            case MlpSpec() as dense:
-                return load_mlp(self.shards, dense, f"{layer}.mlp")
-            case MoeSpec() as sparse:
-                return self.moe.load(sparse, f"{layer}.mlp")
-            case unknown:
-                assert_never(unknown)
 
     def _rope(self) -> RotaryEmbedding:
         dim = self.spec.rotary_dim

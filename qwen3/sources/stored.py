@@ -25,7 +25,7 @@ HARMLESS = re.compile(
     # A vision tower, which is read only when the first image comes:
     | ^(model\.(language_model\.)*)?(visual|vision|vision_tower|vision_model|connector|(multi_modal|mm)_projector)\.
     | ^(v_head|value_head|medusa_head)\.  # Heads for reinforcement learning and for drafts.
-    | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction.
+    | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction, which only makes drafts.
     """,
     re.VERBOSE,
 )

@@ -119,7 +119,7 @@ class StateGroup(CacheGroup):
         state.position = min(request.computed, max(row.states))
         state.source = row.states.get(state.position)
         for position in sorted(row.states):
-            if self._may_snapshot(position) and row.start < position <= state.position:
+            if self._may_snapshot(position) and row.start < position <= min(state.position, request.prefix.length):
                 node = next(node for node in request.prefix.path() if node.length == position)
                 self._take_snapshot(request, node, row.states[position])
         state.slots.sort(key=lambda slot: slot != state.source)  # The next row then updates that slot in place.
@@ -276,5 +276,5 @@ def _branch_points(request: Request) -> set[int]:
     foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
     # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
     # beyond the snapshot, two requests have branched already.
-    points = {*foreseen, request.prompt_tokens - 1, request.matched.length}
+    points = {*(point - request.lookahead for point in foreseen), request.prompt_tokens - 1, request.matched.length}
     return {point - point % PAGE_SIZE for point in points}

@@ -17,7 +17,7 @@ from vsgl.runtime.config import EngineConfig
 from vsgl.scheduler_proc.proposers import Proposal
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.worker_proc.cuda.sampler import sample_on_device
-from vsgl.worker_proc.drafter import Drafter
+from vsgl.worker_proc.draft_model import ModelDrafter
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.startup import count_drafts, load_draft_model, load_model, make_runner
 
@@ -169,7 +169,9 @@ def with_drafter(runner, folder, served):
     model = load_draft_model(config, checkpoint, Checkpoint(served))
     scheduler = Scheduler(config, [*kv_pages(40), CacheSpec("attention", 40, "drafter")], max_drafts=7)
     scheduler.speculator.cost.record = lambda *_: None
-    return replace(runner, drafter=Drafter(model, model.new_cache(40), checkpoint.spec.vocab_size, ROWS)), scheduler
+    return replace(
+        runner, drafter=ModelDrafter(model, model.new_cache(40), checkpoint.spec.vocab_size, ROWS)
+    ), scheduler
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

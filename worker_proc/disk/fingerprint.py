@@ -13,6 +13,7 @@ from vsgl.protocol.messages import CacheOwner
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime.config import EngineConfig
+from vsgl.worker_proc.draft_model import ModelDrafter
 from vsgl.worker_proc.runner import ModelRunner
 
 SPLIT_SETTINGS = ("ranks", "ep", "ep_dispatch", "collectives", "nnodes")
@@ -38,11 +39,11 @@ def identify_models(served: Checkpoint, draft: Checkpoint | None) -> dict[CacheO
 def fingerprints(
     config: EngineConfig, models: dict[CacheOwner, ModelIdentity], runner: ModelRunner
 ) -> dict[CacheOwner, str]:
-    """A drafter has one of its own, so that adding a drafter leaves the served model's files in use."""
+    """A draft model has one of its own, so that adding it leaves the served model's files in use."""
     group = runner.group
     own = digest(models["model"], _arithmetic(runner.model), [getattr(config, name) for name in SPLIT_SETTINGS])
     served = digest(_of_all_ranks(own, group, runner.model.kernels.device), group.rank)
-    if not runner.drafter:
+    if not isinstance(runner.drafter, ModelDrafter):
         return {"model": served}
     return {"model": served, "drafter": digest(models["drafter"], _arithmetic(runner.drafter.model))}
 
@@ -52,7 +53,8 @@ def _arithmetic(model: Decoder) -> str:
     device = kernels.device
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     cpu = (binding.get_host_cpu_name(), sorted(ISA.features))
-    return digest(SOURCE, [version(name) for name in LIBRARIES], kernels.backend, kernels.precision, cpu, gpu)
+    libraries = [version(name) for name in LIBRARIES]
+    return digest(SOURCE, libraries, kernels.backend, kernels.precision, model.attention_spec, cpu, gpu)
 
 
 def _of_all_ranks(own: str, group: ProcessGroup, device: torch.device) -> list[list[float]]:
