@@ -129,6 +129,7 @@ def kv_bytes_per_token(spec: ModelSpec, config: EngineConfig) -> int:
     """This is never too little: it allows each head's K and V a scale, and each rank a head."""
     itemsize = 1 if config.kv_cache_dtype == "int8" else 4 if config.dtype == "float32" else 2
     mixers = spec.attention_mixers[:1] if spec.encoder else spec.attention_mixers  # An encoder's layers take turns.
+    mixers = mixers + mixers[:1] if spec.mtp else mixers  # An MTP head has one more layer.
     heads = [(max(mixer.kv_heads, config.ranks), mixer.head_dim) for mixer in mixers]
     return sum(2 * count * (dim * itemsize + KV_SCALE_BYTES) for count, dim in heads)
 

@@ -125,6 +125,7 @@ class Submit:
     max_chunk: int | None = None  # The most tokens in one of its prefill rows.
     salt: str = ""  # Requests with different salts share no pages.
     images: tuple[Image, ...] = ()  # In the order in which the prompt has them.
+    adapter: str = ""  # The digest of its LoRA adapter, if it has one. Requests with different ones share no pages.
     # The last three say how far a resumed request had come.
     output: list[int] = field(default_factory=list)
     prompt_logprobs_done: int = 0
@@ -176,6 +177,7 @@ class Row:
     first_layer: int = 0
     end_layer: int | None = None
     encoding: Encoding | None = None
+    adapter: str = ""
 
     @property
     def end(self) -> int:
@@ -326,6 +328,7 @@ class ModelInfo:
     diffusion: DiffusionInfo | None = None
     attention_doubles_at: float = 2048  # At this position, attention costs a token as much as all its GEMMs do.
     max_drafts: int = 0  # The most that one row may have.
+    adapters: dict[str, str] = field(default_factory=dict)  # The digest of each LoRA adapter, by its name.
     has_mtp: bool = False  # Whether the model's own head makes drafts.
     embedding_size: int = 0
     head: HeadKind = "vocabulary"

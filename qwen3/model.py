@@ -29,6 +29,7 @@ from vsgl.kernels.interface import (
     Values,
 )
 from vsgl.kernels.routing import ExpertCounters
+from vsgl.qwen3.lora import AdapterChoice
 from vsgl.qwen3.rope import RotaryEmbedding
 
 Module = Callable[[Values], Values]
@@ -69,11 +70,11 @@ class Attention:
     kernels: Kernels
     layer: int  # Its number among the layers that have attention.
     heads: Heads
-    qkv_proj: Matrix
+    qkv_proj: Module
     qkv_bias: Values | None
     qk_norms: Values | None  # [2, head dim]
     eps: float
-    gate_proj: Matrix | None
+    gate_proj: Module | None
     o_proj: Module
 
     def project(self, x: Values, rotation: Values) -> Values:
@@ -97,11 +98,11 @@ class GatedDeltaNet:
     kernels: Kernels
     layer: int  # Its number among the recurrent layers.
     heads: DeltaHeads
-    qkv_proj: Matrix
+    qkv_proj: Module
     conv: Values  # [taps, channels]
-    ba_proj: Matrix  # For each value head, b sets how much a token writes, and a how much of the state fades.
+    ba_proj: Module  # For each value head, b sets how much a token writes, and a how much of the state fades.
     decay: Values  # [2, value heads]
-    z_proj: Matrix
+    z_proj: Module
     norm: Values  # [value dim]
     eps: float
     out_proj: Module
@@ -116,7 +117,7 @@ class GatedDeltaNet:
 @dataclass(frozen=True)
 class MLP:
     kernels: Kernels
-    gate_up_proj: Matrix
+    gate_up_proj: Module
     down_proj: Module
 
     def __call__(self, x: Values) -> Values:
@@ -130,7 +131,7 @@ class WithSharedExpert:
     kernels: Kernels
     experts: Module
     shared_expert: MLP
-    gate: Matrix  # It has one output.
+    gate: Module  # It has one output.
 
     def __call__(self, x: Values) -> Values:
         return self.experts(x) + self.kernels.sigmoid_gate(self.shared_expert(x), self.gate(x))
@@ -187,6 +188,7 @@ class Decoder:
     norm: RMSNorm
     lm_head: Matrix
     expert_counters: ExpertCounters  # The sparse layers count their routes in this.
+    adapters: AdapterChoice  # The linear layers that have LoRA read this.
     mtp: MtpHead | None = None
 
     @torch.inference_mode()
@@ -207,7 +209,8 @@ class Decoder:
         attend = cache.plan(batch)
         recurrence = states and states.plan(batch)
         outputs = None if batch.outputs_all else self.kernels.native(torch.from_numpy(batch.outputs))
-        return self.kernels.run(self.run_layers, x, rotation, attend, recurrence, outputs, batch.layers)
+        counts = self.adapters.count(batch)
+        return self.kernels.run(self._run_adapted, x, rotation, attend, recurrence, outputs, batch.layers, *counts)
 
     def embed(
         self, batch: Batch, residual: Tensor | None = None, images: ImageInputs | None = None
@@ -236,6 +239,21 @@ class Decoder:
             keep = partial(self.kernels.take_rows, which=outputs)
             context = Context(rotation, partial(attend, outputs=outputs), recurrence, keep)
         return self.norm(self.layers[-1](x, context))
+
+    def _run_adapted(
+        self,
+        x: Values,
+        rotation: Values,
+        attend: Attend,
+        recurrence: Recurrence | None,
+        outputs: Values | None,
+        layers: Layers,
+        token_counts: Values | None,
+        output_counts: Values | None,
+    ) -> Values:
+        """The counts have to be arguments, so that a backend that records the layers can replay them with others."""
+        with self.adapters.of({len(x if outputs is None else outputs): output_counts, len(x): token_counts}):
+            return self.run_layers(x, rotation, attend, recurrence, outputs, layers)
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]

@@ -5,6 +5,7 @@ the matching inputs, so one all-reduce serves the pair, and the model file knows
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -75,7 +76,7 @@ def partition_heads(query_heads: int, kv_heads: int, rank: int, ranks: int) -> t
 class RowParallel:
     """A matrix with only some of the inputs. The ranks' outputs add up to the whole one's."""
 
-    matrix: Matrix
+    matrix: Callable[[Values], Values]
     group: ProcessGroup
 
     def __call__(self, x: Values) -> Values:

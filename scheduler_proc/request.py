@@ -94,8 +94,8 @@ class Request(ABC):
         """How many leading tokens may come from the radix tree. Those whose logits are needed have to run."""
 
     def page_key(self, start: int) -> Key:
-        """The radix tree's key for the page that begins at this position. The first page's has the salt."""
-        return self.page_inputs(start) if start else (self.submit.salt, *self.page_inputs(start))
+        """The radix tree's key for the page that begins at this position. The first's has the salt and adapter."""
+        return self.page_inputs(start) if start else (self.submit.salt, self.submit.adapter, *self.page_inputs(start))
 
     def page_inputs(self, start: int) -> Key:
         """What that page's KV depends on, given the pages before it. All images have the same placeholders."""

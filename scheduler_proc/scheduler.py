@@ -132,6 +132,7 @@ class Scheduler:
         self.last_had_rows = bool(step.rows)
         self.speculator.add_drafts(step, self.running)
         for row in step.rows:
+            row.adapter = self.requests[row.id].submit.adapter
             if row.tokens and not row.first_layer:  # A row that has paused keeps the pages and slots that it had.
                 self.cache.served.assign(self.requests[row.id], row, row.drafts)
         self.next_step = Step()
@@ -151,7 +152,7 @@ class Scheduler:
         for row, request in zip(step.rows, self.running, strict=True):
             position = len(request.tokens)
             goes_on = row.kind == "decode" and row.start + 1 == position and position + 1 < request.max_length
-            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], pages=[], sample=True))
+            rows.append(Row(row.id, "decode", position, [PLACEHOLDER], pages=[], sample=True, adapter=row.adapter))
             if not goes_on or not self.cache.served.assign_ahead(request, row, rows[-1]):
                 return None
         # Drafts follow from the token that is not known yet. If they look likely to pay, the next step waits for it.

@@ -36,6 +36,9 @@ class ModelDrafter:
     def follow(self, hidden: HiddenStates, progress: Mapping[int, Progress], tasks: Tasks) -> None:
         """It needs only the tokens, which come in its own rows."""
 
+    def forget(self, request_id: int) -> None:
+        """The scheduler keeps track of all that it has."""
+
     def propose(self, step: Step, tasks: Tasks) -> dict[int, list[int]]:
         """Run a step's `draft_rows`. Each row that samples then decodes, until its verify row has all its drafts."""
         verify_rows = {row.id: row for row in step.rows}

@@ -25,6 +25,9 @@ class Drafter(Protocol):
     def follow(self, hidden: HiddenStates, progress: Mapping[int, Progress], tasks: Tasks) -> None:
         """Take in a pass of the served model, once its tokens have been chosen."""
 
+    def forget(self, request_id: int) -> None:
+        """The request has ended, or has been preempted."""
+
 
 def draft_logits(logits: Tensor, vocab_size: int) -> Floats:
     """A drafter's logits, as wide as the served model's. One that overflows may draft badly, but fails no request."""

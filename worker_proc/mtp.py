@@ -57,8 +57,10 @@ class MtpDrafter:
     def pools(self) -> dict[str, KVCache | StatePool | None]:
         return {}
 
+    def forget(self, request_id: int) -> None:
+        self.followed.pop(request_id, None)
+
     def follow(self, hidden: HiddenStates, progress: Mapping[int, Progress], tasks: Tasks) -> None:
-        self.followed = {request_id: one for request_id, one in self.followed.items() if request_id in tasks}
         padded = []
         for row in hidden.rows:
             known = _next_tokens(row, progress[row.id], _generating(tasks, row))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
+from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
@@ -117,6 +118,8 @@ class ModelRunner:
         for request_id in step.left:
             task = self.tasks.pop(request_id)
             self.paused.pop(request_id, None)
+            if self.drafter:
+                self.drafter.forget(request_id)
             if self.grammars and isinstance(task, GenerateTask) and task.matcher:
                 self.grammars.leave(task.matcher)
         for submit in step.joined:
@@ -136,7 +139,7 @@ class ModelRunner:
             rows = self._fill_drafts(step) if step.draft_rows or step.draft_passes else rows
             draft_seconds = time.perf_counter() - drafting
             # A layered prefill goes through other layers than the rest of the step, so it has a pass of its own.
-            whole = [row for row in rows if row.tokens and not row.is_layered]
+            whole = sorted((row for row in rows if row.tokens and not row.is_layered), key=attrgetter("adapter"))
             progress = self._run_pass(whole) if whole else {}
             for row in rows:
                 if row.is_layered:

@@ -35,6 +35,7 @@ from vsgl.protocol.messages import (
 )
 from vsgl.qwen3.loader.decoder import Loader
 from vsgl.qwen3.loader.encoder import load_text_encoder
+from vsgl.qwen3.loader.lora import Adapter
 from vsgl.qwen3.loader.pooler import load_classifier, load_dense_modules
 from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.sharding import ProcessGroup, SingleRank
@@ -66,6 +67,7 @@ def load_model(
     group: ProcessGroup = SINGLE_RANK,
     pages: int | None = None,
     draft_model: Decoder | None = None,
+    adapters: Sequence[Adapter] = (),
 ) -> tuple[Decoder, ModelInfo]:
     """After a restart, `pages` is the size that the KV pool had before. A draft model needs room for as many."""
     spec = checkpoint.spec
@@ -77,11 +79,11 @@ def load_model(
     kernels = _kernels(config, checkpoint, device, group)
     max_drafts = 0 if diffusion else count_drafts(config, kernels.backend)
     with_mtp = bool(max_drafts) and purpose.task == "generate" and not (config.draft_model or config.disable_mtp)
-    loader = Loader(checkpoint, kernels, group, config)
+    loader = Loader(checkpoint, kernels, group, config, adapters)
     with _log_compiling(config, group):
         model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty(), with_mtp=with_mtp)
         # Run every kernel once, so that no request and no timing has to wait for a compiler.
-        time_step(model, 2)
+        time_step(model, 2, adapters[0].digest if adapters else "")
         time_step(model, 1)
         compile_sampler()
     state_slots = count_state_slots(config, model, draft_model, max_drafts)
@@ -90,7 +92,8 @@ def load_model(
     caches += _cache_specs(draft_model, "drafter", pages, state_slots) if draft_model else []
     info = _model_info(config, checkpoint, purpose, kernels, caches)
     layering = Layering(len(spec.layers), efficient_chunk(spec))
-    return model, replace(info, max_drafts=max_drafts, has_mtp=bool(model.mtp), layering=layering)
+    digests = {adapter.name: adapter.digest for adapter in adapters}
+    return model, replace(info, adapters=digests, max_drafts=max_drafts, has_mtp=bool(model.mtp), layering=layering)
 
 
 @torch.inference_mode()
@@ -247,10 +250,10 @@ def open_disk_cache(
     return Transfers(folder, pools, runner.group, runner.model.kernels.device, readers=threads)
 
 
-def time_step(model: Decoder, tokens: int) -> float:
+def time_step(model: Decoder, tokens: int, adapter: str = "") -> float:
     """Run a step of so many tokens on a scratch cache, and return its seconds."""
     started = time.perf_counter()
-    row = Row(0, "prefill", 0, [0] * tokens, [0], sample=True)
+    row = Row(0, "prefill", 0, [0] * tokens, [0], sample=True, adapter=adapter)
     hidden = model.forward(Batch.of([row], outputs=[tokens - 1]), model.new_cache(1), model.new_states(1))
     model.logits(hidden).cpu()
     model.expert_counters.take()

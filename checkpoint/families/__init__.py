@@ -10,7 +10,19 @@ from vsgl.checkpoint.families.family import Family, GgufArchitecture
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.validation import JsonObject
 
-FILES = ("qwen3", "qwen3_5", "qwen2", "llama", "mistral", "idefics3", "sdar", "llada", "bert", "nomic_bert")
+FILES = (
+    "qwen3",
+    "qwen3_5",
+    "qwen3_next",
+    "qwen2",
+    "llama",
+    "mistral",
+    "idefics3",
+    "sdar",
+    "llada",
+    "bert",
+    "nomic_bert",
+)
 
 _FAMILIES: list[Family] = [import_module(f"{__name__}.{file}").FAMILY for file in FILES]
 _BY_MODEL_TYPE = {model_type: family for family in _FAMILIES for model_type in family.model_types}

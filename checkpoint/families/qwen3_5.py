@@ -127,7 +127,15 @@ class TowerConfig(EncoderConfig):
 
 
 def read_config(raw: JsonObject) -> ModelSpec:
-    hybrid, rest = _split_config(without_nulls(raw))
+    """A published checkpoint has a vision tower too, and the decoder's keys are then in `text_config`."""
+    given = without_nulls(raw)
+    outer = {key: given[key] for key in ("model_type", "tie_word_embeddings") if key in given}
+    text = given | without_nulls(given.get("text_config", {})) | outer | {"norm_topk_prob": True}
+    return with_vision(read_hybrid(text), raw, read_vision)
+
+
+def read_hybrid(raw: JsonObject) -> ModelSpec:
+    hybrid, rest = _split_config(raw)
     config = read_decoder(rest, head_dim=256)
     rotary_dim = int(config.head_dim * hybrid.partial_rotary_factor)
     if rotary_dim % 2 or not rotary_dim:
@@ -139,15 +147,13 @@ def read_config(raw: JsonObject) -> ModelSpec:
         key_dim=hybrid.linear_key_head_dim,
         value_dim=hybrid.linear_value_head_dim,
     )
-    shared_expert = MlpSpec(config.intermediate_size)
+    shared_expert = MlpSpec(hybrid.shared_expert_intermediate_size)
     layers = [
         LayerSpec(delta_net if is_recurrent else attention, config.mlp(number, shared_expert))
         for number, is_recurrent in enumerate(hybrid.recurrent_layers(config.num_hidden_layers))
     ]
     spec = config.spec(layers, rotary_dim=rotary_dim, zero_centered_norms=True)
-    return with_vision(
-        replace(spec, mtp=LayerSpec(attention, layers[-1].mlp), mrope_section=hybrid.mrope_section), raw, read_vision
-    )
+    return replace(spec, mtp=LayerSpec(attention, layers[-1].mlp), mrope_section=hybrid.mrope_section)
 
 
 def read_vision(raw: JsonObject) -> VisionSpec:
@@ -181,20 +187,15 @@ def tensor_names(stored: Collection[str]) -> dict[str, str]:
 
 
 def _split_config(raw: JsonObject) -> tuple[HybridConfig, JsonObject]:
-    """Returns the family's own settings, and the rest of the config as a Qwen3 would spell it.
-
-    A published checkpoint has a vision tower too, and the decoder's keys are then in `text_config`.
-    """
-    text = without_nulls(raw.get("text_config", {}))
-    outer = {key: raw[key] for key in ("model_type", "tie_word_embeddings") if key in raw}
-    rest: JsonObject = raw | text | outer | {"norm_topk_prob": True}
+    """Returns the family's own settings, and the rest of the config as a Qwen3 would spell it."""
+    rest = dict(raw)
     own = dict(rest)
     for key in ("rope_parameters", "rope_scaling"):
         if key in rest:
             own |= without_nulls({name: rest[key].get(name) for name in OWN_ROPE_KEYS})
             rest[key] = {name: value for name, value in rest[key].items() if name not in OWN_ROPE_KEYS}
     hybrid = HybridConfig.model_validate(own)
-    if rest.get("num_experts"):  # Every layer then has experts, and the config has no width for a dense MLP.
+    if rest.get("num_experts") and not rest.get("intermediate_size"):  # Every layer then has experts.
         rest |= {"intermediate_size": hybrid.shared_expert_intermediate_size}
     return hybrid, {key: value for key, value in rest.items() if key not in ("layer_types", *OWN_ROPE_KEYS)}
 
@@ -217,7 +218,7 @@ def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
     return own
 
 
-def _gguf_tensor(name: str, tensor: TensorLocation) -> tuple[str, TensorLocation] | None:
+def gguf_tensor(name: str, tensor: TensorLocation) -> tuple[str, TensorLocation] | None:
     stem, dot, suffix = name.partition(".")
     if stem == "ssm_dt":  # Some files end this name with ".bias", and some do not.
         return "linear_attn.dt_bias", tensor
@@ -262,7 +263,7 @@ DENSE_GGUF = GgufArchitecture(
     has_layers_without_heads=True,
     own_config=_gguf_config,
     own_keys=(*GGUF_KEYS, *OTHER_GGUF_KEYS),
-    own_tensor=_gguf_tensor,
+    own_tensor=gguf_tensor,
 )
 FAMILY = Family(
     model_types=("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),

@@ -24,6 +24,13 @@ EXPERT_STACKS = {
 MAX_EXPERTS = 4096
 # The converter's --fuse-qkv joins attention's three projections. A recurrent layer's own projection has the same name.
 FUSED_QKV = {"attn_qkv.weight": "weight", "attn_qkv.bias": "bias"}
+# A head for multi-token prediction is stored as one more block, which also has these.
+MTP_NAMES = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+}
 
 
 def named_tensors(header: GgufHeader, architecture: GgufArchitecture, spec: ModelSpec) -> NamedTensors:
@@ -37,9 +44,12 @@ def named_tensors(header: GgufHeader, architecture: GgufArchitecture, spec: Mode
             yield _renamed(name, layout.outer_names), tensor
             continue
         number, own = block.groups()
-        layer = f"{layout.layers}.{number}"
+        is_mtp = bool(spec.mtp and spec.mtp_layers) and int(number) == len(spec.layers)
+        layer = "mtp.layers.0" if is_mtp else f"{layout.layers}.{number}"
         renamed = _renamed(own, layout.layer_names)
-        if own in EXPERT_STACKS:
+        if is_mtp and (of_head := _renamed(own, MTP_NAMES)) != own:
+            yield of_head, tensor
+        elif own in EXPERT_STACKS:
             yield from _split_experts(f"{layer}.mlp.experts", EXPERT_STACKS[own], tensor)
         elif renamed in FUSED_QKV and (attention := _attention_in(spec, int(number))):
             yield from _split_qkv(f"{layer}.self_attn", FUSED_QKV[own], tensor, attention)
@@ -71,7 +81,8 @@ def _renamed(name: str, stems: dict[str, str]) -> str:
 
 def _attention_in(spec: ModelSpec, layer: int) -> SelfAttentionSpec | None:
     """A file may have more blocks than the model has layers."""
-    mixer = spec.layers[layer].mixer if layer < len(spec.layers) else None
+    layers = [*spec.layers, *filter(None, [spec.mtp])]
+    mixer = layers[layer].mixer if layer < len(layers) else None
     return mixer if isinstance(mixer, SelfAttentionSpec) else None
 
 

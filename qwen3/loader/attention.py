@@ -41,15 +41,15 @@ def load_attention(shards: Shards, spec: SelfAttentionSpec, name: str, index: in
     gate_proj = None
     if spec.gated:  # Each head's query is followed by its gate.
         halves = [range(start, start + dim) for start in range(2 * q_shard.start, 2 * q_shard.stop, dim)]
-        parts = [shards.outputs(f"{name}.q_proj", spec.q_proj_width, half) for half in halves]
+        parts = [(f"{name}.q_proj", spec.q_proj_width, half) for half in halves]
         queries = parts[::2]
-        gate_proj = kernels.matrix(tuple(parts[1::2]))
+        gate_proj = shards.column_parallel(*parts[1::2])
     else:
-        queries = [shards.outputs(f"{name}.q_proj", spec.q_proj_width, q_shard)]
-    keys = shards.outputs(f"{name}.k_proj", spec.kv_width, kv_shard)
-    values = shards.outputs(f"{name}.v_proj", spec.kv_width, kv_shard)
-    qkv_proj = kernels.matrix((*queries, keys, values))
-    o_proj = shards.row_parallel(shards.inputs(f"{name}.o_proj", spec.query_width, q_shard))
+        queries = [(f"{name}.q_proj", spec.q_proj_width, q_shard)]
+    keys = (f"{name}.k_proj", spec.kv_width, kv_shard)
+    values = (f"{name}.v_proj", spec.kv_width, kv_shard)
+    qkv_proj = shards.column_parallel(*queries, keys, values)
+    o_proj = shards.row_parallel(f"{name}.o_proj", spec.query_width, q_shard)
 
     qkv_bias = None
     if spec.qkv_bias:

@@ -1,12 +1,15 @@
 """Building the decoder layer by layer, as each `LayerSpec` says, and refusing any tensor that is left over."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import torch
 
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.loader.attention import own_heads
 from vsgl.qwen3.loader.layer import load_layer
+from vsgl.qwen3.loader.lora import Adapter, LoraLoader
 from vsgl.qwen3.loader.mlp import MoeLoader
 from vsgl.qwen3.loader.mtp import load_mtp_head
 from vsgl.qwen3.loader.shards import Shards
@@ -21,14 +24,22 @@ from vsgl.runtime.progress import with_progress
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: ProcessGroup, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        group: ProcessGroup,
+        config: EngineConfig,
+        adapters: Sequence[Adapter] = (),
+    ) -> None:
         self.checkpoint = checkpoint
         self.spec = checkpoint.spec
         self.kernels = kernels
         self.config = config
         self.is_first_on_host = group.rank == config.local_ranks[0]
         self.weights = Weights(checkpoint, kernels.precision)
-        self.shards = Shards(self.spec, self.weights, kernels, group)
+        self.lora = LoraLoader(adapters, kernels, torch.float32 if config.dtype == "float32" else torch.bfloat16)
+        self.shards = Shards(self.spec, self.weights, kernels, group, self.lora)
         self.moe = MoeLoader(self.shards, config)
 
     def decoder(self, progress: bool = False, with_mtp: bool = False) -> Decoder:
@@ -41,12 +52,14 @@ class Loader:
         norm = self.shards.norm("model.norm")
         mtp = load_mtp_head(self.shards, self.config) if with_mtp else None
         self._check_leftovers()
+        self.lora.check_all_placed()
         if self.is_first_on_host:  # The files are in the page cache by now, so this is quick.
             self.weights.check_whole()
         # This comes after the last read, so that it also notices a file that was written while it loaded.
         self.checkpoint.check_unchanged()
         heads = own_heads(spec.attention_mixers[0], self.shards.group)
-        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, self.moe.router.counters, mtp)
+        counters = self.moe.router.counters
+        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, counters, self.lora.choice, mtp)
 
     def _announce(self, bar: bool) -> Iterable[int]:
         """Say what is about to be done. Returns the layers' numbers, which report the progress as they are taken."""

@@ -21,14 +21,13 @@ from vsgl.checkpoint.spec import EncoderSpec, TextEncoderSpec, VisionSpec
 from vsgl.kernels.interface import Heads, Kernels
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.encoder import EncoderLayer, FeedForward, LayerNorm, Linear, Table, TextEncoder
+from vsgl.qwen3.loader.lora import Outputs
 from vsgl.qwen3.loader.shards import rows_of
 from vsgl.qwen3.model import Module
 from vsgl.qwen3.rope import RotaryEmbedding
 from vsgl.qwen3.sharding import ProcessGroup, RowParallel, partition
 from vsgl.qwen3.vision import VisionTower
 from vsgl.qwen3.weights import Weights, listed
-
-Outputs = tuple[str, int, range]  # A linear layer's name, its number of outputs, and those that a rank holds.
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from vsgl.runtime.config import EngineConfig
 
 def load_mlp(shards: Shards, spec: MlpSpec, name: str) -> MLP:
     shard = partition(spec.width, shards.group.rank, shards.group.size)
-    down_proj = shards.row_parallel(shards.inputs(f"{name}.down_proj", spec.width, shard))
-    return MLP(shards.kernels, shards.kernels.matrix(_gate_up(shards, name, spec.width, shard)), down_proj)
+    gate_up_proj = shards.column_parallel(*((f"{name}.{part}_proj", spec.width, shard) for part in ("gate", "up")))
+    return MLP(shards.kernels, gate_up_proj, shards.row_parallel(f"{name}.down_proj", spec.width, shard))
 
 
 class MoeLoader:
@@ -34,7 +34,10 @@ class MoeLoader:
         gate = self.weights.read(f"{name}.shared_expert_gate.weight", [1, self.hidden])
         shared_expert = load_mlp(self.shards, spec.shared_expert, f"{name}.shared_expert")
         routed = self._routed(spec, name)
-        return WithSharedExpert(self.kernels, routed, shared_expert, self.kernels.matrix(gate, exact=True))
+        gate_proj = self.shards.adapted(
+            self.kernels.matrix(gate, exact=True), (f"{name}.shared_expert_gate", 1, range(1))
+        )
+        return WithSharedExpert(self.kernels, routed, shared_expert, gate_proj)
 
     def _routed(self, spec: MoeSpec, name: str) -> Module:
         experts = self._experts(spec, f"{name}.experts")

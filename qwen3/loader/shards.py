@@ -7,7 +7,8 @@ from torch import Tensor
 
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.kernels.interface import Kernels
-from vsgl.kernels.quantized_weight import Part, Weight
+from vsgl.kernels.quantized_weight import Part
+from vsgl.qwen3.loader.lora import LoraLoader, Outputs
 from vsgl.qwen3.model import Module, RMSNorm
 from vsgl.qwen3.sharding import ProcessGroup, RowParallel
 from vsgl.qwen3.weights import Weights
@@ -21,6 +22,7 @@ class Shards:
     weights: Weights
     kernels: Kernels
     group: ProcessGroup
+    lora: LoraLoader
 
     def outputs(self, name: str, width: int, shard: range) -> Part:
         """Some outputs of a [width, hidden] weight: this rank's part of a column-parallel layer."""
@@ -32,9 +34,20 @@ class Shards:
         hidden = self.spec.hidden_size
         return self.weights.matrix(f"{name}.weight", [hidden, width], range(hidden), shard)
 
-    def row_parallel(self, weight: Weight) -> Module:
-        matrix = self.kernels.matrix(weight)
-        return RowParallel(matrix, self.group) if self.group.size > 1 else matrix
+    def column_parallel(self, *parts: Outputs) -> Module:
+        """Some outputs of each of these linear layers, as one."""
+        return self.adapted(self.kernels.matrix(tuple(self.outputs(*part) for part in parts)), *parts)
+
+    def adapted(self, matrix: Module, *parts: Outputs) -> Module:
+        """A matrix that is made of these outputs, with what any adapters add to them."""
+        hidden = self.spec.hidden_size
+        return self.lora.adapt(matrix, parts, hidden, range(hidden))
+
+    def row_parallel(self, name: str, width: int, shard: range) -> Module:
+        hidden = self.spec.hidden_size
+        matrix = self.kernels.matrix(self.inputs(name, width, shard))
+        own = self.lora.adapt(matrix, [(name, hidden, range(hidden))], width, shard)
+        return RowParallel(own, self.group) if self.group.size > 1 else own
 
     def norm(self, name: str) -> RMSNorm:
         weight = self.kernels.native(self.norm_weight(name, self.spec.hidden_size))

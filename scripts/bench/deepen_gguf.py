@@ -28,11 +28,13 @@ def deepen(source: Path, layers: int, out: Path) -> None:
     reader = gguf.GGUFReader(source)
     metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     architecture = metadata.pop("general.architecture")
-    # A hybrid's file may end with blocks for multi-token prediction, which are left out.
-    period = metadata[f"{architecture}.block_count"] - metadata.pop(f"{architecture}.nextn_predict_layers", 0)
-    metadata[f"{architecture}.block_count"] = layers
+    # A hybrid's file may end with a block for multi-token prediction, which stays the last.
+    blocks = metadata[f"{architecture}.block_count"]
+    period = blocks - metadata.get(f"{architecture}.nextn_predict_layers", 0)
+    sources = [*(layer % period for layer in range(layers)), *range(period, blocks)]
+    metadata[f"{architecture}.block_count"] = len(sources)
     if kinds := metadata.get(f"{architecture}.attention.recurrent_layers"):
-        metadata[f"{architecture}.attention.recurrent_layers"] = [kinds[layer % period] for layer in range(layers)]
+        metadata[f"{architecture}.attention.recurrent_layers"] = [kinds[block] for block in sources]
 
     writer = gguf.GGUFWriter(out, architecture)
     for key, value in metadata.items():
@@ -44,8 +46,8 @@ def deepen(source: Path, layers: int, out: Path) -> None:
             writer.add_tensor(tensor.name, enlarged(tensor), raw_dtype=EMBEDDING_TYPE)
         elif not tensor.name.startswith("blk."):
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for layer in range(layers):
-        prefix = f"blk.{layer % period}."
+    for layer, block in enumerate(sources):
+        prefix = f"blk.{block}."
         for tensor in reader.tensors:
             if tensor.name.startswith(prefix):
                 name = f"blk.{layer}.{tensor.name.removeprefix(prefix)}"

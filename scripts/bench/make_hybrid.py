@@ -2,9 +2,10 @@
 """Write a random-weight Qwen3.5 checkpoint of a published shape and in the published layout, for speed runs.
 
     make_hybrid.py qwen3.5-0.8b DIR       Qwen3.5-0.8B, 1.5 GB
+    make_hybrid.py qwen3.5-4b-slice DIR   4 of Qwen3.5-4B's 32 layers, 2.4 GB
     make_hybrid.py qwen3.6-moe-slice DIR  4 of Qwen3.6-35B-A3B's 40 layers, 8.8 GB
 
-The decoder stands beside a token vision tower. llama.cpp's converter also wants an MTP head, so there is a stub of one.
+The decoder stands beside a token vision tower. Its MTP head has the real shape, and is of no use.
 """
 
 import argparse
@@ -24,6 +25,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 24,
         "num_attention_heads": 8,
         "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-4b-slice": {
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 32,
         "tie_word_embeddings": True,
     },
     "qwen3.6-moe-slice": {
@@ -46,7 +56,7 @@ def mtp_head(weights: dict[str, torch.Tensor], hidden: int) -> dict[str, torch.T
     head = {name.replace(full, "mtp.layers.0."): value.clone() for name, value in weights.items() if full in name}
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         head[f"mtp.{norm}.weight"] = torch.zeros(hidden, dtype=torch.bfloat16)
-    return head | {"mtp.fc.weight": torch.zeros(hidden, 2 * hidden, dtype=torch.bfloat16)}
+    return head | {"mtp.fc.weight": torch.randn(hidden, 2 * hidden, dtype=torch.bfloat16) / 50}
 
 
 def write_checkpoint(shape: str, folder: Path, tokenizer_name: str) -> None:

@@ -75,6 +75,12 @@ HYBRID_MOE = HYBRID | {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 96,
 }
+NEXT = HYBRID_MOE | {
+    "model_type": "qwen3_next",
+    "norm_topk_prob": False,
+    "mlp_only_layers": [2],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
 
 
 # Laid out as Qwen3's is: tools in a system turn, thoughts kept only since the last question, calls between tags.

@@ -27,6 +27,12 @@ SHAPES = {
 }
 # As in real files, the types differ within the fused QKV. Here they also differ within gate and up.
 MIX = {"attn_v": "Q6_K", "ffn_up": "Q5_K", "ffn_down": "Q6_K", "output": "Q8_0", "": "Q4_K"}
+MTP_NAMES = {
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
+}
 
 
 def random_blocks(name, shape, seed=0, size=0.08):
@@ -117,7 +123,8 @@ def _add_tokenizer(writer, saved):
 def _converted(folder, config):
     """The tensors under GGUF's names, with the experts stacked and Llama's Q and K interleaved."""
     architecture = gguf.MODEL_ARCH[_architecture(config).upper()]
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    layers = config["num_hidden_layers"]
+    names = gguf.get_tensor_name_map(architecture, layers + 1)
     saved = {name: weight.float().numpy() for name, weight in load_file(folder / "model.safetensors").items()}
     tensors = {}
     for name, weight in saved.items():
@@ -129,9 +136,12 @@ def _converted(folder, config):
         if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             halves = weight.reshape(-1, 2, config["head_dim"] // 2, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
+        if name.startswith("mtp."):  # The head is one more block.
+            name = f"model.layers.{layers}.{MTP_NAMES.get(name, name.removeprefix('mtp.layers.0.'))}"
         if "linear_num_key_heads" in config:
             name, weight = _converted_hybrid(name, weight, config)
-        tensors[names.get_name(name, try_suffixes=[".weight", ".bias"])] = weight
+        own = name.replace("model.layers", "blk") if ".nextn." in name else None
+        tensors[own or names.get_name(name, try_suffixes=[".weight", ".bias"])] = weight
     return tensors
 
 
@@ -144,8 +154,13 @@ def _converted_hybrid(name, weight, config):
         return name, weight + 1 if "norm" in name else weight.squeeze()
     axis = int("out_proj" in name)
     first = 2 * keys * config["linear_key_head_dim"] if "qkv" in name or "conv1d" in name else 0
-    tiled = np.arange(first, weight.shape[axis]).reshape(keys, values // keys, -1).swapaxes(0, 1)
-    weight = weight.take([*range(first), *tiled.ravel()], axis).squeeze()
+    tiled = (
+        np.arange(first, first + (weight.shape[axis] - first) // values * values)
+        .reshape(keys, values // keys, -1)
+        .swapaxes(0, 1)
+    )
+    keeps_order = config["model_type"] == "qwen3_next"
+    weight = (weight if keeps_order else weight.take([*range(first), *tiled.ravel()], axis)).squeeze()
     return name.replace("dt_bias", "dt_proj.bias"), -np.exp(weight) if name.endswith("A_log") else weight
 
 

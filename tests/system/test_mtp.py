@@ -42,7 +42,7 @@ def test_so_it_has_on_two_ranks_with_ep_after_a_kill_and_from_the_disk(tiny_hybr
         expected = client.generate(prompt, PARAMS).outputs[0].logprobs
         wait_until(lambda: not client.get_stats().disk_writes_pending)
         before = client.get_stats()
-        stream = client.generate(prompt, PARAMS.model_copy(update={"max_tokens": 700}), stream=True)
+        stream = client.stream(prompt, PARAMS.model_copy(update={"max_tokens": 700}))
         first = next(stream)
         os.kill(server.child("worker-1"), signal.SIGKILL)
         assert join([first, *stream]).outputs[0].logprobs[:200] == expected

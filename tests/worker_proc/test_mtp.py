@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.checkpoints import HYBRID, TOKENS, copy_checkpoint, edit_tensors, write_checkpoint
+from support.gguf_files import write_gguf
 from support.mtp import reference_draft_logits, with_random_head
 from support.oracle import TOLERANCE, random_tokens
 from vsgl.checkpoint.checkpoint import Checkpoint
@@ -83,6 +84,15 @@ def test_the_heads_logits_are_right_after_chunks_cache_hits_and_rejected_drafts(
     for tokens, drafts, logits in served.guesses:
         expected = reference_draft_logits(folder, tokens, drafts)
         torch.testing.assert_close(torch.stack(logits), expected, atol=TOLERANCE, rtol=0)
+
+
+def test_a_gguf_files_last_block_is_the_same_head(tiny_hybrid_moe, tmp_path, monkeypatch):
+    folder = with_random_head(tiny_hybrid_moe, tmp_path / "source")
+    metadata = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
+    served = Served(write_gguf(folder, tmp_path / "a.gguf", {"": "F32"}, metadata), monkeypatch, dtype="float32")
+    served.answer(random_tokens(20, seed=0), replace(GREEDY, max_tokens=5))
+    tokens, drafts, logits = served.guesses[0]
+    torch.testing.assert_close(torch.stack(logits), reference_draft_logits(folder, tokens, drafts), atol=1e-3, rtol=0)
 
 
 def test_answers_have_the_same_bits_with_the_head_and_without(headed, monkeypatch):

@@ -74,7 +74,7 @@ class DecodeGraphs:
 
         A decode row always samples, so in such a step every token is an output.
         """
-        if len(rows) > self.sizes[-1] or any(row.kind != "decode" for row in rows):
+        if len(rows) > self.sizes[-1] or any(row.kind != "decode" or row.adapter for row in rows):
             return self.model.forward(Batch.of(rows, outputs), self.cache, residual=residual, images=images)
         size = next(size for size in self.sizes if size >= len(rows))
         batch = Batch.of([*rows, *[self.padding] * (size - len(rows))])
