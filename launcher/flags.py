@@ -33,6 +33,8 @@ class EngineParser(argparse.ArgumentParser):
                 options["action"] = "store_true"
             elif get_origin(field.annotation) is tuple:
                 options |= {"action": "extend", "nargs": "+"}
+            elif get_origin(field.annotation) is dict:
+                options |= {"action": "append", "metavar": "NAME=PATH"}
             elif default is not None:
                 options["help"] += f" (default: {default})"
             if get_origin(field.annotation) is Literal:

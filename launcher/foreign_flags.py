@@ -59,7 +59,10 @@ ADVICE = {
     "--speculative-config --speculative-algorithm --speculative-num-steps --speculative-num-draft-tokens --draft-min": (
         "write --speculative-tokens N, and --draft-model MODEL if a model is to make the drafts"
     ),
-    "--lora --enable-lora --lora-modules --lora-paths": "merge the adapter into the model, and serve that",
+    "--lora-modules --lora-paths": "write --lora NAME=PATH once for each adapter",
+    "--enable-lora --max-loras --max-lora-rank --max-cpu-loras --max-loras-per-batch --lora-backend "
+    "--lora-init-without-apply": "leave it out; --lora NAME=PATH is enough, and each request chooses its adapter",
+    "--lora-scaled": "write --lora NAME=PATH; an adapter is applied at the scale that it was trained with",
     "--no-mmproj --no-mmproj-auto": "write --mmproj none",
     "-mmu --mmproj-url": "download that file, and give its path with --mmproj",
     "--mmproj-auto --no-mmproj-offload --limit-mm-per-prompt --language-model-only": (

@@ -43,6 +43,17 @@ class EngineConfig(Validated):
         min_length=1,
         description=f"the file with a GGUF model's vision tower, or {NO_PROJECTOR} (default: the one beside the model)",
     )
+    lora: dict[str, str] = Field(
+        default={},
+        description="NAME=PATH, any number of times: a LoRA adapter that a request may choose by NAME; PATH is a PEFT "
+        "folder, a GGUF file or a Hugging Face name",
+    )
+    default_lora: str | None = Field(
+        default=None,
+        min_length=1,
+        description="the NAME of the adapter for requests that name neither an adapter nor the base model "
+        "(default: none, or the adapter that is given as the model)",
+    )
     served_model_name: Annotated[str | None, Aliases("--alias", "-a")] = Field(
         default=None, min_length=1, description="the model's name in HTTP answers (default: --model)"
     )
@@ -297,6 +308,40 @@ class EngineConfig(Validated):
     def _make_projector_absolute(cls, given: object) -> object:
         return given if given == NO_PROJECTOR else cls._make_absolute(given)
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _name_the_adapters(cls, given: object) -> object:
+        """The command line gives a list of NAME=PATH. A bare PATH, which llama-server takes, is named by its file."""
+        if isinstance(given, dict):
+            return {name: os.fspath(path) if isinstance(path, os.PathLike) else path for name, path in given.items()}
+        adapters: dict[str, str] = {}
+        for entry in given if isinstance(given, list | tuple) else [given]:
+            if not isinstance(entry, str | os.PathLike):
+                raise ValueError(f"must be NAME=PATH, or a dict from each name to its path, got {abbreviate(entry)}")
+            text = os.fspath(entry)
+            name, equals, path = text.partition("=")
+            if not equals or os.path.exists(text):
+                name, path = os.path.basename(os.path.abspath(text)).removesuffix(".gguf"), text
+            if name in adapters:
+                raise ValueError(f"two adapters are named {abbreviate(name)}; give each its own name, as NAME=PATH")
+            adapters[name] = path
+        return adapters
+
+    @field_validator("lora")
+    @classmethod
+    def _has_names_and_paths(cls, given: dict[str, str]) -> dict[str, str]:
+        for name, path in given.items():
+            if not (name and path and name.isprintable()):
+                raise ValueError(f"must be NAME=PATH with a printable name, got {abbreviate(f'{name}={path}')}")
+        return given
+
+    @field_validator("default_lora")
+    @classmethod
+    def _names_an_adapter(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name is not None and name not in info.data.get("lora", {}):
+            raise ValueError(f"no adapter is named {abbreviate(name)}; give it with --lora NAME=PATH")
+        return name
+
     @field_validator("quantization", mode="before")
     @classmethod
     def _is_not_a_files_format(cls, given: object) -> object:
@@ -366,7 +411,7 @@ class EngineConfig(Validated):
         """The settings with which the draft model is found and loaded. One rank holds all of it."""
         own = {"model": self.draft_model, "revision": None, "quantization": self.draft_quantization}
         alone = {"tp": 1, "ep": 1, "nnodes": 1, "context_length": None, "expert_capacity_factor": None}
-        return self.model_copy(update=own | alone | {"mmproj": NO_PROJECTOR})
+        return self.model_copy(update=own | alone | {"mmproj": NO_PROJECTOR, "lora": {}, "default_lora": None})
 
     @property
     def caching(self) -> bool:
