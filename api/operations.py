@@ -4,7 +4,6 @@ Those that are about one engine take its model's name as `?model=`. Only a flush
 """
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 
@@ -34,6 +33,8 @@ def _router(service: Service) -> APIRouter:
         """Clients know the context's length by vLLM's name or by OpenRouter's. It is null while it is not known."""
         length = service.context_length(offer)
         identity = {"id": offer.name, "object": "model", "created": created, "owned_by": "vsgl"}
+        if offer.lora:  # As in vLLM.
+            identity["parent"] = offer.base_name
         if models.loads_on_demand:  # A client that offers a choice of models must know which of them can chat.
             identity["task"] = (await asyncio.to_thread(offer.card)).task
         has_disk_cache = offer.config.kv_cache_dir is not None  # Its path is not a client's business.
@@ -91,8 +92,7 @@ def _router(service: Service) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         offer = await models.find(name)
-        path = offer.config.model
-        if not models.loads_on_demand and name not in (offer.name, path, os.path.abspath(path)):
+        if not models.loads_on_demand and not offer.is_called(name):
             raise HTTPException(404)
         return json_response(await card(offer))
 
@@ -102,7 +102,8 @@ def _router(service: Service) -> APIRouter:
 def _last_health(running: Running) -> tuple[str, JsonObject]:
     """This is the supervisor's view, so that an engine that hangs does not hold up the server's health."""
     config = running.offer.config
-    return running.offer.name, running.launcher.status.health(config.max_concurrent, config.max_queue_size).to_dict()
+    health = running.launcher.status.health(config.max_concurrent, config.max_queue_size)
+    return running.offer.name, health.to_dict() | {"adapters": [*config.lora]}
 
 
 async def _metrics(running: Running) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vsgl.api.fields.lora import read_lora, with_lora
 from vsgl.api.http.bodies import BodyReader
 from vsgl.api.models import Models, Offer, Running
 from vsgl.client.client import Client
@@ -26,10 +27,12 @@ class Service:
     bodies: BodyReader
 
     async def read(self, request: Request, make: Callable[[JsonObject, Offer], Made]) -> tuple[Offer, Made]:
-        """The model that the body names, and what `make` makes of the body. A bad request thus starts no engine."""
+        """What the body's `model` and `lora` name, and what `make` makes of it. A bad request thus starts no engine."""
         async with self.bodies.reading(request) as body:
-            offer = await self.models.find(body.fields.get("model"))
-            return offer, await body.run(lambda: make(body.fields, offer))
+            name = body.fields.get("model")
+            found = await self.models.find(name)
+            offer = found.choosing(await body.run(lambda: read_lora(body.fields)), name)
+            return offer, await body.run(lambda: make(with_lora(body.fields, offer.lora), offer))
 
     async def engine(self, request: Request, offer: Offer, keep_alive: float | None = None) -> Client:
         """Wait for the model's engine, which then stays until this request has been answered."""
@@ -40,7 +43,7 @@ class Service:
         return await unless_disconnected(request, asyncio.wrap_future(lease.client))
 
     def running(self, offer: Offer) -> Running | None:
-        return next((one for one in self.models.running() if one.offer.name == offer.name), None)
+        return next((one for one in self.models.running() if one.offer.name == offer.base_name), None)
 
     def context_length(self, offer: Offer) -> int | None:
         """The most tokens in a request. Once the model has loaded, this counts the size of its KV pool too."""

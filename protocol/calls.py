@@ -115,6 +115,7 @@ class Embed(ManyInputs):
     timeout: Annotated[float, Field(gt=0)] | None = None
     cache_salt: Salt | None = None
     normalize: bool | None = None  # Whether an embedding is scaled to a length of 1. The default is the checkpoint's.
+    lora: str | None = None  # As in `SamplingParams`.
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Rerank(ManyInputs):
     timeout: Annotated[float, Field(gt=0)] | None = None
     cache_salt: Salt | None = None
     document_tokens: Positive | None = None  # Each document is first cut to this many.
+    lora: str | None = None
 
 
 @dataclass(frozen=True)

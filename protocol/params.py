@@ -58,6 +58,7 @@ class SamplingParams(SamplingDefaults):
     grammar: str | None = None  # In Lark or in GBNF.
     thinking_budget: Limit | None = None
     cache_salt: str | None = Field(default=None, max_length=MAX_SALT_CHARACTERS)
+    lora: str | None = None  # The name of an adapter. An empty one asks for the base model.
     # The last three are for diffusion models.
     block_length: int | None = Field(default=None, ge=1, le=MAX_BLOCK_LENGTH)
     steps_per_block: int | None = Field(default=None, ge=1, lt=2**31)

@@ -22,6 +22,7 @@ WHOLE_CONTEXT = -1
 class PoolingBody(Body):
     timeout: float | None = Field(default=None, gt=0)
     cache_salt: str | None = None
+    lora: str | None = None
     truncate: bool | None = Field(default=None, validation_alias=AliasChoices("truncate", "truncation"))
     truncate_prompt_tokens: int | None = Field(default=None, ge=WHOLE_CONTEXT, lt=2**31)
     truncation_side: Literal["left", "right"] | None = Field(
@@ -52,6 +53,7 @@ class PoolingBody(Body):
         return {
             "timeout": self.timeout,
             "cache_salt": self.cache_salt,
+            "lora": self.lora,
             "truncate": fills_context or (truncates_by_default if self.truncate is None else self.truncate),
             "truncate_to": None if fills_context else self.truncate_prompt_tokens,
             "truncation_side": self.truncation_side,

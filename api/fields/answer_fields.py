@@ -39,7 +39,7 @@ def _neutral(values: tuple[Any, ...], *names: str) -> dict[str, tuple[Any, ...]]
 
 
 # Each field has the values that ask for nothing, besides null and the empty ones.
-EVERYWHERE = _neutral((), "lora", "lora_path", "lora_request", "adapter_id", "truncate_prompt_tokens", "prompt_embeds")
+EVERYWHERE = _neutral((), "lora_path", "lora_request", "adapter_id", "truncate_prompt_tokens", "prompt_embeds")
 GENERATION = {
     **EVERYWHERE,
     # What the prompt is made of.

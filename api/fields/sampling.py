@@ -76,6 +76,7 @@ def sampling_params(
     """
     refuse_unhonoured(fields, GENERATION, honoured=type(body).model_fields)
     given = {name: one_value(fields, name) for name in SHARED_FIELDS}
+    given["lora"] = fields.get("lora")  # `Service.read` has settled it, and an empty one has a meaning.
     if body.max_completion_tokens is not None:  # As at OpenAI, it replaces the older name.
         given["max_tokens"] = body.max_completion_tokens
     elif given["max_tokens"] is None:

@@ -28,7 +28,7 @@ def tag(offer: Offer) -> JsonObject:
         "modified_at": timestamp(card.modified),
         "size": card.file_bytes,
         "digest": digest(offer.name, card.file_bytes, card.modified),
-        "details": _details(card),
+        "details": _details(offer, card),
     }
 
 
@@ -54,7 +54,7 @@ def show(offer: Offer, context_length: int | None) -> JsonObject:
         # Continue reads the context's length, and whether to send a suffix, from these two.
         "parameters": f"num_ctx {sizes['context_length']}",
         "template": "{{ .Prompt }}{{ .Suffix }}" if "insert" in able_to else "",
-        "details": _details(card),
+        "details": _details(offer, card),
         "model_info": info,
         "capabilities": able_to,
         "modified_at": timestamp(card.modified),
@@ -87,11 +87,11 @@ def _tagged(name: str) -> str:
     return name if ":" in name else f"{name}:latest"
 
 
-def _details(card: ModelCard) -> JsonObject:
+def _details(offer: Offer, card: ModelCard) -> JsonObject:
     family = _architecture(card)
     count = card.parameters
     return {
-        "parent_model": "",
+        "parent_model": _tagged(offer.base_name) if offer.lora else "",
         "format": card.format,
         "family": family,
         "families": [family],

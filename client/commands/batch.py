@@ -77,7 +77,7 @@ class BatchRun:
         """If the server goes away, the open requests are still waited for, since a draining server finishes them."""
         todo = [line for line in lines if line.tag not in self.results.done]
         # One model's lines run together, so that models that do not fit in memory side by side are each loaded once.
-        todo.sort(key=lambda line: self.models.answering(line) or "")
+        todo.sort(key=self.models.turn)
         with (
             ThreadPool(self.models.concurrency) as pool,
             tqdm(total=len(lines), initial=len(self.results.done), unit="request") as bar,

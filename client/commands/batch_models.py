@@ -7,32 +7,46 @@ from vsgl.client.commands.remote import Remote
 from vsgl.client.commands.status import describe_state
 from vsgl.client.commands.terminal import one_line
 from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelNotFoundError
+from vsgl.protocol.names import find_adapter
 
 
 class BatchModels:
     def __init__(self, remote: Remote, lines: list[Line], default: str | None) -> None:
         """`default` is the value of `--model`. This raises an error if the run should not start."""
-        offered = [card["id"] for card in remote.models()]
+        # The base model of each name, which for a base model is itself.
+        self._bases: dict[str, str] = {card["id"]: card.get("parent") or card["id"] for card in remote.models()}
+        offered = [*self._bases]
         status, health = remote.call("/health")
         if status != 200:
             raise EngineError(f"the server cannot take requests: its state is {describe_state(health)}")
-        default = remote.find_model(default) if default else offered[0] if len(offered) == 1 else None
-        self._loads_on_demand = "models" in health
-        if self._loads_on_demand:
-            self._by_tag = _find_models(remote, lines, default, offered)
+        servers_own = offered[0] if len(set(self._bases.values())) == 1 else None
+        default = remote.find_model(default) if default else servers_own
+        loads_on_demand = "models" in health
+        has_choice = loads_on_demand or len(offered) > 1
+        self._by_tag = _find_models(remote, lines, default, offered) if has_choice else {}
+        self._loras = {line.tag: _lora_of(line) for line in lines} if has_choice else {}
+        self._for_other_names = None if loads_on_demand else servers_own  # `vsgl-launch` may answer to any name.
+        if loads_on_demand:
             watched = [remote.get("/watch", model) for model in set(self._by_tag.values()) if model]
             self.concurrency: int = max((one["health"]["max_concurrent"] for one in watched), default=1)
-        else:  # Its one model answers to any name.
-            self._by_tag = {line.tag: default for line in lines}
+        else:
             self.concurrency = health["max_concurrent"]
 
     def answering(self, line: Line) -> str | None:
         """The server's name for the model. There is none if the server will refuse the line."""
-        return self._by_tag.get(line.tag)
+        model = self.to_send(line) or self._for_other_names
+        if model and (lora := self._loras.get(line.tag)) is not None:
+            return find_adapter(lora, self._bases) if lora else self._bases.get(model)
+        return model
 
     def to_send(self, line: Line) -> str | None:
         """The name by which to ask for that model, if the server needs one."""
-        return self.answering(line) if self._loads_on_demand else None
+        return self._by_tag.get(line.tag)
+
+    def turn(self, line: Line) -> str:
+        """Lines run in this order, so that each engine is loaded once. Those of its adapters share its steps."""
+        model = self.answering(line) or ""
+        return self._bases.get(model, model)
 
 
 def _find_models(remote: Remote, lines: list[Line], default: str | None, offered: list[str]) -> dict[str, str | None]:
@@ -45,6 +59,13 @@ def _find_models(remote: Remote, lines: list[Line], default: str | None, offered
         with suppress(ModelNotFoundError):
             found[name] = remote.find_model(name)
     return {tag: found.get(name) for tag, name in names.items()}
+
+
+def _lora_of(line: Line) -> str | None:
+    with suppress(InvalidRequestError):
+        if isinstance(body := line.parse().get("body"), dict) and isinstance(lora := body.get("lora"), str):
+            return lora
+    return None
 
 
 def _named_by(line: Line) -> str | None:

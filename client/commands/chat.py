@@ -153,7 +153,8 @@ class Chat:
         self.attached = []
         if not images and (path := named_image(message)):  # Ollama would attach it, so its users expect that.
             write(f"only the name {one_line(path)} is sent; /image or --image attaches a file\n", sys.stderr, dim=True)
-        if self._remote.loads_on_demand and self._remote.loaded().get(self.model, {}).get("state") != EngineState.READY:
+        health = self._remote.loaded_names().get(self.model, {})
+        if self._remote.loads_on_demand and health.get("state") != EngineState.READY:
             write(f"loading {one_line(self.model)}...\n", sys.stderr, dim=True)
         content = [*images, {"type": "text", "text": message}] if images else message
         asked: list[JsonObject] = [*self._messages, {"role": "user", "content": content}]

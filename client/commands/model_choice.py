@@ -14,7 +14,7 @@ def choose_model(remote: Remote, wanted: str | None) -> str:
     names = chat_models(remote)
     if not names:
         raise EngineError("the server has no model to chat with; get one with vsgl pull")
-    if len(names) == 1:
+    if len(names) == 1 or not remote.loads_on_demand:  # `vsgl-launch` lists its default first.
         return names[0]
     if not sys.stdin.isatty():
         raise InvalidRequestError(f"the server has several models, so give --model: {one_line(', '.join(names))}")
@@ -32,12 +32,12 @@ def choose_model(remote: Remote, wanted: str | None) -> str:
 def chat_models(remote: Remote) -> list[str]:
     """Those that are loaded come first. Embedders and rerankers are left out."""
     names = [card["id"] for card in remote.models() if card.get("task", "generate") == "generate"]
-    loaded = remote.loaded()
+    loaded = remote.loaded_names()
     return sorted(names, key=lambda name: name not in loaded)
 
 
 def show_models(remote: Remote, names: list[str], current: str | None = None) -> None:
-    loaded = remote.loaded()
+    loaded = remote.loaded_names()
     for number, name in enumerate(names, 1):
         remark = " (this chat)" if name == current else " (loaded)" if name in loaded else ""
         write(f"{number:>3}  {one_line(name)}{remark}\n", sys.stderr)

@@ -13,6 +13,7 @@ import httpx2
 
 from vsgl.client.commands.terminal import one_line
 from vsgl.protocol.errors import EngineError, EngineUnavailableError, ModelNotFoundError
+from vsgl.protocol.names import list_names
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.config import DEFAULT_HOST, DEFAULT_PORT
 from vsgl.runtime.keys import API_KEY_VARIABLE, find_api_key
@@ -55,7 +56,8 @@ class Remote:
         if status == ModelNotFoundError.status:
             if self.loads_on_demand:
                 raise ModelNotFoundError(str(refusal(body)))
-            raise ModelNotFoundError(one_line(f"the server has only {self.models()[0]['id']}, and not {name}"))
+            offered = list_names([card["id"] for card in self.models()])
+            raise ModelNotFoundError(one_line(f"the server has only {offered}, and not {name}"))
         if status != 200:
             raise refusal(body)
         return str(body["id"])
@@ -68,6 +70,10 @@ class Remote:
     def loaded(self) -> dict[str, JsonObject]:
         """The health of each engine of `vsgl serve`, by its model. Any other server lists none."""
         return dict(self.get("/health")["models"]) if self.loads_on_demand else {}
+
+    def loaded_names(self) -> dict[str, JsonObject]:
+        """The same, by the names of the engines' adapters too."""
+        return {name: one for model, one in self.loaded().items() for name in (model, *one.get("adapters", ()))}
 
     def stream(self, path: str, body: JsonObject) -> Iterator[JsonObject]:
         with self._response(path, body | {"stream": True}) as response:

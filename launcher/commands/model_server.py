@@ -20,9 +20,10 @@ from vsgl.launcher.commands.activity import say, showing, warn
 from vsgl.launcher.commands.serve import KEEP_ALIVE, ServeOptions
 from vsgl.launcher.commands.users_lock import UsersLock
 from vsgl.launcher.flags import flags_of
-from vsgl.launcher.serve.catalog import by_name, is_path, plain_name
+from vsgl.launcher.serve.catalog import by_name, is_path
 from vsgl.protocol.durations import read_duration
 from vsgl.protocol.errors import EngineError, EngineUnavailableError, InvalidRequestError, ModelLoadError
+from vsgl.protocol.names import plain_name
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime import log_output, start_logging
 from vsgl.runtime.host import user_folder

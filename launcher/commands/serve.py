@@ -109,7 +109,8 @@ def _serve(options: ServeOptions, catalog: Catalog) -> None:
             try:
                 offers = router.scan()
                 router.expect(offers if catalog.named else {})
-                _announce(catalog, list(offers), url_of(config.host, listener.getsockname()[1]))
+                names = [one.name for offer in offers.values() for one in offer.variants()]
+                _announce(catalog, names, url_of(config.host, listener.getsockname()[1]))
                 gc.freeze()  # A full collection stops every stream, so spare it the objects that the imports have made.
                 while True:
                     time.sleep(TICK_SECONDS)

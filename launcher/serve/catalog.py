@@ -5,6 +5,7 @@ names, and nothing else. The stores are read again at each `scan`, so a model th
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -22,6 +23,7 @@ from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import check_parallelism, check_speculation, download
 from vsgl.launcher.serve.models_file import ModelTable
 from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelLoadError
+from vsgl.protocol.names import plain_name
 from vsgl.protocol.status import ModelTask
 from vsgl.protocol.validation import JsonObject
 from vsgl.runtime import log
@@ -47,6 +49,10 @@ class Entry:
     runnable: Runnable | None
     problem: str | None = None  # Why it is not runnable.
 
+    @property
+    def adapters(self) -> list[str]:
+        return [*self.runnable.config.lora] if self.runnable else []
+
 
 class Named(Protocol):
     @property
@@ -59,11 +65,6 @@ class Named(Protocol):
 
 
 Model = TypeVar("Model", bound=Named)
-
-
-def plain_name(name: str) -> str:
-    """As in Ollama, a name's case does not matter, and neither does the tag `latest`."""
-    return name.lower().removesuffix(":latest")
 
 
 def by_name(models: Sequence[Model]) -> dict[str, Model]:
@@ -94,6 +95,8 @@ class Catalog:
             self.named[name] = model or name
         if flags.get("mmproj") not in (None, NO_PROJECTOR) and len(self.named) != 1:
             raise InvalidRequestError("--mmproj is for one model; name just that one, or set mmproj in the models file")
+        if flags.get("lora") and len(self.named) != 1:
+            raise InvalidRequestError("--lora is for one model; name just that one, or set lora in the models file")
 
     def download_missing(self) -> None:
         """Download each model that the command line names and this machine lacks. Nothing else here downloads."""
@@ -118,7 +121,7 @@ class Catalog:
             names = [name for name in (model.name, *model.aliases) if stored[plain_name(name)] is model]
             if names and plain_name(names[0]) not in taken:
                 entries.append(self._entry(replace(model, name=names[0]), self._table(names), stored))
-        return entries
+        return _without_collisions(entries)
 
     def unused_tables(self, entries: list[Entry]) -> list[str]:
         """The names in the models file that fit no model, which may be misspelt."""
@@ -191,6 +194,21 @@ class Catalog:
             path = find_in_cache(model, revision)
             return StoredModel(model, hugging_face.STORE, path) if path else None
         return stored.get(plain_name(model))
+
+
+def _without_collisions(entries: list[Entry]) -> list[Entry]:
+    """A name has one meaning. A model cannot run if one of its adapters has a name that something else has too."""
+    names = Counter([*by_name([entry for entry in entries if entry.runnable])])
+    names.update(plain_name(name) for entry in entries for name in entry.adapters)
+
+    def checked(entry: Entry) -> Entry:
+        for name in entry.adapters:
+            if names[plain_name(name)] > 1:
+                problem = f"its adapter {name} has the name of a model or of another adapter; rename it"
+                return replace(entry, runnable=None, problem=problem)
+        return entry
+
+    return list(map(checked, entries))
 
 
 def _merge(*layers: JsonObject) -> EngineConfig:

@@ -54,6 +54,9 @@ def _read_table(model: str, table: object, folder: Path) -> ModelTable:
         if "kv_cache_dir_gb" in settings and "kv_cache_dir" not in settings:
             raise ValueError("kv-cache-dir-gb limits a whole folder, so give the model a kv-cache-dir of its own too")
         _resolve_paths(settings, folder)
+        if "lora" in settings:
+            adapters = EngineConfig(lora=settings["lora"]).lora
+            settings["lora"] = {name: _local_or_as_given(path, folder) for name, path in adapters.items()}
         EngineConfig(**settings)
         return ModelTable(settings, None if keep_alive is None else read_duration(keep_alive))
     except ValueError as error:
@@ -82,10 +85,12 @@ def _resolve_paths(settings: JsonObject, folder: Path) -> None:
         path = folder / os.path.expanduser(value)
         is_policy = name == "schedule_policy" and ".py:" in value
         is_projector = name == "mmproj" and value != NO_PROJECTOR
-        if (
-            name == "kv_cache_dir"
-            or is_policy
-            or is_projector
-            or (name in PATH_SETTINGS and value and os.path.exists(path))
-        ):
+        if name == "kv_cache_dir" or is_policy or is_projector:
             settings[name] = str(path)
+        elif name in PATH_SETTINGS:
+            settings[name] = _local_or_as_given(value, folder)
+
+
+def _local_or_as_given(value: str, folder: Path) -> str:
+    path = folder / os.path.expanduser(value)
+    return str(path) if value and os.path.exists(path) else value

@@ -17,7 +17,7 @@ from typing import assert_never
 
 from vsgl.api.models import Lease, Offer, Running
 from vsgl.client.client import Client
-from vsgl.launcher.serve.catalog import Catalog, Entry, Runnable, by_name, plain_name
+from vsgl.launcher.serve.catalog import Catalog, Entry, Runnable, by_name
 from vsgl.launcher.serve.memory import Need, free_bytes, need_of, why_too_large
 from vsgl.launcher.serve.residency import Action, Grant, Refuse, Residency, Start, Stop, Ticket
 from vsgl.launcher.server import DRAIN_SECONDS, Server
@@ -28,6 +28,7 @@ from vsgl.protocol.errors import (
     ModelNotFoundError,
     QueueFullError,
 )
+from vsgl.protocol.names import list_names, plain_name
 from vsgl.protocol.status import EngineState
 from vsgl.protocol.validation import abbreviate
 from vsgl.runtime import log, log_label
@@ -36,7 +37,6 @@ from vsgl.runtime.heap import release_freed_memory
 
 TICK_SECONDS = 0.25
 RETRY_SECONDS = 30.0  # Clients repeat a request that fails, and each try at a broken model may evict a sound one.
-LISTED_NAMES = 50  # An error lists no more than this many.
 STOPPING = "the server is shutting down"
 
 
@@ -72,7 +72,7 @@ class Router:
         self._low_memory_mb = config.low_memory_mb
         self._keep_alive = keep_alive
         self._scanner = ThreadPoolExecutor(1, "vsgl-scan")
-        self._entries: dict[str, Entry] = {}  # From the last scan, by each of their names.
+        self._entries: dict[str, Entry] = {}  # From the last scan, by each of their names and their adapters'.
         self._lock = threading.RLock()
         self._residencies = {False: Residency(limit), True: Residency()}  # By whether they are on the GPUs.
         self._free = {False: 0.0, True: 0.0}
@@ -81,23 +81,30 @@ class Router:
         self.is_closing = False
 
     async def offered(self) -> list[Offer]:
-        return [*(await asyncio.wrap_future(self._scanner.submit(self.scan))).values()]
+        return [one for offer in (await self._scan_aside()).values() for one in offer.variants()]
 
     async def find(self, name: object) -> Offer:
         if not isinstance(name, str | None):
             raise InvalidRequestError(f"model must be a name, got {abbreviate(name)}")
+        offer = await self._find_base(name)
+        return (offer.adapter_called(name) or offer) if name else offer.default
+
+    async def _scan_aside(self) -> dict[str, SizedOffer]:
+        return await asyncio.wrap_future(self._scanner.submit(self.scan))
+
+    async def _find_base(self, name: str | None) -> SizedOffer:
         if not name and len(self._catalog.named) == 1:
             (name,) = self._catalog.named
         entry = self._entries.get(plain_name(name or ""))
         if entry and (engine := self._engines.get(entry.name)):
             return engine.offer
-        offers = {offer.name: offer for offer in await self.offered()}
+        offers = await self._scan_aside()
         if not name and len(offers) == 1:
             return next(iter(offers.values()))
         entry = self._entries.get(plain_name(name or ""))
         if entry and entry.name in offers:
             return offers[entry.name]
-        names = ", ".join([*offers][:LISTED_NAMES]) + (", and more" if len(offers) > LISTED_NAMES else "")
+        names = list_names([one.name for offer in offers.values() for one in offer.variants()])
         choice = f"this server offers {names}" if offers else "this server has no model yet; get one with vsgl pull"
         if not name:
             raise InvalidRequestError(f"the request names no model; {choice}")
@@ -108,7 +115,7 @@ class Router:
     def scan(self) -> dict[str, SizedOffer]:
         """Read the catalog again, which takes a while if it has new files."""
         entries = self._catalog.scan()
-        self._entries = by_name(entries)
+        self._entries = by_name(entries) | {plain_name(name): entry for entry in entries for name in entry.adapters}
         return {entry.name: self._offer(entry.runnable) for entry in entries if entry.runnable}
 
     def expect(self, offers: dict[str, SizedOffer]) -> None:
@@ -131,6 +138,7 @@ class Router:
 
     def lease(self, offer: Offer, keep_alive: float | None = None) -> Lease:
         assert isinstance(offer, SizedOffer)
+        offer = offer.base
         residency = self._residencies[offer.need.on_gpu]
         claim = Claim(offer.name, offer.need, time.monotonic(), keep_alive, offer.keep_alive, offer=offer)
         with self._lock:
@@ -148,7 +156,7 @@ class Router:
     def unload(self, offer: Offer) -> None:
         with self._lock:
             for residency in self._residencies.values():
-                if resident := residency.residents.get(offer.name):
+                if resident := residency.residents.get(offer.base_name):
                     resident.keep_alive = 0
             self._update()
 

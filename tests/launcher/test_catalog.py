@@ -19,11 +19,12 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.commands import serve
 from vsgl.launcher.preflight import check_disk_cache
 from vsgl.launcher.serve import catalog, memory
-from vsgl.launcher.serve.catalog import Catalog, by_name, plain_name
+from vsgl.launcher.serve.catalog import Catalog, by_name
 from vsgl.launcher.serve.models_file import read_models_file
 from vsgl.launcher.server import Server
 from vsgl.protocol.durations import read_duration
 from vsgl.protocol.messages import PAGE_SIZE
+from vsgl.protocol.names import plain_name
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
 

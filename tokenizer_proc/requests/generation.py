@@ -13,6 +13,7 @@ from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logpro
 from vsgl.tokenizer_proc.chat.reasoning import AnswerFinder
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
 from vsgl.tokenizer_proc.images.reader import lane_kind
+from vsgl.tokenizer_proc.inputs.adapters import adapter_digest
 from vsgl.tokenizer_proc.inputs.grammar import is_constrained
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor, TokenizedRequest
 from vsgl.tokenizer_proc.jobs import Jobs
@@ -29,6 +30,7 @@ class GenerationRequest(Request):
     def __init__(self, caller: Caller, call: Generate) -> None:
         super().__init__(caller, call.request_id, call.timeout, width=call.params.n)
         self.call = call
+        self.adapter = ""  # Its digest, once the request has been prepared.
         self.is_submitted = False
         self.unsent: list[CompletionOutput] = []
         self.sent_prompt = False
@@ -41,6 +43,7 @@ class GenerationRequest(Request):
         return None
 
     def prepare(self, inputs: InputProcessor, model: ModelInfo) -> Sequence[Part]:
+        self.adapter = adapter_digest(self.call.params.lora, inputs.config, model)
         tokenized = inputs.process(self.call, model)
         prompt = Prompt(tokenized.ids, images=tokenized.images)
         return [Choice(self, index, prompt, tokenized, inputs.tokenizer) for index in range(self.call.params.n)]
@@ -153,6 +156,7 @@ class Choice(Part):
             max_chunk,
             salt=self.params.cache_salt or "",
             images=self.prompt.images,
+            adapter=self.request.adapter,
             output=list(self.tokens),
             prompt_logprobs_done=max(0, self.prompt_logprobs.count - 1),
             denoise_passes=self.denoise_passes,

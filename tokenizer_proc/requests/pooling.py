@@ -11,6 +11,7 @@ from vsgl.protocol.calls import Embed, Pooled, Rerank
 from vsgl.protocol.errors import EngineError, Failure
 from vsgl.protocol.messages import ModelInfo, Pooling, Progress, Sampling, Submit
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.inputs.adapters import adapter_digest
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.jobs import Jobs
 from vsgl.tokenizer_proc.requests.request import Caller, Part, Prompt, Request, describe_prompts
@@ -27,6 +28,7 @@ class PoolingRequest(Request):
         super().__init__(caller, caller.call_id, call.timeout, width=1)
         self.call = call
         self.config = config
+        self.adapter = ""  # Its digest, once the request has been prepared.
         self.submitted = 0  # How many of its inputs have entered the window.
         self.window: list[Part] = []
         self.unsent: Pooled | Failure | None = None
@@ -38,6 +40,7 @@ class PoolingRequest(Request):
         return jobs.lane(text_bytes, kind="bulk")
 
     def prepare(self, inputs: InputProcessor, model: ModelInfo) -> Sequence[Part]:
+        self.adapter = adapter_digest(self.call.lora, self.config, model)
         tokenized = inputs.pooling.encode(self.call, model)
         return [PoolingInput(self, index, Prompt(one.ids), one.task) for index, one in enumerate(tokenized)]
 
@@ -97,7 +100,7 @@ class PoolingInput(Part):
 
     def to_submit(self, submit_id: int, max_chunk: int | None) -> Submit:
         salt = self.request.call.cache_salt or ""
-        return Submit(submit_id, self.prompt.ids, NO_SAMPLING, self.task, max_chunk=max_chunk, salt=salt)
+        return Submit(submit_id, self.prompt.ids, NO_SAMPLING, self.task, max_chunk, salt, adapter=self.request.adapter)
 
     def advance(self, progress: Progress) -> int:
         """Its result is the only progress that it makes."""

@@ -15,7 +15,7 @@ async function listModels(signal) {
   const names = (forChat.length ? forChat : data).map(({ id }) => id);
   const offered = (...wanted) => wanted.find((name) => names.includes(name));
   const isUndecided = names.length > 1 && !offered(chosenModel, localStorage.getItem("model"));
-  const loaded = isUndecided ? Object.keys((await callForJson("health", { signal })).models) : [];
+  const loaded = isUndecided ? Object.keys((await callForJson("health", { signal })).models ?? {}) : [];
   show($("models"), names.map((name) => new Option(name, name)));
   $("models").hidden = names.length < 2;
   $("model").hidden = names.length !== 1;
