@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote_plus
 
+from vsgl.checkpoint.adapters.peft import lacks_weights, read_peft_config
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.download import DownloadError, cache_folder, download_weights
 from vsgl.checkpoint.families import find_architecture
@@ -22,7 +23,7 @@ from vsgl.checkpoint.footprint import GgufSize
 from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, projectors_of, shard_names
 from vsgl.checkpoint.formats.gguf_header import read_header
 from vsgl.checkpoint.formats.gguf_projector import may_have_projector
-from vsgl.checkpoint.formats.safetensors_folder import SMALL_FILES, WEIGHTS_INDEX, SafetensorsFolder
+from vsgl.checkpoint.formats.safetensors_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SMALL_FILES, WEIGHTS_INDEX, SafetensorsFolder, has_only_adapter
 from vsgl.checkpoint.formats.small_files import CONFIG, TOKENIZER
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.runtime import log
@@ -48,7 +49,8 @@ def fetch(
 ) -> Path:
     """The folder or the GGUF file that `--model` names. `check` is called before a first download of the weights.
 
-    Unless it `must_be_latest`, a copy in the cache stands in for one that the hub does not supply.
+    Unless it `must_be_latest`, a copy in the cache stands in for one that the hub does not supply. What is found may
+    be an adapter, and `check` is not called for one of PEFT's.
     """
     folder = Path(model).expanduser()
     if revision and folder.exists():
@@ -59,7 +61,7 @@ def fetch(
         files = [str(path.relative_to(folder)) for path in [*folder.iterdir(), *folder.glob("*/*.gguf")]]
         if _has_only_gguf(files):
             return folder.resolve() / _choose(model, files, "")
-        if CONFIG not in files:
+        if CONFIG not in files and not has_only_adapter(files):
             raise _cannot_load(model, "that folder has no config.json")
         return folder.resolve()
     name, _, gguf_type = hub_name(model).partition(":")
@@ -70,7 +72,7 @@ def fetch(
     revision = revision or MAIN
     cached = None
     try:
-        cached = find_in_cache(model, revision)
+        cached = find_in_cache(model, revision) or (None if gguf_type else _find_cached_adapter(name, revision))
         info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached and not must_be_latest else ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
@@ -79,6 +81,8 @@ def fetch(
             if with_projector:
                 _download_projector(name, info.sha, path, projectors_of(first, files))
             return path
+        if has_only_adapter(files):
+            return _download_adapter(name, revision, info)
         cached = find_cached(name, revision)  # A GGUF file of the same repository is not the model that is wanted.
         return _download(name, revision, info, cached, check)
     except EngineError:
@@ -114,6 +118,13 @@ def find_cached(name: str, revision: str) -> Path | None:
     folder = Path(config).parent
     shards = SafetensorsFolder(folder).shards
     return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
+
+
+def _find_cached_adapter(name: str, revision: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    weights = try_to_load_from_cache(name, ADAPTER_WEIGHTS, revision=revision)
+    return Path(weights).parent if isinstance(weights, str) else None
 
 
 def find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
@@ -227,6 +238,22 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
         check(Checkpoint(folder))
     download_weights(name, info.sha, missing)
+    _record_commit(name, revision, info.sha)
+    return folder
+
+
+def _download_adapter(name: str, revision: str, info: Any) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    files = [file.rfilename for file in info.siblings]
+    folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=info.sha)).parent
+    read_peft_config(folder)  # Reading it refuses an adapter that cannot be served.
+    if ADAPTER_WEIGHTS not in files:
+        raise ModelLoadError(lacks_weights(name))
+    for file in files:
+        if file.startswith(("tokenizer", "chat_template")) and file.endswith((".json", ".jinja")):
+            hf_hub_download(name, file, revision=info.sha)
+    download_weights(name, info.sha, [ADAPTER_WEIGHTS])
     _record_commit(name, revision, info.sha)
     return folder
 

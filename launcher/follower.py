@@ -5,12 +5,13 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from vsgl.launcher.adapters import find_served_model
 from vsgl.launcher.child_process import ChildProcess, terminate
 from vsgl.launcher.identity import identify
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.leader import LOST_SECONDS
 from vsgl.launcher.pinning import pin_checkpoints
-from vsgl.launcher.preflight import check_disk_cache, check_parallelism, find_checkpoint
+from vsgl.launcher.preflight import check_disk_cache, check_parallelism
 from vsgl.launcher.starter import Starter
 from vsgl.launcher.watchdog import POLL_SECONDS, Watchdog
 from vsgl.protocol.errors import EngineError
@@ -29,9 +30,10 @@ def follow(config: EngineConfig) -> None:
     with ExitStack() as resources:
         starter = resources.enter_context(closing(Starter()))
         starter.preload(config)
-        checkpoint = find_checkpoint(config)
+        served = find_served_model(config)
         keeper = Keeper(resources)
-        args = ChildArgs(config, str(checkpoint.folder), endpoint="", run_folder=keeper.make_run_folder())
+        folder = str(served.checkpoint.folder)
+        args = ChildArgs(served.config, folder, "", keeper.make_run_folder(), adapters=served.adapters)
         follower = Follower(args, keeper, starter)
         follower.args = pin_checkpoints(args, resources)
         keeper.keep_contents(Path(args.run_folder))

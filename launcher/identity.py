@@ -2,7 +2,9 @@
 
 import json
 from importlib.metadata import version
+from pathlib import Path
 
+from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.digests import digest, digest_of_samples, digest_of_source
 from vsgl.runtime.child import ChildArgs
@@ -30,11 +32,13 @@ def identify(args: ChildArgs) -> dict[str, str]:
     """Each key names one thing that must be the same on every node, in words that fit into an error."""
     checkpoint = Checkpoint(args.checkpoint)
     settings = {"tp": args.config.ranks} | {name: getattr(args.config, name) for name in SHARED_SETTINGS}
+    adapters = sorted({open_adapter(Path(path)).digest for path in args.adapters.values()})  # Only node 0 uses names.
     return {
         **{f"the version of {name}": version(name).partition("+")[0] for name in ("vsgl", "torch")},
         "the digest of vsgl's source": digest_of_source()[:SHOWN_DIGITS],
         "the digest of the model's config.json": digest(checkpoint.raw_config)[:SHOWN_DIGITS],
         "the digest of the model's weights": digest_of_samples(checkpoint)[:SHOWN_DIGITS],
+        "the digest of the adapters": digest(adapters)[:SHOWN_DIGITS] if adapters else "none",
         "--kv-cache-dir": "given" if args.config.kv_cache_dir else "left out",
         **{"--" + name.replace("_", "-"): json.dumps(value) for name, value in settings.items()},
     }

@@ -2,7 +2,7 @@
 
 The small files are copied. The weights are too large for that, so the launcher holds them open and its children inherit
 the descriptors. An open file keeps its contents when it is moved, removed or replaced by a rename. Only writing into
-the file itself loses them, and `Checkpoint.check_unchanged` notices that.
+the file itself loses them, and `Checkpoint.check_unchanged` notices that. Adapters are small enough to be copied whole.
 """
 
 import fcntl
@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.formats.pin import HeldFile, Pin
 from vsgl.checkpoint.template_file import read_template
@@ -79,4 +80,15 @@ def pin_checkpoints(args: ChildArgs, resources: ExitStack) -> ChildArgs:
 
     checkpoint = pin(args.checkpoint, args.config)
     draft_checkpoint = args.draft_checkpoint and pin(args.draft_checkpoint, args.config.for_draft_model)
+    args = replace(args, adapters={name: _pin_adapter(path, args.run_folder) for name, path in args.adapters.items()})
     return replace(args, checkpoint=checkpoint, draft_checkpoint=draft_checkpoint, descriptors=tuple(descriptors))
+
+
+def _pin_adapter(path: str, run_folder: str) -> str:
+    adapter = open_adapter(Path(path))
+    try:
+        folder = tempfile.mkdtemp(prefix="adapter-", dir=run_folder)
+        copies = [shutil.copyfile(file, os.path.join(folder, file.name)) for file in adapter.files]
+    except OSError as error:
+        raise ModelLoadError(f"cannot copy the adapter {path} into {run_folder}: {error.strerror}") from None
+    return folder if adapter.path.is_dir() else copies[0]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from vsgl.checkpoint.card import ModelCard, read_card
 from vsgl.client.client import Client
+from vsgl.launcher.adapters import ServedModel, find_served_model
 from vsgl.launcher.addresses import check_node_ports, claim_endpoint, listen_for_http, url_of
 from vsgl.launcher.keeper import Keeper
 from vsgl.launcher.pinning import read_user_files
@@ -20,7 +21,6 @@ from vsgl.launcher.preflight import (
     check_disk_cache,
     check_parallelism,
     check_speculation,
-    find_checkpoint,
     find_draft_checkpoint,
 )
 from vsgl.launcher.starter import Starter
@@ -120,16 +120,19 @@ class Server:
         starter.preload(config)
         if listener:  # This comes before the download, so that callers are told that the engine is loading.
             self._serve_http(listener)
-        self.supervisor = Supervisor(self._find_models(run_folder), keeper, user_files, starter)
+        served = find_served_model(config)
+        self.config = config = served.config
+        user_files = replace(user_files, template=user_files.template or served.template)
+        self.supervisor = Supervisor(self._child_args(served, run_folder), keeper, user_files, starter)
         _log_model(config, self.supervisor.wait_until_ready(lambda: self._is_cancelled))
         log.info("ready at %s%s", f"{url_of(config.host, self.port)} and " if self.port else "", self.endpoint)
 
-    def _find_models(self, run_folder: str) -> ChildArgs:
-        config = self.config
-        checkpoint = find_checkpoint(config)
+    def _child_args(self, served: ServedModel, run_folder: str) -> ChildArgs:
+        config = served.config
+        checkpoint = served.checkpoint
         draft = str(find_draft_checkpoint(config, checkpoint).folder) if config.uses_draft_model else None
         folder = str(checkpoint.folder)
-        return ChildArgs(config, folder, self.endpoint, run_folder, draft_checkpoint=draft, log_label=log_label.model)
+        return ChildArgs(config, folder, self.endpoint, run_folder, draft_checkpoint=draft, adapters=served.adapters, log_label=log_label.model)
 
     def _claim_port(self, port: int) -> socket.socket:
         listener = self._resources.enter_context(listen_for_http(self.config, port))

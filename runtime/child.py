@@ -29,6 +29,7 @@ class ChildArgs:
     run_folder: str  # The folder of this engine's sockets and pinned files.
     descriptors: tuple[int, ...] = ()  # A child inherits these, which are the open files of the pinned weights.
     draft_checkpoint: str | None = None  # The draft model's folder, which is pinned too. Only node 0 has one.
+    adapters: dict[str, str] = field(default_factory=dict)  # By name, each one's folder or file, which is pinned too.
     log_label: str = ""
     rank: int = 0
     engine_core_id: str = ""  # Each start of the scheduler and the workers gets a new random id.

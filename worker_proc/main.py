@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from numba.core.registry import cpu_target
 
+from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, ModelInfo, Step
 from vsgl.protocol.transport import Inbox, Outbox, Receiver, Spoke
 from vsgl.qwen3.loader.pooler import load_dense_modules
 from vsgl.qwen3.sharding import ProcessGroup
+from vsgl.qwen3.sources.adapter import read_adapter
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.runtime.heap import release_freed_memory
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
@@ -73,7 +76,8 @@ def load_decoder(
     # The files are identified before they are read, so that a change to them meanwhile cannot pass for the old model.
     models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
     draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
-    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model)
+    adapters = [read_adapter(name, open_adapter(Path(path)), checkpoint) for name, path in args.adapters.items()]
+    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model, adapters)
     token_seconds = time_step(model, 1)
     runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
     if info.task == "embed":

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.validation import JsonObject
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # These patterns match every file that is read, other than the weights.
 SMALL_FILES = (
     CONFIG,
@@ -75,6 +78,8 @@ class SafetensorsFolder:
 
     @cached_property
     def spec(self) -> ModelSpec:
+        if has_only_adapter([path.name for path in self._folder.glob("*")]):
+            raise ModelLoadError(f"{self.origin} is a LoRA adapter, not a whole model; give it to vsgl-launch or --lora")
         raw = self.read_json(CONFIG)
         for name in SIDE_FILES:
             if (self._folder / name).exists() and not raw.get("quantization_config"):
@@ -144,24 +149,34 @@ class SafetensorsFolder:
             return dict(self.read_json(WEIGHTS_INDEX)["weight_map"])
 
     def _read_header(self, shard: str) -> dict[str, TensorLocation]:
-        """We map tensors ourselves, since safetensors' reader would keep all that it has read in memory."""
         path = self._pin.weights[shard].path if self._pin else self.origin / shard
-        try:
-            # Opening the file with safetensors checks its header against its size.
-            with safe_open(path, "numpy"), path.open("rb") as file:
-                # On macOS every process that opens /dev/fd/N shares one offset, so each read gives its own.
-                header_bytes = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
-                header = json.loads(os.pread(file.fileno(), header_bytes, 8))
-        except (OSError, SafetensorError) as error:
-            raise ModelLoadError(
-                f"cannot read {self.origin / shard}, which may be missing or cut off: {error}"
-            ) from None
-        header.pop("__metadata__", None)
-        data_start = 8 + header_bytes
-        locations = {}
-        for name, entry in header.items():
-            start, stop = entry["data_offsets"]
-            locations[name] = TensorLocation(
-                path, data_start + start, data_start + stop, entry["dtype"], entry["shape"]
-            )
-        return locations
+        return read_safetensors_header(path, self.origin / shard)
+
+
+def has_only_adapter(files: Collection[str]) -> bool:
+    """Trainers may leave a model's config.json beside an adapter, and an adapter's files beside a merged model."""
+    weights = {file for file in files if file.endswith(".safetensors") and "/" not in file}
+    return ADAPTER_CONFIG in files and weights <= {ADAPTER_WEIGHTS}
+
+
+def read_safetensors_header(path: Path, origin: Path) -> dict[str, TensorLocation]:
+    """We map tensors ourselves, since safetensors' reader would keep all that it has read in memory."""
+    try:
+        # Opening the file with safetensors checks its header against its size.
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            # On macOS every process that opens /dev/fd/N shares one offset, so each read gives its own.
+            header_bytes = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
+            header = json.loads(os.pread(file.fileno(), header_bytes, 8))
+    except (OSError, SafetensorError) as error:
+        raise ModelLoadError(
+            f"cannot read {origin}, which may be missing or cut off: {error}"
+        ) from None
+    header.pop("__metadata__", None)
+    data_start = 8 + header_bytes
+    locations = {}
+    for name, entry in header.items():
+        start, stop = entry["data_offsets"]
+        locations[name] = TensorLocation(
+            path, data_start + start, data_start + stop, entry["dtype"], entry["shape"]
+        )
+    return locations
