@@ -23,7 +23,14 @@ from vsgl.checkpoint.footprint import GgufSize
 from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, projectors_of, shard_names
 from vsgl.checkpoint.formats.gguf_header import read_header
 from vsgl.checkpoint.formats.gguf_projector import may_have_projector
-from vsgl.checkpoint.formats.safetensors_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SMALL_FILES, WEIGHTS_INDEX, SafetensorsFolder, has_only_adapter
+from vsgl.checkpoint.formats.safetensors_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    SMALL_FILES,
+    WEIGHTS_INDEX,
+    SafetensorsFolder,
+    has_only_adapter,
+)
 from vsgl.checkpoint.formats.small_files import CONFIG, TOKENIZER
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.runtime import log

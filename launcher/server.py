@@ -132,7 +132,15 @@ class Server:
         checkpoint = served.checkpoint
         draft = str(find_draft_checkpoint(config, checkpoint).folder) if config.uses_draft_model else None
         folder = str(checkpoint.folder)
-        return ChildArgs(config, folder, self.endpoint, run_folder, draft_checkpoint=draft, adapters=served.adapters, log_label=log_label.model)
+        return ChildArgs(
+            config,
+            folder,
+            self.endpoint,
+            run_folder,
+            draft_checkpoint=draft,
+            adapters=served.adapters,
+            log_label=log_label.model,
+        )
 
     def _claim_port(self, port: int) -> socket.socket:
         listener = self._resources.enter_context(listen_for_http(self.config, port))

@@ -79,7 +79,9 @@ class SafetensorsFolder:
     @cached_property
     def spec(self) -> ModelSpec:
         if has_only_adapter([path.name for path in self._folder.glob("*")]):
-            raise ModelLoadError(f"{self.origin} is a LoRA adapter, not a whole model; give it to vsgl-launch or --lora")
+            raise ModelLoadError(
+                f"{self.origin} is a LoRA adapter, not a whole model; give it to vsgl-launch or --lora"
+            )
         raw = self.read_json(CONFIG)
         for name in SIDE_FILES:
             if (self._folder / name).exists() and not raw.get("quantization_config"):
@@ -168,15 +170,11 @@ def read_safetensors_header(path: Path, origin: Path) -> dict[str, TensorLocatio
             header_bytes = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
             header = json.loads(os.pread(file.fileno(), header_bytes, 8))
     except (OSError, SafetensorError) as error:
-        raise ModelLoadError(
-            f"cannot read {origin}, which may be missing or cut off: {error}"
-        ) from None
+        raise ModelLoadError(f"cannot read {origin}, which may be missing or cut off: {error}") from None
     header.pop("__metadata__", None)
     data_start = 8 + header_bytes
     locations = {}
     for name, entry in header.items():
         start, stop = entry["data_offsets"]
-        locations[name] = TensorLocation(
-            path, data_start + start, data_start + stop, entry["dtype"], entry["shape"]
-        )
+        locations[name] = TensorLocation(path, data_start + start, data_start + stop, entry["dtype"], entry["shape"])
     return locations

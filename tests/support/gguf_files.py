@@ -68,11 +68,36 @@ def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
             writer.add_tensor(name, gguf.quantize(weight, Type[kind]), raw_dtype=Type[kind])
         else:
             writer.add_tensor(name, random_blocks(kind, weight.shape, seed), raw_dtype=Type[kind])
+    _finish(writer)
+    return writer.format_shard_names(path)[0]
+
+
+def write_gguf_adapter(base, adapter, path, type_of_a="F32", **keys):
+    """Convert a PEFT folder. Whichever of A and B has the heads is rearranged as the model's own matrix would be."""
+    config = json.loads((base / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, _architecture(config))
+    writer.add_type("adapter")
+    writer.add_float32("adapter.lora.alpha", json.loads((adapter / "adapter_config.json").read_text())["lora_alpha"])
+    for key, value in {"adapter.type": "lora", **keys}.items():
+        writer.add_string(key, value)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[_architecture(config).upper()], config["num_hidden_layers"])
+    for name, weight in load_file(adapter / "adapter_model.safetensors").items():
+        module, letter = name.removeprefix("base_model.model.").removesuffix(".weight").split(".lora_")
+        weight = weight.numpy()
+        if (letter == "A") == module.endswith("out_proj"):
+            weight = _rearranged(f"{module}.weight", weight, config)[1]
+        kind = Type[type_of_a if letter == "A" else "F32"]
+        own = f"{names.get_name(module)}.weight.lora_{letter.lower()}"
+        writer.add_tensor(own, gguf.quantize(weight, kind), raw_dtype=kind)
+    _finish(writer)
+    return path
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return writer.format_shard_names(path)[0]
 
 
 def _architecture(config):
@@ -133,16 +158,19 @@ def _converted(folder, config):
             name = name.replace("experts.0", "experts")
         elif ".experts." in name:
             continue
-        if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            halves = weight.reshape(-1, 2, config["head_dim"] // 2, weight.shape[1])
-            weight = halves.swapaxes(1, 2).reshape(weight.shape)
         if name.startswith("mtp."):  # The head is one more block.
             name = f"model.layers.{layers}.{MTP_NAMES.get(name, name.removeprefix('mtp.layers.0.'))}"
-        if "linear_num_key_heads" in config:
-            name, weight = _converted_hybrid(name, weight, config)
+        name, weight = _rearranged(name, weight, config)
         own = name.replace("model.layers", "blk") if ".nextn." in name else None
         tensors[own or names.get_name(name, try_suffixes=[".weight", ".bias"])] = weight
     return tensors
+
+
+def _rearranged(name, weight, config):
+    if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        halves = weight.reshape(-1, 2, config["head_dim"] // 2, weight.shape[1])
+        return name, halves.swapaxes(1, 2).reshape(weight.shape)
+    return _converted_hybrid(name, weight, config) if "linear_num_key_heads" in config else (name, weight)
 
 
 def _converted_hybrid(name, weight, config):

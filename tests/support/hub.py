@@ -22,12 +22,12 @@ FINDER = """
 import json, sys
 from vsgl import EngineError
 from vsgl.checkpoint import download
-from vsgl.launcher.preflight import find_checkpoint
+from vsgl.launcher.adapters import find_served_model
 from vsgl.runtime.config import EngineConfig
 download.PAUSE_SECONDS = (0, 0)
 for line in sys.stdin:
     try:
-        print(json.dumps(str(find_checkpoint(EngineConfig(**json.loads(line))).folder)), flush=True)
+        print(json.dumps(str(find_served_model(EngineConfig(**json.loads(line))).checkpoint.folder)), flush=True)
     except EngineError as error:
         print(json.dumps(str(error)), flush=True)
 """

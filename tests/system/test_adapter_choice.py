@@ -50,7 +50,9 @@ def chat(server, model, **extra):
 
 
 def completion(server, model, **extra):
-    chunks = list(server.openai().completions.create(model=model, prompt="fox", stream=True, extra_body=extra, **GREEDY))
+    chunks = list(
+        server.openai().completions.create(model=model, prompt="fox", stream=True, extra_body=extra, **GREEDY)
+    )
     return chunks[-1].model, "".join(chunk.choices[0].text for chunk in chunks)
 
 
