@@ -12,7 +12,7 @@ from vsgl.checkpoint.config.quantization import Storage
 from vsgl.checkpoint.config.rope import RopeConfig
 from vsgl.protocol.validation import JsonObject
 
-Activation = Literal["gelu", "tanh_gelu", "swiglu"]
+Activation = Literal["gelu", "tanh_gelu", "swiglu", "geglu", "clamped_swiglu"]  # The last three have a gate.
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,13 @@ class SelfAttentionSpec:
     qk_norm: bool = False
     qkv_bias: bool = False
     gated: bool = False  # If so, `q_proj` has a gate for attention's output after each head's query.
+    window: int | None = None  # A token sees only this many positions, its own included.
+    scale: float | None = None  # With `qk_norm`, the scores may have another factor than 1 / sqrt(head dim).
+    output_bias: bool = False
+    has_sinks: bool = False  # If so, each head has a learned score that takes a share of the softmax.
+    v_norm: bool = False  # Whether V is normalised too, with no weight.
+    v_from_k: bool = False  # Whether `k_proj` gives V too.
+    shares_kv: bool = False  # If so, it reads the K and V of the last layer that has its own, and the same window.
 
     @property
     def query_width(self) -> int:
@@ -70,12 +77,18 @@ class MoeSpec:
     width: int  # Each expert's.
     normalizes_weights: bool  # Whether the weights of a token's experts are scaled to add up to one.
     shared_expert: MlpSpec | None = None  # Every token goes through this one too.
+    activation: Activation = "swiglu"
+    has_biases: bool = False  # The router's and the experts'.
+    # In Gemma 4 the router, the experts and the shared one have norms of their own, and each expert has a factor.
+    has_own_norms: bool = False
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: SelfAttentionSpec | DeltaNetSpec  # This is the one part of a layer in which a token meets the others.
     mlp: MlpSpec | MoeSpec
+    norms_outputs: bool = False  # Whether the mixer and the MLP each have a norm after them too.
+    has_scalar: bool = False  # Whether the layer's result is multiplied by a learned number.
 
 
 @dataclass(frozen=True)
@@ -158,11 +171,24 @@ class ModelSpec:
     vision: VisionSpec | None = None  # The config may describe a tower that the files lack: see `Checkpoint.vision`.
     # M-RoPE deals RoPE's frequencies in turn to a token's time, row and column, until each has had this many.
     mrope_section: tuple[int, int, int] | None = None
+    window_rope: RopeConfig | None = None  # The layers with a window have this, if it is not `rope`.
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # The logits are squeezed by tanh, so that they stay within this.
+    per_layer_width: int = 0  # A token also has an embedding of this width for each layer.
 
     @property
     def attention_mixers(self) -> list[SelfAttentionSpec]:
-        """There is at least one, and all are alike."""
+        """There is at least one. Those with a window have the same heads and window, and so have those without."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, SelfAttentionSpec)]
+
+    def kv_mixers(self, windowed: bool) -> list[SelfAttentionSpec]:
+        """Those that keep K and V of their own, either for a window or for the whole context."""
+        return [one for one in self.attention_mixers if bool(one.window) == windowed and not one.shares_kv]
+
+    @property
+    def prompt_layers(self) -> tuple[LayerSpec, ...]:
+        """The layers up to the last that keeps anything for later tokens. Most of a prompt needs no others."""
+        return self.layers[: len(self.layers) - sum(one.shares_kv for one in self.attention_mixers)]
 
     @property
     def recurrent_mixers(self) -> list[DeltaNetSpec]:

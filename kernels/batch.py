@@ -6,7 +6,7 @@ list of its request's pages in order of position. A recurrent layer needs each r
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, compress
 from typing import NamedTuple
 
@@ -97,6 +97,19 @@ class Batch:
             rows=list(compress(self.rows, has_outputs)),
             outputs=np.arange(len(self.outputs)),
         )
+
+    def in_window(self) -> "Batch":
+        """The same tokens, with the block tables and the slots of the layers that have a sliding window."""
+        if not self.rows[0].window_pages:
+            return self
+        pages = indices(chain.from_iterable(row.window_pages for row in self.rows))
+        places, offsets = np.divmod(self.positions, PAGE_SIZE)
+        own = pages[self.page_bounds[:-1].repeat(np.diff(self.bounds)) + places]
+        return replace(self, pages=pages, slots=own * PAGE_SIZE + offsets)
+
+    def first_visible(self, window: int | None) -> Indices:
+        """For each token, the first position that it attends to."""
+        return (self.visible - window).clip(min=0) if window else np.zeros_like(self.visible)
 
     def check_pages(self, total: int) -> None:
         """Kernels check no bounds, so a page beyond the pool would read or write other memory."""

@@ -15,13 +15,19 @@ WORD_CODES = 4
 LOW_BITS = 0x01010101
 LOW_NIBBLES = 0x0F0F0F0F
 
-# [codes / 4, 2]. For the first of each four codes, the bit of a row at which its low four bits start, and the bit at
+# [codes / 4, 2]. For the first of each four codes, the bit of a row at which its `low_bits` start, and the bit at
 # which its other bits start. Those of the next three codes each lie one byte further on.
 Places = NDArray[np.int64]
 
 
+def split_bytes(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Give each field of `bits` bits a byte, with each byte's lowest field first: [rows, ...] -> [rows, fields]."""
+    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).reshape(len(packed), -1)
+
+
 def byte_places(codes: int) -> Places:
-    """The places in a row that has a byte for each code."""
+    """The places in a row that has a byte for each code, of four bits or more."""
     starts = 8 * np.arange(0, codes, WORD_CODES, dtype=np.int64)
     return np.stack([starts, starts + 4], axis=1)
 
@@ -33,10 +39,23 @@ def word_at(row: Pointer, place: int) -> int:
     return int(np.int64(at[0]) | np.int64(at[1]) << 8 | np.int64(at[2]) << 16 | np.int64(at[3]) << 24) >> (place & 7)
 
 
+@kernel
+def low_bits(bits: int) -> int:
+    """A file may keep so many of a code's bits apart from the rest."""
+    return 2 if bits < 4 else 4
+
+
 @inlined
-def high_mask(bits: int) -> int:
-    """In each byte of a word, as many low bits as a code has beyond its first four."""
-    return LOW_BITS * ((1 << (bits - 4)) - 1)
+def byte_mask(bits: int) -> int:
+    """So many low bits in each byte of a word."""
+    return LOW_BITS * ((1 << bits) - 1)
+
+
+@inlined
+def codes_at(row: Pointer, places: Pointer, bits: int) -> int:
+    """Four codes, each in a byte of the result. `places` points to their entry."""
+    low = low_bits(bits)
+    return word_at(row, places[0]) & byte_mask(low) | (word_at(row, places[1]) & byte_mask(bits - low)) << low
 
 
 @kernel
@@ -45,8 +64,7 @@ def gather_codes(packed: NDArray[np.uint8], places: Places, bits: int, words: ND
     for row in range(len(packed)):
         source = start_of(packed) + row * packed.shape[1]
         for word in range(len(places)):
-            low = word_at(source, places[word, 0]) & LOW_NIBBLES
-            words[row, word] = low | (word_at(source, places[word, 1]) & high_mask(bits)) << 4
+            words[row, word] = codes_at(source, start_of(places) + 2 * word, bits)
 
 
 @kernel

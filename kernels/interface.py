@@ -23,6 +23,9 @@ Values = Any
 
 CONV_HISTORY = 3  # Gated DeltaNet's convolution reads a token and this many before it.
 L2_EPS = 1e-6  # Gated DeltaNet adds this to the squared length of a query or a key, before it divides by the length.
+# gpt-oss's SwiGLU clamps its inputs to this limit, and has a sigmoid that is this much steeper than SiLU's.
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
 # An error about a result that is not finite ends with this.
 OVERFLOW_ADVICE = "if K, V or an activation has passed float16's largest value, 65,504, serve with --dtype float32"
 
@@ -36,6 +39,7 @@ class Heads(NamedTuple):
     """The numbers of attention heads, and their width.
 
     A token's fused QKV holds `query` query heads, then `kv` key heads, then `kv` value heads, of `dim` values each.
+    In a layer that reads the K and V of an earlier one, it holds only the queries.
     """
 
     query: int
@@ -46,6 +50,10 @@ class Heads(NamedTuple):
     def group(self) -> int:
         """How many query heads share a KV head."""
         return self.query // self.kv
+
+    @property
+    def query_width(self) -> int:
+        return self.query * self.dim
 
     @property
     def qkv_width(self) -> int:
@@ -59,6 +67,8 @@ class AttentionSpec:
     layers: int
     heads: Heads
     kv_dtype: torch.dtype
+    window: int | None = None  # A token sees only this many positions, its own included.
+    is_plain: bool = True  # Whether it has no window and no sinks, and every layer has its own K and V.
 
     @property
     def unit_bytes(self) -> int:
@@ -136,10 +146,12 @@ class Routes(Protocol):
 
 
 class Attend(Protocol):
-    def __call__(self, layer: int, qkv: Values, outputs: Values | None = None) -> Values:
+    def __call__(self, layer: int, qkv: Values, outputs: Values | None = None, sinks: Values | None = None) -> Values:
         """Store the tokens' K and V in the cache, then attend over the cache: [tokens, query heads * dim].
 
         If only some of the batch's tokens are outputs, `outputs` may be their indices. Then only those tokens attend.
+        A `qkv` that has only queries stores nothing, and has a row only for each token that attends.
+        `sinks` has an fp32 score for each query head, which takes part in the softmax and has no V.
         """
 
 
@@ -250,6 +262,18 @@ class Kernels(Protocol):
     def add_bias(self, x: Values, bias: Values) -> Values:
         """Add an fp32 vector to each token. It may overwrite x."""
 
+    def multiply(self, x: Values, factors: Values) -> Values:
+        """Multiply by fp32 factors that have the shape of x, or by one of the shape [1]. It may overwrite x."""
+
+    def add_expert_biases(self, x: Values, counts: Values, biases: Values) -> Values:
+        """Add to each row of a grouped GEMM's result its expert's fp32 vector. It may overwrite x."""
+
+    def scale_experts(self, x: Values, counts: Values, scales: Values) -> Values:
+        """Multiply each such row by its expert's fp32 factor. It may overwrite x."""
+
+    def soft_cap(self, x: Values, cap: float) -> Values:
+        """cap * tanh(x / cap). It may overwrite x."""
+
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         """RMSNorm over the last axis. The weight is fp32."""
 
@@ -260,10 +284,17 @@ class Kernels(Protocol):
         """RMSNorm each query and key head with `norms` [2, dim], if given, then apply RoPE. It may overwrite `qkv`.
 
         `rotation` is [tokens, rotary dim] in fp32: the cosines, then the sines. The rest of a head is not turned.
+        If `norms` has a third row, each value head is normalised too.
         """
 
     def swiglu(self, x: Values) -> Values:
         """silu(gate) * up, where x holds the gate and then up: [tokens, 2 * width] -> [tokens, width]."""
+
+    def geglu(self, x: Values) -> Values:
+        """This is `swiglu` with GELU's approximation by tanh in place of SiLU."""
+
+    def clamped_swiglu(self, x: Values) -> Values:
+        """gate * sigmoid(alpha * gate) * (up + 1), with the gate clamped from above and up from both sides."""
 
     def gelu(self, x: Values, tanh: bool) -> Values:
         """GELU, or its approximation by `tanh`. It may overwrite x."""

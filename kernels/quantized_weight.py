@@ -18,7 +18,7 @@ from torch import Tensor
 from vsgl.kernels.batch import Indices
 from vsgl.kernels.bit_fields import WORD_CODES, Places, byte_places, gather_codes
 
-GROUP_SIZE = 32  # This many consecutive inputs share a scale, in all but the 6-bit format.
+GROUP_SIZE = 32  # This many consecutive inputs share a scale, or half as many at 2, 3 and 6 bits.
 SUPERBLOCK = 256  # No scale serves more inputs than this, so a row can be cut at any multiple of it.
 CHUNK_WEIGHTS = 2**19  # A weight is read in chunks of about this size, which stay in the CPU's cache.
 
@@ -27,20 +27,29 @@ CHUNK_WEIGHTS = 2**19  # A weight is read in chunks of about this size, which st
 class Format:
     """What a kernel must know to turn a code into a weight, which is `scale * level + offset`."""
 
-    bits: int  # 4, 5, 6 or 8.
+    bits: int  # From 2 to 6, or 8.
     has_offsets: bool = False
     # If so, a scale is the product of its superblock's float and its group's signed byte. So is an offset.
     has_subscales: bool = False
-    table: tuple[int, ...] = ()  # The levels of a 4-bit format in which they are not evenly spaced.
+    table: tuple[int, ...] = ()  # The levels of a 3- or 4-bit format in which they are not evenly spaced.
 
     @property
     def group_size(self) -> int:
-        return GROUP_SIZE // 2 if self.bits == 6 else GROUP_SIZE
+        return GROUP_SIZE // 2 if self.bits in (2, 3, 6) else GROUP_SIZE
 
     @property
     def terms(self) -> int:
         """How many numbers describe a group: its scale, and perhaps its offset."""
         return 1 + self.has_offsets
+
+    @property
+    def has_nibble_subscales(self) -> bool:
+        """At 2 bits, a group's two subscales are unsigned, and share a byte. The scale's is the low nibble."""
+        return self.bits == 2
+
+    @property
+    def subscale_bytes(self) -> int:
+        return 1 if self.has_nibble_subscales else self.terms * self.has_subscales
 
     @property
     def levels(self) -> NDArray[np.float32]:
@@ -55,7 +64,7 @@ class Quants:
 
     codes: NDArray[np.uint8]  # [rows, bytes], with a byte for each weight unless there are `places`.
     scales: NDArray[Any]  # [rows, superblocks, terms]
-    subscales: NDArray[np.int8]  # [rows, groups, terms], or no terms if the format has no subscales.
+    subscales: NDArray[np.int8]  # [rows, groups, the format's `subscale_bytes`]
     places: Places | None = None  # Where the codes lie among a row's bytes, if they are still as a file packed them.
 
     def code_places(self) -> Places:
@@ -77,7 +86,7 @@ class Layout:
     format: Format
     depth: int  # The codes in a row. It is a multiple of `GROUP_SIZE`, so there may be more codes than inputs.
     span: int = 1  # The groups in a superblock, which is a power of two.
-    scale_type: type = np.float16
+    scale_type: type = np.float16  # A uint8 stands for a power of two, and is the exponent field of that fp32.
 
     @property
     def groups(self) -> int:
@@ -91,8 +100,13 @@ class Layout:
     def dequantize(self, quants: Quants) -> NDArray[np.float32]:
         """[rows, depth]"""
         form = self.format
-        scales = quants.scales.astype(np.float32).repeat(self.span, axis=1)[:, : self.groups]
-        if form.has_subscales:
+        scales = quants.scales
+        if self.scale_type is np.uint8:
+            scales = (scales.astype(np.uint32) << 23).view(np.float32)
+        scales = scales.astype(np.float32).repeat(self.span, axis=1)[:, : self.groups]
+        if form.has_nibble_subscales:
+            scales *= np.concatenate([quants.subscales, quants.subscales >> 4], axis=2) & 15
+        elif form.has_subscales:
             scales *= quants.subscales
         rows = len(scales)
         weights = form.levels.take(quants.code_bytes(form.bits)).reshape(rows, self.groups, form.group_size)

@@ -171,8 +171,11 @@ def _log_model(config: EngineConfig, model: ModelInfo) -> None:
         if has_no_effect:
             log.info("%s, so %s changes nothing", reason, flag)
     if model.max_drafts:
-        source = f"prompt lookup and {config.draft_model}" if config.draft_model else "prompt lookup"
+        drafter = "the model's MTP head" if model.has_mtp else config.draft_model
+        source = f"prompt lookup and {drafter}" if drafter else "prompt lookup"
         log.info("speculative decoding with up to %d drafts a step, from %s", model.max_drafts, source)
     log.info("KV cache of %s tokens, context of %s", f"{model.pages * PAGE_SIZE:,}", f"{model.context_length:,}")
-    if slots := model.state_slots():
+    if pages := model.cache_size("window"):
+        log.info("%s more tokens of KV for the layers with a sliding window", f"{pages * PAGE_SIZE:,}")
+    if slots := model.cache_size("state"):
         log.info("%d slots for recurrent state, which running requests and snapshots share", slots)

@@ -6,6 +6,7 @@
 Behind the tokenizer process a request is one choice or one input to pool, made of token ids and known by an integer.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -21,6 +22,7 @@ from vsgl.protocol.snapshot import Snapshot
 from vsgl.protocol.status import HeadKind, ModelTask, RowKind
 
 PAGE_SIZE = 16  # How many tokens have their KV in one page.
+WINDOW_CHUNK = 2560  # With a sliding window, a row has at most this many tokens, since each needs a place in that pool.
 # In a row, this stands for a token that only the workers know: the one that the step before is still choosing, or a
 # draft that the drafter has yet to make.
 PLACEHOLDER = -1
@@ -73,7 +75,7 @@ class Generation:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
-    turn_ends: tuple[int, ...] = ()  # For a hybrid model, where the prompt's first turn and its last one end.
+    turn_ends: tuple[int, ...] = ()  # Where the prompt's first turn and its last one end, if the cache asks.
     thinking_budget: ThinkingBudget | None = None
     kind: Literal["generate"] = "generate"
 
@@ -172,6 +174,9 @@ class Row:
     # For a hybrid model, the slot of the recurrent state at some positions. The row starts from the one at `start`,
     # or at position 0 from zeros, and writes the others. A slot that is there twice is updated in place.
     states: dict[int, int] = field(default_factory=dict)
+    # The block table of the layers that have a sliding window. In place of the pages that have left the window, it
+    # repeats the first that has not. Without this, those layers use `pages` too.
+    window_pages: list[int] = field(default_factory=list)
     # In a layered prefill, the same row comes in several steps, and each takes it through some of the layers. With an
     # `end_layer` it pauses before that layer: the workers keep its activations, and it has no result yet.
     first_layer: int = 0
@@ -286,7 +291,13 @@ class DiffusionInfo:
 
 
 CacheOwner = Literal["model", "drafter"]
-CacheKind = Literal["attention", "state"]  # Pages of KV, or slots of recurrent state.
+# Pages of KV for full attention, pages of KV for a sliding window, or slots of recurrent state.
+CacheKind = Literal["attention", "window", "state"]
+
+
+def pages_in_window(window: int) -> int:
+    """How many earlier pages the first token of a page sees."""
+    return math.ceil((window - 1) / PAGE_SIZE)
 
 
 def cache_name(owner: CacheOwner, kind: CacheKind) -> str:
@@ -300,6 +311,7 @@ class CacheSpec:
     kind: CacheKind
     size: int
     owner: CacheOwner = "model"
+    window: int = 0  # How many positions a token sees, its own included.
 
     @property
     def name(self) -> str:
@@ -344,9 +356,9 @@ class ModelInfo:
         """The most tokens that both the context and the KV pool hold."""
         return min(self.context_length, self.pages * PAGE_SIZE)
 
-    def state_slots(self, owner: CacheOwner = "model") -> int:
-        """Only a model with recurrent layers has any."""
-        return sum(spec.size for spec in self.caches if (spec.kind, spec.owner) == ("state", owner))
+    def cache_size(self, kind: CacheKind, owner: CacheOwner = "model") -> int:
+        """This is 0 if the model has no layer of that kind."""
+        return sum(spec.size for spec in self.caches if (spec.kind, spec.owner) == (kind, owner))
 
 
 FromWorker = ModelInfo | StepResult

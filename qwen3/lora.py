@@ -6,7 +6,7 @@ no adapter come first, and get one of zeros, which changes none of their bits. A
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,8 +19,10 @@ class AdapterChoice:
     """Which adapter each token of a pass has. All of a model's adapted layers share one."""
 
     digests: Sequence[str] = ()  # Rows name their adapters by these. They are in rising order, as the rows are.
-    # By a layer's number of tokens, how many of those each adapter has. The last layer may keep only the outputs.
-    counts: dict[int, Values] = field(default_factory=dict)
+    # While a pass with adapters runs, these are its number of tokens, and the two results of `count`.
+    tokens: int = 0
+    token_counts: Values | None = None
+    output_counts: Values | None = None
 
     def count(self, batch: Batch) -> tuple[Indices | None, Indices | None]:
         """How many of the batch's tokens each adapter has, and how many of its outputs."""
@@ -33,12 +35,18 @@ class AdapterChoice:
         return np.bincount(of_token, minlength=size), np.bincount(of_token[batch.outputs], minlength=size)
 
     @contextmanager
-    def of(self, counts: dict[int, Values | None]) -> Iterator[None]:
-        self.counts = {tokens: own for tokens, own in counts.items() if own is not None}
+    def of(self, tokens: int, token_counts: Values | None, output_counts: Values | None) -> Iterator[None]:
+        self.tokens = tokens
+        self.token_counts = token_counts
+        self.output_counts = output_counts
         try:
             yield
         finally:
-            self.counts = {}
+            self.token_counts = self.output_counts = None
+
+    def counts_for(self, x: Values) -> Values | None:
+        """The last layers may keep only the outputs."""
+        return self.token_counts if len(x) == self.tokens else self.output_counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +57,6 @@ class Adapted:
     choice: AdapterChoice
 
     def __call__(self, x: Values) -> Values:
-        if (counts := self.choice.counts.get(len(x))) is None:
+        if (counts := self.choice.counts_for(x)) is None:
             return self.matrix(x)
         return self.matrix(x) + self.lora_b(self.lora_a(x, counts), counts)

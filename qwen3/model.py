@@ -1,15 +1,16 @@
 """The Qwen3 decoder. Without its QK-norm it is Llama, and with a mixture of experts for the MLP it is Qwen3-MoE.
 
 Qwen3.5 is a hybrid: three of every four layers have Gated DeltaNet in place of attention. Either is a layer's mixer,
-the one part in which a token meets the others.
+the one part in which a token meets the others. In Gemma and gpt-oss, some layers attend only to a sliding window.
 
 A step's rows are packed into one flat list of tokens, so there is no batch axis and no padding. The model calls the
 `Kernels` interface and knows no backend. Nor does it know about ranks: the loader hands it layers that are split.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,9 @@ from vsgl.kernels.interface import (
     Values,
 )
 from vsgl.kernels.routing import ExpertCounters
+from vsgl.kernels.windowed_cache import WindowedCache
 from vsgl.qwen3.lora import AdapterChoice
+from vsgl.qwen3.per_layer import PerLayerEmbedding, PerLayerInput
 from vsgl.qwen3.rope import RotaryEmbedding
 
 Module = Callable[[Values], Values]
@@ -42,9 +45,16 @@ class Context:
     rotation: Values  # The cosines and sines by which RoPE turns them.
     attend: Attend
     recurrence: Recurrence | None
-    # Later tokens need only a token's K and V, or the state after it. So once the last layer has stored those, it
-    # keeps only the tokens whose final hidden states are wanted. Every other layer keeps all.
+    window_rotation: Values = None  # The layers with a window have a RoPE of their own.
+    per_layer: Sequence[Values] = ()  # In Gemma 4's small models, each layer has an embedding of its own.
+    # Later tokens need only a token's K and V, or the state after it. So the last layer that stores those keeps only
+    # the tokens whose final hidden states are wanted. Every other layer keeps all.
     keep: Module = lambda x: x
+
+    def of_kept_tokens(self) -> "Context":
+        keep = self.keep
+        window_rotation = None if self.window_rotation is None else keep(self.window_rotation)
+        return Context(keep(self.rotation), self.attend, None, window_rotation, list(map(keep, self.per_layer)))
 
 
 @dataclass(frozen=True)
@@ -66,16 +76,28 @@ class RMSNorm:
 
 
 @dataclass(frozen=True)
+class Sequential:
+    modules: tuple[Module, ...]
+
+    def __call__(self, x: Values) -> Values:
+        for module in self.modules:
+            x = module(x)
+        return x
+
+
+@dataclass(frozen=True)
 class Attention:
     kernels: Kernels
-    layer: int  # Its number among the layers that have attention.
+    layer: int  # Its place in the KV cache. A layer that has only queries reads the place of an earlier one.
     heads: Heads
     qkv_proj: Module
     qkv_bias: Values | None
-    qk_norms: Values | None  # [2, head dim]
+    qk_norms: Values | None  # [2, head dim], or with a norm for V, [3, head dim].
     eps: float
     gate_proj: Module | None
     o_proj: Module
+    window: int | None = None
+    sinks: Values | None = None  # [query heads]
 
     def project(self, x: Values, rotation: Values) -> Values:
         qkv = self.qkv_proj(x)  # [tokens, (query heads + 2 * kv heads) * head dim]
@@ -84,8 +106,9 @@ class Attention:
         return self.kernels.norm_and_rope(qkv, self.heads, rotation, self.qk_norms, self.eps)  # All but V.
 
     def __call__(self, x: Values, context: Context) -> Values:
+        qkv = self.project(x, context.window_rotation if self.window else context.rotation)
         # Paged attention stores K and V in their slots, then attends over each request's pages.
-        y = context.attend(self.layer, self.project(x, context.rotation))  # [kept tokens, query heads * head dim]
+        y = context.attend(self.layer, qkv, sinks=self.sinks)  # [kept tokens, query heads * head dim]
         if self.gate_proj:
             y = self.kernels.sigmoid_gate(y, self.gate_proj(context.keep(x)))
         return self.o_proj(y)
@@ -116,12 +139,12 @@ class GatedDeltaNet:
 
 @dataclass(frozen=True)
 class MLP:
-    kernels: Kernels
     gate_up_proj: Module
+    activation: Module  # SwiGLU, or in Gemma GeGLU.
     down_proj: Module
 
     def __call__(self, x: Values) -> Values:
-        return self.down_proj(self.kernels.swiglu(self.gate_up_proj(x)))
+        return self.down_proj(self.activation(self.gate_up_proj(x)))
 
 
 @dataclass(frozen=True)
@@ -130,23 +153,31 @@ class WithSharedExpert:
 
     kernels: Kernels
     experts: Module
-    shared_expert: MLP
-    gate: Module  # It has one output.
+    shared_expert: Module
+    gate: Module | None  # It has one output.
 
     def __call__(self, x: Values) -> Values:
-        return self.experts(x) + self.kernels.sigmoid_gate(self.shared_expert(x), self.gate(x))
+        shared = self.shared_expert(x)
+        return self.experts(x) + (self.kernels.sigmoid_gate(shared, self.gate(x)) if self.gate else shared)
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
     mixer_norm: RMSNorm
     mixer: Attention | GatedDeltaNet
-    mlp_norm: RMSNorm
+    mlp_norm: Module
     mlp: Module
+    # The rest is Gemma's. It also has a norm after the MLP, which the loader makes a part of that.
+    after_mixer: Module = lambda x: x
+    per_layer: PerLayerInput | None = None
+    scale: Module = lambda x: x
 
     def __call__(self, x: Values, context: Context) -> Values:  # x: [tokens, hidden]
-        x = context.keep(x) + self.mixer(self.mixer_norm(x), context)
-        return x + self.mlp(self.mlp_norm(x))
+        x = context.keep(x) + self.after_mixer(self.mixer(self.mixer_norm(x), context))
+        x = x + self.mlp(self.mlp_norm(x))
+        if self.per_layer:
+            x = x + self.per_layer(x, context.keep(context.per_layer[self.per_layer.layer]))
+        return self.scale(x)
 
 
 @dataclass(frozen=True)
@@ -181,7 +212,7 @@ class MtpHead:
 @dataclass(frozen=True)
 class Decoder:
     kernels: Kernels
-    heads: Heads
+    attention_spec: AttentionSpec  # This is for the layers with no window, of which there may be none.
     rope: RotaryEmbedding
     embedding: Matrix
     layers: list[DecoderLayer]
@@ -190,13 +221,19 @@ class Decoder:
     expert_counters: ExpertCounters  # The sparse layers count their routes in this.
     adapters: AdapterChoice  # The linear layers that have LoRA read this.
     mtp: MtpHead | None = None
+    window_spec: AttentionSpec | None = None
+    window_rope: RotaryEmbedding | None = None
+    per_layer: PerLayerEmbedding | None = None
+    sharing_layers: int = 0  # So many of the last layers store no K and V, but read those of earlier ones.
+    embedding_scale: float = 1
+    logit_cap: float | None = None
 
     @torch.inference_mode()
     @np.errstate(all="ignore")  # A NaN needs no warning here. It reaches the logits, and fails its own request there.
     def forward(
         self,
         batch: Batch,
-        cache: KVCache,
+        cache: KVCache | WindowedCache,
         states: StatePool | None = None,
         residual: Tensor | None = None,
         images: ImageInputs | None = None,
@@ -209,14 +246,16 @@ class Decoder:
         attend = cache.plan(batch)
         recurrence = states and states.plan(batch)
         outputs = None if batch.outputs_all else self.kernels.native(torch.from_numpy(batch.outputs))
-        counts = self.adapters.count(batch)
-        return self.kernels.run(self._run_adapted, x, rotation, attend, recurrence, outputs, batch.layers, *counts)
+        window_rotation = self.window_rope and self.kernels.native(self.window_rope(batch.positions))
+        per_layer = self.per_layer(batch.tokens, self._look_up(batch.tokens)) if self.per_layer else []
+        arguments = (x, rotation, attend, recurrence, outputs, batch.layers, window_rotation, *per_layer)
+        return self.kernels.run(self._run_adapted, *self.adapters.count(batch), *arguments)
 
     def embed(
         self, batch: Batch, residual: Tensor | None = None, images: ImageInputs | None = None
     ) -> tuple[Values, Values]:
         """The input to the batch's first layer, and the cosines and sines by which RoPE turns its tokens."""
-        x = self.embedding.rows(batch.tokens) if residual is None else residual
+        x = self._look_up(batch.tokens) if residual is None else residual
         for first, embeddings in images.embeddings if images else ():
             x[first : first + len(embeddings)] = embeddings
         return self.kernels.native(x), self.kernels.native(self.rope((images or batch).positions))
@@ -229,31 +268,33 @@ class Decoder:
         recurrence: Recurrence | None = None,
         outputs: Values | None = None,
         layers: Layers = ALL_LAYERS,
+        window_rotation: Values = None,
+        *per_layer: Values,
     ) -> Values:
-        context = Context(rotation, attend, recurrence)
-        for layer in self.layers[layers.first : layers.end or -1]:
+        context = Context(rotation, attend, recurrence, window_rotation, per_layer)
+        last = len(self.layers) - self.sharing_layers - 1  # This is the last layer that stores anything.
+        for layer in self.layers[layers.first : layers.end or last]:
             x = layer(x, context)
         if layers.end:
             return x
         if outputs is not None:
             keep = partial(self.kernels.take_rows, which=outputs)
-            context = Context(rotation, partial(attend, outputs=outputs), recurrence, keep)
-        return self.norm(self.layers[-1](x, context))
+            context = replace(context, attend=partial(attend, outputs=outputs), keep=keep)
+        x = self.layers[last](x, context)
+        if self.sharing_layers:
+            context = context.of_kept_tokens()
+        for layer in self.layers[last + 1 :]:
+            x = layer(x, context)
+        return self.norm(x)
 
-    def _run_adapted(
-        self,
-        x: Values,
-        rotation: Values,
-        attend: Attend,
-        recurrence: Recurrence | None,
-        outputs: Values | None,
-        layers: Layers,
-        token_counts: Values | None,
-        output_counts: Values | None,
-    ) -> Values:
+    def _run_adapted(self, token_counts: Values | None, output_counts: Values | None, x: Values, *rest: Any) -> Values:
         """The counts have to be arguments, so that a backend that records the layers can replay them with others."""
-        with self.adapters.of({len(x if outputs is None else outputs): output_counts, len(x): token_counts}):
-            return self.run_layers(x, rotation, attend, recurrence, outputs, layers)
+        with self.adapters.of(len(x), token_counts, output_counts):
+            return self.run_layers(x, *rest)
+
+    def _look_up(self, tokens: Indices) -> Tensor:
+        rows = self.embedding.rows(tokens)
+        return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]
@@ -262,19 +303,22 @@ class Decoder:
         model's weights.
         """
         logits: Tensor = self.lm_head(x)
+        if self.logit_cap and len(logits):  # Only rank 0 gets any.
+            logits = self.kernels.soft_cap(logits, self.logit_cap)
         return logits
 
     @property
     def recurrent_mixers(self) -> list[GatedDeltaNet]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
 
-    @property
-    def attention_spec(self) -> AttentionSpec:
-        layers = sum(isinstance(layer.mixer, Attention) for layer in self.layers) + bool(self.mtp)
-        return AttentionSpec(layers, self.heads, self.kernels.precision.kv)
-
-    def new_cache(self, pages: int) -> KVCache:
-        return self.kernels.kv_cache(self.attention_spec, pages)
+    def new_cache(self, pages: int, window_pages: int | None = None) -> KVCache | WindowedCache:
+        """By default the layers with a window have as many pages as the others, for rows that have one block table."""
+        full = self.kernels.kv_cache(self.attention_spec, pages) if self.attention_spec.layers else None
+        if not self.window_spec:
+            assert full
+            return full
+        window = self.kernels.kv_cache(self.window_spec, window_pages or pages)
+        return WindowedCache(full, window, self.attention_spec.layers)
 
     def new_states(self, slots: int) -> StatePool | None:
         mixers = self.recurrent_mixers

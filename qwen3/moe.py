@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from vsgl.kernels.interface import Kernels, Matrices, Matrix, Routes, Values, through_torch
+from vsgl.kernels.interface import Kernels, Matrices, Routes, Values, through_torch
 from vsgl.kernels.routing import ExpertCounters, HostRoutes, Routing
 from vsgl.qwen3.expert_parallel import AllReduceRoutes, AllToAllRoutes
+from vsgl.qwen3.model import Module
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime.config import EngineConfig
 
@@ -19,24 +20,37 @@ from vsgl.runtime.config import EngineConfig
 class Experts:
     """This rank's experts. Each is an MLP, and they run together as two grouped GEMMs."""
 
-    kernels: Kernels
     gate_up_proj: Matrices
+    activation: Module
     down_proj: Matrices
 
     def __call__(self, x: Values, counts: Values) -> Values:
         """The first counts[0] rows go through the first expert, the next counts[1] through the second, and so on."""
-        return self.down_proj(self.kernels.swiglu(self.gate_up_proj(x, counts)), counts)
+        return self.down_proj(self.activation(self.gate_up_proj(x, counts)), counts)
+
+
+@dataclass(frozen=True)
+class Adjusted:
+    """A grouped GEMM, and then each expert's bias or factor."""
+
+    matrices: Matrices
+    adjust: Callable[[Values, Values, Values], Values]
+    table: Values
+
+    def __call__(self, x: Values, counts: Values) -> Values:
+        return self.adjust(self.matrices(x, counts), counts, self.table)
 
 
 @dataclass(frozen=True)
 class SparseMoe:
-    gate: Matrix
+    gate: Module
     route: Callable[[Values], Routes]
     experts: Experts
+    norm: Module  # Gemma 4's experts have another norm than its router.
 
     def __call__(self, x: Values) -> Values:
         routes = self.route(self.gate(x))  # The gate gives [tokens, experts].
-        outputs = self.experts(routes.dispatch(x), routes.counts)  # [routes, hidden]
+        outputs = self.experts(routes.dispatch(self.norm(x)), routes.counts)  # [routes, hidden]
         return routes.combine(outputs)
 
 
@@ -58,9 +72,11 @@ class Router:
         ep_group, self.rank_in_ep_group = divmod(group.rank, self.ep_group_size)
         self.held = range(ep_group, experts, config.ep)  # This rank has a shard of the width of each of these.
 
-    def sparse_layer(self, gate: Matrix, experts: Experts, top_k: int, normalize: bool) -> Callable[[Values], Values]:
+    def sparse_layer(
+        self, gate: Module, experts: Experts, top_k: int, normalize: bool, norm: Module = lambda x: x
+    ) -> Module:
         routing = Routing(top_k, normalize, self.held, self.counters)
-        layer = SparseMoe(gate, partial(self._route, routing), experts)
+        layer = SparseMoe(gate, partial(self._route, routing), experts, norm)
         return through_torch(layer) if self.on_host else layer
 
     def _route(self, routing: Routing, logits: Values) -> Routes:

@@ -14,8 +14,9 @@ class RotaryEmbedding:
     def __init__(
         self, rope: RopeConfig, dim: int, divisors: Tensor | float = 1, section: tuple[int, int, int] | None = None
     ) -> None:
-        """A GGUF file gives Llama 3's scaling as `divisors`, with one for each frequency."""
+        """A GGUF file gives Llama 3's scaling and Gemma 4's as `divisors`, with one for each frequency."""
         frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim) / divisors
+        frequencies[int(rope.partial_rotary_factor * dim // 2) :] = 0
         share = _stretched_share(rope, frequencies).clamp(0, 1)
         self.frequencies = (frequencies / rope.factor * share + frequencies * (1 - share)).numpy()
         # In M-RoPE a token has a time, a row and a column, and this says which of them turns each pair.
@@ -53,4 +54,4 @@ def _stretched_share(rope: RopeConfig, frequencies: Tensor) -> Tensor:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, dim - 1)
         return (torch.arange(len(frequencies)) - low) / max(high - low, 0.001)
-    return torch.ones_like(frequencies) if rope.rope_type == "linear" else torch.zeros_like(frequencies)
+    return torch.full_like(frequencies, rope.rope_type != "default")

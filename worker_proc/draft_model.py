@@ -11,9 +11,10 @@ from itertools import accumulate
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import KVCache, StatePool
-from vsgl.protocol.messages import PAGE_SIZE, Progress, Row, Step, cache_name
+from vsgl.kernels.windowed_cache import WindowedCache
+from vsgl.protocol.messages import PAGE_SIZE, Progress, Row, Step
 from vsgl.qwen3.model import Decoder
-from vsgl.worker_proc.drafter import Tasks, draft_logits
+from vsgl.worker_proc.drafter import Tasks, draft_logits, named_pools
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.sampler import Floats
@@ -24,14 +25,14 @@ class ModelDrafter:
     """A `Drafter`."""
 
     model: Decoder
-    cache: KVCache
+    cache: KVCache | WindowedCache
     vocab_size: int  # Two models with one tokenizer may still pad their vocabularies to different sizes.
     served_vocab_size: int
     states: StatePool | None = None  # A hybrid draft model has slots of its own.
 
     @property
     def pools(self) -> dict[str, KVCache | StatePool | None]:
-        return {cache_name("drafter", "attention"): self.cache, cache_name("drafter", "state"): self.states}
+        return named_pools("drafter", self.cache, self.states)
 
     def follow(self, hidden: HiddenStates, progress: Mapping[int, Progress], tasks: Tasks) -> None:
         """It needs only the tokens, which come in its own rows."""

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.interface import KVCache, StatePool
-from vsgl.protocol.messages import Progress, Step
+from vsgl.kernels.windowed_cache import WindowedCache, parts_of
+from vsgl.protocol.messages import CacheKind, CacheOwner, Progress, Step, cache_name
 from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.sampler import LOGIT_LIMIT, Floats
 
@@ -35,3 +36,12 @@ def draft_logits(logits: Tensor, vocab_size: int) -> Floats:
     padded = np.full((len(own), vocab_size), -LOGIT_LIMIT, np.float32)
     np.copyto(padded[:, : own.shape[1]], own, where=np.isfinite(own))
     return padded
+
+
+def named_pools(
+    owner: CacheOwner, cache: KVCache | WindowedCache, states: StatePool | None
+) -> dict[str, KVCache | StatePool | None]:
+    """One model's pools of memory, by the names of their `CacheSpec`s."""
+    full, window = parts_of(cache)
+    pools: dict[CacheKind, KVCache | StatePool | None] = {"attention": full, "window": window, "state": states}
+    return {cache_name(owner, kind): pool for kind, pool in pools.items()}

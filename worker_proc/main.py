@@ -89,7 +89,7 @@ def load_decoder(
     if draft_checkpoint and draft_model:
         vocab_size = draft_checkpoint.spec.vocab_size
         cache = draft_model.new_cache(info.pages)
-        states = draft_model.new_states(info.state_slots("drafter"))
+        states = draft_model.new_states(info.cache_size("state", "drafter"))
         runner.drafter = ModelDrafter(draft_model, cache, vocab_size, info.vocab_size, states)
     if models:
         runner.disk = open_disk_cache(args.config, models, runner, info.threads)

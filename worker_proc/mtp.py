@@ -18,6 +18,7 @@ from torch import Tensor
 
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import Attend, KVCache, StatePool, Values
+from vsgl.kernels.windowed_cache import WindowedCache
 from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Step
 from vsgl.qwen3.loader.mtp import SHORT_VOCABULARY
 from vsgl.qwen3.model import Decoder, ImageInputs, MtpHead
@@ -47,7 +48,7 @@ class MtpDrafter:
 
     model: Decoder
     head: MtpHead
-    cache: KVCache
+    cache: KVCache | WindowedCache
     vocab_size: int
     group: ProcessGroup
     images: Images | None = None

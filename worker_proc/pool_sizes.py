@@ -1,11 +1,12 @@
-"""How many KV pages and state slots a worker has, given the memory that its weights have left."""
+"""How many KV pages, window pages and state slots a worker has, given the memory that its weights have left."""
 
 import math
 
 import torch
 
+from vsgl.kernels.interface import AttentionSpec
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.protocol.messages import PAGE_SIZE
+from vsgl.protocol.messages import PAGE_SIZE, WINDOW_CHUNK, pages_in_window
 from vsgl.qwen3.model import Decoder
 from vsgl.qwen3.sharding import ProcessGroup
 from vsgl.runtime.config import EngineConfig
@@ -14,7 +15,7 @@ from vsgl.runtime.host import free_memory
 # The pools take this share of the memory that is free once the weights are loaded. A GPU's share can be larger,
 # since the rest of its memory is needed only for a step's activations and the graphs.
 POOL_SHARE = {"cpu": 0.5, "mps": 0.5, "cuda": 0.8}
-STATE_SHARE = 0.5  # Recurrent state gets at most this part of the pools' memory.
+STATE_SHARE = 0.5  # Beside full attention, recurrent state or windows get at most this part of the pools' memory.
 MIN_STATE_SLOTS = 3  # A request may need two of its own, and the snapshot that it starts from.
 
 
@@ -28,6 +29,18 @@ def count_state_slots(config: EngineConfig, model: Decoder, draft_model: Decoder
     return max(MIN_STATE_SLOTS, min(room, wanted))
 
 
+def count_window_pages(config: EngineConfig, model: Decoder, group: ProcessGroup) -> int:
+    """There is always room for two windows, which a request may need while it is read from disk."""
+    if not (spec := model.window_spec) or not spec.window:
+        return 0
+    device = model.kernels.device
+    share = _pool_bytes(config, device, _free_bytes(device)) * (STATE_SHARE if model.attention_spec.layers else 1)
+    room = int(share) // (PAGE_SIZE * _token_bytes(config, spec, group, device))
+    reach = pages_in_window(spec.window)
+    wanted = (config.max_concurrent + config.state_snapshots) * (reach + 2) + 4 * WINDOW_CHUNK // PAGE_SIZE
+    return max(2 * reach + 2, min(room, config.kv_cache_tokens // PAGE_SIZE if config.kv_cache_tokens else wanted))
+
+
 def count_pages(
     config: EngineConfig,
     model: Decoder,
@@ -35,24 +48,22 @@ def count_pages(
     context_length: int,
     draft_model: Decoder | None = None,
     state_slots: int = 0,
+    window_pages: int = 0,
 ) -> int:
     device = model.kernels.device
-    kv_heads = model.heads.kv
-    if device.type == "cpu":  # Unless on a GPU.
-        # A host's CPU ranks share its memory, so add up their KV heads.
-        heads_by_node = torch.zeros(config.nnodes)
-        heads_by_node[config.node_rank] = kv_heads
-        kv_heads = int(group.all_reduce(heads_by_node)[config.node_rank])
-    token_bytes = kv_heads * model.attention_spec.head_bytes
-    if draft_model:
-        token_bytes += draft_model.heads.kv * draft_model.attention_spec.head_bytes
+    token_bytes = _token_bytes(config, model.attention_spec, group, device)
+    for spec in filter(None, [draft_model.attention_spec, draft_model.window_spec] if draft_model else []):
+        token_bytes += spec.heads.kv * spec.head_bytes
     state_bytes = state_slots * _slot_bytes(config, model, draft_model)
     free = _free_bytes(device)
+    if model.window_spec:  # A small pool may have more than its share, and is then seldom full.
+        window_bytes = window_pages * PAGE_SIZE * _token_bytes(config, model.window_spec, group, device)
+        state_bytes += min(window_bytes, int(_pool_bytes(config, device, free) * STATE_SHARE))
     share = _pool_bytes(config, device, free) - state_bytes
     free -= state_bytes
-    tokens = config.kv_cache_tokens or max(PAGE_SIZE, share // token_bytes)
+    tokens = config.kv_cache_tokens or max(PAGE_SIZE, share // max(1, token_bytes))  # Every layer may have a window.
     if tokens * token_bytes > free:
-        beside = " beside the recurrent states" if state_bytes else ""
+        beside = f" beside the {'windows' if window_pages else 'recurrent states'}" if state_bytes else ""
         raise ModelLoadError(
             f"a KV cache of {tokens:,} tokens needs {tokens * token_bytes / 1e9:,.1f} GB, "
             f"but {free / 1e9:,.1f} GB is free{beside}; lower --kv-cache-tokens or use a smaller model"
@@ -74,6 +85,16 @@ def _pool_bytes(config: EngineConfig, device: torch.device, free: int) -> int:
     usual = free * POOL_SHARE[device.type]
     asked = config.kv_cache_gb * 1e9 if config.kv_cache_gb else usual
     return int(min(asked, usual if device.type == "cuda" else free))
+
+
+def _token_bytes(config: EngineConfig, spec: AttentionSpec, group: ProcessGroup, device: torch.device) -> int:
+    kv_heads = spec.heads.kv
+    if device.type == "cpu":  # Unless on a GPU.
+        # A host's CPU ranks share its memory, so add up their KV heads.
+        heads_by_node = torch.zeros(config.nnodes)
+        heads_by_node[config.node_rank] = kv_heads
+        kv_heads = int(group.all_reduce(heads_by_node)[config.node_rank])
+    return kv_heads * spec.head_bytes
 
 
 def _slot_bytes(config: EngineConfig, model: Decoder, draft_model: Decoder | None) -> int:

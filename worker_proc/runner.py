@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 
 from vsgl.kernels.interface import OVERFLOW_ADVICE, KVCache, StatePool
+from vsgl.kernels.windowed_cache import WindowedCache
 from vsgl.protocol import messages
 from vsgl.protocol.errors import EngineError, Failure, GenerationError
 from vsgl.protocol.images import Encoding
-from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit, cache_name
+from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Sampling, Step, StepResult, Submit
 from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.pooler import Dense
 from vsgl.qwen3.sharding import ProcessGroup, from_first_rank
 from vsgl.runtime import log
 from vsgl.worker_proc.denoise import DenoiseTask
 from vsgl.worker_proc.disk.transfers import Transfers
-from vsgl.worker_proc.drafter import Drafter
+from vsgl.worker_proc.drafter import Drafter, named_pools
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.grammar import Grammars
 from vsgl.worker_proc.hidden import HiddenStates, token_indices
@@ -72,7 +73,7 @@ class ModelRunner:
     """Runs each step on this rank's shard of the model. On a GPU, `forward` and `sample` are those of `cuda/`."""
 
     model: Decoder
-    cache: KVCache
+    cache: KVCache | WindowedCache
     forward: Forward
     sample: Callable[[Decoder, HiddenStates, list[Row], dict[int, Task]], dict[int, Progress]]
     group: ProcessGroup
@@ -92,8 +93,7 @@ class ModelRunner:
     @property
     def pools(self) -> dict[str, KVCache | StatePool | None]:
         """This rank's pools of memory, by the names of their `CacheSpec`s. Only rank 0 has the drafter's."""
-        own = {cache_name("model", "attention"): self.cache, cache_name("model", "state"): self.states}
-        return own | (self.drafter.pools if self.drafter else {})
+        return named_pools("model", self.cache, self.states) | (self.drafter.pools if self.drafter else {})
 
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:

@@ -52,7 +52,7 @@ from vsgl.worker_proc.disk.folder import KvFolder
 from vsgl.worker_proc.disk.transfers import SavedPool, Transfers
 from vsgl.worker_proc.encoder import PASS_TOKENS, EncoderRunner
 from vsgl.worker_proc.mtp import MtpDrafter
-from vsgl.worker_proc.pool_sizes import count_encoder_pages, count_pages, count_state_slots
+from vsgl.worker_proc.pool_sizes import count_encoder_pages, count_pages, count_state_slots, count_window_pages
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
 
@@ -86,12 +86,15 @@ def load_model(
         time_step(model, 2, adapters[0].digest if adapters else "")
         time_step(model, 1)
         compile_sampler()
+    if kernels.backend == "triton" and not model.attention_spec.is_plain:
+        log.warning("Triton has no kernel for this model's attention, so it runs in plain PyTorch, with no CUDA graphs")
     state_slots = count_state_slots(config, model, draft_model, max_drafts)
-    pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots)
-    caches = _cache_specs(model, "model", pages, state_slots)
-    caches += _cache_specs(draft_model, "drafter", pages, state_slots) if draft_model else []
+    window_pages = count_window_pages(config, model, group)
+    pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots, window_pages)
+    caches = _cache_specs(model, "model", pages, window_pages, state_slots)
+    caches += _cache_specs(draft_model, "drafter", pages, pages, state_slots) if draft_model else []
     info = _model_info(config, checkpoint, purpose, kernels, caches)
-    layering = Layering(len(spec.layers), efficient_chunk(spec))
+    layering = Layering(len(spec.prompt_layers), efficient_chunk(spec))
     digests = {adapter.name: adapter.digest for adapter in adapters}
     return model, replace(info, adapters=digests, max_drafts=max_drafts, has_mtp=bool(model.mtp), layering=layering)
 
@@ -167,9 +170,11 @@ def _model_info(
     )
 
 
-def _cache_specs(model: Decoder, owner: CacheOwner, pages: int, state_slots: int) -> list[CacheSpec]:
+def _cache_specs(model: Decoder, owner: CacheOwner, pages: int, window_pages: int, state_slots: int) -> list[CacheSpec]:
+    window = model.window_spec and model.window_spec.window
+    windows = [CacheSpec("window", window_pages, owner, window)] if window else []
     states = [CacheSpec("state", state_slots, owner)] if model.recurrent_mixers else []
-    return [CacheSpec("attention", pages, owner), *states]
+    return [CacheSpec("attention", pages, owner), *windows, *states]
 
 
 def load_draft_model(
@@ -208,12 +213,12 @@ def make_runner(
     on_host = partial(sample_on_host, threads=threads)
     sample = sample_on_device if info.device == "cuda" or info.backend == "triton" else on_host
     needs_every_token = info.has_mtp or bool(config.expert_capacity_factor)
-    if can_capture(info, config):
+    if can_capture(info, config) and model.attention_spec.is_plain and not model.per_layer:
         padded = cast(CapturableCache, model.new_cache(info.pages + 1))  # The last page is for the graphs' padding.
         graphs = DecodeGraphs(model, padded, info.pages, config.max_concurrent, info.context_length)
         return ModelRunner(model, padded, graphs.forward, sample, group, needs_every_token=needs_every_token)
-    cache = model.new_cache(info.pages)
-    states = model.new_states(info.state_slots())
+    cache = model.new_cache(info.pages, info.cache_size("window"))
+    states = model.new_states(info.cache_size("state"))
 
     def forward(
         rows: Sequence[Row], outputs: Sequence[int], residual: Tensor | None = None, images: ImageInputs | None = None

@@ -86,7 +86,7 @@ NEUTRAL_IN_JSON: dict[str, IsNeutral] = {
     "total_ut_steps": _one_of(1),
 }
 HARMLESS_IN_JSON = {
-    "max_window_layers",  # These two count only if a window or ALiBi is on, which is refused.
+    "max_window_layers",  # These two count only with `use_sliding_window` or ALiBi, which are refused.
     "alibi_bias_max",
     "rope_full_precision",
 }
@@ -117,7 +117,7 @@ HARMLESS_IN_GGUF = re.compile(
     r"""
     vocab_size | tensor_data_layout | rope\.scaling\.finetuned
     | attention\.layer_norm_epsilon  # An encoder reads this, and the decoders have no norm but RMSNorm.
-    | attention\.sliding_window_pattern | rope\.freq_base_swa  # These count only with a window, which is refused.
+    | attention\.sliding_window_pattern | rope\.freq_base_swa  # These count only where a family reads a window.
     | rope\.dimension_sections | (rope\.)?mrope_(sections?|interleaved)  # For text, M-RoPE is plain RoPE.
     | (vision|audio|mm)\..* | (image|video|vision_start|vision_end)_token_id  # Ollama keeps the vision tower here.
     | (split|quantize|mradermacher)\..*  # Ollama moves other tools' notes under the architecture.

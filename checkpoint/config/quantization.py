@@ -26,7 +26,7 @@ class Packing(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    method: Literal["awq", "gptq", "compressed-tensors"]
+    method: Literal["awq", "gptq", "compressed-tensors", "mxfp4"]  # The last is only for gpt-oss's experts.
     bits: PositiveInt  # Some layers may have another width, which their tensors' shapes then show.
     group_size: int = -1  # The inputs that share a scale. -1 means a whole row.
     zero_bias: int = 0  # This is added to each stored zero point.

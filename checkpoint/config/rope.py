@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from vsgl.protocol.validation import JsonObject
 
@@ -14,6 +14,7 @@ KEYS_BY_TYPE = {
     "linear": {"factor"},
     "yarn": {"factor", ORIGINAL_LENGTH, "beta_fast", "beta_slow", "attention_factor", "truncate"},
     "llama3": {"factor", ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"},
+    "proportional": {"factor", "partial_rotary_factor"},
 }
 # Any other key is refused. One of these that transformers gives no effect has none here either, and gets a warning.
 KNOWN_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "mscale", "mscale_all_dim"}.union(
@@ -26,7 +27,7 @@ class RopeConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    rope_type: Literal["default", "linear", "yarn", "llama3"]
+    rope_type: Literal["default", "linear", "yarn", "llama3", "proportional"]
     rope_theta: PositiveFloat
     original_max_position_embeddings: PositiveInt
     factor: PositiveFloat = 1.0
@@ -40,6 +41,8 @@ class RopeConfig(BaseModel):
     # These two are Llama 3's.
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
+    # The proportional type keeps this share of a whole head's frequencies, the highest, and the others are zero.
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
 
 
 def parse_rope(raw: JsonObject) -> tuple[RopeConfig, list[str]]:
@@ -60,7 +63,7 @@ def parse_rope(raw: JsonObject) -> tuple[RopeConfig, list[str]]:
         raise ValueError(f"rope_type {rope_type!r} is not supported; vsgl runs {', '.join(KEYS_BY_TYPE)}")
     if unknown := sorted(given.keys() - KNOWN_KEYS):
         raise ValueError(f"RoPE's {unknown[0]} {given[unknown[0]]!r:.80} is not supported; use another model")
-    if given.get("partial_rotary_factor", 1) != 1:
+    if given.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional":
         raise ValueError(f"partial_rotary_factor {given['partial_rotary_factor']!r} is not supported; it must be 1")
     if rope_type in ("linear", "llama3") and "factor" not in given:
         raise ValueError(f"rope_type {rope_type!r} needs a factor")
@@ -88,7 +91,7 @@ def parse_rope(raw: JsonObject) -> tuple[RopeConfig, list[str]]:
         rope = RopeConfig.model_validate(fields | {"factor": factor})
 
     # A key that only repeats what is in force needs no warning.
-    in_force = rope.model_dump() | {"type": rope_type, "partial_rotary_factor": 1}
+    in_force = rope.model_dump() | {"type": rope_type}
     overruled = {key: value for key, value in without_nulls(parameters).items() if key not in ("type", "rope_type")}
     for key, value in (overruled | given).items():
         if value != in_force.get(key):

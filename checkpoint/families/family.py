@@ -21,10 +21,11 @@ class GgufArchitecture:
     name: str  # The value of `general.architecture`.
     model_type: str
     layout: GgufLayout = DECODER
-    has_experts: bool = False
+    has_experts: bool | None = False  # With None, the header says whether it has.
     conventions: Conventions = field(default_factory=Conventions)
     embedder_suffix: str | None = None  # An embedder needs this token after a text, even if its file does not say so.
     has_layers_without_heads: bool = False  # If so, a list that gives a size for each layer may have zeros.
+    sizes_by_layer: tuple[str, ...] = ()  # These sizes may differ between the layers, and `own_config` reads them.
     # Given the header and what the shared keys say, this gives the rest of the config. It reads `own_keys`.
     own_config: Callable[[GgufHeader, JsonObject], JsonObject] = lambda header, config: {}
     own_keys: tuple[str, ...] = ()

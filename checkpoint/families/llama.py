@@ -3,6 +3,7 @@
 from vsgl.checkpoint.config.decoder import read_decoder
 from vsgl.checkpoint.families.family import Family, GgufArchitecture
 from vsgl.checkpoint.formats.format import Conventions
+from vsgl.checkpoint.formats.gguf_header import GgufHeader
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.validation import JsonObject
 
@@ -12,8 +13,16 @@ def read_config(raw: JsonObject) -> ModelSpec:
     return config.spec(config.layers(config.attention()))
 
 
-FAMILY = Family(
-    model_types=("llama",),
-    read_config=read_config,
-    gguf=(GgufArchitecture("llama", model_type="llama", conventions=Conventions(interleaved_qk=True)),),
+def _gguf_config(header: GgufHeader, _: JsonObject) -> JsonObject:
+    window = header.optional("attention.sliding_window")
+    return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+GGUF = GgufArchitecture(
+    "llama",
+    model_type="llama",
+    conventions=Conventions(interleaved_qk=True),
+    own_config=_gguf_config,
+    own_keys=("attention.sliding_window",),
 )
+FAMILY = Family(model_types=("llama",), read_config=read_config, gguf=(GGUF,))

@@ -69,7 +69,8 @@ def model_config(header: GgufHeader, architecture: GgufArchitecture) -> JsonObje
     layout = architecture.layout
     required = REQUIRED_KEYS | layout.required_keys
     config = {name: header.required(key) for key, name in required.items()} | _translate(header, OPTIONAL_KEYS)
-    config |= {name: _same_in_all_layers(name, config[name], architecture) for name in LAYER_SIZES if name in config}
+    uniform = [name for name in LAYER_SIZES if name in config and name not in architecture.sizes_by_layer]
+    config |= {name: _same_in_all_layers(name, config[name], architecture) for name in uniform}
     config.setdefault("head_dim", config["hidden_size"] // max(1, config["num_attention_heads"]))
     config.setdefault("norm_topk_prob", True)
     config["num_hidden_layers"] -= config.get("num_nextn_predict_layers", 0)  # GGUF counts the MTP head as a block.
@@ -80,10 +81,10 @@ def model_config(header: GgufHeader, architecture: GgufArchitecture) -> JsonObje
     _check_experts(header, architecture, config)
     scaling = _translate(header, ROPE_SCALING_KEYS)
     if scaling.setdefault("rope_type", "linear") != "none" and scaling.get("factor"):
-        config["rope_scaling"] = scaling
+        config["rope_scaling"] = (config.get("rope_scaling") or {}) | scaling  # The family may have given defaults.
     if "dtype" not in config:
         config["dtype"] = trained_dtype(header.tensors["blk.0.attn_output.weight"])
-    return config | {"model_type": architecture.model_type, "vocab_size": header.tensors["token_embd.weight"].shape[0]}
+    return {"model_type": architecture.model_type, "vocab_size": header.tensors["token_embd.weight"].shape[0]} | config
 
 
 def pooling_type(header: GgufHeader) -> int:
@@ -121,7 +122,7 @@ def _same_in_all_layers(name: str, given: Any, architecture: GgufArchitecture) -
 
 def _check_experts(header: GgufHeader, architecture: GgufArchitecture, config: JsonObject) -> None:
     """The memory for all of a layer's experts is reserved before the first is read, so the sizes must be right."""
-    if architecture.has_experts:
+    if architecture.has_experts or (architecture.has_experts is None and config.get("num_experts")):
         implied = [config.get("num_experts"), config["hidden_size"], config.get("moe_intermediate_size")]
         if (shape := header.tensors["blk.0.ffn_down_exps.weight"].shape) != implied:
             raise ValueError(f"blk.0.ffn_down_exps.weight has shape {shape}, but the header implies {implied}")

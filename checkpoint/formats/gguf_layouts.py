@@ -4,7 +4,7 @@ A family's `GgufArchitecture` chooses one of these layouts, and adds its own key
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from vsgl.checkpoint.formats.gguf_header import GgufHeader
@@ -23,6 +23,10 @@ class GgufLayout:
     layer_names: dict[str, str]  # The same, within a block.
     harmless_keys: tuple[str, ...] = ()
     matrices: tuple[str, ...] = ()  # If one of these has a single row, a file may store it as a vector.
+
+    def with_names(self, layer_names: dict[str, str], outer_names: dict[str, str] | None = None) -> "GgufLayout":
+        outer_names = self.outer_names | (outer_names or {})
+        return replace(self, layer_names=self.layer_names | layer_names, outer_names=outer_names)
 
 
 def _decoder_config(header: GgufHeader) -> JsonObject:

@@ -13,13 +13,13 @@ from vsgl.kernels.cpu.cache import prune_other_versions
 from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.loading_threads import Job, LoadingThreads
 from vsgl.kernels.cpu.memory import WeightMemory
-from vsgl.kernels.cpu.ops import pointwise
+from vsgl.kernels.cpu.ops import activations, pointwise
 from vsgl.kernels.cpu.ops.float_panels import FloatPanels
 from vsgl.kernels.cpu.ops.kv_cache import PagedCache
 from vsgl.kernels.cpu.ops.linear import PackedMatrices, PackedMatrix
 from vsgl.kernels.cpu.ops.quantized_panels import QuantizedPanels
 from vsgl.kernels.cpu.ops.recurrence import StripedStatePool
-from vsgl.kernels.cpu.ops.routing import SortedRoutes
+from vsgl.kernels.cpu.ops.routing import SortedRoutes, add_expert_biases, scale_experts
 from vsgl.kernels.cpu.plan.step_plan import Planner
 from vsgl.kernels.cpu.vector.simd import array_type
 from vsgl.kernels.cpu.vector.simd_int import fills_bytes
@@ -111,6 +111,18 @@ class CpuKernels:
     def add_bias(self, x: Values, bias: Values) -> Values:
         return self.run(pointwise.add_bias, x, bias)
 
+    def multiply(self, x: Values, factors: Values) -> Values:
+        return self.run(pointwise.multiply, x, factors)
+
+    def add_expert_biases(self, x: Values, counts: Values, biases: Values) -> Values:
+        return self.run(add_expert_biases, x, counts, biases)
+
+    def scale_experts(self, x: Values, counts: Values, scales: Values) -> Values:
+        return self.run(scale_experts, x, counts, scales)
+
+    def soft_cap(self, x: Values, cap: float) -> Values:
+        return self.run(activations.soft_cap, x, cap)
+
     def norm(self, x: Values, weight: Values, eps: float) -> Values:
         return self.run(pointwise.norm, x, weight, eps)
 
@@ -121,13 +133,19 @@ class CpuKernels:
         return self.run(pointwise.norm_and_rope, qkv, heads, rotation, norms, eps)
 
     def swiglu(self, x: Values) -> Values:
-        return self.run(pointwise.swiglu, x)
+        return self.run(activations.glu, x, activations.SWIGLU)
+
+    def geglu(self, x: Values) -> Values:
+        return self.run(activations.glu, x, activations.GEGLU)
+
+    def clamped_swiglu(self, x: Values) -> Values:
+        return self.run(activations.glu, x, activations.CLAMPED_SWIGLU)
 
     def gelu(self, x: Values, tanh: bool) -> Values:
-        return self.run(pointwise.gelu, x, tanh)
+        return self.run(activations.gelu, x, tanh)
 
     def sigmoid_gate(self, x: Values, gate: Values) -> Values:
-        return self.run(pointwise.sigmoid_gate, x, gate)
+        return self.run(activations.sigmoid_gate, x, gate)
 
     def gated_norm(self, x: Values, gate: Values, weight: Values, eps: float) -> Values:
         return self.run(pointwise.gated_norm, x, gate, weight, eps)

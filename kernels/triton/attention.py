@@ -49,7 +49,8 @@ class PagedCache:
         slots, attend_all = self._plan_queries(batch, fixed)
         attend_outputs = attend_all if batch.outputs_all else self._plan_queries(batch.of_outputs())[1]
 
-        def attend(layer: int, qkv: Tensor, outputs: Tensor | None = None) -> Tensor:
+        def attend(layer: int, qkv: Tensor, outputs: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:
+            assert sinks is None
             qkv = qkv.contiguous()
             pool = self.pool[layer]
             store_kernel[(len(qkv),)](qkv, pool, slots, largest, qkv.shape[1], kv_width, block_width)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from vsgl.kernels.interface import AttentionSpec, Heads
+from vsgl.kernels.interface import AttentionSpec, Heads, KVCache
 from vsgl.kernels.quantized_weight import Weight
 from vsgl.kernels.reference import TorchKernels
 from vsgl.kernels.routing import ExpertCounters, Routing
@@ -31,20 +31,29 @@ class TritonKernels:
         self.state_pool = plain.state_pool
         self.take_rows = plain.take_rows
         self.add_bias = plain.add_bias
+        self.multiply = plain.multiply
+        self.add_expert_biases = plain.add_expert_biases
+        self.scale_experts = plain.scale_experts
+        self.soft_cap = plain.soft_cap
+        self.geglu = plain.geglu
+        self.clamped_swiglu = plain.clamped_swiglu
         self.layer_norm = plain.layer_norm
         self.gelu = plain.gelu
         self.sigmoid_gate = plain.sigmoid_gate
         self.gated_norm = plain.gated_norm
 
     def norm_and_rope(self, qkv: Tensor, heads: Heads, rotation: Tensor, norms: Tensor | None, eps: float) -> Tensor:
-        kernel = pointwise.norm_and_rope if rotation.shape[1] == heads.dim else self.plain.norm_and_rope
+        is_usual = rotation.shape[1] == heads.dim and qkv.shape[1] == heads.qkv_width
+        kernel = (
+            pointwise.norm_and_rope if is_usual and (norms is None or len(norms) == 2) else self.plain.norm_and_rope
+        )
         return kernel(qkv, heads, rotation, norms, eps)
 
     def matrices(self, weights: Iterable[Weight], shape: tuple[int, int, int]) -> GroupedMatrices:
         return GroupedMatrices(self.plain.matrices(weights, shape).weights)
 
-    def kv_cache(self, spec: AttentionSpec, pages: int) -> PagedCache:
-        return PagedCache(spec, pages, self.device)
+    def kv_cache(self, spec: AttentionSpec, pages: int) -> KVCache:
+        return PagedCache(spec, pages, self.device) if spec.is_plain else self.plain.kv_cache(spec, pages)
 
     def expert_counters(self, experts: int) -> ExpertCounters:
         return ExpertCounters(experts, self.device)

@@ -23,6 +23,7 @@ FLOOR_TOKENS = 1024
 LEAST_TOKENS = {"generate": 32768, "embed": 8192, "rerank": 8192}
 MOST_TOKENS = 65536
 LEAST_STATE_SLOTS = 4
+LEAST_WINDOWS = 4
 GPU_SHARE = 0.9
 
 _gpus = cache(gpu_sizes)
@@ -53,10 +54,18 @@ def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None 
         token_bytes += kv_bytes_per_token(one.spec, settings) / devices
         slot_bytes += state_bytes(one.spec) / devices
 
+    devices = config.ranks if on_gpu else 1
+    window_bytes = kv_bytes_per_token(card.spec, config, windowed=True) / devices
+    window = max(mixer.window or 0 for mixer in card.spec.attention_mixers)
+    if draft_card:  # A draft model's windows keep all their pages.
+        token_bytes += kv_bytes_per_token(draft_card.spec, config.for_draft_model, windowed=True)
+
     def pools(tokens: int) -> float:
-        """A hybrid model gives up to half of its pools' memory to recurrent state."""
-        kv_bytes = (tokens + 2 * PAGE_SIZE) * token_bytes  # The worker rounds down to whole pages.
-        return 2 * max(kv_bytes, LEAST_STATE_SLOTS * slot_bytes) if slot_bytes else kv_bytes
+        """Beside full attention, recurrent state or sliding windows get up to half of the pools' memory."""
+        tokens += 2 * PAGE_SIZE  # The worker rounds down to whole pages.
+        others = LEAST_STATE_SLOTS * slot_bytes + min(tokens, LEAST_WINDOWS * window) * window_bytes
+        both = (tokens * token_bytes, others)
+        return 2 * max(both) if all(both) else sum(both)
 
     context = config.context_length or card.context_length
     least = config.context_length or min(context, LEAST_TOKENS[card.task])

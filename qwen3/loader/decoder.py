@@ -1,17 +1,20 @@
 """Building the decoder layer by layer, as each `LayerSpec` says, and refusing any tensor that is left over."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.spec import DeltaNetSpec
 from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.qwen3.loader.attention import own_heads
+from vsgl.qwen3.loader.attention import cache_spec
 from vsgl.qwen3.loader.layer import load_layer
 from vsgl.qwen3.loader.lora import Adapter, LoraLoader
 from vsgl.qwen3.loader.mlp import MoeLoader
 from vsgl.qwen3.loader.mtp import load_mtp_head
+from vsgl.qwen3.loader.per_layer import load_per_layer_embedding, load_per_layer_input
 from vsgl.qwen3.loader.shards import Shards
 from vsgl.qwen3.loader.vocabulary import load_embedding_and_head
 from vsgl.qwen3.model import Decoder, DecoderLayer
@@ -48,6 +51,7 @@ class Loader:
         numbers = self._announce(progress) if self.is_first_on_host else range(len(spec.layers))
         embedding, lm_head = load_embedding_and_head(self.shards)
         layers = [self._layer(number) for number in numbers]
+        per_layer = load_per_layer_embedding(self.shards) if spec.per_layer_width else None
         rope = self._rope()
         norm = self.shards.norm("model.norm")
         mtp = load_mtp_head(self.shards, self.config) if with_mtp else None
@@ -57,9 +61,25 @@ class Loader:
             self.weights.check_whole()
         # This comes after the last read, so that it also notices a file that was written while it loaded.
         self.checkpoint.check_unchanged()
-        heads = own_heads(spec.attention_mixers[0], self.shards.group)
-        counters = self.moe.router.counters
-        return Decoder(self.kernels, heads, rope, embedding, layers, norm, lm_head, counters, self.lora.choice, mtp)
+        windowed = spec.kv_mixers(windowed=True)
+        return Decoder(
+            self.kernels,
+            cache_spec(self.shards, windowed=False, more_layers=bool(mtp)),
+            rope,
+            embedding,
+            layers,
+            norm,
+            lm_head,
+            self.moe.router.counters,
+            self.lora.choice,
+            mtp,
+            window_spec=cache_spec(self.shards, windowed=True) if windowed else None,
+            window_rope=self._window_rope(rope) if windowed else None,
+            per_layer=per_layer,
+            sharing_layers=len(spec.layers) - len(spec.prompt_layers),
+            embedding_scale=spec.embedding_scale,
+            logit_cap=spec.logit_cap,
+        )
 
     def _announce(self, bar: bool) -> Iterable[int]:
         """Say what is about to be done. Returns the layers' numbers, which report the progress as they are taken."""
@@ -72,16 +92,28 @@ class Loader:
 
     def _layer(self, number: int) -> DecoderLayer:
         name = f"model.layers.{number}"
-        mixer = self.spec.layers[number].mixer
-        # Its place in the KV cache or in the state pool is its number among the layers that have that kind of mixer.
-        index = sum(type(earlier.mixer) is type(mixer) for earlier in self.spec.layers[:number])
-        layer = load_layer(self.shards, self.moe, self.spec.layers[number], name, index)
+        layer = load_layer(self.shards, self.moe, self.spec.layers[number], name, self._place(number))
+        if self.spec.per_layer_width:
+            layer = replace(layer, per_layer=load_per_layer_input(self.shards, name, number))
         if unread := self.weights.unread(f"{name}."):
             raise ModelLoadError(
                 f"the checkpoint has {listed(unread)}, for which vsgl's {self.spec.model_type} decoder has no place, "
                 f"so its answers would be wrong; check model_type in {self.checkpoint.format.config_name}"
             )
         return layer
+
+    def _place(self, number: int) -> int:
+        """A layer's place in the state pool or in the KV cache, which has the layers with a window last."""
+        mixers = [layer.mixer for layer in self.spec.layers[: number + 1]]
+        own = mixers[-1]
+        if isinstance(own, DeltaNetSpec):
+            return mixers.count(own) - 1
+        first = len(self.spec.kv_mixers(windowed=False)) if own.window else 0
+        return first + mixers.count(replace(own, shares_kv=False)) - 1
+
+    def _window_rope(self, usual: RotaryEmbedding) -> RotaryEmbedding:
+        own = self.spec.window_rope
+        return RotaryEmbedding(own, self.spec.kv_mixers(windowed=True)[0].head_dim) if own else usual
 
     def _rope(self) -> RotaryEmbedding:
         dim = self.spec.rotary_dim

@@ -1,6 +1,7 @@
 """One rank's part of the kinds of weight that all layers are made of: linear layers and norms."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from vsgl.checkpoint.spec import ModelSpec
 from vsgl.kernels.interface import Kernels
 from vsgl.kernels.quantized_weight import Part
 from vsgl.qwen3.loader.lora import LoraLoader, Outputs
-from vsgl.qwen3.model import Module, RMSNorm
+from vsgl.qwen3.model import Module, RMSNorm, Sequential
 from vsgl.qwen3.sharding import ProcessGroup, RowParallel
 from vsgl.qwen3.weights import Weights
 
@@ -44,13 +45,21 @@ class Shards:
         return self.lora.adapt(matrix, parts, hidden, range(hidden))
 
     def row_parallel(self, name: str, width: int, shard: range) -> Module:
-        hidden = self.spec.hidden_size
-        matrix = self.kernels.matrix(self.inputs(name, width, shard))
-        own = self.lora.adapt(matrix, [(name, hidden, range(hidden))], width, shard)
+        own = self.to_hidden(name, width, shard)
         return RowParallel(own, self.group) if self.group.size > 1 else own
 
-    def norm(self, name: str) -> RMSNorm:
-        weight = self.kernels.native(self.norm_weight(name, self.spec.hidden_size))
+    def to_hidden(self, name: str, width: int, shard: range) -> Module:
+        """A matrix that is made of these inputs, with what any adapters add to it."""
+        hidden = self.spec.hidden_size
+        matrix = self.kernels.matrix(self.inputs(name, width, shard))
+        return self.lora.adapt(matrix, [(name, hidden, range(hidden))], width, shard)
+
+    def with_bias(self, linear: Module, name: str, size: int) -> Module:
+        bias = self.weights.read(f"{name}.bias", [size]).to(torch.float32, copy=True)
+        return Sequential((linear, partial(self.kernels.add_bias, bias=self.kernels.native(bias))))
+
+    def norm(self, name: str, size: int | None = None) -> RMSNorm:
+        weight = self.kernels.native(self.norm_weight(name, size or self.spec.hidden_size))
         return RMSNorm(self.kernels, weight, self.spec.rms_norm_eps)
 
     def norm_weight(self, name: str, size: int) -> Tensor:

@@ -20,25 +20,28 @@ def load_embedding_and_head(shards: Shards) -> tuple[Matrix, Matrix]:
     weights = shards.weights
     if weights.head == "yes_no":
         weights.skip(f"{HEAD}.")
-        return _load(shards, EMBEDDING), shards.kernels.matrix(_yes_and_no(shards), exact=True)
+        return load_table(shards, EMBEDDING), shards.kernels.matrix(_yes_and_no(shards), exact=True)
     if weights.head == "none":  # No request for logits is accepted, so the embedding stands in for the head.
-        embedding = _load(shards, EMBEDDING)
+        embedding = load_table(shards, EMBEDDING)
         return embedding, embedding
     if shards.spec.tie_word_embeddings:
         saved = [name for name in (EMBEDDING, HEAD) if f"{name}.weight" in weights] or [EMBEDDING]
         if len(saved) == 1 or _head_equals_embedding(shards):
-            shared = _load(shards, saved[0])
+            shared = load_table(shards, saved[0])
             return shared, shared
         if shards.group.rank == 0:
             log.warning("config.json ties the head to the embedding, but the saved head differs, and is used")
-    return _load(shards, EMBEDDING), _load(shards, HEAD)
+    return load_table(shards, EMBEDDING), load_table(shards, HEAD)
 
 
-def _load(shards: Shards, name: str) -> Matrix:
+def load_table(shards: Shards, name: str, width: int | None = None) -> Matrix:
+    """A matrix with a row for each token. By default it has the hidden size."""
+    width = width or shards.spec.hidden_size
     size = shards.spec.vocab_size
     group = shards.group
     tokens = [partition(size, rank, group.size) for rank in range(group.size)]
-    matrix = shards.kernels.matrix(shards.outputs(name, size, tokens[group.rank]), few_rows=True)
+    own = shards.weights.matrix(f"{name}.weight", [size, width], tokens[group.rank], range(width))
+    matrix = shards.kernels.matrix(own, few_rows=True)
     return VocabParallel(matrix, tokens, group) if group.size > 1 else matrix
 
 

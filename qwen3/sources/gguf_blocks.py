@@ -2,8 +2,8 @@
 
 A row of a tensor is a sequence of blocks, each with 32 or 256 weights. A type is the fields of its block, and where
 its codes lie in those. That brings it to the common form of `Quants`, with no loss, and with no pass over the codes
-before the one in which a backend packs them. A type that is not listed here goes through the
-`gguf` package to floats, and is rounded to int8.
+before the one in which a backend packs them. `gguf_codebooks.py` has that pass for the IQ2 and IQ3 types, which need
+one. A type that is not listed here goes through the `gguf` package to floats, and is rounded to int8.
 """
 
 from collections.abc import Callable
@@ -16,21 +16,18 @@ import torch
 from numpy.typing import NDArray
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.bit_fields import WORD_CODES, Places, unpack_six_bit_pairs
+from vsgl.kernels.bit_fields import WORD_CODES, Places, low_bits, split_bytes, unpack_six_bit_pairs
 from vsgl.kernels.quantize import quantize
 from vsgl.kernels.quantized_weight import Format, Layout, QuantizedWeight, Quants
+from vsgl.qwen3.sources import gguf_codebooks as codebooks
 
 Bytes = NDArray[np.uint8]
 Blocks = NDArray[Any]  # [rows, blocks], of a structured type.
 
 # The 16 levels of IQ4_NL and IQ4_XS lie closer together near zero, where most weights are.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
-
-def split_bytes(packed: Bytes, bits: int) -> Bytes:
-    """Give each field of `bits` bits a byte, with each byte's lowest field first: [rows, ...] -> [rows, fields]."""
-    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).reshape(len(packed), -1)
+# MXFP4's codes are floats of four bits. These are twice their values, so its scales are halved.
+MXFP4 = Format(4, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
 
 def _as_stored(blocks: Blocks) -> Bytes:
@@ -57,6 +54,17 @@ def _iq4_xs_subscales(blocks: Blocks) -> NDArray[np.int8]:
     return unsigned.view(np.int8) - np.int8(32)
 
 
+def _q3_k_subscales(blocks: Blocks) -> NDArray[np.int8]:
+    low = np.concatenate([blocks["low_subscales"] >> shift & 15 for shift in (0, 4)], axis=2)
+    high = np.concatenate([blocks["high_subscales"] >> shift & 3 for shift in (0, 2, 4, 6)], axis=2)
+    return np.asarray((low | high << 4).view(np.int8) - np.int8(32))
+
+
+def halved(exponents: Bytes) -> Bytes:
+    """The two smallest scales, which are under 1e-38, become zero. The largest exponent means that it is not finite."""
+    return np.where(exponents == 255, exponents, exponents.clip(min=1) - np.uint8(1))
+
+
 class Bits(NamedTuple):
     """Where a block has the same few bits of each code.
 
@@ -77,10 +85,12 @@ class Bits(NamedTuple):
 class BlockType:
     format: Format
     fields: list[tuple[str, str, int]]  # Each is (name, numpy's type, count), in the order of the file.
-    low: Bits  # The low four bits of the codes.
+    low: Bits  # The `low_bits` of the codes.
     high: Bits | None = None  # Their other bits. Without this, any that they have lie just above the low ones.
     subscales: Callable[[Blocks], NDArray[np.int8]] = lambda blocks: np.empty(0, np.int8)
     code_bytes: Callable[[Blocks], Bytes] = _as_stored  # The bytes that `low` and `high` describe.
+    scales: Callable[[Blocks], NDArray[Any]] = lambda blocks: blocks["scales"]
+    scale_type: type = np.float16
 
     @property
     def weights(self) -> int:
@@ -95,9 +105,28 @@ class BlockType:
 def _row_places(block_type: BlockType, inputs: int, row_bytes: int) -> Places:
     block, codes = np.divmod(np.arange(0, inputs, WORD_CODES), block_type.weights)
     low = block_type.low.places(codes)
-    high = block_type.high.places(codes) if block_type.high else low + 4
+    high = block_type.high.places(codes) if block_type.high else low + low_bits(block_type.format.bits)
     block_bits = 8 * row_bytes * block_type.weights // inputs
     return np.asarray(np.stack([low, high], axis=1) + block[:, None] * block_bits)
+
+
+def _codebook(
+    form: Format,
+    fields: list[tuple[str, str, int]],
+    decode: Callable[[Blocks], Bytes],
+    subscales: Callable[[Blocks], NDArray[np.int8]],
+    unit: float,
+) -> BlockType:
+    """A block's scale is multiplied by `unit`. An fp16 that small could lose bits, so the result is fp32."""
+    return BlockType(
+        form,
+        [SCALE, *fields],
+        low=Bits(0, 8, 256),
+        subscales=subscales,
+        code_bytes=decode,
+        scales=lambda blocks: blocks["scales"].astype(np.float32) * np.float32(unit),
+        scale_type=np.float32,
+    )
 
 
 SCALE = ("scales", "<f2", 1)
@@ -146,6 +175,58 @@ BLOCK_TYPES = {
         low=Bits(8, 4, 16),
         subscales=_iq4_xs_subscales,
     ),
+    "MXFP4": BlockType(
+        MXFP4,
+        [("scales", "u1", 1), NIBBLES],
+        low=Bits(1, 4, 16),
+        scales=lambda blocks: halved(blocks["scales"]),
+        scale_type=np.uint8,
+    ),
+    "Q2_K": BlockType(
+        Format(2, has_offsets=True, has_subscales=True),
+        [("subscales", "i1", 16), ("low", "u1", 64), SCALE_AND_OFFSET],
+        low=Bits(16, 2, 32),
+        subscales=lambda blocks: blocks["subscales"],
+        scales=lambda blocks: blocks["scales"] * np.array([1, -1], np.float16),  # A minimum is subtracted.
+    ),
+    "Q3_K": BlockType(
+        Format(3, has_subscales=True),
+        [("high", "u1", 32), ("low", "u1", 64), ("low_subscales", "u1", 8), ("high_subscales", "u1", 4), SCALE],
+        low=Bits(32, 2, 32),
+        high=Bits(0, 1, 32),
+        subscales=_q3_k_subscales,
+    ),
+    "IQ2_XXS": _codebook(
+        codebooks.IQ2, [("words", "<u4", 16)], codebooks.iq2_xxs, codebooks.iq2_xxs_subscales, unit=1 / 8
+    ),
+    "IQ2_XS": _codebook(
+        codebooks.IQ2,
+        [("entries", "<u2", 32), ("subscales", "u1", 8)],
+        codebooks.iq2_xs,
+        codebooks.nibble_subscales,
+        unit=1 / 8,
+    ),
+    "IQ2_S": _codebook(
+        codebooks.IQ2,
+        [("entries", "u1", 32), ("signs", "u1", 32), ("high", "u1", 8), ("subscales", "u1", 8)],
+        codebooks.iq2_s,
+        codebooks.nibble_subscales,
+        unit=1 / 8,
+    ),
+    "IQ3_XXS": _codebook(
+        codebooks.IQ3_XXS,
+        [("entries", "u1", 64), ("words", "<u4", 8)],
+        codebooks.iq3_xxs,
+        codebooks.iq3_xxs_subscales,
+        unit=1 / 4,
+    ),
+    "IQ3_S": _codebook(
+        codebooks.IQ3_S,
+        [("entries", "u1", 64), ("high", "u1", 8), ("signs", "u1", 32), ("subscales", "u1", 4)],
+        codebooks.iq3_s,
+        codebooks.nibble_subscales,
+        unit=1,
+    ),
 }
 
 
@@ -160,13 +241,13 @@ def read_blocks(type_name: str, data: Bytes, rows: Indices, inputs: int) -> Quan
 
     block_type = BLOCK_TYPES[type_name]
     form = block_type.format
-    layout = Layout(form, inputs, span=block_type.weights // form.group_size)
+    layout = Layout(form, inputs, block_type.weights // form.group_size, block_type.scale_type)
 
     def read(some: slice) -> Quants:
         blocks = data[rows[some]].view(block_type.structure)
         count = len(blocks)
-        subscales = block_type.subscales(blocks).reshape(count, layout.groups, form.terms * form.has_subscales)
+        subscales = block_type.subscales(blocks).reshape(count, layout.groups, form.subscale_bytes)
         codes = block_type.code_bytes(blocks).reshape(count, -1)
-        return Quants(codes, blocks["scales"], subscales, _row_places(block_type, inputs, codes.shape[1]))
+        return Quants(codes, block_type.scales(blocks), subscales, _row_places(block_type, inputs, codes.shape[1]))
 
     return QuantizedWeight(shape, layout, read)

@@ -21,9 +21,10 @@ from torch import Tensor
 
 from vsgl.checkpoint.config.quantization import Packing
 from vsgl.kernels.batch import Indices
+from vsgl.kernels.bit_fields import split_bytes
 from vsgl.kernels.quantized_weight import GROUP_SIZE, SUPERBLOCK, Format, Layout, QuantizedWeight, Quants
 from vsgl.protocol.errors import ModelLoadError
-from vsgl.qwen3.sources.gguf_blocks import Bytes, split_bytes
+from vsgl.qwen3.sources.gguf_blocks import Bytes
 from vsgl.qwen3.sources.stored import StoredTensors
 
 AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble of a word in which AWQ keeps each of its eight outputs.

@@ -1,4 +1,4 @@
-"""The tensors of a safetensors checkpoint: floats, FP8 with a scale for each block, or packed integers."""
+"""The tensors of a safetensors checkpoint: floats, FP8 with a scale for each block, packed integers, or MXFP4."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.quantized_weight import QuantizedWeight
 from vsgl.protocol.errors import ModelLoadError
+from vsgl.qwen3.sources.interleaved_experts import InterleavedExpert
 from vsgl.qwen3.sources.packed import Module, read_packed
 from vsgl.qwen3.sources.source import Selection, as_index
 from vsgl.qwen3.sources.stored import FLOATS, StoredTensors
@@ -25,22 +26,27 @@ class SafetensorsSource:
         self.packing = checkpoint.spec.storage.packing
         self.fp8_block = checkpoint.spec.storage.fp8_block
         self.fp8_as = fp8_as
-        self.has_qkv_bias = checkpoint.spec.attention_mixers[0].qkv_bias
+        self.attention = checkpoint.spec.attention_mixers[0]
+        self.experts = checkpoint.spec.num_experts
 
     def __contains__(self, name: str) -> bool:
         return self.stored_name(name) in self.stored or self._packed_module(name) is not None
 
     def quantized(self, name: str, shape: list[int], outputs: range, inputs: range) -> QuantizedWeight | None:
+        if expert := InterleavedExpert.find(self.stored, name, self.experts):
+            return expert.quantized(shape, outputs, inputs)
         if not (self.packing and (module := self._packed_module(name))):
             return None
         # Some tools save a bias of zeros for a layer that has none.
-        is_qkv = module.name.endswith(("q_proj", "k_proj", "v_proj"))
-        has_place = name.startswith("vision.") or (self.has_qkv_bias and is_qkv)
+        biased = ("q_proj", "k_proj", "v_proj") * self.attention.qkv_bias + ("o_proj",) * self.attention.output_bias
+        has_place = name.startswith("vision.") or module.name.endswith(biased)
         if not has_place and module.shape("bias") and module.map("bias", shape[:1], tuple(FLOATS)).any():
             raise ModelLoadError(f"{module.name} has a bias, for which vsgl's decoder has no place")
         return read_packed(module, self.packing, shape, outputs, inputs)
 
     def floats(self, name: str, shape: list[int], part: Selection) -> Tensor:
+        if expert := InterleavedExpert.find(self.stored, name, self.experts):
+            return expert.floats(shape, part)
         name = self.stored_name(name)
         index = as_index(part)
         tensor = self.stored.map(name, shape)[index]

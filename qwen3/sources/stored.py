@@ -15,7 +15,7 @@ from vsgl.checkpoint.formats.format import TensorLocation
 from vsgl.protocol.errors import ModelLoadError
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
-DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+DTYPES = FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 # These tensors have no part in the logits of a text model, so they need not be read.
 HARMLESS = re.compile(
     r"""
@@ -24,6 +24,7 @@ HARMLESS = re.compile(
     | \.weight_shape$  # compressed-tensors repeats what the config says.
     # A vision tower, which is read only when the first image comes:
     | ^(model\.(language_model\.)*)?(visual|vision|vision_tower|vision_model|connector|(multi_modal|mm)_projector)\.
+    | ^model\.(audio_tower|vision_embedder|embed_(vision|audio))\.  # Gemma 4's other inputs.
     | ^(v_head|value_head|medusa_head)\.  # Heads for reinforcement learning and for drafts.
     | ^(model\.)?mtp(_layers)?\.  # A head for multi-token prediction, which only makes drafts.
     """,

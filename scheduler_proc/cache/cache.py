@@ -15,6 +15,7 @@ from vsgl.scheduler_proc.cache.attention import AttentionGroup, DrafterAttention
 from vsgl.scheduler_proc.cache.group import CacheGroup
 from vsgl.scheduler_proc.cache.radix_tree import Node, RadixTree
 from vsgl.scheduler_proc.cache.state import StateGroup
+from vsgl.scheduler_proc.cache.window import WindowGroup
 from vsgl.scheduler_proc.request import Request
 from vsgl.scheduler_proc.token_budget import work
 
@@ -35,7 +36,7 @@ class ModelGroups:
         return limit
 
     def match_stored(self, stored: dict[str, set[int]], start: int, limit: int) -> int:
-        for name, group in self.named.items():
+        for name, group in self.named.items():  # Only the last group may have gaps.
             limit = group.match_stored(stored.get(name, ()), start, limit)
         return limit if self.named else start
 
@@ -72,6 +73,10 @@ class Cache:
     @property
     def most_drafts(self) -> int:
         return min(group.most_drafts for group in self.groups.values())
+
+    @property
+    def longest_row(self) -> int:
+        return min(group.longest_row for group in self.groups.values())
 
     @property
     def snapshots(self) -> set[Node]:
@@ -121,8 +126,12 @@ class Cache:
     def _new_group(self, spec: CacheSpec, config: EngineConfig) -> CacheGroup:
         """A new kind of memory is one more case here."""
         match spec.kind:
+            case "attention" | "window" if spec.owner == "drafter":  # A small model may as well keep all its pages.
+                return DrafterAttentionGroup(self.pages)
             case "attention":
-                return self.pages if spec.owner == "model" else DrafterAttentionGroup(self.pages)
+                return self.pages
+            case "window":
+                return WindowGroup(spec.size, spec.window, self.work_up_to)
             case "state":
                 return StateGroup(
                     spec.size,

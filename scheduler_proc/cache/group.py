@@ -4,10 +4,14 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterable
 
-from vsgl.protocol.messages import PAGE_SIZE, Row
+from vsgl.protocol.messages import PAGE_SIZE, Generation, Pooling, Row
 from vsgl.scheduler_proc.cache.pool import Pool
 from vsgl.scheduler_proc.cache.radix_tree import Node
 from vsgl.scheduler_proc.request import Request
+
+# Some groups keep a request's memory only at its branch points, and at intervals. A later request is this much less
+# likely to start from one of the second kind.
+INTERVAL_CHANCE = 1 / 4
 
 
 class CacheGroup(ABC):
@@ -20,6 +24,7 @@ class CacheGroup(ABC):
     pool: Pool  # The pages or slots that the workers have for this group.
     snapshots: Collection[Node] = ()  # If a request can go on only from some nodes, these are they.
     disk_spacing = PAGE_SIZE  # An entry is written to disk only if it lies this far beyond the last that was.
+    longest_row = sys.maxsize  # In tokens.
 
     @property
     def most_drafts(self) -> int:
@@ -86,3 +91,14 @@ class CacheGroup(ABC):
     @abstractmethod
     def restore(self, request: Request, places: dict[int, int]) -> None:
         """This is `commit`, for entries that have been read."""
+
+
+def branch_points(request: Request) -> set[int]:
+    """Where a later request is likely to leave this one's tokens."""
+    task = request.submit.task
+    assert isinstance(task, Generation | Pooling)
+    foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
+    # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
+    # beyond where this one can start, two requests have branched already.
+    points = {*(point - request.lookahead for point in foreseen), request.prompt_tokens - 1, request.matched.length}
+    return {point - point % PAGE_SIZE for point in points}

@@ -15,14 +15,13 @@ from itertools import takewhile
 
 from vsgl.protocol.messages import PAGE_SIZE, Generation, Pooling, Row
 from vsgl.scheduler_proc.cache.eviction import worth
-from vsgl.scheduler_proc.cache.group import CacheGroup
+from vsgl.scheduler_proc.cache.group import INTERVAL_CHANCE, CacheGroup, branch_points
 from vsgl.scheduler_proc.cache.pool import Pool
 from vsgl.scheduler_proc.cache.radix_tree import Node
 from vsgl.scheduler_proc.request import Request
 
 SNAPSHOT_INTERVAL = 2048  # A snapshot is also kept at each multiple of this position.
-INTERVAL_CHANCE = 1 / 4  # A request is this much less likely to start from one of those than from a branch point.
-POOLED_CHANCE = 1 / 16  # The same goes for the end of an input to embed or to score, which is rarely sent twice.
+POOLED_CHANCE = 1 / 16  # This is `INTERVAL_CHANCE` for the end of an input to embed or score, which rarely comes twice.
 FIRST_SNAPSHOT = 2 * PAGE_SIZE  # None is taken before this position, since it would save almost nothing.
 RECENT_SHARE = 1 / 4  # This share of the snapshots, the latest, go last. So a short chat that goes on keeps its own.
 SNAPSHOT_SHARE = 2 / 3  # Lasting snapshots fill at most this much of a small pool, which leaves slots for drafts.
@@ -152,7 +151,7 @@ class StateGroup(CacheGroup):
 
     def positions_in_use(self, request: Request, positions: range) -> Container[int]:
         """The snapshots of a chat's earlier turns are left to age."""
-        return _branch_points(request)
+        return branch_points(request)
 
     def match_stored(self, stored: Collection[int], start: int, limit: int) -> int:
         return max((position for position in stored if start < position <= limit), default=start)
@@ -183,7 +182,7 @@ class StateGroup(CacheGroup):
         """Let a request go on from the root or from a node's snapshot, if there are slots for it."""
         task = request.submit.task
         may_defer = isinstance(task, Generation) and task.grammar is not None
-        state = RequestState(_branch_points(request), may_defer)
+        state = RequestState(branch_points(request), may_defer)
         state.position = node.length
         state.source = self.snapshots.get(node)
         earlier = self.states.get(request.id)  # A drafter may have to go back to a snapshot.
@@ -267,14 +266,3 @@ class StateGroup(CacheGroup):
 
 def _is_interval(node: Node) -> bool:
     return node.length % SNAPSHOT_INTERVAL == 0
-
-
-def _branch_points(request: Request) -> set[int]:
-    """Where a later request is likely to leave this one's tokens."""
-    task = request.submit.task
-    assert isinstance(task, Generation | Pooling)
-    foreseen = task.turn_ends if isinstance(task, Generation) else (task.shared_tokens,)
-    # Another choice of the same prompt branches before its last token. Where the KV of an earlier request matches
-    # beyond the snapshot, two requests have branched already.
-    points = {*(point - request.lookahead for point in foreseen), request.prompt_tokens - 1, request.matched.length}
-    return {point - point % PAGE_SIZE for point in points}

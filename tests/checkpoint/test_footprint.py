@@ -109,16 +109,16 @@ def test_a_gguf_model_is_measured_as_it_will_be_held(file_gb, settings, on_gpu, 
 @pytest.mark.parametrize(
     ("name", "file_gb", "held_gb"),
     [
-        ("Q2_K", 12.3, 34),
+        ("Q2_K", 12.3, 12.3),
         ("UD-IQ1_S", 7.7, 34),
-        ("Q3_K_S", 14.4, 34),
-        ("q3_k_m", 16, 28),
-        ("MXFP4_MOE", 17.5, 34),
+        ("IQ2_XS", 10, 15.2),
+        ("iq3_s", 14.4, 18),
+        ("MXFP4_MOE", 17.5, 17.5),
         ("IQ4_XS", 17.7, 17.7),
         ("Q4_K_M", 19.8, 19.8),
     ],
 )
-def test_a_type_with_no_kernel_counts_as_int8_even_if_the_hub_gives_no_count(name, file_gb, held_gb):
+def test_a_type_that_is_widened_counts_as_it_is_held_even_if_the_hub_gives_no_count(name, file_gb, held_gb):
     for parameters, error in [(32 * 10**9, 0), (0, 0.1)]:
         _, held = GgufSize(int(file_gb * 1e9), parameters, f"Qwen3-32B-{name}.gguf").held
         assert held == pytest.approx(held_gb * 1e9, rel=error, abs=1)

@@ -40,7 +40,7 @@ def test_a_download_has_every_file_but_the_weights_in_other_formats(hub, tmp_pat
 @pytest.mark.parametrize(
     ("changes", "settings", "reason"),
     [
-        ({"model_type": "gemma3"}, {}, "model_type 'gemma3' is not supported"),
+        ({"model_type": "gemma2"}, {}, "model_type 'gemma2' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method 'hqq' is not supported"),
         ({}, {"tp": 9}, "the model has 8 query heads"),
         ({"vocab_size": 10**12}, {"device": "auto"}, "need 384,000.0 GB on this host, but its "),
@@ -69,9 +69,9 @@ def test_modelopts_file_passes_if_the_weights_are_floats(hub, tiny):
 
 
 def test_a_gguf_type_that_is_widened_is_judged_by_what_it_will_take(hub, monkeypatch):
-    monkeypatch.setattr(hub, "sizes", {"a-Q2_K.gguf": 3 * 10**14})
+    monkeypatch.setattr(hub, "sizes", {"a-IQ1_S.gguf": 19 * 10**13})
     monkeypatch.setattr(hub, "gguf", {"architecture": "qwen3", "total": 8 * 10**14})
-    assert "needs 850,000.0 GB" in hub.find("our/widened:Q2_K", {"a-Q2_K.gguf": b""}) and not hub.asked
+    assert "needs 850,000.0 GB" in hub.find("our/widened:IQ1_S", {"a-IQ1_S.gguf": b""}) and not hub.asked
 
 
 def test_an_embedders_modules_are_downloaded_and_checked_before_its_weights(hub, tmp_path):
@@ -155,8 +155,8 @@ def test_a_gguf_model_that_is_not_there_or_cannot_run_is_refused_by_its_listing(
     assert "our/few:Q8_0 needs 1,000,000.0 GB on this host" in hub.find("our/few:Q8_0") and not hub.asked
     monkeypatch.setattr(hub, "gguf", {"architecture": "clip"})
     assert "our/few:Q8_0 needs 1,000,000.0 GB on this host" in hub.find("our/few:Q8_0") and not hub.asked
-    monkeypatch.setattr(hub, "gguf", {"architecture": "gemma3"})
-    assert "the architecture 'gemma3' is not supported" in hub.find("our/few:Q8_0") and not hub.asked
+    monkeypatch.setattr(hub, "gguf", {"architecture": "gemma2"})
+    assert "the architecture 'gemma2' is not supported" in hub.find("our/few:Q8_0") and not hub.asked
 
 
 def test_a_cached_model_gets_the_small_files_that_it_lacks(hub, tiny_seeing):

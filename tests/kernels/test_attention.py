@@ -153,7 +153,7 @@ def test_rows_on_a_shared_prefix_have_the_bits_that_they_have_alone(monkeypatch,
 
 def test_a_shared_prefix_is_read_once_and_a_long_context_by_many_tasks():
     rows = [row_of(1024, 1, [*range(64), 100 + number]) for number in range(16)]
-    spans = cut_attention(Batch.of(rows), 24, kv_heads=8, threads=2, max_partials=1000).spans[:-1]
+    spans = cut_attention(Batch.of(rows), None, 24, kv_heads=8, threads=2, max_partials=1000).spans[:-1]
     assert (spans[:, END] - spans[:, START]).sum() == 1024 + 16
     assert sorted(spans[:, MEMBER_COUNT]) == [1] * 16 + [16] * 8
 
@@ -193,3 +193,42 @@ def test_output_tokens_get_the_same_bits_when_no_others_attend(kv_dtype):
     assert torch.equal(attend(0, qkv, torch.tensor(outputs)), attend(1, qkv)[outputs])
     first, second = cache.pool.tensor.view(torch.uint8).chunk(2)
     assert torch.equal(first, second)
+
+
+def attend_in_window(kernels, heads, qkv, chunk_sizes, window, sinks):
+    """Each page is spoilt as soon as it has left the window. Every chunk is also asked for with its queries alone."""
+    cache = kernels.kv_cache(AttentionSpec(1, heads, kernels.precision.kv, window), POOL)
+    outputs, start, spoilt = [], 0, 0
+    for chunk in qkv.split(chunk_sizes):
+        for page in SCATTERED[spoilt : (spoilt := max(0, start - window + 1) // PAGE_SIZE)]:
+            cache.plan(Batch.of([row_of(0, PAGE_SIZE, [page])]))(0, torch.full((PAGE_SIZE, qkv.shape[1]), torch.nan))
+        attend = cache.plan(Batch.of([row_of(start, len(chunk), SCATTERED)]))
+        outputs.append(attend(0, chunk, sinks=sinks))
+        assert torch.equal(attend(0, chunk[:, : heads.query_width], sinks=sinks), outputs[-1])
+        start += len(chunk)
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.int16])
+@pytest.mark.parametrize("window", [1, 21, 128, 300])
+def test_a_window_with_sinks_is_close_to_float64s_and_ignores_chunking_and_what_has_left_it(window, kv_dtype):
+    heads = Heads(4, 2, 64)
+    qkv, sinks = random_qkv(403, heads), torch.randn(heads.query)
+    q, k, v = qkv.double().view(len(qkv), -1, heads.dim).transpose(0, 1).split([heads.query, heads.kv, heads.kv])
+    behind = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    scores = (q @ k.repeat_interleave(2, 0).mT / 8).masked_fill((behind < 0) | (behind >= window), -torch.inf)
+    weights = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(qkv), 1)], dim=2).softmax(2)[:, :, :-1]
+    exact = (weights @ v.repeat_interleave(2, 0)).transpose(0, 1).flatten(1).float()
+    ours = backends(kv_dtype)[0]
+    whole = attend_in_window(ours, heads, qkv, 403, window, sinks)
+    torch.testing.assert_close(whole, exact, **CLOSE if kv_dtype == torch.float32 else {"atol": 2e-3, "rtol": 0})
+    for chunks in (1, 7, [50, 1, 200, 6, 146]):
+        assert torch.equal(attend_in_window(ours, heads, qkv, chunks, window, sinks), whole)
+    torch.testing.assert_close(attend_in_window(backends()[1], heads, qkv, [50, 1, 352], window, sinks), exact, **CLOSE)
+
+
+def test_attention_reads_only_the_blocks_that_a_window_touches():
+    rows = [row_of(5000, 1, range(400)), row_of(3000, 600, range(400, 800))]
+    spans = cut_attention(Batch.of(rows), 128, 24, kv_heads=8, threads=2, max_partials=1000).spans
+    assert (spans[:, END] - spans[:, START]).max() < 2 * 128 + 24
+    assert spans[:, START].min() == 2816

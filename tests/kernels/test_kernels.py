@@ -105,3 +105,24 @@ def test_what_would_read_out_of_bounds_is_refused():
         cache.plan(Batch.of([Row(0, "prefill", 0, [0], [1], False)]))(0, torch.randn(1, 32))
     with pytest.raises(ValueError, match="has 1 tokens"):
         cache.plan(Batch.of([Row(0, "prefill", 0, [0], [1], False)]))(0, torch.randn(2, 48))
+
+
+@pytest.mark.parametrize("width", [5, 48, 100])
+def test_the_other_pointwise_kernels_match_torch(width):
+    x, other = 6 * torch.randn(2, 7, 2 * width)
+    vector, counts = torch.randn(2 * width), np.array([2, 0, 5])
+    calls = {
+        "geglu": (),
+        "clamped_swiglu": (),
+        "gelu": (False,),
+        "soft_cap": (5.0,),
+        "layer_norm": (vector, -vector, 1e-6),
+        "add_bias": (vector,),
+        "multiply": (other,),
+        "add_expert_biases": (counts, other[:3]),
+        "scale_experts": (counts, vector[:3]),
+    }
+    for name, arguments in [*calls.items(), ("gelu", (True,)), ("multiply", (vector[:1],))]:
+        ours, theirs = (getattr(kernels, name)(x.clone(), *arguments) for kernels in backends())
+        torch.testing.assert_close(ours, theirs, **CLOSE, msg=name)
+    assert not any(kernels.soft_cap(torch.full((1, 3), torch.inf), 5.0).isfinite().any() for kernels in backends())

@@ -65,3 +65,14 @@ def test_an_error_on_another_thread_reaches_the_caller():
 
     with pytest.raises(MemoryError):
         LoadingThreads(2).run(iter([job, job]))
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("MXFP4", 4.25), ("Q2_K", 2.625), ("Q3_K", 3.5625), ("IQ2_XXS", 3.625), ("IQ3_S", 4.375)]
+)
+def test_narrow_types_are_held_in_few_bits(monkeypatch, name, bits):
+    monkeypatch.setattr(quantized_weight, "CHUNK_WEIGHTS", 2**19)
+    weight = read_blocks(name, random_blocks(name, (1024, 4096)), np.arange(1024), 4096)
+    (panels,) = CpuKernels(2, Precision()).matrix(weight).packed.parts
+    held = sum(array.nbytes for array in (panels.blocks, panels.scales, panels.subscales))
+    assert 8 * held / (1024 * 4096) == pytest.approx(bits, rel=0.03)

@@ -16,6 +16,7 @@ from vsgl.kernels.quantized_weight import widen
 from vsgl.qwen3.sources.gguf_blocks import read_blocks
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
+ALIKE = ("Q6_K", "IQ2_XS", "IQ2_S")  # The last two become the format of IQ2_XXS.
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +73,7 @@ def test_products_are_those_of_the_rounded_weights_in_any_batch(bits, input_bits
     ("name", "input_bits"),
     [
         ("Q6_K", 8),
-        *(pytest.param(name, 8, marks=pytest.mark.slow) for name in LOSSLESS if name != "Q6_K"),
+        *(pytest.param(name, 8, marks=pytest.mark.slow) for name in LOSSLESS if name not in ALIKE),
         pytest.param("IQ4_XS", 16, marks=pytest.mark.slow),
     ],
 )

@@ -36,7 +36,8 @@ from vsgl.kernels.cpu.vector import (
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS
 from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.quantized_weight import Format
-from vsgl.qwen3.sources.gguf_blocks import IQ4_LEVELS
+from vsgl.qwen3.sources.gguf_blocks import IQ4_LEVELS, MXFP4
+from vsgl.qwen3.sources.gguf_codebooks import IQ2
 
 RANDOM = np.random.default_rng(0)
 X, Y, Z = (10 * RANDOM.standard_normal((3, 16))).astype(np.float32)
@@ -138,6 +139,14 @@ TABLE = Format(4, table=IQ4_LEVELS)
 def block_of(form, codes):
     """Codes of [inputs, columns] in the layout that `quantized_panels.py` describes."""
     steps = codes.reshape(-1, 4, COLUMNS).transpose(0, 2, 1)
+    if form.bits == 2:
+        return sum(step << 2 * number for number, step in enumerate(steps)).astype(np.uint8, order="C")
+    if form.bits == 3:
+        a, b, c, d = np.ascontiguousarray(steps, np.uint8).view(np.uint32)
+        spare = (d ^ (a | b << 3) >> 6 ^ c >> 1).view(np.uint8)
+        nibbles = steps[2] | (spare & 4) << 1
+        half_line = nibbles[: COLUMNS // 2] | nibbles[COLUMNS // 2 :] << 4
+        return np.vstack([steps[0] | steps[1] << 3 | (spare & 3) << 6, half_line]).astype(np.uint8, order="C")
     lines = list(steps if form.bits == 8 else steps[::2] & 15 | (steps[1::2] & 15) << 4)
     if form.bits == 5:
         lines.append(sum(step >> 4 << number for number, step in enumerate(steps)))
@@ -158,6 +167,10 @@ def block_of(form, codes):
         (Format(6), np.float32, ()),
         *[(Format(4), np.int8, without) for without in [(), ("+avx512vnni", "+avxvnni", "+dotprod")]],
         (Format(4, True, True), np.int8, ()),
+        (Format(2, True, True), np.int8, ()),
+        (Format(3, has_subscales=True), np.int8, ()),
+        (IQ2, np.int16, ()),
+        (MXFP4, np.int8, ("+avx512vnni", "+avxvnni", "+dotprod")),
         (TABLE, np.int8, ()),
         (TABLE, np.int16, "+avx512"),
         (TABLE, np.float32, "+"),
@@ -175,7 +188,7 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
             for i in range(0, size, 16):
                 simd_int.store_inputs(x_rows[row], terms_size + i, simd.load(floats, row * size + i))
         unit_one = for_each_panel(ones, ones)
-        units = simd_scales.superblock_units(form, scales) if simd_int.sizes_of(form).has_subscales else unit_one
+        units = simd_scales.superblock_units(form, scales) if simd_int.sizes_of(form).block_subscales else unit_one
         w_terms = simd_scales.group_terms(form, x, scales, subscales, units)
         sums = simd_tile.new_slot(simd_scales.convert_units(unit_one, unit_one, units))
         simd_int.unpack_block(form, x, block, block, unpacked)
@@ -188,19 +201,24 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     monkeypatch.setattr(target, "ISA", host_without(without))
     x = RANDOM.integers(-127, 128, (2, form.group_size))
     codes = RANDOM.integers(0, 2**form.bits, (form.group_size, COLUMNS))
-    x[1], codes[:, 0], codes[:, 1] = -127, 0, 2**form.bits - 1  # These come nearest to overflowing.
+    x[1], codes[:, 0], codes[:, 1] = (
+        -127,
+        form.levels.argmin(),
+        form.levels.argmax(),
+    )  # These come nearest to overflowing.
     input_bits = 8 * np.dtype(input_type).itemsize
     starts = -simd_int.zero_point(form, input_bits) * x.reshape(2, -1, 2, 2).sum((1, 3))
     starts = starts.astype(np.int16).view(np.int32) if simd_int.sums_in_int16(form, input_bits) else starts.sum(1)
     terms = np.column_stack([np.float32([[1, x[0].sum()], [-1, -x[1].sum()]]).view(np.int32), starts]).astype(np.int32)
-    scales = np.float16([2, 3]).repeat(COLUMNS).view(np.int16)
+    scales = np.uint8([128]).repeat(COLUMNS) if form is MXFP4 else np.float16([2, 3]).repeat(COLUMNS).view(np.int16)
+    subscales = np.int8([5 | 7 << 4] if form.bits == 2 else [5, -7]).repeat(COLUMNS)
     arrays = [np.float32(x), np.empty((2, form.group_size + 12), input_type), terms, block_of(form, codes), scales]
-    arrays += [np.int8([5, -7]).repeat(COLUMNS), np.empty((form.group_size, COLUMNS), np.float32)]
+    arrays += [subscales, np.empty((form.group_size, COLUMNS), np.float32)]
     arrays += [out := np.empty((2, 2, COLUMNS), np.float32)]
     arguments = np.zeros(system.MAX_ARGUMENTS, np.int64)
     arguments[1:9] = [array.ctypes.data for array in arrays]
     call(address_of(run, (Constant(form), *(array.dtype for array in arrays))), arguments)
-    scale, offset = (10, -21) if form.has_subscales else (2, 3)
+    scale, offset = (10, 21 if form.bits == 2 else -21) if form.has_subscales else (2, 3)
     expected = 1 + x @ (scale * form.levels[codes] + offset * form.has_offsets) * [[1], [-1]]
     np.testing.assert_array_equal(out, [expected, expected])
 

@@ -300,8 +300,8 @@ def test_ollamas_projector_layer_is_used_and_one_that_cannot_run_costs_only_the_
 
 
 def test_a_type_that_has_no_kernel_is_counted_as_int8(tiny_gguf, tmp_path):
-    card = read_card(write_gguf(tiny_gguf.with_name("source"), tmp_path / "model.gguf", {"": "Q3_K"}))
-    assert card.weight_type == "Q3_K" and card.file_bytes < card.parameters / 2
+    card = read_card(write_gguf(tiny_gguf.with_name("source"), tmp_path / "model.gguf", {"": "TQ2_0"}))
+    assert card.weight_type == "TQ2_0" and card.file_bytes < card.parameters / 2
     assert card.weight_bytes(EngineConfig(), on_gpu=False) == pytest.approx(card.parameters * 8.5 / 8, rel=0.02)
 
 

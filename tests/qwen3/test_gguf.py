@@ -153,12 +153,12 @@ def test_yarn_and_llama_3s_rope_come_from_the_file(tmp_path):
 
 
 def test_another_type_is_held_as_int8_and_the_log_says_so(write, caplog):
-    data = random_blocks("Q3_K", (20, 512))
-    exact = torch.from_numpy(gguf.dequantize(data, Type.Q3_K))
+    data = random_blocks("TQ2_0", (20, 512))
+    exact = torch.from_numpy(gguf.dequantize(data, Type.TQ2_0))
     half_a_step = exact.view(20, -1, 32).abs().amax(2).repeat_interleave(32, 1) / 253
-    assert ((widen(read_blocks("Q3_K", data, np.arange(20), 512)) - exact).abs() <= half_a_step).all()
-    start(write(types=MIX | {"attn_k": "IQ3_S", "ffn_gate": "Q3_K"}))
-    assert "no kernel for IQ3_S, Q3_K, so it holds those tensors as int8" in caplog.text
+    assert ((widen(read_blocks("TQ2_0", data, np.arange(20), 512)) - exact).abs() <= half_a_step).all()
+    start(write(types=MIX | {"attn_k": "IQ1_S", "ffn_gate": "TQ2_0"}))
+    assert "no kernel for IQ1_S, TQ2_0, so it holds those tensors as int8" in caplog.text
 
 
 def test_stop_tokens_and_sampling_defaults_come_from_the_file(write):
@@ -212,7 +212,7 @@ def test_any_shard_stands_for_the_model_and_a_missing_one_is_named(folders, writ
 @pytest.mark.parametrize(
     ("metadata", "reason"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3' is not supported; vsgl runs qwen3, "),
+        ({"general.architecture": "gemma2"}, "architecture 'gemma2' is not supported; vsgl runs qwen3, "),
         ({"general.architecture": "clip"}, "is a vision projector"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"general.alignment": "wide"}, "general.alignment is 'wide'"),

@@ -1,7 +1,5 @@
 """Qwen3.5 against transformers: its layouts, its files, its shards, and the config keys that are refused."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -215,7 +213,7 @@ def test_states_take_at_most_half_of_the_pools_memory(tiny_hybrid, monkeypatch):
     def sizes(free):
         monkeypatch.setattr(pool_sizes, "free_memory", lambda: free)
         _, info = load_model(EngineConfig(backend="torch", device="cpu", dtype="float32"), Checkpoint(tiny_hybrid))
-        return info.state_slots(), info.pages
+        return info.cache_size("state"), info.pages
 
     assert sizes(40 * slot_bytes) == (10, 10 * slot_bytes // page_bytes)
     assert sizes(10**12)[0] == 2 * 64 + 64 and sizes(4 * slot_bytes) == (3, 1)
@@ -248,15 +246,6 @@ def test_more_ranks_than_recurrent_heads_are_refused(tiny_hybrid, tmp_path):
     edit_json(copy_checkpoint(tiny_hybrid, tmp_path) / "config.json", linear_num_value_heads=2)
     with pytest.raises(InvalidRequestError, match="--tp is 3, but the model has 2 recurrent heads"):
         Engine(tmp_path, tp=3)
-
-
-@pytest.mark.parametrize("window", [{"sliding_window": 4096}, {}])
-def test_mistral_with_a_sliding_window_is_refused(tiny, tmp_path, window):
-    config = json.loads((tiny / "config.json").read_text())
-    del config["sliding_window"]
-    (tmp_path / "config.json").write_text(json.dumps(config | window | {"model_type": "mistral"}))
-    with pytest.raises(ModelLoadError, match="a sliding_window of 4096 tokens is not supported"):
-        _ = Checkpoint(tmp_path).spec
 
 
 def test_qwen2_loads_from_gguf_with_its_biases(tmp_path):

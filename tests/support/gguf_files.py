@@ -15,9 +15,10 @@ from support.checkpoints import MOE, ROWS, TEMPLATE, TINY
 
 Type = gguf.GGMLQuantizationType
 LOSSLESS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+LOSSLESS += ["MXFP4", "Q2_K", "Q3_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 # Where a block has its fp16 scale, and the ratio to it of the offset that follows, which centres the weights.
-SCALE_BYTE = {"Q6_K": 208, "Q3_K": 108}
-OFFSET_RATIO = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
+SCALE_BYTE = {"Q6_K": 208, "Q3_K": 108, "Q2_K": 80, "TQ2_0": 64}
+OFFSET_RATIO = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q2_K": 1.5}
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.08}  # Rows of whole 256-weight blocks.
 SHAPES = {
@@ -40,6 +41,9 @@ def random_blocks(name, shape, seed=0, size=0.08):
     random, kind = np.random.default_rng(seed), Type[name]
     weights, length = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (int(np.prod(shape)) // weights, length), np.uint8)
+    if name == "MXFP4":  # Its scale is a power of two, and its levels are of about the size 3.
+        blocks[:, 0] = 127 + round(np.log2(size / 3)) + random.integers(-1, 2, len(blocks))
+        return blocks.reshape(*shape[:-1], -1)
     ratios = [1, OFFSET_RATIO[name]] if name in OFFSET_RATIO else [1]
     scales = blocks[:, SCALE_BYTE.get(name, 0) :][:, : 2 * len(ratios)].view(np.float16)
     scales[:] = ratios
@@ -53,7 +57,7 @@ def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
     architecture = _architecture(config)
     writer = gguf.GGUFWriter(path, architecture, **split)
     _add_config(writer, config)
-    _add_tokenizer(writer, json.loads((folder / "tokenizer.json").read_text()))
+    add_tokenizer(writer, json.loads((folder / "tokenizer.json").read_text()))
     for key, value in (metadata or {}).items():
         writer.kv_data[0].pop(key, None)
         if value is not None:
@@ -68,7 +72,7 @@ def write_gguf(folder, path, types=MIX, metadata=None, tensors=None, **split):
             writer.add_tensor(name, gguf.quantize(weight, Type[kind]), raw_dtype=Type[kind])
         else:
             writer.add_tensor(name, random_blocks(kind, weight.shape, seed), raw_dtype=Type[kind])
-    _finish(writer)
+    finish(writer)
     return writer.format_shard_names(path)[0]
 
 
@@ -89,11 +93,11 @@ def write_gguf_adapter(base, adapter, path, type_of_a="F32", **keys):
         kind = Type[type_of_a if letter == "A" else "F32"]
         own = f"{names.get_name(module)}.weight.lora_{letter.lower()}"
         writer.add_tensor(own, gguf.quantize(weight, kind), raw_dtype=kind)
-    _finish(writer)
+    finish(writer)
     return path
 
 
-def _finish(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -132,7 +136,7 @@ def _add_config(writer, config):
         writer.add_full_attention_interval(2)
 
 
-def _add_tokenizer(writer, saved):
+def add_tokenizer(writer, saved):
     tokens = sorted(saved["model"]["vocab"], key=saved["model"]["vocab"].get)
     special = {token["content"] for token in saved["added_tokens"]}
     kinds = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]

@@ -157,6 +157,8 @@ class Simulation:
     def __init__(self, pages, attention_doubles_at=math.inf, max_drafts=0, state_slots=0, draft_slots=0, **settings):
         self.layering = settings.pop("layering", Layering())
         self.disk = settings.pop("disk", None)
+        self.window, window_pages = settings.pop("window", (0, 0))
+        self.window_kv, self.most_window_pages = {}, 0
         if self.disk:
             self.disk.restart()
             settings["kv_cache_dir"] = "unused"
@@ -165,6 +167,7 @@ class Simulation:
         self.memory = math.inf  # A step with more tokens than this runs out of it.
         config = EngineConfig(**{"step_target_ms": 0} | settings)
         caches = [CacheSpec("attention", pages), CacheSpec("state", state_slots)]
+        caches.append(CacheSpec("window", window_pages, window=self.window))
         if config.uses_draft_model:
             caches += [CacheSpec("attention", pages, "drafter"), CacheSpec("state", draft_slots, "drafter")]
         caches = [spec for spec in caches if spec.size]
@@ -279,6 +282,7 @@ class Simulation:
 
         return {
             "model attention": pages(self.kv),
+            "model window": pages(self.window_kv),
             "drafter attention": pages(self.draft_kv),
             "model state": lambda slot: (self.states, [slot]),
             "drafter state": lambda slot: (self.draft_states, [slot]),
@@ -291,7 +295,8 @@ class Simulation:
         return nodes
 
     def _release(self, step):
-        for name, memory in {"model attention": self.kv, "drafter attention": self.draft_kv}.items():
+        paged = {"model attention": self.kv, "model window": self.window_kv, "drafter attention": self.draft_kv}
+        for name, memory in paged.items():
             for slot in [slot for slot in memory if slot[0] in step.release.get(name, ())]:
                 del memory[slot]
         for name, memory in {"model state": self.states, "drafter state": self.draft_states}.items():
@@ -341,6 +346,8 @@ class Simulation:
                     self.kv[slot] = None if row.end_layer else digest
                 else:
                     assert self.kv[slot] == digest
+            if self.window:
+                self._attend_in_window(row, hashes)
             if row.end_layer:
                 results.append(Progress(row.id))
             elif isinstance(submit.task, Denoising):
@@ -351,6 +358,17 @@ class Simulation:
             else:
                 results.append(self._generate(row, submit, tokens, hashes))
         return StepResult(results)
+
+    def _attend_in_window(self, row, hashes):
+        assert len(row.window_pages) == len(row.pages)
+        shared = set(self.cache.groups["model window"].cached.values())
+        for position in range(max(0, row.start - self.window + 1), row.end):
+            slot = (row.window_pages[position // PAGE_SIZE], position % PAGE_SIZE)
+            if position >= row.start:
+                assert slot[0] not in shared
+                self.window_kv[slot] = None if row.end_layer else hashes[position]
+            else:
+                assert self.window_kv[slot] == hashes[position]
 
     def _encode(self, row):
         """Each piece is run once and in order, and the pixels come with the first."""
@@ -451,6 +469,19 @@ class Simulation:
         assert tree.leaves.tickets.keys() == {node for node in tree.unlocked if not node.children}
         assert tree.size == len(nodes) and (tree.size <= tree.max_size or not tree.unlocked)
         assert len(scheduler.running) <= scheduler.max_concurrent
+        if group := self.cache.groups.get("model window"):
+            free = [*group.pool.returned, *range(group.pool.fresh, group.pool.total)]
+            windows = group.windows.values()
+            owned = [page for one in windows for index, page in one.pages.items() if index not in one.nodes]
+            assert sorted([*free, *owned, *group.cached.values()]) == list(range(group.pool.total))
+            assert group.locks == Counter(node for one in windows for node in one.nodes.values())
+            assert sorted(map(id, [*group.locks, *group.spare, *group.lasting.tickets])) == sorted(
+                map(id, group.cached)
+            )
+            assert all(len(one.pages) <= one.claim for one in windows) and group.cached.keys() <= set(nodes)
+            assert group.claimed == sum(one.claim for one in windows) <= group.pool.total
+            assert group.windows.keys() == {request.id for request in scheduler.running}
+            self.most_window_pages = max(self.most_window_pages, group.pool.total - group.pool.free)
         for table in self.state_groups:  # The same goes for state slots.
             free = [*table.pool.returned, *range(table.pool.fresh, table.pool.total)]
             owned = [slot for state in table.states.values() for slot in state.slots]

@@ -113,7 +113,7 @@ class InputProcessor:
             return TokenizedRequest(text, last_turn, packed, sampling, task, default_stops=stops)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
         ends = self._eos_ids(model) if prompt.shared_until is None else [prompt.shared_until]
-        turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind == "state" for spec in model.caches) else ()
+        turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind != "attention" for spec in model.caches) else ()
         thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
         return TokenizedRequest(
@@ -206,7 +206,7 @@ def _counted_tokens(model: ModelInfo) -> int:
 
 
 def _outer_turn_ends(ids: list[int], eos_ids: list[int]) -> tuple[int, ...]:
-    """Where the first turn and the last one end. A hybrid model keeps state snapshots there, since another chat may
+    """Where the first turn and the last one end. The cache keeps a state or a window there, since another chat may
     share the system's turn, and this chat's next prompt may open the answer differently once its thought is dropped.
     """
     ends = [position for position, token in enumerate(ids, 1) if token in eos_ids]

@@ -35,7 +35,7 @@ def can_capture(info: ModelInfo, config: EngineConfig) -> bool:
     """
     routes_on_host = info.experts and needs_host_routes(config)
     return info.backend == "triton" and not (
-        config.no_compile or routes_on_host or info.state_slots() or info.diffusion
+        config.no_compile or routes_on_host or info.cache_size("state") or info.diffusion
     )
 
 

@@ -54,7 +54,9 @@ def _arithmetic(model: Decoder) -> str:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     cpu = (binding.get_host_cpu_name(), sorted(ISA.features))
     libraries = [version(name) for name in LIBRARIES]
-    return digest(SOURCE, libraries, kernels.backend, kernels.precision, model.attention_spec, cpu, gpu)
+    return digest(
+        SOURCE, libraries, kernels.backend, kernels.precision, model.attention_spec, model.window_spec, cpu, gpu
+    )
 
 
 def _of_all_ranks(own: str, group: ProcessGroup, device: torch.device) -> list[list[float]]:

@@ -24,6 +24,7 @@ from vsgl.kernels.cpu.ops.attention_tasks import (
     BLOCK_TABLE,
     END,
     FIRST_MEMBER,
+    FIRST_VISIBLE,
     MEMBER_COLUMNS,
     MEMBER_COUNT,
     PARTIAL,
@@ -35,6 +36,7 @@ from vsgl.kernels.cpu.ops.attention_tasks import (
 from vsgl.kernels.cpu.ops.rotation import rotate_back
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
+    Vector,
     first_lanes,
     fma,
     lane,
@@ -70,6 +72,7 @@ class NewTokens(NamedTuple):
     qkv: Pointer
     slots: Pointer
     length: int
+    has_kv: int  # Otherwise they have only queries.
 
 
 class Queries(NamedTuple):
@@ -77,6 +80,13 @@ class Queries(NamedTuple):
 
     rows: Pointer
     size: int
+
+
+class Sinks(NamedTuple):
+    """One score for each query head, or none at all."""
+
+    scores: Pointer
+    length: int
 
 
 class StepWork(NamedTuple):
@@ -104,7 +114,8 @@ class SpanRows(NamedTuple):
     dim: int  # It is padded to whole vectors.
     queries: Pointer
     query_size: int
-    seen: Pointer  # How many of the block's positions each row sees. It may be negative.
+    seen: Pointer  # Each row sees the block's positions before this one, which may be negative.
+    passed: Pointer  # But so many of the first have left its window.
     scores: Pointer  # [rows, BLOCK]
     results: Pointer  # Each row's partial result for the block.
     result_size: int
@@ -152,18 +163,20 @@ def make_attend_span(attend_block: Callable[[SpanRows, Pages, Pages, Pages], Non
             else:
                 next_k = _block_pages(cache.keys, layout, span + SPAN_COLUMNS, 0, span[SPAN_COLUMNS + START])
             for index in range(span[MEMBER_COUNT]):
+                member = members + index * MEMBER_COLUMNS
                 for row in range(index * group, (index + 1) * group):
-                    rows.seen[row] = min(BLOCK, members[index * MEMBER_COLUMNS + VISIBLE] - start)
+                    rows.seen[row] = min(BLOCK, member[VISIBLE] - start)
+                    rows.passed[row] = min(BLOCK, max(0, member[FIRST_VISIBLE] - start))
 
             attend_block(rows, k, v, next_k)
 
             for index in range(span[MEMBER_COUNT]):
                 member = members + index * MEMBER_COLUMNS
                 first = member[PARTIAL] * heads.query + head * group
-                for query in range(group if member[VISIBLE] > start else 0):
+                for query in range(group if member[FIRST_VISIBLE] - BLOCK < start < member[VISIBLE] else 0):
                     partial = work.partials + (first + query) * (HEADER + rows.dim)
                     result = rows.results + (index * group + query) * rows.result_size
-                    if start > span[START]:
+                    if start > max(span[START], member[FIRST_VISIBLE]):
                         _fold(partial, result, rows.dim)
                         continue
                     for i in range(0, HEADER + rows.dim, LANES):
@@ -178,9 +191,10 @@ def _place_rows(count: int, dim: int, query_size: int, scratch: Pointer, integer
     result_size = HEADER + dim + SPARE
     scores = scratch + count * query_size
     results = scores + count * BLOCK
-    seen = results + count * result_size
-    spare = seen + count * LANES
-    return SpanRows(count, dim, scratch, query_size, pointer_like(integers, seen), scores, results, result_size, spare)
+    bounds = results + count * result_size
+    seen = pointer_like(integers, bounds)
+    spare = bounds + count * LANES
+    return SpanRows(count, dim, scratch, query_size, seen, seen + count, scores, results, result_size, spare)
 
 
 @inlined
@@ -203,8 +217,17 @@ def page_of(block: Pages, index: int) -> Pointer:
 
 
 @inlined
-def find_peak(scores: Pointer, seen: int) -> float:
-    """The highest of the first `seen` scores."""
+def if_seen(x: Vector, first: int, passed: int, seen: int) -> Vector:
+    """x is for the block's positions from `first` on. Those that a row does not see become zeros."""
+    zeros = splat(0.0)
+    return first_lanes(zeros, passed - first, first_lanes(x, seen - first, zeros))
+
+
+@inlined
+def find_peak(scores: Pointer, passed: int, seen: int) -> float:
+    """The highest of the scores from `passed` up to `seen`. Those before them are overwritten."""
+    for i in range(0, passed, LANES):
+        store(scores, i, first_lanes(splat(-np.inf), passed - i, load(scores, i)))
     whole = max(0, seen) // LANES * LANES  # The vectors before this position have no masked lanes.
     peaks = splat(-np.inf)
     for i in range(0, whole, LANES):
@@ -229,9 +252,11 @@ def _fold(partial: Pointer, later: Pointer, dim: int) -> None:
 
 @operation
 def merge_partials(
-    task: int, _thread: int, partials: Pointer, bounds: Pointer, query_heads: int, dim: int, is_rotated: int, y: Pointer
+    task: int, _thread: int, partials: Pointer, bounds: Pointer, heads: Heads, is_rotated: int, sinks: Sinks, y: Pointer
 ) -> None:
     """Fold the partial results of one head of one token, and divide by the softmax's total."""
+    query_heads = heads.query
+    dim = heads.dim
     token, head = divmod(task, query_heads)
     padded_dim = padded(dim)
     size = HEADER + padded_dim
@@ -241,5 +266,7 @@ def merge_partials(
     if is_rotated:
         rotate_back(merged + HEADER, padded_dim)
     total = splat(merged[TOTAL])
+    if sinks.length:
+        total = total + exp(splat(sinks.scores[head] - merged[PEAK]))
     for d in range(0, dim, LANES):
         store_first(y, task * dim + d, load(merged, HEADER + d) / total, dim - d)

@@ -19,6 +19,7 @@ from vsgl.kernels.cpu.ops.attention import (
     SpanRows,
     StepWork,
     find_peak,
+    if_seen,
     make_attend_span,
     page_of,
 )
@@ -28,7 +29,6 @@ from vsgl.kernels.cpu.plan.recording import Scratch
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
     Vector,
-    first_lanes,
     fma,
     if_greater,
     itemsize,
@@ -73,12 +73,14 @@ def store_kv(
     """
     dim = heads.dim
     head, token = divmod(task, new.length)
-    qkv = new.qkv + token * (heads.query + 2 * heads.kv) * dim
+    qkv = new.qkv + token * (heads.query + 2 * heads.kv * new.has_kv) * dim
     group = heads.query // heads.kv
     for query in range(head * group, (head + 1) * group):
         scaled = queries.rows + (token * heads.query + query) * queries.size
         for d in range(0, dim, LANES):
             store(scaled, d, load_first(qkv, query * dim + d, dim - d) * splat(1 / math.sqrt(dim)))
+    if not new.has_kv:
+        return
 
     k = qkv + (heads.query + head) * dim
     v = k + heads.kv * dim
@@ -102,7 +104,8 @@ def store_kv(
 def _attend_block(rows: SpanRows, k: Pages, v: Pages, next_k: Pages) -> None:
     _qk(rows, k, v)
     for row in range(rows.length):
-        _softmax(rows.scores + row * BLOCK, rows.seen[row], v.length, rows.results + row * rows.result_size)
+        result = rows.results + row * rows.result_size
+        _softmax(rows.scores + row * BLOCK, rows.passed[row], rows.seen[row], v.length, result)
     _pv(rows, v, next_k)
 
 
@@ -137,12 +140,12 @@ _qk_tiles = make_tile_loop(TILE_ROWS, _qk_tile)
 
 
 @routine
-def _softmax(scores: Pointer, seen: int, pages: int, result: Pointer) -> None:
-    """Replace the first `seen` scores with exp(score - peak), and the rest with zeros."""
-    peak = find_peak(scores, seen)
+def _softmax(scores: Pointer, passed: int, seen: int, pages: int, result: Pointer) -> None:
+    """Replace the scores that the row sees with exp(score - peak), and the rest with zeros."""
+    peak = find_peak(scores, passed, seen)
     totals = splat(0.0)
     for i in range(0, pages * PAGE_SIZE, LANES):
-        numerators = first_lanes(exp(load(scores, i) - splat(peak)), seen - i, splat(0.0))
+        numerators = if_seen(exp(load(scores, i) - splat(peak)), i, passed, seen)
         store(scores, i, numerators)
         totals = totals + numerators
     result[PEAK] = peak

@@ -24,6 +24,7 @@ from vsgl.kernels.cpu.ops.attention import (
     SpanRows,
     StepWork,
     find_peak,
+    if_seen,
     make_attend_span,
     padded,
     page_of,
@@ -36,7 +37,6 @@ from vsgl.kernels.cpu.plan.recording import Scratch
 from vsgl.kernels.cpu.vector.simd import (
     LANES,
     Vector,
-    first_lanes,
     load,
     maximum,
     pointer_like,
@@ -186,14 +186,15 @@ def _pv(
 def _softmax(rows: SpanRows, first: int, end: int, value_units: Pointer, numerators: Pointer) -> None:
     """Each pass goes over several rows, so that the CPU works on the next row while it waits for one's reductions."""
     for row in range(first, end):
-        rows.results[row * rows.result_size + PEAK] = find_peak(rows.scores + row * BLOCK, rows.seen[row])
+        peak = find_peak(rows.scores + row * BLOCK, rows.passed[row], rows.seen[row])
+        rows.results[row * rows.result_size + PEAK] = peak
     for row in range(first, end):
         scores = rows.scores + row * BLOCK
         result = rows.results + row * rows.result_size
-        if rows.seen[row] == BLOCK:  # With a constant, the masks are compiled away.
-            unit = _weigh(scores, BLOCK, value_units, result)
+        if rows.seen[row] - rows.passed[row] == BLOCK:  # With constants, the masks are compiled away.
+            unit = _weigh(scores, 0, BLOCK, value_units, result)
         else:
-            unit = _weigh(scores, rows.seen[row], value_units, result)
+            unit = _weigh(scores, rows.passed[row], rows.seen[row], value_units, result)
         numerators[row * NUMERATORS_SIZE + UNIT] = unit
     for row in range(first, end):
         own = numerators + row * NUMERATORS_SIZE
@@ -203,19 +204,19 @@ def _softmax(rows: SpanRows, first: int, end: int, value_units: Pointer, numerat
 
 
 @inlined
-def _weigh(scores: Pointer, seen: int, value_units: Pointer, result: Pointer) -> float:
-    """Replace the first `seen` scores with exp(score - peak) times their V's unit, and the rest with zeros.
+def _weigh(scores: Pointer, passed: int, seen: int, value_units: Pointer, result: Pointer) -> float:
+    """Replace the scores that the row sees with exp(score - peak) times their V's unit, and the rest with zeros.
 
     Return the finest unit to which they can be rounded.
     """
     peak = splat(result[PEAK])
-    zeros = totals = weighted_totals = largest = splat(0.0)
+    totals = weighted_totals = largest = splat(0.0)
     for i in range(0, BLOCK, LANES):
         numerators = rough_exp(load(scores, i) - peak)
         weighted = numerators * load(value_units, i)
-        if seen < BLOCK:
-            numerators = first_lanes(numerators, seen - i, zeros)
-            weighted = first_lanes(weighted, seen - i, zeros)
+        if seen - passed < BLOCK:
+            numerators = if_seen(numerators, i, passed, seen)
+            weighted = if_seen(weighted, i, passed, seen)
         store(scores, i, weighted)
         totals = totals + numerators
         weighted_totals = weighted_totals + weighted

@@ -77,7 +77,7 @@ def store_kv(
     """Write one head of a token's K and V to its slot, and round the queries that share that head."""
     dim = padded(heads.dim)
     head, token = divmod(task, new.length)
-    qkv = new.qkv + token * (heads.query + 2 * heads.kv) * heads.dim
+    qkv = new.qkv + token * (heads.query + 2 * heads.kv * new.has_kv) * heads.dim
     x = scratch.floats + thread * scratch.size
     group = heads.query // heads.kv
     for query in range(head * group, (head + 1) * group):
@@ -87,6 +87,8 @@ def store_kv(
         row[UNIT] = unit / (rotation_gain(dim) * math.sqrt(heads.dim))
         for d in range(0, dim, LANES):
             store_rounded(row, d, load(x, d), splat(1 / unit))
+    if not new.has_kv:
+        return
 
     has_bytes = itemsize(cache.keys) == 1
     page, slot = divmod(new.slots[token], PAGE_SIZE)

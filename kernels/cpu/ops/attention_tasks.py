@@ -7,6 +7,7 @@ later operation merges each token's partial results.
 - A prefill has many tokens, so a span takes a few of them through their whole context.
 - A decoding row has too few tokens to keep the threads busy, so each block of its context is a span of its own. Rows
   that share a prefix then join the same spans, and its K and V are read once for all of them.
+- With a sliding window, a token has only the blocks that its window touches.
 """
 
 import math
@@ -26,9 +27,9 @@ TASKS_PER_THREAD = 2
 
 # The columns of `spans`, and those of `members`.
 FIRST_MEMBER, MEMBER_COUNT, BLOCK_TABLE, START, END, SPAN_COLUMNS = range(6)
-TOKEN, VISIBLE, PARTIAL, MEMBER_COLUMNS = range(4)
+TOKEN, FIRST_VISIBLE, VISIBLE, PARTIAL, MEMBER_COLUMNS = range(5)
 
-Member = tuple[int, int, int]
+Member = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ class AttentionTasks:
     partial_bounds: Indices  # Token t has the partial results from partial_bounds[t] up to partial_bounds[t + 1].
 
 
-def cut_attention(batch: Batch, span_tokens: int, kv_heads: int, threads: int, max_partials: int) -> AttentionTasks:
+def cut_attention(
+    batch: Batch, window: int | None, span_tokens: int, kv_heads: int, threads: int, max_partials: int
+) -> AttentionTasks:
     """A span has up to `span_tokens` members. Rows are split only while there are at most `max_partials` results."""
     bounds = batch.bounds.tolist()
     visible = batch.visible.tolist()
+    firsts = batch.first_visible(window).tolist()
     has_few_tasks = math.ceil(len(visible) / span_tokens) * kv_heads < TASKS_PER_THREAD * threads
     partial_bounds = [0]
     # Each run of blocks is (where its block table starts in `batch.pages`, start, end, its readers).
@@ -50,27 +54,34 @@ def cut_attention(batch: Batch, span_tokens: int, kv_heads: int, threads: int, m
     for first, last, table in zip(bounds, bounds[1:], batch.page_bounds.tolist(), strict=False):
         tokens = range(first, last)
         context = visible[last - 1]
-        blocks = math.ceil(context / BLOCK)
-        has_room = partial_bounds[-1] + len(tokens) * blocks <= max_partials
+        blocks = range(firsts[first] // BLOCK, math.ceil(context / BLOCK))
+        has_room = partial_bounds[-1] + len(tokens) * len(blocks) <= max_partials
         is_split = has_room and (len(tokens) <= SPLIT_TOKENS or has_few_tasks)
-        for token in tokens:
-            partial_bounds.append(partial_bounds[-1] + (math.ceil(visible[token] / BLOCK) if is_split else 1))
+        for t in tokens:
+            own_blocks = math.ceil(visible[t] / BLOCK) - firsts[t] // BLOCK
+            partial_bounds.append(partial_bounds[-1] + (own_blocks if is_split else 1))
         if not is_split:
-            runs.append((table, 0, context, [(token, visible[token], partial_bounds[token]) for token in tokens]))
+            runs.append((table, 0, context, [(t, firsts[t], visible[t], partial_bounds[t]) for t in tokens]))
             continue
         block_table = batch.pages[table : table + math.ceil(context / PAGE_SIZE)]
-        for block in range(blocks):
+        for block in blocks:
             start = block * BLOCK
             readers = readers_of_pages[block_table[block * BLOCK_PAGES : (block + 1) * BLOCK_PAGES].tobytes()]
             if not readers:
                 runs.append((table, start, start + BLOCK, readers))
-            readers += [(t, visible[t], partial_bounds[t] + block) for t in tokens if visible[t] > start]
+            readers += [
+                (t, firsts[t], visible[t], partial_bounds[t] + block - firsts[t] // BLOCK)
+                for t in tokens
+                if firsts[t] - BLOCK < start < visible[t]
+            ]
 
     spans = []
     members: list[Member] = []
     for table, start, end, readers in runs:
         for first in range(0, len(readers), span_tokens):
             own = readers[first : first + span_tokens]
-            spans.append((len(members), len(own), table, start, min(end, max(member[VISIBLE] for member in own))))
+            # A row's tokens are in order, and the first of them sees furthest back.
+            own_start = max(start, own[0][FIRST_VISIBLE] // BLOCK * BLOCK)
+            spans.append((len(members), len(own), table, own_start, min(end, max(member[VISIBLE] for member in own))))
             members += own
     return AttentionTasks(np.array(spans + spans[-1:]), np.array(members), np.array(partial_bounds))

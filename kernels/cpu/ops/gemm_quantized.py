@@ -92,5 +92,5 @@ def tile_weights(form: Format, weights: QuantizedWeights, cut: GemmCut, matrix: 
     superblocks = (groups + (1 << weights.span_shift) - 1) >> weights.span_shift
     number = (matrix * cut.panels + panel) // TILE_PANELS
     scales = weights.scales + number * superblocks * sizes_of(form).block_scales
-    subscales = weights.subscales + number * groups * sizes_of(form).block_scales
+    subscales = weights.subscales + number * groups * sizes_of(form).block_subscales
     return TileWeights(weights.blocks, stripe_blocks, number * groups, scales, subscales, groups, weights.span_shift)

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.batch import Batch
+from vsgl.kernels.cpu.jit import Array
 from vsgl.kernels.cpu.memory import aligned
 from vsgl.kernels.cpu.ops import attention_amx, attention_float, attention_integer, attention_rounding
 from vsgl.kernels.cpu.ops.attention import (
@@ -18,6 +19,7 @@ from vsgl.kernels.cpu.ops.attention import (
     LayerCache,
     NewTokens,
     Queries,
+    Sinks,
     StepWork,
     merge_partials,
     scratch_floats,
@@ -85,6 +87,7 @@ class PlannedTasks:
 class PagedCache:
     def __init__(self, spec: AttentionSpec, pages: int, planner: Planner) -> None:
         self.heads = heads = spec.heads
+        self.window = spec.window
         self.pages = pages
         self.planner = planner
         self.padded_dim = math.ceil(heads.dim / LANES) * LANES
@@ -117,7 +120,8 @@ class PagedCache:
     def _cut(self, batch: Batch, planned: PlannedTasks) -> None:
         heads = self.heads
         partial_bytes = 4 * heads.query * (HEADER + self.padded_dim)
-        tasks = cut_attention(batch, self.span_tokens, heads.kv, self.planner.threads, PARTIALS_BYTES // partial_bytes)
+        most = PARTIALS_BYTES // partial_bytes
+        tasks = cut_attention(batch, self.window, self.span_tokens, heads.kv, self.planner.threads, most)
         planned.count.content = (len(tasks.spans) - 1) * heads.kv
         planned.partial_bounds.content = tasks.partial_bounds
         planned.work.block_tables.content = batch.pages
@@ -125,27 +129,29 @@ class PagedCache:
         planned.work.members.content = tasks.members
         planned.work.partials.content = aligned(tasks.partial_bounds[-1] * partial_bytes, np.empty).view(np.float32)
 
-    def attend(self, layer: int, qkv: Values, outputs: Values | None = None) -> Values:
-        if len(qkv) != len(self.slots.content):
-            raise ValueError(f"the batch has {len(self.slots.content)} tokens, but qkv has {len(qkv)}")
-        return self.planner.run(self._record, layer, qkv, outputs)
+    def attend(self, layer: int, qkv: Values, outputs: Values | None = None, sinks: Values | None = None) -> Values:
+        has_kv = qkv.shape[1] != self.heads.query_width
+        if len(qkv) != (tokens := len(self.slots.content if has_kv or outputs is None else outputs)):
+            raise ValueError(f"the batch has {tokens} tokens, but qkv has {len(qkv)}")
+        return self.planner.run(self._record, layer, qkv, outputs, sinks)
 
-    def _record(self, layer: int, qkv: Value, outputs: Value | None) -> Value:
+    def _record(self, layer: int, qkv: Value, outputs: Value | None, sinks: Value | Array | None) -> Value:
         recording = qkv.recording
         heads = self.heads
         tokens = len(qkv)
-        checked(qkv, tokens, heads.qkv_width)
+        has_kv = qkv.shape[1] != heads.query_width
+        checked(qkv, tokens, heads.qkv_width if has_kv else heads.query_width)
         cache = self.layers[layer]
         arithmetic = self.arithmetic
         query_size = arithmetic.query_floats(heads.dim)
         queries = Queries(recording.empty(tokens, heads.query * query_size), query_size)
         # Even this step's K and V are read back from the cache. So they are rounded in the same way whether a token
         # sees them in the same chunk or in a later one.
-        storing = (NewTokens(qkv, self.slots, tokens), heads, cache, queries, recording.scratch(self.padded_dim))
+        new = NewTokens(qkv, self.slots, tokens, int(has_kv))
+        storing = (new, heads, cache, queries, recording.scratch(self.padded_dim))
         recording.add(arithmetic.store_kv, heads.kv * tokens, storing, BY_KV_HEAD)
-        tasks = self.all_tokens
-        if outputs is not None:
-            tasks = self.output_tokens
+        tasks = self.all_tokens if outputs is None else self.output_tokens
+        if outputs is not None and has_kv:
             tokens = len(outputs)
             queries = Queries(take_rows(queries.rows, outputs), query_size)
         rows = self.span_tokens * heads.group
@@ -153,6 +159,8 @@ class PagedCache:
         scratch = recording.scratch(math.ceil(size / LANES) * LANES)
         recording.add(arithmetic.attend_span, tasks.count, (queries, heads, cache, tasks.work, scratch))
         y = recording.empty(tokens, heads.query * heads.dim)
-        merging = (tasks.work.partials, tasks.partial_bounds, heads.query, heads.dim, int(arithmetic.is_rotated), y)
+        scores = np.empty(0, np.float32) if sinks is None else checked(sinks, heads.query)
+        is_rotated = int(arithmetic.is_rotated)
+        merging = (tasks.work.partials, tasks.partial_bounds, heads, is_rotated, Sinks(scores, len(scores)), y)
         recording.add(merge_partials, tokens * heads.query, merging)
         return y

@@ -64,7 +64,7 @@ def _unit_one() -> Tile:
 @inlined
 def _starts_superblock(form: Format, w: TileWeights, group: int) -> bool:
     """Whether a tile must change its units before this group."""
-    return bool(sizes_of(form).has_subscales) and group & (1 << w.span_shift) - 1 == 0
+    return bool(sizes_of(form).block_subscales) and group & (1 << w.span_shift) - 1 == 0
 
 
 @inlined
@@ -74,7 +74,7 @@ def scales_of(form: Format, w: TileWeights, group: int) -> Pointer:
 
 @inlined
 def subscales_of(form: Format, w: TileWeights, group: int) -> Pointer:
-    return w.subscales + group * sizes_of(form).block_scales
+    return w.subscales + group * sizes_of(form).block_subscales
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""The small kernels between the matrix products: norms, RoPE, SwiGLU, GELU, biases and gates.
+"""The small kernels between the matrix products: norms, RoPE, biases and factors.
 
 Each has a Python function that checks its arguments and records it, and an operation that takes one token at a time.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, operation
 from vsgl.kernels.cpu.plan.recording import BY_KV_HEAD, BY_ROW, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, fma, load_first, reduce_sum, splat, store_first
-from vsgl.kernels.cpu.vector.simd_math import erf_gelu, exp, silu, tanh_gelu
+from vsgl.kernels.cpu.vector.simd_math import silu
 from vsgl.kernels.interface import Heads
 
 
@@ -43,34 +43,15 @@ def layer_norm(x: Value, weight: Value | Array, bias: Value | Array, eps: float)
 
 def norm_and_rope(qkv: Value, heads: Heads, rotation: Value, norms: Value | Array | None, eps: float) -> Value:
     tokens = len(qkv)
-    checked(qkv, tokens, heads.qkv_width)
+    has_kv = qkv.shape[1] != heads.query_width
+    checked(qkv, tokens, heads.qkv_width if has_kv else heads.query_width)
     rotary_dim = min(heads.dim, rotation.shape[1])
     checked(rotation, tokens, rotary_dim)
-    weights = np.empty(0, np.float32) if norms is None else checked(norms, 2, heads.dim)
-    arguments = (
-        qkv,
-        tokens,
-        heads,
-        Rotation(rotation, rotary_dim),
-        int(norms is not None),
-        Norm(weights, np.array([eps])),
-    )
+    weights = np.empty(0, np.float32) if norms is None else checked(norms, max(2, len(norms)), heads.dim)
+    scaling = Norm(weights, np.array([eps]))
+    arguments = (qkv, tokens, heads, int(has_kv), Rotation(rotation, rotary_dim), len(weights), scaling)
     qkv.recording.add(_norm_and_rope, heads.kv * tokens, arguments, BY_KV_HEAD)
     return qkv
-
-
-def swiglu(x: Value) -> Value:
-    rows = len(x)
-    width = x.shape[1] // 2
-    y = x.recording.empty(rows, width)
-    x.recording.add(_swiglu, rows, (checked(x, rows, 2 * width), y, width), BY_ROW)
-    return y
-
-
-def gelu(x: Value, tanh: bool) -> Value:
-    tokens, width = x.shape
-    x.recording.add(_gelu, tokens, (checked(x, tokens, width), width, int(tanh)), BY_ROW)
-    return x
 
 
 def take_rows(x: Value, which: Value) -> Value:
@@ -88,13 +69,12 @@ def add_bias(x: Value, bias: Value | Array) -> Value:
     return x
 
 
-def sigmoid_gate(x: Value, gate: Value) -> Value:
+def multiply(x: Value, factors: Value | Array) -> Value:
     tokens, width = x.shape
-    gate_width = 1 if gate.shape[1] == 1 else width
-    y = x.recording.empty(tokens, width)
-    arguments = (checked(x, tokens, width), checked(gate, tokens, gate_width), y, width, gate_width)
-    x.recording.add(_sigmoid_gate, tokens, arguments, BY_ROW)
-    return y
+    is_one = factors.shape == (1,)
+    checked(factors, *(factors if is_one else x).shape)
+    x.recording.add(_multiply, tokens, (checked(x, tokens, width), factors, width, int(is_one)), BY_ROW)
+    return x
 
 
 def gated_norm(x: Value, gate: Value, weight: Value | Array, eps: float) -> Value:
@@ -143,17 +123,28 @@ def _layer_norm(token: int, _thread: int, x: Pointer, norm: Norm, bias: Pointer,
 
 @operation
 def _norm_and_rope(
-    task: int, _thread: int, qkv: Pointer, tokens: int, heads: Heads, rotation: Rotation, has_norms: int, norms: Norm
+    task: int,
+    _thread: int,
+    qkv: Pointer,
+    tokens: int,
+    heads: Heads,
+    has_kv: int,
+    rotation: Rotation,
+    norm_count: int,
+    norms: Norm,
 ) -> None:
     """Normalise and rotate one key head and its group of query heads, in place."""
     kv_head, token = divmod(task, tokens)
     group = heads.query // heads.kv
     half = rotation.dim // 2
-    for member in range(group + 1):
+    own = qkv + token * (heads.query + 2 * heads.kv * has_kv) * heads.dim
+    if has_kv and norm_count > 2:
+        v = own + (heads.query + heads.kv + kv_head) * heads.dim
+        _rms_norm(v, norms.weight + 2 * heads.dim, norms.eps[0], v, heads.dim)
+    for member in range(group + has_kv):
         is_key = member == group
-        head = heads.query + kv_head if is_key else kv_head * group + member
-        x = qkv + (token * (heads.query + 2 * heads.kv) + head) * heads.dim
-        if has_norms:
+        x = own + (heads.query + kv_head if is_key else kv_head * group + member) * heads.dim
+        if norm_count:
             weight = norms.weight + heads.dim if is_key else norms.weight
             _rms_norm(x, weight, norms.eps[0], x, heads.dim)
         for i in range(0, half, LANES):
@@ -164,23 +155,6 @@ def _norm_and_rope(
             high = load_first(x, half + i, left)
             store_first(x, i, low * cos - high * sin, left)
             store_first(x, half + i, high * cos + low * sin, left)
-
-
-@operation
-def _swiglu(row: int, _thread: int, x: Pointer, y: Pointer, width: int) -> None:
-    for i in range(0, width, LANES):
-        left = width - i
-        gate = load_first(x, 2 * row * width + i, left)
-        up = load_first(x, (2 * row + 1) * width + i, left)
-        store_first(y, row * width + i, silu(gate) * up, left)
-
-
-@operation
-def _gelu(token: int, _thread: int, x: Pointer, width: int, uses_tanh: int) -> None:
-    end = (token + 1) * width
-    for i in range(token * width, end, LANES):
-        values = load_first(x, i, end - i)
-        store_first(x, i, tanh_gelu(values) if uses_tanh else erf_gelu(values), end - i)
 
 
 @operation
@@ -197,11 +171,11 @@ def _add_bias(token: int, _thread: int, x: Pointer, bias: Pointer, width: int) -
 
 
 @operation
-def _sigmoid_gate(token: int, _thread: int, x: Pointer, gates: Pointer, y: Pointer, width: int, columns: int) -> None:
+def _multiply(token: int, _thread: int, x: Pointer, factors: Pointer, width: int, is_one: int) -> None:
     end = (token + 1) * width
     for i in range(token * width, end, LANES):
-        gate = splat(gates[token]) if columns == 1 else load_first(gates, i, end - i)
-        store_first(y, i, load_first(x, i, end - i) / (splat(1.0) + exp(splat(0.0) - gate)), end - i)
+        factor = splat(factors[0]) if is_one else load_first(factors, i, end - i)
+        store_first(x, i, load_first(x, i, end - i) * factor, end - i)
 
 
 @operation

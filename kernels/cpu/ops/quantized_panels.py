@@ -1,6 +1,6 @@
 """Quantised weights as the `cpu` backend stores them, in panels of 16 outputs.
 
-A block holds the codes of one group for a panel's 16 columns, in whole cache lines. Each line is [16 columns, 4 bytes],
+A block holds the codes of one group for a panel's 16 columns. Each cache line is [16 columns, 4 bytes],
 so a column's codes lie in that column's lane. A step here is one turn of `simd_int.dot_rows`, which takes four codes.
 
     8 bits: a line has one step.
@@ -8,6 +8,9 @@ so a column's codes lie in that column's lane. A step here is one turn of `simd_
     5 bits: the low four bits lie in the same way. One more line has the fifth bits, from the first step's up.
     6 bits: each of three lines has a step in the low six bits of its bytes. Their top bits are chosen so that the
         fourth step is the XOR of the lines, shifted right by 2, 4 and 6. That takes half the instructions of masking.
+    3 bits: a line has two steps, and half a line has the third, with the first half of the columns in its low nibbles.
+        The three spare bits are chosen so that the fourth step is the XOR of the two, shifted right by 6 and 1.
+    2 bits: a line has four steps, from the low bits up.
 
 The scales and the subscales have arrays of their own, in which the 16 columns also lie side by side.
 
@@ -15,13 +18,15 @@ Where a register tile has two panels, they are stored as one of 32 columns, and 
 """
 
 import math
+import threading
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from vsgl.kernels.batch import Indices
-from vsgl.kernels.bit_fields import LOW_NIBBLES, Places, high_mask, word_at
+from vsgl.kernels.bit_fields import LOW_BITS, LOW_NIBBLES, Places, byte_mask, codes_at, word_at
 from vsgl.kernels.cpu.jit import Array, Pointer, inlined, kernel, operation
 from vsgl.kernels.cpu.memory import WeightMemory
 from vsgl.kernels.cpu.ops import gemm_amx
@@ -33,10 +38,12 @@ from vsgl.kernels.cpu.ops.gemm_quantized import (
 from vsgl.kernels.cpu.ops.microkernel_quantized import STRIPES, locate_block
 from vsgl.kernels.cpu.plan.recording import BY_ROW, Inputs, Value
 from vsgl.kernels.cpu.vector.simd import LANES, start_of
-from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_lines
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS, STEP_INPUTS, block_bytes
 from vsgl.kernels.quantized_weight import Part, QuantizedWeight, Quants, in_input_order
 
 SIX_BITS = 0x3F3F3F3F
+THREE_BITS = 0x07070707
+HALF_COLUMNS = COLUMNS // 2
 
 
 class QuantizedPanels:
@@ -55,9 +62,10 @@ class QuantizedPanels:
         form = layout.format
         panels = count * self.padded_outputs // COLUMNS
         stripe_blocks = count_stripe_blocks(panels * layout.groups)
-        self.blocks = memory.zeros((STRIPES * stripe_blocks, block_lines(form), COLUMNS), np.uint32)
+        self.blocks = memory.zeros((STRIPES * stripe_blocks, block_bytes(form) // 4), np.uint32)
         self.scales = memory.zeros((panels, layout.superblocks, form.terms, COLUMNS), layout.scale_type)
-        self.subscales = memory.zeros((panels, layout.groups, form.terms * form.has_subscales, COLUMNS), np.int8)
+        self.subscales = memory.zeros((panels, layout.groups, form.subscale_bytes, COLUMNS), np.int8)
+        self.shared_panel = threading.Lock()
         self.columns = None if first.columns is None else np.zeros((count, layout.depth), np.int32)
 
     def takes(self, part: Part) -> bool:
@@ -76,7 +84,9 @@ class QuantizedPanels:
         quants = part.read(rows)
         first = matrix * self.padded_outputs + first_output + rows.start
         codes = np.ascontiguousarray(quants.codes)
-        _pack_codes(codes, quants.code_places(), first, layout.groups, layout.format.bits, self.blocks)
+        # At 3 bits two columns share their bytes, so threads that fill parts of one panel have to take turns.
+        with self.shared_panel if first % COLUMNS or len(codes) % COLUMNS else nullcontext():
+            _pack_codes(codes, quants.code_places(), first, layout.groups, layout.format.bits, self.blocks)
         _pack_terms(_for_numba(np.ascontiguousarray(quants.scales)), first, _for_numba(self.scales))
         _pack_terms(np.ascontiguousarray(quants.subscales), first, self.subscales)
 
@@ -142,7 +152,6 @@ def _pack_codes(codes: Array, places: Places, first_output: int, groups: int, bi
     """Take each step's codes from where a row has them, and write the lines of a panel in order."""
     rows, stride = codes.shape
     steps = len(places) // max(1, groups)
-    block_words = blocks.shape[1] * COLUMNS
     row = 0
     while row < rows:
         panel, first_column = divmod(first_output + row, COLUMNS)
@@ -150,9 +159,34 @@ def _pack_codes(codes: Array, places: Places, first_output: int, groups: int, bi
         source = start_of(codes) + row * stride
         for group in range(groups):
             block = locate_block(panel * groups + group, len(blocks) // STRIPES)
-            lines = start_of(blocks) + (block * block_words + first_column)
-            _pack_block(source, stride, columns, start_of(places) + 2 * group * steps, steps, bits, lines)
+            words = start_of(blocks) + block * blocks.shape[1]
+            own_places = start_of(places) + 2 * group * steps
+            if bits < 4:
+                for column in range(columns):
+                    _pack_narrow_column(source + column * stride, own_places, bits, words, first_column + column)
+            else:
+                _pack_block(source, stride, columns, own_places, steps, bits, words + first_column)
         row += columns
+
+
+@inlined
+def _pack_narrow_column(row: Pointer, places: Pointer, bits: int, words: Pointer, column: int) -> None:
+    a = codes_at(row, places, bits)
+    b = codes_at(row, places + 2, bits)
+    c = codes_at(row, places + 4, bits)
+    d = codes_at(row, places + 6, bits)
+    if bits == 2:
+        words[column] = a | b << 2 | c << 4 | d << 6
+        return
+    line = a | b << 3
+    spare = d ^ _fourth_of_three_bits(line, c)
+    words[column] = line | (spare & byte_mask(2)) << 6
+    words[COLUMNS + column % HALF_COLUMNS] |= (c | (spare & LOW_BITS << 2) << 1) << column // HALF_COLUMNS * 4
+
+
+@inlined
+def _fourth_of_three_bits(line: int, nibbles: int) -> int:
+    return (line >> 6 ^ nibbles >> 1) & THREE_BITS
 
 
 @inlined
@@ -169,10 +203,10 @@ def _pack_block(
     if bits == 6:
         for column in range(columns):
             row = source + column * stride
-            a = _six_bit_step(row, places, 0)
-            b = _six_bit_step(row, places, 1)
-            c = _six_bit_step(row, places, 2)
-            tops = _six_bit_step(row, places, 3) ^ _fourth_step(a, b, c)
+            a = codes_at(row, places, 6)
+            b = codes_at(row, places + 2, 6)
+            c = codes_at(row, places + 4, 6)
+            tops = codes_at(row, places + 6, 6) ^ _fourth_step(a, b, c)
             lines[column] = a | tops << 2 & ~SIX_BITS
             lines[COLUMNS + column] = b | tops << 4 & ~SIX_BITS
             lines[2 * COLUMNS + column] = c | tops << 6 & ~SIX_BITS
@@ -190,12 +224,7 @@ def _pack_block(
     for step in range(steps):
         place = places[2 * step + 1]
         for column in range(columns):
-            high_line[column] |= (word_at(source + column * stride, place) & high_mask(5)) << step
-
-
-@inlined
-def _six_bit_step(row: Pointer, places: Pointer, step: int) -> int:
-    return word_at(row, places[2 * step]) & LOW_NIBBLES | (word_at(row, places[2 * step + 1]) & high_mask(6)) << 4
+            high_line[column] |= (word_at(source + column * stride, place) & LOW_BITS) << step
 
 
 @inlined
@@ -209,16 +238,26 @@ def _unpack_codes(blocks: Array, outputs: Array, groups: int, bits: int, steps: 
     for row in range(len(outputs)):
         panel, column = divmod(outputs[row], COLUMNS)
         for group in range(groups):
-            lines = blocks[locate_block(panel * groups + group, len(blocks) // STRIPES), :, column]
+            words = start_of(blocks) + locate_block(panel * groups + group, len(blocks) // STRIPES) * blocks.shape[1]
             for step in range(group_steps):
-                if bits == 8:
-                    codes = lines[step]
-                elif bits == 6:
-                    codes = lines[step] & SIX_BITS if step < 3 else _fourth_step(lines[0], lines[1], lines[2])
-                else:
-                    fifth_bits = lines[-1] >> step & high_mask(bits)
-                    codes = lines[step // 2] >> step % 2 * 4 & LOW_NIBBLES | fifth_bits << 4
-                steps[row, group * group_steps + step] = codes
+                steps[row, group * group_steps + step] = _unpack_step(words, column, bits, step)
+
+
+@inlined
+def _unpack_step(words: Pointer, column: int, bits: int, step: int) -> int:
+    lines = words + column
+    first = int(np.int64(lines[0]))
+    if bits == 2:
+        return first >> 2 * step & byte_mask(2)
+    if bits == 3:
+        nibbles = int(np.int64(words[COLUMNS + column % HALF_COLUMNS])) >> column // HALF_COLUMNS * 4
+        return (first, first >> 3, nibbles, _fourth_of_three_bits(first, nibbles))[step] & THREE_BITS
+    if bits == 6 and step == 3:
+        return _fourth_step(first, int(lines[COLUMNS]), int(lines[2 * COLUMNS]))
+    if bits >= 6:
+        return int(lines[step * COLUMNS]) & byte_mask(bits)
+    fifth_bits = int(lines[4 * COLUMNS]) >> step & LOW_BITS if bits == 5 else 0
+    return int(lines[step // 2 * COLUMNS]) >> step % 2 * 4 & LOW_NIBBLES | fifth_bits << 4
 
 
 @operation

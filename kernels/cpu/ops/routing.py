@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vsgl.kernels.cpu.jit import Pointer, operation
+from vsgl.kernels.cpu.jit import Array, Pointer, operation
 from vsgl.kernels.cpu.plan.recording import BY_ROW, GatheredRows, Value, checked
 from vsgl.kernels.cpu.vector.simd import LANES, first_lanes, fma, lane, load_first, reduce_sum, splat, store_first
 from vsgl.kernels.cpu.vector.simd_math import exp
@@ -73,6 +73,41 @@ class SortedRoutes:
         arguments = (checked(outputs, self.routes, width), self.sorting.row_of_route, self.choices, y, width)
         outputs.recording.add(_combine, self.tokens, arguments, BY_ROW, reads_other_rows=True)
         return y
+
+
+def add_expert_biases(x: Value, counts: Value | Array, biases: Value | Array) -> Value:
+    return _record_by_expert(x, counts, checked(biases, len(counts), x.shape[1]), multiplies=False)
+
+
+def scale_experts(x: Value, counts: Value | Array, scales: Value | Array) -> Value:
+    return _record_by_expert(x, counts, checked(scales, len(counts)), multiplies=True)
+
+
+def _record_by_expert(x: Value, counts: Value | Array, table: Value | Array, multiplies: bool) -> Value:
+    rows, width = x.shape
+    experts = len(checked(counts, len(counts), dtype=np.int64))
+    x.recording.add(_by_expert, rows, (checked(x, rows, width), width, counts, experts, table, int(multiplies)), BY_ROW)
+    return x
+
+
+@operation
+def _by_expert(
+    row: int, _thread: int, x: Pointer, width: int, counts: Pointer, experts: int, table: Pointer, multiplies: int
+) -> None:
+    """Multiply a row by its expert's factor, or add its bias. The rows after the last expert's are left alone."""
+    own = x + row * width
+    end = 0
+    for expert in range(experts):
+        end += counts[expert]
+        if row < end:
+            for i in range(0, width, LANES):
+                values = load_first(own, i, width - i)
+                if multiplies:
+                    values = values * splat(table[expert])
+                else:
+                    values = values + load_first(table, expert * width + i, width - i)
+                store_first(own, i, values, width - i)
+            return
 
 
 @operation

@@ -123,9 +123,9 @@ def _emit_shuffle(builder: Any, entries: Any, indices: Any) -> Any:
     return _by_registers(builder, name, registers, I8_VECTOR, entries, indices)
 
 
-def emit_look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
-    """Replace each byte with its entry in a table of 16, plus 128. That is one shuffle for each register."""
-    return _emit_shuffle(builder, ir.Constant(I8_VECTOR, [level + 128 for level in table] * 4), codes)
+def emit_look_up(builder: Any, table: list[int], codes: Any) -> Any:
+    """Replace each byte with its entry in a table of 8 or 16. That is one shuffle for each register."""
+    return _emit_shuffle(builder, ir.Constant(I8_VECTOR, table * (I8_VECTOR.count // len(table))), codes)
 
 
 def emit_move_bytes(builder: Any, source: Any, destination: Any, moves: dict[int, int]) -> Any:

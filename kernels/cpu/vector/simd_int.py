@@ -12,6 +12,7 @@ Each intrinsic takes the weights' `Format` as a constant, and emits only the ins
 floats of the results.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from vsgl.kernels.cpu.vector.emit import (
     I32,
     I32_VECTOR,
     I64,
+    emit_join,
     emit_pin,
     emit_prefetch,
     emit_splat,
@@ -52,21 +54,29 @@ COLUMNS = TILE_PANELS * LANES  # The panels of a tile lie side by side in memory
 # In a row of inputs, each group starts with three terms of 32 bits: its scale and its sum as fp32, and the value that
 # its dot products start from. Its inputs follow. So one register for each row reaches all that a tile needs.
 SCALE, SUM, START, INPUT_TERMS = range(4)
+SMALL_LEVELS = 16  # A table whose levels are no larger than this has the arithmetic of five bits.
+
+
+def block_bytes(form: Format) -> int:
+    """The memory of one group's codes, for all the panels of a tile."""
+    return form.group_size * COLUMNS * form.bits // 8
 
 
 def block_lines(form: Format) -> int:
-    """The cache lines that hold one group's codes for one panel."""
-    return form.group_size * LANES * form.bits // 8 // CACHE_LINE
+    """The cache lines that one panel's share of that takes, rounded up."""
+    return math.ceil(block_bytes(form) / TILE_PANELS / CACHE_LINE)
 
 
 def fills_bytes(form: Format) -> bool:
     """Whether an unpacked weight may need all 8 bits."""
-    return form.bits == 8 or bool(form.table)
+    return form.bits == 8 or any(abs(level) > SMALL_LEVELS for level in form.table)
 
 
 def middle_code(form: Format) -> int:
-    """The code that a dot product counts from. Four bits with offsets need none, since their sums cannot overflow."""
-    if form.bits == 4 and form.has_offsets and not form.table:
+    """The code that a dot product counts from. Few bits with offsets need none, since their sums cannot overflow."""
+    if form.table and not fills_bytes(form):
+        return SMALL_LEVELS
+    if form.bits <= 4 and form.has_offsets:
         return 0
     return 128 if fills_bytes(form) else 1 << (form.bits - 1)
 
@@ -102,8 +112,16 @@ def unpack_step(builder: Any, form: Format, block: Any, panel: int, step: int) -
 
     def line(number: int, shift: int = 0) -> Any:
         address = pointer(builder, block, I64((number * TILE_PANELS + panel) * CACHE_LINE), I32_VECTOR)
-        words = builder.load(address, align=4)
-        return (builder.lshr if shift > 0 else builder.shl)(words, filled(I32_VECTOR, abs(shift)))
+        return shifted(builder.load(address, align=4), shift)
+
+    def shifted(words: Any, shift: int) -> Any:
+        return (builder.lshr if shift > 0 else builder.shl)(words, filled(words.type, abs(shift)))
+
+    def half_line(shift: int) -> Any:
+        words = ir.VectorType(I32, COLUMNS // 2)
+        both = builder.load(pointer(builder, block, I64(TILE_PANELS * CACHE_LINE), words), align=4)
+        halves = [shifted(both, 4 * half + shift) for half in range(2)]
+        return halves[panel] if TILE_PANELS == 2 else emit_join(builder, halves)
 
     def masked(words: Any, mask: int) -> Any:
         # x86 cannot shift single bytes. The mask removes the bits that a shift has moved in from the next byte.
@@ -113,10 +131,17 @@ def unpack_step(builder: Any, form: Format, block: Any, panel: int, step: int) -
         return masked(line(step), 255)
     if form.bits == 6:
         return masked(line(step) if step < 3 else builder.xor(builder.xor(line(0, 2), line(1, 4)), line(2, 6)), 63)
-    codes = masked(line(step // 2, step % 2 * 4), 15)
+    if form.bits == 2:
+        return masked(line(0, 2 * step), 3)
+    if form.bits == 3 and step < 2:
+        codes = masked(line(0, 3 * step), 7)
+    elif form.bits == 3:
+        codes = masked(half_line(0) if step == 2 else builder.xor(line(0, 6), half_line(1)), 7)
+    else:
+        codes = masked(line(step // 2, step % 2 * 4), 15)
     if form.bits == 5:
         codes = builder.or_(codes, masked(line(4, step - 4), 16))
-    return emit_look_up(builder, form.table, codes) if form.table else codes
+    return emit_look_up(builder, [level + middle_code(form) for level in form.table], codes) if form.table else codes
 
 
 def _operands(builder: Any, form: Format, input_bits: int, weights: Any) -> list[Any]:
@@ -167,15 +192,15 @@ class Sizes(NamedTuple):
 
     group: int  # The inputs in a group.
     block_bytes: int
-    block_scales: int  # The scales and offsets of a block. Its subscales are as many.
-    has_subscales: int
+    block_scales: int  # The scales and offsets of a block.
+    block_subscales: int  # In bytes.
 
 
 @intrinsic
 def sizes_of(_: Any, constant: Any) -> Any:
     form: Format = constant.value
-    block_bytes = TILE_PANELS * block_lines(form) * CACHE_LINE
-    sizes = [I64(int(size)) for size in Sizes(form.group_size, block_bytes, form.terms * COLUMNS, form.has_subscales)]
+    own = Sizes(form.group_size, block_bytes(form), form.terms * COLUMNS, form.subscale_bytes * COLUMNS)
+    sizes = [I64(size) for size in own]
     signature = types.NamedUniTuple(types.intp, len(sizes), Sizes)(constant)
     return lowering(signature, lambda builder, _: cgutils.pack_array(builder, sizes))
 
@@ -252,7 +277,7 @@ def unpack_block(_: Any, constant: Any, x: Any, block: Any, ahead: Any, unpacked
     form: Format = constant.value
 
     def emit(builder: Any, _form: Any, _x: Any, block: Any, ahead: Any, floats: Any) -> None:
-        length = I64(TILE_PANELS * block_lines(form) * CACHE_LINE)
+        length = I64(block_bytes(form))
         steps = _block_lines(builder, form, x.dtype.bitwidth, block, ahead, length)
         if _uses_i8mm(x.dtype.bitwidth):
             steps = zip(*(emit_interleave(builder, lines) for lines in zip(*steps, strict=True)), strict=True)

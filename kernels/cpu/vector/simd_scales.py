@@ -50,12 +50,21 @@ def _places(form: Format, panel: int) -> list[Any]:
 
 def load_scales(builder: Any, form: Format, floats: Any, dtype: Any, panel: int) -> list[Any]:
     emit_prefetch(builder, floats, I64(SCALES_AHEAD + panel * form.terms * LANES))
+    if dtype == types.uint8:  # Each is the exponent field of an fp32.
+        exponents = builder.zext(_load_bytes(builder, floats, _places(form, panel)[0]), I32_VECTOR)
+        return [builder.bitcast(builder.shl(exponents, filled(I32_VECTOR, 23)), F32_VECTOR)]
     return [emit_load(builder, floats, place, dtype) for place in _places(form, panel)]
 
 
 def load_subscales(builder: Any, form: Format, signed_bytes: Any, panel: int) -> list[Any]:
-    addresses = [pointer(builder, signed_bytes, at, ir.VectorType(I8, LANES)) for at in _places(form, panel)]
-    return [builder.load(address, align=1) for address in addresses]
+    if form.has_nibble_subscales:
+        both = _load_bytes(builder, signed_bytes, _places(form, panel)[0])
+        return [builder.and_(both, filled(both.type, 15)), builder.lshr(both, filled(both.type, 4))]
+    return [_load_bytes(builder, signed_bytes, place) for place in _places(form, panel)]
+
+
+def _load_bytes(builder: Any, data: Any, index: Any) -> Any:
+    return builder.load(pointer(builder, data, index, ir.VectorType(I8, LANES)), align=1)
 
 
 def _scales_in_integers(form: Format, input_bits: int) -> bool:

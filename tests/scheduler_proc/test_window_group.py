@@ -1,0 +1,111 @@
+"""The cache group of sliding windows. The simulation checks that every row finds the KV of its own window."""
+
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.simulation import STOP, VOCABULARY, PretendDisk, Simulation, text
+from vsgl.protocol.messages import PAGE_SIZE, Flush, Generation, Grammar, Layering, Pooling, pages_in_window
+from vsgl.scheduler_proc.cache import disk as disk_tier
+from vsgl.scheduler_proc.cache import window as window_group
+
+
+def hit(simulation, prompt, max_tokens=3, turn_ends=()):
+    simulation.submit(prompt, max_tokens, task=Generation(turn_ends=turn_ends))
+    simulation.finish()
+    return simulation.admissions[-1].cached_tokens
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    pages=st.sampled_from([16, 24, 200]),
+    window=st.sampled_from([1, 5, 17, 40]),
+    more_window_pages=st.sampled_from([0, 3, 100]),
+    speed=st.sampled_from([0, 0, 1, 0.5, 0.05]),
+    chunked_prefill_size=st.sampled_from([7, 40, 500]),
+    max_drafts=st.sampled_from([0, 3, 20]),
+    step_target_ms=st.sampled_from([0, 0, 1]),
+    more=st.sampled_from([{}, {}, {"schedule_policy": "fcfs"}, {"max_cache_tokens": 0}, {"max_cache_tokens": 48}]),
+)
+def test_windows_are_right_whatever_happens(seed, pages, window, more_window_pages, speed, more, **settings):
+    random, disk = Random(seed), PretendDisk(seed) if speed else None
+    texts = [[random.randrange(VOCABULARY) for _ in range(130)] for _ in range(2)]
+    settings |= more | {"window": (window, 2 * pages_in_window(window) + 2 + more_window_pages), "disk": disk}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"MIN_TOKENS": 40, "MIN_PATIENCE": 0.2, "PATIENCE": 0}.items():
+            patch.setattr(disk_tier, name, value)
+        for name, value in {"SPARE_PAGES": seed % 3, "INTERVAL_PAGES": 5, "INTERVAL_WINDOWS": 2}.items():
+            patch.setattr(window_group, name, value)
+        for is_killed in (True, False):
+            drafter = "small" if seed % 2 else None
+            simulation = Simulation(pages, 100, draft_model=drafter, layering=Layering(9, 100), **settings)
+            simulation.right_drafts = 0.8
+            simulation.is_late = lambda: random.random() < 0.1
+            if disk:
+                disk.speed = speed
+            for _ in range(80):
+                simulation.step()
+                simulation.memory = 30 if random.random() < 0.02 and len(simulation.scheduler.running) > 1 else 1e9
+                act(simulation, random, texts)
+            simulation.memory = 1e9
+            texts += [one.prompt + simulation.outputs[one.id] for one in simulation.submits.values()]
+            if not is_killed:
+                simulation.finish()
+
+
+def act(simulation, random, texts):
+    action, files = random.random(), simulation.disk.files if simulation.disk else {}
+    prompt = random.choice(texts)[: random.choice([20, 70, 130, 150])] + text(0, random.choice([0, 1, 20]))
+    if action < 0.12:
+        grammar = random.choice([None, None, Grammar("start: /.*/", (STOP,))])
+        task = Generation(None, random.choice([None, None, None, 0]), grammar, (random.randrange(len(prompt)),))
+        simulation.submit(prompt, random.randrange(1, 40), task=task)
+    elif action < 0.13:
+        simulation.submit(prompt, 0, task=Pooling())
+    elif action < 0.15 and simulation.submits:
+        simulation.abort(random.choice(list(simulation.submits)))
+    elif action < 0.18:
+        simulation.scheduler.receive(Flush(clears_disk=random.random() < 0.1))
+    elif action < 0.24 and files:
+        files[random.choice(list(files))] = None
+
+
+def test_a_long_prompt_holds_its_window_a_chunk_and_what_the_cache_keeps():
+    simulation = Simulation(1100, window=(128, 1100), chunked_prefill_size=512)
+    hit(simulation, text(0, 16_000))
+    kept = 16 * 128 + window_group.SPARE_PAGES * PAGE_SIZE  # The windows at 15 intervals and at the end, and the spare.
+    assert kept <= simulation.most_window_pages * PAGE_SIZE <= kept + 128 + 512
+    assert hit(simulation, text(0, 15_500) + text(1, 9)) == 15_488
+    assert hit(simulation, text(0, 9000) + text(1, 9)) == 8192
+    assert hit(simulation, text(0, 9000) + text(2, 9)) == 8992  # That place is a branch point now.
+
+
+def test_a_chat_whose_answers_are_rewritten_recomputes_only_what_changed(monkeypatch):
+    monkeypatch.setattr(window_group, "SPARE_PAGES", 0)
+    simulation = Simulation(1000, window=(64, 40))
+    chat = text(0, 300)
+    for turn in range(1, 11):
+        earlier = len(chat) if turn > 1 else 0
+        chat += text(turn, 150)
+        cached = hit(simulation, [*chat, 7, 7, 7], max_tokens=100, turn_ends=(300, len(chat)))
+        assert earlier - PAGE_SIZE < cached <= earlier
+
+
+def test_a_flood_of_short_requests_leaves_a_long_prompts_window():
+    simulation = Simulation(1000, window=(64, 30))
+    hit(simulation, text(0, 5000))
+    for name in range(10, 25):
+        hit(simulation, text(name, 70))
+    assert hit(simulation, text(0, 5000) + text(1, 5)) == 4992
+
+
+def test_after_a_restart_only_the_last_window_is_read_and_a_damaged_one_falls_back():
+    disk = PretendDisk()
+    hit(Simulation(400, window=(64, 100), disk=disk), text(0, 1500))
+    assert disk.written == {"model attention": 93, "model window": 8}
+    assert hit(Simulation(400, window=(64, 10), disk=disk), text(0, 1500)) == 1488
+    disk.files[[name for name in disk.files if name[0] == "model window"][-2]] = None
+    assert hit(Simulation(400, window=(64, 10), disk=disk), text(0, 1500)) == 1024
