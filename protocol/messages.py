@@ -65,7 +65,7 @@ class ThinkingBudget:
     tokens: int  # After this many tokens of a thought, the `closing` is forced.
     closing: tuple[int, ...]
     is_open: bool  # Whether the prompt has opened the thought. Otherwise the output may.
-    tags: tuple[str, str]  # What opens a thought, and what closes it.
+    tags: tuple[str, ...]  # What opens a thought, and then all that may close it.
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,10 @@ class Detokenizer:
     quadratic time over a run of bytes that are not text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], with_marks: bool = False) -> None:
+        """If `with_marks`, a chat format's markers are given as their marks, for its parser."""
         self.tokenizer = tokenizer
+        self.marks = tokenizer.marks if with_marks else {}
         self.window = self._tail(prompt)
         # If the prompt ends in the middle of a character, the output must not complete that character.
         if tokenizer.decode(self.window).endswith(REPLACEMENT):
@@ -41,7 +43,7 @@ class Detokenizer:
         if len(self.window) >= (MAX_WINDOW if held else 2 * CONTEXT_TOKENS):
             self.window = self._tail(self.window)
             self.released = max(0, len(self.tokenizer.decode(self.window)) - held)
-        return piece
+        return piece.removesuffix(self.tokenizer.decode([token])) + self.marks[token] if token in self.marks else piece
 
     def flush(self) -> str:
         """What is still held back, when no token will follow."""
@@ -76,6 +78,13 @@ class StopStrings:
         self.starts = [start - end for start in starts]
         self.held = text[end:]
         return text[:end]
+
+    def release(self) -> str:
+        """Give up the text that is held, since nothing that follows can complete a stop string."""
+        held = self.held
+        self.held = ""
+        self.starts = [0] * len(self.stops)
+        return held
 
 
 def _partial_match_start(text: str, stop: str, earliest: int) -> int:

@@ -1,8 +1,8 @@
 """A checkpoint's tokenizer: text to token ids and back, and the name of a token in logprobs."""
 
 import re
-from collections.abc import Container
-from itertools import accumulate
+from collections.abc import Container, Iterable
+from itertools import accumulate, groupby
 from typing import Any, cast
 
 import tokenizers
@@ -15,7 +15,6 @@ from vsgl.checkpoint.formats.small_files import TOKENIZER_CONFIG
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.outputs import Logprob
 from vsgl.tokenizer_proc.chat.image_parts import BLIND, Sight
-from vsgl.tokenizer_proc.chat.output_parser import TAGS
 from vsgl.tokenizer_proc.chat.template import ChatTemplate
 
 REPLACEMENT = "\ufffd"  # Bytes decode to this while they are not, or not yet, a whole character.
@@ -44,9 +43,15 @@ class Tokenizer:
         self._backend.no_padding()
         self.size: int = self._backend.get_vocab_size()
         self.eos_id = cast(int | None, hf_tokenizer.eos_token_id)
-        self.tag_ids = {tag: token for tag in TAGS if (token := self._backend.token_to_id(tag)) is not None}
+        chat_format = self.template.format
+        self.tag_ids = self._ids_of(chat_format.tags)
+        self.marks = {self.tag_ids[spelling]: mark for mark, spelling in chat_format.marks.items()}  # By token id.
+        self.chat_stop_ids = set(self._ids_of(chat_format.stops).values())
         added = self._backend.get_added_tokens_decoder()
-        self.special_ids = {index for index, token in added.items() if token.special and token.content not in TAGS}
+        boundary_ids = set(self._ids_of(chat_format.boundaries).values())
+        special_ids = boundary_ids.union(index for index, token in added.items() if token.special)
+        self.special_ids = special_ids.difference(self.tag_ids.values())
+        self._boundary_ids = self.special_ids | boundary_ids
         self.added_ids: dict[str, int] = {token.content: index for index, token in added.items()}
         # The tokenizer puts these around every text, as Llama's does a BOS and an embedder's an EOS.
         sample = self._backend.encode("a")
@@ -80,11 +85,22 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return cast(str, self._backend.decode(ids, skip_special_tokens=False))
 
+    def last_turn(self, text: str, ids: list[int]) -> str:
+        """The end of a prompt, after its last special token or boundary, with each marker as its mark."""
+        start = next((place for place in range(len(ids), 0, -1) if ids[place - 1] in self._boundary_ids), 0)
+        if not self.marks:
+            return text.rpartition(self.decode([ids[start - 1]]))[2] if start else text
+        runs = groupby(ids[start:], self.marks.get)
+        return "".join(mark or self.decode_long(list(run)) for mark, run in runs)
+
     def logprob(self, token: int, logprob: float | None, top: list[Logprob] | None = None) -> Logprob:
         # SentencePiece drops the space at the start of a text, so the token is decoded after another one.
         text = self.decode([*self._lead_in, token])[self._lead_in_length :]
         partial_bytes = self._bytes_of(token) if REPLACEMENT in text else None
         return Logprob(token, text, logprob, top or [], partial_bytes, token in self.special_ids)
+
+    def _ids_of(self, spellings: Iterable[str]) -> dict[str, int]:
+        return {one: token for one in spellings if (token := self._backend.token_to_id(one)) is not None}
 
     def _bytes_of(self, token: int) -> list[int] | None:
         spelling = self._backend.id_to_token(token)

@@ -14,7 +14,7 @@ class Thought:
 
     def __init__(self, budget: ThinkingBudget, bytes_of: Callable[[list[int]], bytes]) -> None:
         self.bytes_of = bytes_of
-        self.opening_tag, self.closing_tag = (tag.encode() for tag in budget.tags)
+        self.opening_tag, *self.closing_tags = (tag.encode() for tag in budget.tags)
         self.is_open = budget.is_open
         self.tokens_left = budget.tokens
         self.unforced = list(budget.closing)  # It is empty once no thought can need closing.
@@ -33,8 +33,8 @@ class Thought:
         text = self.recent + self.bytes_of([token])
         if self.is_open:
             self.tokens_left -= 1
-            self.recent = text[-len(self.closing_tag) :]
-            is_over = self.closing_tag in text
+            self.recent = text[-max(map(len, self.closing_tags)) :]
+            is_over = any(tag in text for tag in self.closing_tags)
         else:  # A thought comes first or not at all.
             self.recent = text.lstrip()
             self.is_open = self.recent.startswith(self.opening_tag)

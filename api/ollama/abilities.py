@@ -14,7 +14,7 @@ from vsgl.checkpoint.template_file import read_template
 from vsgl.protocol.status import ModelTask
 from vsgl.runtime.heap import release_freed_memory
 
-THINKING_SIGNS = ("<think>", "</think>", "enable_thinking")
+THINKING_SIGNS = ("<think>", "</think>", "enable_thinking", "<|channel|>analysis")
 
 
 def has_template(offer: Offer) -> bool:

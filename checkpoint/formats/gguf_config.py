@@ -54,7 +54,10 @@ SAMPLING_KEYS = {
     "xtc_probability": "xtc_probability",
 }
 # A file names one EOS, but a chat model may end its turn with any of these.
-STOP_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+STOP_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
 
 
 def architecture_of(header: GgufHeader) -> GgufArchitecture:

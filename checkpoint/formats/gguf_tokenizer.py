@@ -15,7 +15,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from vsgl.checkpoint.formats.gguf_encoder_tokenizers import encoder_template, unigram, word_piece
 from vsgl.checkpoint.formats.gguf_layouts import TOKEN_TYPE_COUNT
-from vsgl.checkpoint.formats.gguf_vocabulary import ADDED_TYPES, SPACE, Vocabulary
+from vsgl.checkpoint.formats.gguf_vocabulary import ADDED_TYPES, CONTROL, SPACE, Vocabulary
 from vsgl.protocol.validation import JsonObject
 
 MAX_PIECE = 512  # SentencePiece makes no longer token.
@@ -29,6 +29,18 @@ def _words(letters: str, digits: str) -> str:
     return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+def _cased_words() -> str:
+    """The pattern of OpenAI's o200k. A word ends where its case goes up, and keeps its contraction."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    return (
+        f"{lead}{upper}*{lower}+{contraction}|{lead}{upper}+{lower}*{contraction}"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
@@ -52,6 +64,7 @@ RULES = {
     "llama-bpe": LLAMA3,
     "llama3": LLAMA3,
     "llama-v3": LLAMA3,
+    "gpt-4o": ByteLevelRule(_cased_words(), ignore_merges=True),
     "smollm": ByteLevelRule(r"\p{N}", gpt2_split=True),
     "gpt-2": ByteLevelRule(gpt2_split=True),
     "roberta-bpe": ByteLevelRule(gpt2_split=True),
@@ -65,13 +78,13 @@ def tokenizer_json(metadata: dict[str, Any], suffix: str | None = None) -> str:
     """
     vocabulary = Vocabulary.read(metadata)
     is_encoder = TOKEN_TYPE_COUNT in metadata
-    builders = {"gpt2": _byte_level, "llama": _sentencepiece}
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece_with_merges}
     if is_encoder:
         builders |= {"bert": word_piece, "t5": unigram}
     if (name := metadata["tokenizer.ggml.model"]) not in builders:
         raise ValueError(
-            f"the tokenizer {name!r:.80} is not supported; vsgl builds gpt2 (byte-level BPE) and llama, and for an "
-            "encoder also bert and t5"
+            f"the tokenizer {name!r:.80} is not supported; vsgl builds gpt2 (byte-level BPE), llama and gemma4, "
+            "and for an encoder also bert and t5"
         )
     tokenizer, model = builders[name](vocabulary, metadata)
     if is_encoder:
@@ -122,6 +135,8 @@ def _decoder_template(
 
 
 def _adds_bos(metadata: dict[str, Any]) -> bool:
+    if metadata["tokenizer.ggml.model"] == "gemma4":  # Early files say that it has none, but the model needs one.
+        return True
     usually = metadata["tokenizer.ggml.model"] == "llama" or _find_rule(metadata.get("tokenizer.ggml.pre")).add_bos
     return bool(metadata.get("tokenizer.ggml.add_bos_token", usually))
 
@@ -154,25 +169,41 @@ def _byte_level(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Token
     return tokenizer, {"vocab": vocabulary.ids, "merges": list(metadata["tokenizer.ggml.merges"])}
 
 
-def _merges_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> list[tuple[str, str]]:
-    """SentencePiece merges whichever pair makes the token with the best score. That is BPE in order of score."""
+def _merges_by_score(vocabulary: Vocabulary, metadata: dict[str, Any]) -> list[tuple[str, str]]:
+    """SentencePiece merges whichever pair makes the token with the best score. That is BPE in order of score.
+
+    No merge makes a control token, or else a client's text could become one.
+    """
     scores = dict(zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.scores"], strict=True))
+    ids = vocabulary.ids
     return [
         (token[:cut], token[cut:])
-        for token in sorted(vocabulary, key=lambda token: -scores.get(token, 0))
+        for token in sorted(ids, key=lambda token: -scores.get(token, 0))
+        if vocabulary.kinds[ids[token]] != CONTROL
         for cut in range(1, min(len(token), MAX_PIECE))
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
+        if token[:cut] in ids and token[cut:] in ids
     ]
 
 
 def _sentencepiece(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, JsonObject]:
+    rules = _sentencepiece_rules(vocabulary, metadata, usually_adds_space=True)
+    return rules, {"vocab": vocabulary.ids, "merges": _merges_by_score(vocabulary, metadata)}
+
+
+def _sentencepiece_with_merges(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, JsonObject]:
+    """Gemma 4's tokens are spelled as SentencePiece's are, but its file lists the merges. Its scores are dummies."""
+    rules = _sentencepiece_rules(vocabulary, metadata, usually_adds_space=False)
+    return rules, {"vocab": vocabulary.ids, "merges": list(metadata["tokenizer.ggml.merges"])}
+
+
+def _sentencepiece_rules(vocabulary: Vocabulary, metadata: dict[str, Any], usually_adds_space: bool) -> Tokenizer:
     unknown = vocabulary.token_at(metadata.get("tokenizer.ggml.unknown_token_id", 0))
     tokenizer = Tokenizer(models.BPE(unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+    if metadata.get("tokenizer.ggml.add_space_prefix", usually_adds_space):
         steps.append(normalizers.Prepend(SPACE))
         undoing.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = decoders.Sequence(undoing)
-    return tokenizer, {"vocab": vocabulary.ids, "merges": _merges_by_score(vocabulary.ids, metadata)}
+    return tokenizer

@@ -11,6 +11,8 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # The types of a t
 ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)  # These are matched whole, before the text is split.
 SPACE = "\u2581"  # SentencePiece spells a space so.
 CONTINUATION = "##"  # WordPiece puts this before a piece that does not start a word.
+# These are special in Gemma 3's own tokenizer, though the converter may call them user-defined.
+ALWAYS_SPECIAL = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Vocabulary:
         return {
             index: {
                 "content": token,
-                "special": self.kinds[index] != USER_DEFINED,
+                "special": self.kinds[index] != USER_DEFINED or token in ALWAYS_SPECIAL,
                 "normalized": self.kinds[index] == USER_DEFINED and self.normalizes_added,
                 **dict.fromkeys(["single_word", "lstrip", "rstrip"], False),
             }

@@ -52,12 +52,13 @@ def assert_same_tokens(ours, original, texts=TEXTS):
         assert ours.decode(ids) == original.decode(ids)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gpt-2", "bert-bge"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gpt-2", "bert-bge", "gemma-4"])
 def test_llama_cpps_published_cases(name):
     if not (path := CASES / f"ggml-vocab-{name}.gguf").exists():
         pytest.skip("needs llama.cpp's sources; set VSGL_PEER")
     tokenizer = build_tokenizer(read_header(path).metadata)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"  # Not every file ends with one.
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40 and [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == expected
 
@@ -114,3 +115,47 @@ def test_a_token_that_is_there_twice_shifts_no_other():
     fields = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "a", "b"], "merges": []}
     tokenizer = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in fields.items()})
     assert tokenizer.get_vocab_size() == 3 and tokenizer.encode("ab").ids == [0, 2]
+
+
+def test_gpt_4os_rule_splits_at_capitals_and_keeps_contractions_and_slashes():
+    ours = build_tokenizer(metadata_of(make_tokenizer().backend_tokenizer, "gpt-4o"))
+    pieces = [
+        "get",
+        "HTTPResponse",
+        " WE'RE",
+        " it's",
+        " ",
+        "123",
+        "45",
+        ";\n/",
+        "cafe\u0301",
+        " ",
+        " \u4f60\u597d",
+        "\n",
+    ]
+    text = "".join(pieces)
+    assert [text[start:end] for _, (start, end) in ours.pre_tokenizer.pre_tokenize_str(text)] == pieces
+
+
+def gemma_like(model, pieces, **fields):
+    kinds = {"<unk>": UNKNOWN, "<bos>": CONTROL} | pieces | {f"<0x{byte:02X}>": NORMAL for byte in range(256)}
+    fields |= {"model": model, "tokens": list(kinds), "token_type": list(kinds.values()), "bos_token_id": 1}
+    fields["scores"] = [-float(index) for index in range(len(kinds))]
+    return build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+
+
+def test_gemma_4s_merges_are_the_listed_ones_and_a_text_gets_a_bos_and_no_space():
+    pieces = dict.fromkeys(["\u2581", *"abc\n", "bc", "ab", "\u2581ab", "\n\n"], NORMAL)
+    ours = gemma_like("gemma4", pieces, merges=["\n \n", "a b", "b c", "\u2581 ab"], add_bos_token=False)
+    encoding = ours.encode("abc abc\n\n\u00e9")
+    assert encoding.tokens == ["<bos>", "ab", "c", "\u2581ab", "c", "\n\n", "<0xC3>", "<0xA9>"]
+    assert ours.decode(encoding.ids) == "abc abc\n\n\u00e9" and ours.decode(ours.encode(" a").ids) == " a"
+
+
+def test_gemma_3s_runs_of_spaces_are_whole_tokens_and_its_special_tokens_come_of_no_merge():
+    pieces = dict.fromkeys(["\u2581", *"<bos>", "\u2581b", "<b", "os", "os>"], NORMAL)
+    pieces |= dict.fromkeys(["  ", "   ", "<start_of_image>"], USER_DEFINED)
+    ours = gemma_like("llama", pieces, add_space_prefix=False)
+    assert ours.encode("b b   b").tokens == ["<bos>", "b", "\u2581b", "   ", "b"]
+    assert ours.decode(ours.encode(" b   b<start_of_image>").ids) == " b   b"
+    assert [token.value for token in ours.model.tokenize("<bos>")] == ["<b", "os>"]

@@ -27,3 +27,10 @@ def written(wanted, budget, is_open=False):
 )
 def test_tags_of_several_tokens_are_followed_and_forced(wanted, is_open, expected):
     assert written(wanted, 6, is_open) == expected
+
+
+def test_any_of_several_tags_closes_a_thought():
+    thought = Thought(ThinkingBudget(8, tuple(b"</t>"), True, ("<t>", "</t>", "<call>")), bytes)
+    for token in b"a<call>bcdefg":
+        assert thought.forced_token is None
+        thought.append(token)

@@ -17,7 +17,8 @@ from vsgl.tokenizer_proc.chat.functions import Function, callable_functions
 from vsgl.tokenizer_proc.chat.output_parser import ToolFormat, call_openings
 from vsgl.tokenizer_proc.grammars import lark
 
-MAX_XML_CHARACTERS = lark.MAX_GRAMMAR_CHARACTERS * 9 // 20  # This leaves room for the rest, such as an answer's schema.
+# Calls that would take more in a model's own notation are forced as JSON. This leaves room for an answer's schema.
+MAX_NOTATION_CHARACTERS = lark.MAX_GRAMMAR_CHARACTERS * 9 // 20
 ANY_TEXT = "/(?s:.*)/"
 ANY_NAME = r"/[^\s\x00-\x1f\x22\x27\\<>\[\]{}]+/"
 
@@ -25,6 +26,29 @@ ANY_NAME = r"/[^\s\x00-\x1f\x22\x27\\<>\[\]{}]+/"
 def restricts_optional_calls(chat: Chat) -> bool:
     """Whether an answer that need not be a call still needs a grammar."""
     return bool(chat.tools) and (chat.tool_choice != "auto" or any(map(_is_strict, chat.tools)))
+
+
+def enforced_functions(chat: Chat, among_free_text: bool) -> list[Function]:
+    """The functions whose calls must follow their schemas. Among free text, only the strict ones must."""
+    functions = [one for one in callable_functions(chat).listed.values() if one.strict or not among_free_text]
+    # This check comes first. Otherwise a function that is not strict would be loosened until it fits.
+    lark.schema_text("tools", {function.name: function.schema for function in functions})
+    return functions
+
+
+def free_names(chat: Chat) -> str:
+    """The terminal of the names that may be called with any arguments among free text, or "" if there are none."""
+    functions = callable_functions(chat)
+    if functions.allows_unlisted:
+        strict = (lark.literal(name) for name, one in functions.listed.items() if one.strict)
+        return f"{ANY_NAME} & ~({' | '.join(strict)})"
+    return " | ".join(lark.literal(name) for name, one in functions.listed.items() if not one.strict)
+
+
+def allows_several_calls(chat: Chat) -> bool:
+    """A named function is called exactly once."""
+    names_one = isinstance(chat.tool_choice, dict) and "allowed_tools" not in chat.tool_choice
+    return chat.parallel_tool_calls and not names_one
 
 
 @dataclass(frozen=True)
@@ -35,13 +59,10 @@ class CallGrammar:
 
     def forced(self) -> lark.Piece:
         """One or more calls, and nothing else."""
-        functions = list(callable_functions(self.chat).listed.values())
-        _check_size(functions)
+        functions = enforced_functions(self.chat, among_free_text=False)
         if self.tool_format == "llama":
             return lark.Piece(llama.calls_grammar(functions, beside_json=not self.chat.must_call))
-        # A named function is called exactly once.
-        names_one = isinstance(self.chat.tool_choice, dict) and "allowed_tools" not in self.chat.tool_choice
-        parallel = self.chat.parallel_tool_calls and not names_one
+        parallel = allows_several_calls(self.chat)
         call = f"{lark.tag(call_openings(self.tool_format)[0], self.tag_ids)} call"
         separator = {"mistral_list": None, "mistral": ""}.get(self.tool_format, r'"\n"')
         more = f"({separator} {call})*" if parallel and separator is not None else ""
@@ -50,8 +71,7 @@ class CallGrammar:
     def optional(self) -> lark.Piece:
         """Any text, in which calls to strict functions follow their schemas and the other allowed calls are free."""
         functions = callable_functions(self.chat)
-        strict = [function for function in functions.listed.values() if function.strict]
-        _check_size(strict)
+        strict = enforced_functions(self.chat, among_free_text=True)
         openings = call_openings(self.tool_format)
         text_rule = f"TEXT: {ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(lark.literal, openings))}) {ANY_TEXT})"
         if self.tool_format == "llama":
@@ -61,10 +81,7 @@ class CallGrammar:
         if not functions:
             return lark.Piece("TEXT?", [text_rule])
 
-        if functions.allows_unlisted:
-            free_name = f"{ANY_NAME} & ~({' | '.join(lark.literal(function.name) for function in strict)})"
-        else:
-            free_name = " | ".join(lark.literal(name) for name, one in functions.listed.items() if not one.strict)
+        free_name = free_names(self.chat)
         rules = self._call_rules(strict, parallel=True, has_free_calls=bool(free_name))
         rules += [text_rule, f"FREE_NAME: {free_name}" if free_name else ""]
         # llguidance's lexer never backs out of text that it has taken, so a tag that is spelled out is part of that.
@@ -100,7 +117,7 @@ class CallGrammar:
 
     def _as_xml(self, functions: list[Function]) -> dict[str, str]:
         calls = {function.name: call for function in functions if (call := xml.call_grammar(function))}
-        return calls if sum(map(len, calls.values())) < MAX_XML_CHARACTERS else {}
+        return calls if sum(map(len, calls.values())) < MAX_NOTATION_CHARACTERS else {}
 
 
 def _is_strict(tool: object) -> bool:
@@ -108,8 +125,3 @@ def _is_strict(tool: object) -> bool:
         case {"function": {"strict": True}}:
             return True
     return False
-
-
-def _check_size(functions: list[Function]) -> None:
-    """This comes first. Otherwise a function that is not strict would be loosened until it fits."""
-    lark.schema_text("tools", {function.name: function.schema for function in functions})

@@ -89,7 +89,7 @@ def callable_functions(chat: Chat) -> Functions:
             allowed = {function.name: function}
     if chat.must_call and not allowed:
         raise InvalidRequestError("tool_choice is 'required', but there are no tools")
-    return Functions(allowed, allows_unlisted=chat.tool_choice == "auto")
+    return Functions(allowed, allows_unlisted=bool(allowed) and chat.tool_choice == "auto")
 
 
 def to_json(value: Any) -> str:

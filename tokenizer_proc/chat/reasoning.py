@@ -74,22 +74,21 @@ class ReasoningParser:
         return text
 
 
-class AnswerFinder:
+class AnswerAfterThought:
     """Splits streamed text where the answer begins, and changes none of it. Stop strings apply only from there."""
 
     def __init__(self, prompt: str) -> None:
         self.parser = ReasoningParser(prompt)
         self.undecided = ""  # The output may yet prove to open with a thought.
 
-    def push(self, piece: str, last: bool) -> tuple[str, str]:
-        """Returns the text that is now known to come before the answer, and the text that is known to be answer."""
+    def split(self, piece: str, last: bool) -> list[tuple[str, bool]]:
         _, answer = self.parser.push(piece, last)
         text = self.undecided + piece
         if self.parser.state == "start":
             self.undecided = text
-            return "", ""
+            return []
         self.undecided = ""
-        return text.removesuffix(answer), answer
+        return [(text.removesuffix(answer), False), (answer, True)]
 
 
 def cut_before(tag: str, text: str, last: bool) -> tuple[str, str, bool]:

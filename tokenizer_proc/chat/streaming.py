@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]  # `yield from` runs one of these, and gives its result.
 Sink = Callable[[str], None]
 
+FIRST_MARK = 0xD800
+MARKS = "\ud800-\udfff"  # For a class of characters. These stand for special tokens, as `markers` explains.
 EVERYTHING = re.compile(r".*", re.DOTALL)
 SPACES = re.compile(r"\s*")
 UP_TO_A_BRACKET = re.compile(r"[^<\[]*")
@@ -119,6 +121,10 @@ class EventWriter:
             self.spaces.clear()
         self.spaces.append(piece[len(words) :])
 
+    def thought(self, piece: str) -> None:
+        if piece:
+            self.events.append(Thought(piece))
+
     def start_call(self, name: str) -> None:
         self.spaces.clear()
         self.calls += 1
@@ -142,8 +148,8 @@ class EventWriter:
             match events[0]:
                 case CallArguments(index):
                     joined.append(CallArguments(index, text))
-                case Text() | Thought():
-                    joined.append(self.kind(text))
+                case Text() | Thought() as first:
+                    joined.append(type(first)(text))
                 case CallStart() | Finish():
                     joined += events
                 case unknown:

@@ -17,10 +17,14 @@ from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import JsonObject
 from vsgl.tokenizer_proc.chat import history, tool_results
 from vsgl.tokenizer_proc.chat import tool_calls_mistral as mistral
+from vsgl.tokenizer_proc.chat.chat_format import ChatFormat, Parser
+from vsgl.tokenizer_proc.chat.format_gemma import GemmaFormat
+from vsgl.tokenizer_proc.chat.format_harmony import HarmonyFormat
+from vsgl.tokenizer_proc.chat.format_tagged import TaggedFormat
 from vsgl.tokenizer_proc.chat.functions import callable_functions, shown_tools
 from vsgl.tokenizer_proc.chat.image_parts import BLIND, Sight, restore_marks, with_parts
 from vsgl.tokenizer_proc.chat.messages import normalize_messages
-from vsgl.tokenizer_proc.chat.output_parser import OutputParser, ToolFormat
+from vsgl.tokenizer_proc.chat.output_parser import ToolFormat
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL
 from vsgl.tokenizer_proc.chat.tool_calls_xml import FUNCTION, PARAMETER
 from vsgl.tokenizer_proc.chat.tool_prompt import write_tools_into_messages
@@ -40,9 +44,11 @@ class ChatTemplate:
         self._hf_tokenizer = hf_tokenizer
         self._sight = sight
         backend = hf_tokenizer.backend_tokenizer
-        self.special_tokens = SpecialTokens(backend, reserved_ids=[sight.image_token_id])
         spelling = None if sight.image_token_id is None else backend.id_to_token(sight.image_token_id)
         self.placeholder: str = spelling or "the image token"
+        self.format = self._find_format()
+        reserved = map(backend.token_to_id, (*self.format.marks.values(), *self.format.boundaries))
+        self.special_tokens = SpecialTokens(backend, reserved_ids={sight.image_token_id, *reserved})
 
     def check(self, name: str) -> None:
         """Refuse a template that would lose the user's words. An error calls it `name`."""
@@ -79,8 +85,17 @@ class ChatTemplate:
                 return self._render(history.with_opening_question(messages), tools, options)
             raise
 
-    def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> OutputParser:
-        return OutputParser(chat, prompt, has_json_schema, self.tool_format if chat.tools else "hermes")
+    def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> Parser:
+        return self.format.parser(chat, prompt, has_json_schema)
+
+    def _find_format(self) -> ChatFormat:
+        """A format of special tokens needs a tokenizer that has them, and a template that writes them."""
+        token_to_id = self._hf_tokenizer.backend_tokenizer.token_to_id
+        for candidate in (HarmonyFormat(), GemmaFormat()):
+            has_tokens = None not in map(token_to_id, (*candidate.tags, *candidate.boundaries))
+            if has_tokens and candidate.signature in self._probe([QUESTION], tools=None):
+                return candidate
+        return TaggedFormat(lambda: self.tool_format)
 
     @cached_property
     def tool_format(self) -> ToolFormat:
@@ -104,7 +119,7 @@ class ChatTemplate:
                 tools = []
         if messages[0]["role"] == "system" and not self._shows_system_message:
             messages = self._fit_user_runs([messages[0] | {"role": "user"}, *messages[1:]])
-        return self._apply(messages, {"tools": tools or None, **options})
+        return self.format.render(messages, {"tools": tools or None, **options}, self._apply)
 
     def _with_known_effort(self, options: JsonObject) -> JsonObject:
         """Each template knows its own few efforts, and may raise on the others. One that knows none gets none."""
@@ -145,7 +160,8 @@ class ChatTemplate:
     def _takes_arguments_as_text(self) -> bool:
         """Text is better where it works: an earlier call keeps the model's own spacing, and so is a cache hit."""
         arguments = '{"oddly"  :  "spaced"}'
-        return arguments in self._probe([QUESTION, _calling(arguments)])
+        text = self._probe([QUESTION, _calling(arguments)])
+        return arguments in text and f"{{{arguments}}}" not in text  # Gemma's takes text for what is inside the braces.
 
     @cached_property
     def _shows_several_calls(self) -> bool:

@@ -14,7 +14,7 @@ import re
 from typing import Any
 
 from vsgl.tokenizer_proc.chat.functions import Function, Functions, to_json
-from vsgl.tokenizer_proc.chat.streaming import SPACES, EventWriter, Reading, Sink, TextStream
+from vsgl.tokenizer_proc.chat.streaming import MARKS, SPACES, EventWriter, Reading, Sink, TextStream
 from vsgl.tokenizer_proc.grammars import lark
 from vsgl.tokenizer_proc.grammars.schemas import ANY_OBJECT
 
@@ -22,8 +22,8 @@ CALL = "<tool_call>"
 END_CALL = "</tool_call>"
 STREAMABLE_OPENING = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
-OUTSIDE_STRINGS = re.compile(r'[^"{}<]*')
-INSIDE_A_STRING = re.compile(r'[^"\\\n]*')
+OUTSIDE_STRINGS = re.compile(f'[^"{{}}<{MARKS}]*')
+INSIDE_A_STRING = re.compile(rf'[^"\\\n{MARKS}]*')
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
 CONTROL_CHARACTERS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
@@ -78,12 +78,14 @@ def _read_object(stream: TextStream, writer: EventWriter, tagged: bool) -> Readi
     return ""
 
 
-def pour_call(stream: TextStream, writer: EventWriter, name: str, begun: str) -> Reading[None]:
-    """Write a call whose arguments have `begun` with their opening brace, and pass on the rest of them."""
+def pour_call(stream: TextStream, writer: EventWriter, name: str, begun: str) -> Reading[bool]:
+    """Write a call whose arguments have `begun` with their brace, pass on the rest, and return whether they closed."""
     writer.start_call(name)
     writer.arguments(begun)
     if (yield from _pour_json(stream, writer.arguments, 1, until=(0,))) is None:
         writer.is_cut_off = yield from stream.at_end()
+        return False
+    return True
 
 
 def _pour_json(stream: TextStream, sink: Sink, depth: int, until: tuple[int, ...]) -> Reading[int | None]:
@@ -96,11 +98,11 @@ def _pour_json(stream: TextStream, sink: Sink, depth: int, until: tuple[int, ...
             depth += 1 if mark == "{" else -1
             if depth in until:
                 return depth
-        elif not mark or not (yield from _pour_string(stream, sink)):
+        elif not mark or not (yield from pour_string(stream, sink)):
             return None
 
 
-def _pour_string(stream: TextStream, sink: Sink) -> Reading[bool]:
+def pour_string(stream: TextStream, sink: Sink) -> Reading[bool]:
     """Pass on the rest of a string, and return whether it was closed."""
     while True:
         yield from stream.pour(INSIDE_A_STRING, lambda piece: sink(piece.translate(CONTROL_CHARACTERS)))

@@ -25,7 +25,7 @@ def branches(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
         if isinstance(branch, dict) and id(branch) not in seen:
             seen.add(id(branch))
             yield branch
-            pending.append(_referred_to(branch.get("$ref"), root))
+            pending.append(referred_to(branch.get("$ref"), root))
             for keyword in COMBINATIONS:
                 if isinstance(options := branch.get(keyword), list):
                     pending += options[:MAX_BRANCHES]
@@ -68,7 +68,7 @@ def _loosened(schema: Any, kept: Container[str]) -> Any:
     return looser
 
 
-def _referred_to(reference: Any, root: JsonObject) -> Any:
+def referred_to(reference: Any, root: JsonObject) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root

@@ -7,9 +7,9 @@ from vsgl.protocol.calls import Chat, Generate
 from vsgl.protocol.errors import InvalidRequestError
 from vsgl.protocol.params import SamplingParams
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc.chat.call_grammar import CallGrammar, restricts_optional_calls
+from vsgl.tokenizer_proc.chat.call_grammar import restricts_optional_calls
+from vsgl.tokenizer_proc.chat.chat_format import Constraint
 from vsgl.tokenizer_proc.chat.functions import callable_functions
-from vsgl.tokenizer_proc.chat.reasoning import THOUGHT_RULE, thought_grammar
 from vsgl.tokenizer_proc.grammars import lark
 from vsgl.tokenizer_proc.grammars.schemas import loosened
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
@@ -33,29 +33,25 @@ def write_grammar(params: SamplingParams, chat: Chat | None, prompt: str, tokeni
         given.append("a forced tool_choice")
     if len(given) > 1:
         raise InvalidRequestError(f"give {given[0]} or {given[1]}, not both")
-    if not (answer := _answer(params, chat, tokenizer)):
+    if not (constraint := _constraint(params, chat)):
         return None
-    thought = thought_grammar(prompt, chat is not None, tokenizer.tag_ids)
-    rules = "\n".join([f"{thought} ({answer.text})", THOUGHT_RULE, *answer.rules])
+    output = tokenizer.template.format.grammar(constraint, prompt, tokenizer.tag_ids)
+    rules = "\n".join([output.text, *output.rules])
     return f"{OPTIONS}\nstart: {lark.validated('the constraint', rules)}"
 
 
-def _answer(params: SamplingParams, chat: Chat | None, tokenizer: Tokenizer) -> lark.Piece | None:
-    """The grammar of what follows the thought."""
+def _constraint(params: SamplingParams, chat: Chat | None) -> Constraint | None:
+    is_chat = chat is not None
     if params.regex is not None:
-        return lark.Piece(lark.regex(params.regex))
+        return Constraint(lark.regex(params.regex), None, is_chat)
     if params.grammar is not None:
-        return lark.Piece(lark.grammar(params.grammar))
-    calls = CallGrammar(chat, tokenizer.template.tool_format, tokenizer.tag_ids) if chat else None
-    if calls and calls.chat.must_call:
-        return calls.forced()
+        return Constraint(lark.grammar(params.grammar), None, is_chat)
+    if chat and chat.must_call:
+        return Constraint(None, chat, is_chat)
     if params.json_schema is None:
-        return calls.optional() if calls and restricts_optional_calls(calls.chat) else None
-    schema = _json_grammar(params.json_schema, params.strict_schema)
-    if calls and callable_functions(calls.chat):  # The model may need a tool before it can answer.
-        forced = calls.forced()
-        return lark.Piece(f"{schema} | {forced.text}", forced.rules)
-    return lark.Piece(schema)
+        return Constraint(None, chat, is_chat) if chat and restricts_optional_calls(chat) else None
+    calls = chat if chat and callable_functions(chat) else None  # The model may need a tool before it can answer.
+    return Constraint(_json_grammar(params.json_schema, params.strict_schema), calls, is_chat)
 
 
 def _json_grammar(schema: JsonObject, strict: bool) -> str:

@@ -13,8 +13,8 @@ from vsgl.protocol.images import Image
 from vsgl.protocol.messages import Generation, Grammar, ModelInfo, Sampling, TaskSpec, ThinkingBudget
 from vsgl.protocol.params import NO_LIMIT, SamplingDefaults, SamplingParams
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.chat.functions import callable_functions
 from vsgl.tokenizer_proc.chat.image_parts import Sight
-from vsgl.tokenizer_proc.chat.reasoning import END_THINK, THINK, opens_thought
 from vsgl.tokenizer_proc.images.reader import ImageReader, write_pictures
 from vsgl.tokenizer_proc.inputs.diffusion import check_params_suit_model, denoising_task, fit_canvas
 from vsgl.tokenizer_proc.inputs.grammar import write_grammar
@@ -79,7 +79,7 @@ class InputProcessor:
         # No answer's text shows a special token, so a stop string that starts with one could never be found there.
         first_ids = {stop: self.tokenizer.encode(stop, add_special_tokens=False)[:1] for stop in config.stop}
         special = {stop: ids[0] for stop, ids in first_ids.items() if self.tokenizer.special_ids.intersection(ids)}
-        self.chat_stop_ids = frozenset(special.values())
+        self.chat_stop_ids = frozenset({*special.values(), *self.tokenizer.chat_stop_ids})
         self.chat_stops = tuple(stop for stop in config.stop if stop not in special)
         self.eos_ids = {token for token in (*checkpoint.eos_ids, self.tokenizer.eos_id) if token is not None}
 
@@ -97,7 +97,7 @@ class InputProcessor:
         check_prompt_logprobs(len(ids), params.prompt_logprobs)
         text = self._text_of(prompt)
         # Code may spell the tag of a thought, but it opens none.
-        last_turn = "" if isinstance(call.prompt, Infill) else self._last_turn(text, ids)
+        last_turn = "" if isinstance(call.prompt, Infill) else self.tokenizer.last_turn(text, ids)
         packed = PackedIds("i", ids)
 
         eos_ids = sorted(prompt.stop_ids.union(self._eos_ids(model)))
@@ -114,7 +114,7 @@ class InputProcessor:
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
         ends = self._eos_ids(model) if prompt.shared_until is None else [prompt.shared_until]
         turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind != "attention" for spec in model.caches) else ()
-        thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn)
+        thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn, chat)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
         return TokenizedRequest(
             text, last_turn, packed, sampling, generation, prompt.stop_ids, prompt.truncated, stops, prompt.images
@@ -175,16 +175,10 @@ class InputProcessor:
     def _text_of(self, prompt: EncodedPrompt) -> str:
         return self.tokenizer.decode_long(prompt.ids) if prompt.text is None else prompt.text
 
-    def _last_turn(self, text: str, ids: list[int]) -> str:
-        last_special = next((token for token in reversed(ids) if token in self.tokenizer.special_ids), None)
-        return text if last_special is None else text.rpartition(self.tokenizer.decode([last_special]))[2]
-
-    def _thinking_budget(self, tokens: int, prompt: str) -> ThinkingBudget:
-        """The thought is closed as a template writes it, so that the next turn is a cache hit."""
+    def _thinking_budget(self, tokens: int, prompt: str, chat: Chat | None) -> ThinkingBudget:
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
-        before = encode("\n") if tokens else []  # This counts as a part of the thought.
-        closing = (*before, *encode(f"{END_THINK}\n\n"))
-        return ThinkingBudget(tokens - len(before), closing, opens_thought(prompt), (THINK, END_THINK))
+        may_call = bool(callable_functions(chat)) if chat else True  # A plain prompt may offer tools in its own words.
+        return self.tokenizer.template.format.thinking_budget(tokens, prompt, may_call, encode)
 
     def _eos_ids(self, model: ModelInfo) -> list[int]:
         listed = self.eos_ids.union(model.diffusion.stop_ids if model.diffusion else [])

@@ -10,7 +10,7 @@ from vsgl.protocol.calls import Chat, Generate, Infill
 from vsgl.protocol.codec import PackedList
 from vsgl.protocol.messages import Generation, ModelInfo, Progress, Submit, TokenLogprobs
 from vsgl.protocol.outputs import CompletionOutput, Finish, FinishReason, Logprob, RequestOutput
-from vsgl.tokenizer_proc.chat.reasoning import AnswerFinder
+from vsgl.tokenizer_proc.chat.markers import spelled
 from vsgl.tokenizer_proc.detokenizer import MAX_WINDOW, Detokenizer, StopStrings
 from vsgl.tokenizer_proc.images.reader import lane_kind
 from vsgl.tokenizer_proc.inputs.adapters import adapter_digest
@@ -122,7 +122,8 @@ class Choice(Part):
         if index and isinstance(self.task, Generation):  # The first choice computes the prompt's logprobs for all.
             self.task = replace(self.task, prompt_logprobs=None)
 
-        self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist())
+        is_chat = isinstance(request.call.prompt, Chat)
+        self.detokenizer = Detokenizer(tokenizer, prompt.ids[-MAX_WINDOW:].tolist(), with_marks=is_chat)
         stops = params.stop or list(tokenized.default_stops)
         self.stops = StopStrings(stops)
         self.hidden_ids = tokenized.hidden_ids.union(self.sampling.stop_ids)
@@ -134,7 +135,7 @@ class Choice(Part):
         if isinstance(chat := request.call.prompt, Chat):
             self.parser = tokenizer.template.parser(chat, tokenized.last_turn, params.json_schema is not None)
             if stops:
-                self.answer_finder = AnswerFinder(tokenized.last_turn)
+                self.answer_finder = tokenizer.template.format.answer_finder(chat, tokenized.last_turn)
 
         self.tokens: list[int] = []
         self.prompt_logprobs = PackedList()
@@ -180,6 +181,7 @@ class Choice(Part):
             events = [Finish(self.finish_reason)]
         if events and self._own_ending() == "stop":
             events[-1] = replace(cast(Finish, events[-1]), stop_string=self.stops.found)
+        text = spelled(text, self.tokenizer.template.format.marks)
         self.request.add(CompletionOutput(self.sampling.choice, text, tokens, logprobs, self.finish_reason, events))
         return len(tokens)
 
@@ -207,8 +209,15 @@ class Choice(Part):
 
     def _cut_at_stop(self, piece: str, last: bool = False) -> str:
         """In a chat, stop strings apply to the answer and not to the thought."""
-        thought, answer = self.answer_finder.push(piece, last) if self.answer_finder else ("", piece)
-        return thought + (answer if len(self.tokens) < self.sampling.min_tokens else self.stops.push(answer))
+        text = ""
+        for part, is_answer in self.answer_finder.split(piece, last) if self.answer_finder else [(piece, True)]:
+            if is_answer and len(self.tokens) >= self.sampling.min_tokens:
+                text += self.stops.push(part)
+            elif part:
+                text += self.stops.release() + part
+            if self.stops.found:
+                break
+        return text
 
     def _logprob(self, token: int, entry: TokenLogprobs) -> Logprob:
         top = [self.tokenizer.logprob(other, logprob) for other, logprob in entry.top]
