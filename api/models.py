@@ -146,7 +146,11 @@ class OneModel:
 
     def __init__(self, launcher: Launcher, config: EngineConfig) -> None:
         self._launcher = launcher
-        self._offer = Offer(config, lambda: launcher.card())
+        self.config = config  # The launcher replaces this if its model turns out to be an adapter.
+
+    @property
+    def _offer(self) -> Offer:
+        return Offer(self.config, lambda: self._launcher.card())
 
     async def offered(self) -> list[Offer]:
         return self._offer.variants()

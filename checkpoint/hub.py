@@ -79,7 +79,7 @@ def fetch(
     revision = revision or MAIN
     cached = None
     try:
-        cached = find_in_cache(model, revision) or (None if gguf_type else _find_cached_adapter(name, revision))
+        cached = find_in_cache(model, revision)
         info = _ask_hub(name, revision, CACHED_ANSWER_SECONDS if cached and not must_be_latest else ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings]
         if gguf_type or _has_only_gguf(files):
@@ -109,7 +109,7 @@ def hub_name(model: str) -> str:
     return HUB_HOST.sub("", model).removesuffix(":latest")
 
 
-def find_in_cache(model: str, revision: str) -> Path | None:
+def find_in_cache(model: str, revision: str = MAIN) -> Path | None:
     """The cache's whole copy of OWNER/REPO[:TYPE]. This does not ask the hub."""
     name, _, gguf_type = hub_name(model).partition(":")
     return (None if gguf_type else find_cached(name, revision)) or find_cached_gguf(name, revision, gguf_type)

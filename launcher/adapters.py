@@ -3,6 +3,7 @@
 Each adapter is read before the model is downloaded, so that one which cannot be served is refused at once.
 """
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.footprint import GgufSize
 from vsgl.checkpoint.formats.safetensors_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from vsgl.checkpoint.formats.small_files import TOKENIZER, TOKENIZER_CONFIG
-from vsgl.checkpoint.hub import fetch
+from vsgl.checkpoint.hub import fetch, find_in_cache
 from vsgl.checkpoint.template_file import read_template
 from vsgl.launcher.preflight import download, find_checkpoint
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
@@ -21,6 +22,8 @@ from vsgl.runtime import log
 from vsgl.runtime.config import EngineConfig
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", TOKENIZER_CONFIG)  # The first that has one counts.
+# Unsloth trains on its own copies in bitsandbytes' format, and has the 16-bit models under the same names without this.
+UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class ServedModel:
 def find_served_model(config: EngineConfig) -> ServedModel:
     if config.served_name in config.lora:
         raise InvalidRequestError(f"--lora {config.served_name}: the model has that name; give another, as NAME=PATH")
-    adapters = {name: _find_adapter(name, given) for name, given in config.lora.items()}
+    adapters = {name: find_adapter(name, given) for name, given in config.lora.items()}
     path = download(config)
     launched = None
     if is_adapter(path):
@@ -58,7 +61,7 @@ def find_served_model(config: EngineConfig) -> ServedModel:
     return ServedModel(config, checkpoint, {name: str(one.path) for name, one in adapters.items()}, template)
 
 
-def _find_adapter(name: str, given: str) -> StoredAdapter:
+def find_adapter(name: str, given: str, may_download: bool = True) -> StoredAdapter:
     def refuse_whole_model(model: Checkpoint | GgufSize) -> None:
         if isinstance(model, Checkpoint):  # Only its header tells whether a GGUF file is an adapter.
             raise ModelLoadError(f"{given} is a whole model, not an adapter")
@@ -67,7 +70,10 @@ def _find_adapter(name: str, given: str) -> StoredAdapter:
     if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         path = path.parent
     try:
-        return open_adapter(path if path.exists() else fetch(given, refuse_whole_model, with_projector=False))
+        found = path if path.exists() else None if may_download else find_in_cache(given)
+        if not (found or may_download):
+            raise ModelLoadError(f"{given} is not on this machine; check its path, or run: vsgl pull {given}")
+        return open_adapter(found or fetch(given, refuse_whole_model, with_projector=False))
     except ModelLoadError as error:
         raise ModelLoadError(f"--lora {name}: {_without_advice(error)}") from None
 
@@ -75,11 +81,7 @@ def _find_adapter(name: str, given: str) -> StoredAdapter:
 def _find_base(config: EngineConfig, adapter: StoredAdapter) -> tuple[EngineConfig, Checkpoint]:
     """The adapter takes the name that the model would have had, and the base model is served under its own."""
     name = config.served_name
-    way_out = f"name the base model yourself: vsgl-launch BASE --lora NAME={config.model}"
-    if not (base := adapter.base_model):
-        raise ModelLoadError(f"{config.model} is a LoRA adapter that does not say which model it is for; {way_out}")
-    revision = None if Path(base).exists() else adapter.base_revision
-    log.info("%s is a LoRA adapter, whose base model is %s%s", config.model, base, f" at {revision}" * bool(revision))
+    base, revision = base_of(adapter, config.model)
     own = {"lora": config.lora | {name: config.model}, "default_lora": config.default_lora or name}
     # A request for a name that both have must get the adapter.
     base_name = f"{base}-base" if base in own["lora"] else None
@@ -87,7 +89,24 @@ def _find_base(config: EngineConfig, adapter: StoredAdapter) -> tuple[EngineConf
     try:
         return of_base, find_checkpoint(of_base)
     except ModelLoadError as error:
-        raise ModelLoadError(f"the base model of {config.model}: {_without_advice(error)}.\nOr {way_out}") from None
+        raise ModelLoadError(
+            f"the base model of {config.model}: {_without_advice(error)}.\nOr {_way_out(config.model)}"
+        ) from None
+
+
+def base_of(adapter: StoredAdapter, given: str) -> tuple[str, str | None]:
+    """The model that an adapter was made for, and its revision."""
+    if not (base := adapter.base_model):
+        raise ModelLoadError(f"{given} is a LoRA adapter that does not say which model it is for; {_way_out(given)}")
+    revision = None if Path(base).exists() else adapter.base_revision
+    if copy := UNSLOTH_COPY.fullmatch(base):
+        base, revision = copy[1], None
+    log.info("%s is a LoRA adapter, whose base model is %s%s", given, base, f" at {revision}" * bool(revision))
+    return base, revision
+
+
+def _way_out(given: str) -> str:
+    return f"name the base model yourself: vsgl-launch BASE --lora NAME={given}"
 
 
 def _without_advice(error: ModelLoadError) -> str:

@@ -33,6 +33,9 @@ def identify(args: ChildArgs) -> dict[str, str]:
     checkpoint = Checkpoint(args.checkpoint)
     settings = {"tp": args.config.ranks} | {name: getattr(args.config, name) for name in SHARED_SETTINGS}
     adapters = sorted({open_adapter(Path(path)).digest for path in args.adapters.values()})  # Only node 0 uses names.
+    if checkpoint.spec.mtp and checkpoint.has_tensor("mtp.fc.weight"):  # All the ranks load that head, or none does.
+        settings |= {name: getattr(args.config, name) for name in ("disable_mtp", "speculative_tokens", "task")}
+        settings["draft_model"] = bool(args.config.draft_model)
     return {
         **{f"the version of {name}": version(name).partition("+")[0] for name in ("vsgl", "torch")},
         "the digest of vsgl's source": digest_of_source()[:SHOWN_DIGITS],

@@ -14,7 +14,7 @@ from vsgl.checkpoint.config.sampling import Default, describe, other_samplers
 from vsgl.checkpoint.footprint import GgufSize, check_file_fits, check_fit
 from vsgl.checkpoint.formats.small_files import GENERATION_CONFIG
 from vsgl.checkpoint.hub import fetch
-from vsgl.checkpoint.model_task import check_pooling, choose_task
+from vsgl.checkpoint.model_task import check_pooling
 from vsgl.checkpoint.spec import ModelSpec
 from vsgl.protocol.errors import InvalidRequestError, ModelLoadError
 from vsgl.protocol.validation import require_key
@@ -53,8 +53,7 @@ def check_parallelism(config: EngineConfig) -> None:
 def find_checkpoint(config: EngineConfig, path: Path | None = None) -> Checkpoint:
     """Find or download the served model unless its `path` is known, check it, and say how it will be sampled."""
     checkpoint = _find(config, path)
-    if config.lora:
-        _check_takes_adapters(config, checkpoint.spec, choose_task(checkpoint, config.task).task)
+    check_takes_adapters(config, checkpoint.spec)
     if checkpoint.spec.encoder:
         _check_encoder_flags(config)
     elif config.task == "generate" or not checkpoint.pooling.task:
@@ -134,14 +133,10 @@ def _check_encoder_flags(config: EngineConfig) -> None:
             raise InvalidRequestError(f"{config.model} is an encoder, which has no use for {flag}")
 
 
-def _check_takes_adapters(config: EngineConfig, spec: ModelSpec, task: str | None) -> None:
-    for is_unfit, kind in [
-        (spec.encoder, "an encoder"),
-        (spec.diffusion, "a diffusion model"),
-        (task not in (None, "generate"), f"served for {task}"),
-    ]:
-        if is_unfit and config.lora:
-            raise InvalidRequestError(f"{config.model} is {kind}, so it takes no --lora; {MERGE}")
+def check_takes_adapters(config: EngineConfig, spec: ModelSpec) -> None:
+    if config.lora and (spec.encoder or spec.diffusion):
+        kind = "an encoder" if spec.encoder else "a diffusion model"
+        raise InvalidRequestError(f"{config.model} is {kind}, so it takes no --lora; {MERGE}")
 
 
 def _check_sampling(config: EngineConfig, checkpoint: Checkpoint) -> None:
@@ -169,7 +164,7 @@ def _check_before_download(config: EngineConfig, for_later: bool, model: Checkpo
     if isinstance(model, Checkpoint):
         _check_heads(config, Checkpoint(model.folder, config.mmproj).spec)  # Opening it so refuses --mmproj.
         check_pooling(model, config.task)
-        _check_takes_adapters(config, model.spec, config.task or model.pooling.task)
+        check_takes_adapters(config, model.spec)
     elif config.mmproj and config.mmproj != NO_PROJECTOR and not os.path.isfile(config.mmproj):
         raise ModelLoadError(f"cannot load --mmproj {config.mmproj}: there is no such file")
     gpus = gpus_for(config, gpu_sizes)

@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vsgl.checkpoint.card import ModelCard, read_card
 from vsgl.client.client import Client
@@ -33,6 +34,9 @@ from vsgl.runtime import log, log_label, log_output, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.host import port_endpoint
+
+if TYPE_CHECKING:
+    from vsgl.api.models import OneModel
 
 DRAIN_SECONDS = 30.0
 HEALTH_SECONDS = 2.0  # A tokenizer process that takes longer than this to answer is not serving.
@@ -118,10 +122,12 @@ class Server:
         log.info("loading %s", config.model)
         starter = self._resources.enter_context(closing(Starter()))
         starter.preload(config)
-        if listener:  # This comes before the download, so that callers are told that the engine is loading.
-            self._serve_http(listener)
+        # This comes before the download, so that callers are told that the engine is loading.
+        models = self._serve_http(listener) if listener else None
         served = find_served_model(config)
         self.config = config = served.config
+        if models:
+            models.config = config
         user_files = replace(user_files, template=user_files.template or served.template)
         self.supervisor = Supervisor(self._child_args(served, run_folder), keeper, user_files, starter)
         _log_model(config, self.supervisor.wait_until_ready(lambda: self._is_cancelled))
@@ -147,14 +153,15 @@ class Server:
         self.port = listener.getsockname()[1]
         return listener
 
-    def _serve_http(self, listener: socket.socket) -> None:
+    def _serve_http(self, listener: socket.socket) -> "OneModel":
         # FastAPI is slow to import, and an `Engine` with no port does not need it.
         from vsgl.api.http.server import serving
         from vsgl.api.models import OneModel
         from vsgl.api.routes import create_app
 
-        app = create_app(OneModel(self, self.config))
-        self._resources.enter_context(serving(listener, app, self.config))
+        models = OneModel(self, self.config)
+        self._resources.enter_context(serving(listener, create_app(models), self.config))
+        return models
 
 
 def _log_model(config: EngineConfig, model: ModelInfo) -> None:

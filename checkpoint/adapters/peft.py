@@ -22,6 +22,7 @@ TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 LAYERS_PREFIX = re.compile(r"^((model|language_model|text_model)\.)*(?=layers\.)")
 HARMLESS_KEYS = (
     *("peft_version", "task_type", "auto_mapping", "inference_mode", "runtime_config", "lora_dropout"),
+    *("unsloth_training_method", "unsloth_load_in_4bit"),
     # These choose the modules, and the tensors tell which were chosen.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     # Each of these counts only beside another setting that is checked, or for a kind of layer that no model here has.

@@ -44,7 +44,7 @@ def _describe(entry: Entry, options: ServeOptions) -> JsonObject:
     identity = {"name": entry.name, "aliases": entry.aliases, "store": entry.store, "problem": entry.problem}
     if not (model := entry.runnable):
         return identity
-    need = need_of(model.config, model.card, model.draft_card)
+    need = need_of(model.config, model.card, model.draft_card, model.adapter_bytes)
     return identity | {
         "path": str(model.card.path),
         "parameters": model.card.parameters,

@@ -154,7 +154,8 @@ def _download(model: str, options: ServeOptions) -> tuple[str, str | None]:
     (entry,) = catalog.scan()
     if not entry.runnable:
         raise ModelLoadError(f"cannot run {entry.name}: {entry.problem}")
-    return entry.name, entry.runnable.config.kv_cache_dir
+    config = entry.runnable.config
+    return config.default_lora or entry.name, config.kv_cache_dir
 
 
 def _start(models: list[str], options: ServeOptions, resources: ExitStack) -> WatchedRemote:

@@ -22,19 +22,27 @@ def main(arguments: list[str]) -> bool:
     start_logging(config.log_level)
     log.info("looking for %s", one_line(config.model))
     # These are slow to import, so the line above comes first.
+    from vsgl.checkpoint.adapters import is_adapter, open_adapter
     from vsgl.checkpoint.card import read_card
     from vsgl.checkpoint.hub import hub_name
+    from vsgl.launcher.adapters import base_of
     from vsgl.launcher.preflight import download
 
     try:
-        card = read_card(download(config, for_later=True), config.task, config.mmproj)
+        path = download(config, for_later=True)
+        if has_base := is_adapter(path):
+            base, revision = base_of(open_adapter(path), config.model)
+            path = download(config.model_copy(update={"model": base, "revision": revision}), for_later=True)
+        card = read_card(path, config.task, config.mmproj)
     except KeyboardInterrupt:
         print("vsgl: stopped; the same command continues the download", file=sys.stderr)
         raise
     name = hub_name(settings.pop("model"))
     flags = [word for setting, value in settings.items() if value for word in (flags_of(setting)[0], value)]
-    purpose, command = ("chat with", "run") if card.task == "generate" else ("serve", "serve")
+    purpose, command = ("chat with", "vsgl run") if card.task == "generate" else ("serve", "vsgl serve")
+    if has_base:
+        purpose, command = "serve", "vsgl-launch"
     log_output.flush()
     print(one_line(f"{name} is ready ({format_bytes(card.file_bytes)}). To {purpose} it:"))
-    print("  " + one_line(shlex.join(["vsgl", command, name, *flags])))
+    print("  " + one_line(shlex.join([*command.split(), name, *flags])))
     return True

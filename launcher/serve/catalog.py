@@ -19,8 +19,9 @@ from vsgl.checkpoint.formats.small_files import blaming
 from vsgl.checkpoint.hub import fetch, find_in_cache
 from vsgl.checkpoint.stores import find_stored_models, hugging_face
 from vsgl.checkpoint.stores.stored import StoredModel
+from vsgl.launcher.adapters import find_adapter
 from vsgl.launcher.pinning import read_user_files
-from vsgl.launcher.preflight import check_parallelism, check_speculation, download
+from vsgl.launcher.preflight import check_parallelism, check_speculation, check_takes_adapters, download
 from vsgl.launcher.serve.models_file import ModelTable
 from vsgl.protocol.errors import EngineError, InvalidRequestError, ModelLoadError
 from vsgl.protocol.names import plain_name
@@ -39,6 +40,7 @@ class Runnable:
     card: ModelCard
     draft_card: ModelCard | None = None
     keep_alive: float | None = None
+    adapter_bytes: int = 0  # The size of its adapters' files.
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class Catalog:
                 found = self._locate(one.model, one.revision, stored)
                 if not found or (found.problem and found.store == hugging_face.STORE):
                     self._downloaded[one.model, one.revision] = download(one)
+            for adapter, path in config.lora.items():
+                find_adapter(adapter, path)
 
     def scan(self) -> list[Entry]:
         """A file's header is read once, and again only if the file has changed."""
@@ -167,7 +171,9 @@ class Catalog:
             config = config.model_copy(update={"mmproj": str(model.projector)})
         card = _card(model.path, config.task, config.mmproj)
         draft_card = None
-        changes: JsonObject = {}
+        check_takes_adapters(config, card.spec)
+        adapters = {name: find_adapter(name, given, may_download=False) for name, given in config.lora.items()}
+        changes: JsonObject = {"lora": {name: str(adapter.path) for name, adapter in adapters.items()}}
         if config.uses_draft_model:
             draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate", NO_PROJECTOR)
             changes["draft_model"] = str(draft_card.path)
@@ -177,7 +183,8 @@ class Catalog:
         if config.context_length:  # One flag is for all models, and some have a shorter context.
             longest = card.spec.context_length if "context_length" in table.settings else card.context_length
             changes["context_length"] = min(config.context_length, longest)
-        return Runnable(config.model_copy(update=changes), card, draft_card, table.keep_alive)
+        adapter_bytes = sum(adapter.files[0].stat().st_size for adapter in adapters.values())
+        return Runnable(config.model_copy(update=changes), card, draft_card, table.keep_alive, adapter_bytes)
 
     def _require(self, model: str, revision: str | None, stored: dict[str, StoredModel]) -> StoredModel:
         if not (found := self._locate(model, revision, stored)):

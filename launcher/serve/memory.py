@@ -17,6 +17,7 @@ from vsgl.runtime.host import free_memory
 ENGINE_BYTES = 0.55e9  # The processes of an engine, and a step's activations.
 RANK_BYTES = 0.15e9
 WEIGHT_MARGIN = 1.03  # The kernels' layouts pad the matrices, and have wider scales than some files.
+ADAPTER_MARGIN = 3  # Adapters are held with zeros beside them.
 # With a pool for fewer tokens than the first, a model does not fit. Other engines are stopped to give it one for the
 # second, and it takes one for the third, or for two contexts, if there is memory to spare.
 FLOOR_TOKENS = 1024
@@ -43,10 +44,10 @@ class Need:
     on_gpu: bool = False
 
 
-def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None = None) -> Need:
+def need_of(config: EngineConfig, card: ModelCard, draft_card: ModelCard | None = None, adapter_bytes: int = 0) -> Need:
     on_gpu = bool(gpus_for(config, _gpus))
     models = [(config, card), *([(config.for_draft_model, draft_card)] if draft_card else [])]
-    weights = card.tower_bytes(config, on_gpu) / (config.ranks if on_gpu else 1)
+    weights = (card.tower_bytes(config, on_gpu) + ADAPTER_MARGIN * adapter_bytes) / (config.ranks if on_gpu else 1)
     token_bytes = slot_bytes = 0.0
     for settings, one in models:
         devices = settings.ranks if on_gpu else 1

@@ -185,7 +185,7 @@ class Router:
         config = model.config
         context_length = config.context_length or model.card.context_length
         keep_alive = self._keep_alive if model.keep_alive is None else model.keep_alive
-        need = need_of(config, model.card, model.draft_card)
+        need = need_of(config, model.card, model.draft_card, model.adapter_bytes)
         return SizedOffer(config, lambda: model.card, context_length, keep_alive, need=need)
 
     def _release(self, claim: Claim) -> None:

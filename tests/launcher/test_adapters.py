@@ -1,6 +1,7 @@
 """Finding adapters and their base models, and refusing by name what vsgl does not implement."""
 
 import json
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from support.checkpoints import copy_checkpoint, edit_json, make_agent_tokenizer
 from support.gguf_files import write_gguf_adapter
 from support.hub import files_in, mock_hub
 from support.lora import with_adapter
+from support.servers import VSGL
 from vsgl import EngineError
 from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.launcher.adapters import find_served_model
+from vsgl.launcher.adapters import base_of, find_served_model
 from vsgl.launcher.pinning import pin_checkpoints
+from vsgl.launcher.serve.catalog import Catalog
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 
@@ -147,5 +150,24 @@ def test_an_adapter_and_its_base_are_downloaded_and_then_found_without_the_hub(t
         assert "DoRA" in hub.find("our/dora", files | {"adapter_config.json": dora})
         assert hub.asked == ["adapter_config.json"] * len(hub.asked)
         assert "a pickle" in hub.find("our/old", {"adapter_config.json": files["adapter_config.json"]})
+        pulled = subprocess.check_output([VSGL, "pull", "our/adapter"], env=hub.environment, text=True)
+        assert "vsgl-launch our/adapter" in pulled
         hub.repositories |= {"our/base": None, "our/adapter": None}
         assert hub.find("our/adapter") == base
+
+
+def test_an_adapter_from_unsloth_is_for_the_model_in_16_bits(adapter):
+    own = {"base_model_name_or_path": "unsloth/Qwen3-4B-unsloth-bnb-4bit", "unsloth_training_method": "qlora"}
+    edit_json(adapter / "adapter_config.json", **own)
+    assert base_of(open_adapter(adapter), "mine") == ("unsloth/Qwen3-4B", None)
+
+
+def test_a_model_whose_adapter_cannot_be_served_is_not_offered(tiny, adapter):
+    def entry(path):
+        return Catalog([f"base={tiny}"], {"lora": {"mine": str(path)}}, {}).scan()[0]
+
+    Catalog([f"base={tiny}"], {"lora": {"mine": str(adapter)}}, {}).download_missing()
+    assert entry(adapter).runnable.adapter_bytes == (adapter / "adapter_model.safetensors").stat().st_size
+    assert "is not on this machine" in entry("our/typo").problem and "is not on this machine" in entry("./typo").problem
+    edit_json(adapter / "adapter_config.json", use_dora=True)
+    assert "DoRA" in entry(adapter).problem

@@ -167,6 +167,13 @@ def test_the_page_offers_the_adapters(tuned):
         expect(tab["#state"]).to_have_text("ready")
 
 
+def test_an_adapter_that_is_given_as_the_model_answers_over_http(tuned, tiny_agent, tmp_path):
+    with_adapter(tiny_agent, 0, lora_alpha=200).save_pretrained(tmp_path)
+    with Launched(tmp_path, "--served-model-name", "sql") as server:
+        assert chat(server.ready(), "any name") == chat(server, "sql") == chat(tuned, "sql")
+        assert chat(server, str(tiny_agent))[1] == chat(tuned, "base")[1]
+
+
 def train_to_open_with(base, opening):
     """The loss is on the first tokens of each answer alone."""
     from peft import LoraConfig, get_peft_model
