@@ -23,6 +23,7 @@ from vsgl.protocol.status import ModelTask
 from vsgl.runtime.config import EngineConfig
 
 HELD_AS_STORED = {name for name, _, _ in NATIVE_TYPES.values()}
+HELD_BITS = dict.fromkeys(["IQ2_XXS", "IQ2_XS", "IQ2_S"], 3.625) | dict.fromkeys(["IQ3_XXS", "IQ3_S"], 4.375)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def read_card(path: Path, task: ModelTask | None = None, mmproj: str | None = No
         task=purpose.task,
         context_length=usual_context_length(checkpoint, purpose),
         format=checkpoint.format.name,
-        weight_type=f"INT{packing.bits}" if packing else commonest,
+        weight_type=("MXFP4" if packing.method == "mxfp4" else f"INT{packing.bits}") if packing else commonest,
         file_bytes=sum(file.st_size for file in files),
         modified=max(file.st_mtime for file in files),
         gguf_held_bytes=sum(map(_held_bytes, tensors)),
@@ -92,6 +93,8 @@ def read_card(path: Path, task: ModelTask | None = None, mmproj: str | None = No
 
 
 def _held_bytes(tensor: TensorLocation) -> int:
+    if bits := HELD_BITS.get(tensor.dtype):
+        return int(math.prod(tensor.shape) * bits / 8)
     if tensor.dtype in HELD_AS_STORED:
         return tensor.stop - tensor.start
     return int(math.prod(tensor.shape) * QUANTIZED_BYTES["int8"])

@@ -143,6 +143,13 @@ class Checkpoint:
         return {token for token in listed if isinstance(token, int)}
 
     @cached_property
+    def suppressed_ids(self) -> list[int]:
+        """The tokens that the model must never write, such as the ends of an image in Gemma 4."""
+        with blaming(self.format.origin_of(GENERATION_CONFIG)):
+            listed = self.generation_config.get("suppress_tokens") or []
+            return [int(token) for token in listed if 0 <= token < self.spec.vocab_size]
+
+    @cached_property
     def added_tokens(self) -> dict[str, int]:
         """The ids of tokens such as `<|MASK|>`, for a process that has no need of the whole tokenizer."""
         with blaming(self.format.origin_of(TOKENIZER)):

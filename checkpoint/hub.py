@@ -112,7 +112,8 @@ def hub_name(model: str) -> str:
 def find_in_cache(model: str, revision: str = MAIN) -> Path | None:
     """The cache's whole copy of OWNER/REPO[:TYPE]. This does not ask the hub."""
     name, _, gguf_type = hub_name(model).partition(":")
-    return (None if gguf_type else find_cached(name, revision)) or find_cached_gguf(name, revision, gguf_type)
+    folder = None if gguf_type else find_cached(name, revision) or _find_cached_adapter(name, revision)
+    return folder or find_cached_gguf(name, revision, gguf_type)
 
 
 def find_cached(name: str, revision: str) -> Path | None:

@@ -69,8 +69,10 @@ def find_adapter(name: str, given: str, may_download: bool = True) -> StoredAdap
     path = Path(given).expanduser().absolute()
     if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         path = path.parent
+    found = path if path.exists() else None
+    with suppress(ValueError):  # A path that is not there may be no name for the hub either.
+        found = found or (None if may_download else find_in_cache(given))
     try:
-        found = path if path.exists() else None if may_download else find_in_cache(given)
         if not (found or may_download):
             raise ModelLoadError(f"{given} is not on this machine; check its path, or run: vsgl pull {given}")
         return open_adapter(found or fetch(given, refuse_whole_model, with_projector=False))

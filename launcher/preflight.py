@@ -12,6 +12,7 @@ from vsgl.checkpoint.adapters.stored import MERGE
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.checkpoint.config.sampling import Default, describe, other_samplers
 from vsgl.checkpoint.footprint import GgufSize, check_file_fits, check_fit
+from vsgl.checkpoint.formats.gguf_vocabulary import SPACE
 from vsgl.checkpoint.formats.small_files import GENERATION_CONFIG
 from vsgl.checkpoint.hub import fetch
 from vsgl.checkpoint.model_task import check_pooling
@@ -99,7 +100,8 @@ def find_draft_checkpoint(config: EngineConfig, served: Checkpoint) -> Checkpoin
     if draft.spec.encoder:
         raise ModelLoadError(f"--draft-model {config.draft_model} is an encoder, so it cannot make drafts")
     for token, text in served.vocabulary.items():
-        if draft.vocabulary.get(token, text) != text:
+        # llama.cpp spells some of Gemma's tokens with real spaces.
+        if draft.vocabulary.get(token, text).replace(SPACE, " ") != text.replace(SPACE, " "):
             raise ModelLoadError(
                 f"--draft-model {config.draft_model} has a different tokenizer from {config.model}: its token {token} "
                 f"is {draft.vocabulary[token]!r}, not {text!r}; choose a draft model of the same family"

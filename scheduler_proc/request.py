@@ -38,7 +38,7 @@ class Request(ABC):
         self.pages: list[int] = []  # Its block table: the prefix's pages, then those that it owns.
         self.computed = 0
         self.lookahead = 0  # A slot's KV also depends on this many tokens after it. An MTP head's does on one.
-        self.longest_row = submit.max_chunk or sys.maxsize  # The cache may have a limit too.
+        self.longest_row = sys.maxsize  # A cache group may have room for only so many tokens in its next row.
         self.stored_tokens = 0  # How far the disk can take it. While this is not 0, a running request is being read.
         self.paused: Row | None = None  # In a layered prefill, its last row, whose tokens have more layers to go.
         self.unencoded: list[Image] = []  # The images in its uncached tokens whose embeddings the workers lack.
@@ -115,7 +115,7 @@ class Request(ABC):
 
     def chunk_size(self, budget: int) -> int:
         """How many tokens to run next, given a budget of tokens. It is never zero."""
-        return max(1, min(self.pending, budget, self.longest_row))
+        return max(1, min(self.pending, budget, self.submit.max_chunk or budget, self.longest_row))
 
     @abstractmethod
     def row(self, count: int) -> Row:

@@ -111,7 +111,6 @@ class Scheduler:
             case Submit():
                 request = REQUEST_TYPES[type(message.task)](message, next(self.arrivals), self.cache.tree.root)
                 request.lookahead = int(self.has_mtp)
-                request.longest_row = min(request.longest_row, self.cache.longest_row)
                 self.requests[request.id] = request
                 self.waiting.append(request)
             case Abort():

@@ -12,7 +12,7 @@ OTHER_SAMPLERS = {
     **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha"], 0),
     **dict.fromkeys(["min_new_tokens", "exponential_decay_length_penalty", "watermarking_config", "dola_layers"], 0),
-    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"], 0),
+    **dict.fromkeys(["begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"], 0),
     **dict.fromkeys(["mirostat", "xtc_probability"], 0),
 }
 

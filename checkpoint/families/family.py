@@ -29,6 +29,8 @@ class GgufArchitecture:
     # Given the header and what the shared keys say, this gives the rest of the config. It reads `own_keys`.
     own_config: Callable[[GgufHeader, JsonObject], JsonObject] = lambda header, config: {}
     own_keys: tuple[str, ...] = ()
+    # Given the header, this gives the tokenizer's keys that some converters leave out or get wrong.
+    tokenizer_keys: Callable[[GgufHeader], JsonObject] = lambda header: {}
     # Given a tensor and its name within a block, this gives both as the spec has them, or None for a shared tensor.
     own_tensor: Callable[[str, TensorLocation], tuple[str, TensorLocation] | None] = lambda name, tensor: None
 

@@ -95,6 +95,7 @@ def tensor_names(stored: Collection[str]) -> dict[str, str]:
 
 def gguf_config(header: GgufHeader) -> JsonObject:
     return gguf_windows(header) | {
+        "dtype": "bfloat16",  # A file may have fp16, in which the activations would overflow.
         "final_logit_softcapping": header.optional("final_logit_softcapping") or None,
         "rope_local_base_freq": header.optional("rope.freq_base_swa") or header.optional("rope.local.freq_base"),
     }
@@ -105,7 +106,7 @@ def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
     size = SIZES.get(config["num_hidden_layers"])
     scalar = config["hidden_size"] / config["num_attention_heads"] if size == "27B" else config["head_dim"]
     own = gguf_config(header) | {"query_pre_attn_scalar": scalar, "rms_norm_eps": header.optional(GGUF_EPSILON)}
-    if any(map(header.optional, ["rope.global.freq_base", "vision.block_count"])):
+    if _is_ollamas(header):
         # Ollama's files leave out that the larger models stretch RoPE, and some have a cap that no model was given.
         own["rope_theta"] = header.optional("rope.global.freq_base", config.get("rope_theta"))
         own["rope_scaling"] = {"rope_type": "linear", "factor": 8} if size else None
@@ -113,6 +114,26 @@ def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
     return own
 
 
+def _is_ollamas(header: GgufHeader) -> bool:
+    return any(map(header.optional, ["rope.global.freq_base", "vision.block_count"]))
+
+
+def _tokenizer_keys(header: GgufHeader) -> JsonObject:
+    """Ollama keeps a model's template beside the file, and in another language."""
+    lacks_template = _is_ollamas(header) and "tokenizer.chat_template" not in header.metadata
+    return {"tokenizer.ggml.add_space_prefix": False} | (
+        {"tokenizer.chat_template": TEMPLATE} if lacks_template else {}
+    )
+
+
+# There is no turn for the system, whose text opens the user's first.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if loop.first or loop.previtem.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if m.role == 'assistant' else 'user' }}\n{% endif %}"
+    "{{ m.content | trim }}{{ '\\n\\n' if m.role == 'system' else '<end_of_turn>\\n' }}"
+    "{% endfor %}{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
+)
 GGUF_EPSILON = "attention.layer_norm_rms_epsilon"
 GGUF_KEYS = (*GGUF_WINDOW_KEYS, "final_logit_softcapping", "rope.local.freq_base", "rope.global.freq_base")
 GGUF_NAMES = {
@@ -126,6 +147,7 @@ GGUF = GgufArchitecture(
     layout=replace(DECODER.with_names(GGUF_NAMES), required_keys={}),
     conventions=Conventions(norms_include_one=True),
     own_config=_gguf_config,
+    tokenizer_keys=_tokenizer_keys,
     own_keys=(*GGUF_KEYS, GGUF_EPSILON),
 )
 FAMILY = Family(

@@ -131,6 +131,11 @@ def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
     }
 
 
+def _tokenizer_keys(header: GgufHeader) -> JsonObject:
+    """Ollama calls the tokenizer SentencePiece, though it has merges and its scores mean nothing."""
+    return {"tokenizer.ggml.model": "gemma4"} if header.metadata.get("tokenizer.ggml.pre") == "gemma4" else {}
+
+
 GGUF_NAMES = {
     "ffn_down_exps": "mlp.experts",  # This is for the experts' factors. Their weights are split as in any model.
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
@@ -157,6 +162,8 @@ GGUF = GgufArchitecture(
     has_experts=None,
     sizes_by_layer=("num_key_value_heads", "intermediate_size"),
     own_config=_gguf_config,
+    own_tensor=lambda name, tensor: ("mlp.experts.scale", tensor) if name.endswith(".per_expert_scale") else None,
+    tokenizer_keys=_tokenizer_keys,
     own_keys=(*gemma3.GGUF_KEYS, *GGUF_KEYS),
 )
 FAMILY = Family(

@@ -56,6 +56,7 @@ def tensor_names(stored: Collection[str]) -> dict[str, str]:
 def _gguf_config(header: GgufHeader, config: JsonObject) -> JsonObject:
     """Most files do not say that YaRN's range is left unrounded."""
     return gguf_windows(header) | {
+        "dtype": "bfloat16",  # A file may have fp16, in which the activations would overflow.
         "intermediate_size": config["moe_intermediate_size"],
         "rope_scaling": {"truncate": False},
     }

@@ -101,6 +101,8 @@ def generation_config(metadata: dict[str, Any]) -> JsonObject:
     stop_ids += metadata.get("tokenizer.ggml.eos_token_ids", [])
     stop_ids += [index for index, token in enumerate(metadata["tokenizer.ggml.tokens"]) if token in STOP_TOKENS]
     config: JsonObject = {"eos_token_id": [index for index in stop_ids if index is not None]}
+    if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
+        config["suppress_tokens"] = list(suppressed)
     for key, name in SAMPLING_KEYS.items():
         if (value := metadata.get(f"general.sampling.{key}")) is not None:
             config[name] = round(value, 6)  # The file has 0.6 as the nearest fp32.

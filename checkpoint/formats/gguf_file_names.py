@@ -32,7 +32,9 @@ def gguf_type(file: str, files: list[str]) -> str:
 
 
 def choose_gguf(files: list[str], wanted: str) -> str | None:
-    """The first file of the model that has this type, or that is this file. With no type, it is the usual one."""
+    """The first file of the model that has this type, or that is this file. By default it is the usual or only one."""
+    if not wanted and len(models := gguf_models(files)) == 1:
+        return models[0]
     wanted = shard_names(wanted or DEFAULT_TYPE)[0]
     pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
 

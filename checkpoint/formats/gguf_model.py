@@ -35,6 +35,7 @@ from vsgl.protocol.validation import JsonObject
 from vsgl.runtime.config import NO_PROJECTOR
 
 SMALL_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG)
+AUDIO_PREFIX = "a."  # Ollama keeps an audio tower in the model's file.
 
 
 class GgufModel:
@@ -155,14 +156,14 @@ class GgufModel:
     def _tensors_in(self, shard: str) -> dict[str, TensorLocation]:
         with blaming(self.origin_of(shard)):
             named = named_tensors(self._shard_headers[shard], self._architecture, self.spec)
-            return {name: tensor for name, tensor in named if not name.startswith(TOWER_PREFIXES)}
+            return {name: tensor for name, tensor in named if not name.startswith((*TOWER_PREFIXES, AUDIO_PREFIX))}
 
     def _small_file(self, name: str) -> str:
         """The text that one of the small files would have."""
         from vsgl.checkpoint.formats import gguf_tokenizer  # Most processes have no need of the library that it uses.
 
         with blaming(self.origin_of(name)):
-            metadata = self._header.metadata
+            metadata = self._header.metadata | self._architecture.tokenizer_keys(self._header)
             if name == TOKENIZER:
                 is_embedder = self.pooling.modes == LAST_TOKEN
                 suffix = self._architecture.embedder_suffix if is_embedder else None

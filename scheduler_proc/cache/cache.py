@@ -75,10 +75,6 @@ class Cache:
         return min(group.most_drafts for group in self.groups.values())
 
     @property
-    def longest_row(self) -> int:
-        return min(group.longest_row for group in self.groups.values())
-
-    @property
     def snapshots(self) -> set[Node]:
         return {node for group in self.served.groups for node in group.snapshots}
 

@@ -24,7 +24,6 @@ class CacheGroup(ABC):
     pool: Pool  # The pages or slots that the workers have for this group.
     snapshots: Collection[Node] = ()  # If a request can go on only from some nodes, these are they.
     disk_spacing = PAGE_SIZE  # An entry is written to disk only if it lies this far beyond the last that was.
-    longest_row = sys.maxsize  # In tokens.
 
     @property
     def most_drafts(self) -> int:

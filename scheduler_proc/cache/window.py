@@ -9,6 +9,7 @@ It takes pages only for one row at a time, so it has a claim to as many as it ma
 """
 
 import math
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -39,11 +40,12 @@ class RequestWindow:
 
 
 class WindowGroup(CacheGroup):
+    disk_spacing = -sys.maxsize  # A request's last window may start before the pages that were written last.
+
     def __init__(self, pages: int, window: int, work_up_to: Callable[[int], float]) -> None:
         self.pool = Pool(pages)
         self.reach = pages_in_window(window)
         self.interval = max(INTERVAL_PAGES, INTERVAL_WINDOWS * self.reach) * PAGE_SIZE
-        self.longest_row = min(WINDOW_CHUNK, (pages - self.reach - 1) * PAGE_SIZE)
         self.windows: dict[int, RequestWindow] = {}  # By request id.
         self.claimed = 0
         self.cached: dict[Node, int] = {}  # The page that hangs on each node.
@@ -108,6 +110,8 @@ class WindowGroup(CacheGroup):
             self.pool.release([self.cached.pop(node)])
 
     def entries(self, request: Request, after: int) -> Iterable[tuple[int, int]]:
+        if request.id not in self.windows:  # It has just been released, and so its last window is meant to stay.
+            after = min(after, request.prefix.length - self.reach * PAGE_SIZE)
         later = takewhile(lambda node: node.length > after, request.prefix.path())
         return [(node.length, self.cached[node]) for node in later if node in self.chances][::-1]
 
@@ -137,8 +141,14 @@ class WindowGroup(CacheGroup):
         return max(0, position // PAGE_SIZE - self.reach)
 
     def _need(self, request: Request, position: int, drafts: int = 0) -> int:
-        """The most pages that its next row may hold. While it is being read from disk, it may have two windows."""
-        ahead = max(self.longest_row, self.reach * PAGE_SIZE if request.stored_tokens else 0)
+        """Limit the request's next row, and return the most pages that it may then hold.
+
+        A row takes at most half of the room that others have left, so that their windows can still grow. But it may
+        always have a window's worth, which a request also needs while it is being read from disk.
+        """
+        room = self.pool.total - self.claimed + self.windows[request.id].claim - self.reach - 1
+        ahead = max(1, self.reach, min(room // 2, WINDOW_CHUNK // PAGE_SIZE)) * PAGE_SIZE
+        request.longest_row = min(WINDOW_CHUNK, ahead)
         end = min(len(request.tokens), position + ahead) + drafts
         return math.ceil(end / PAGE_SIZE) - self._first_index(position)
 

@@ -67,8 +67,8 @@ def test_a_gguf_file_gets_its_own_settings_or_its_familys(start, tiny, tmp_path)
 
 def test_a_sampler_that_vsgl_lacks_is_refused_unless_the_flag_takes_over(start):
     assert start({"num_beams": 1, "typical_p": 1.0, "suppress_tokens": [], "top_h": None})[0] == SamplingParams(**QWEN3)
-    generation = {"no_repeat_ngram_size": 3, "suppress_tokens": [5]}
-    with pytest.raises(ModelLoadError, match=r"asks for no_repeat_ngram_size, suppress_tokens, .* --sampling-defaults"):
+    generation = {"no_repeat_ngram_size": 3, "bad_words_ids": [[5]]}
+    with pytest.raises(ModelLoadError, match=r"asks for no_repeat_ngram_size, bad_words_ids, .* --sampling-defaults"):
         start(generation)
     assert start(generation, sampling_defaults="{}")[0] == SamplingParams(**QWEN3)
 

@@ -201,11 +201,8 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
     monkeypatch.setattr(target, "ISA", host_without(without))
     x = RANDOM.integers(-127, 128, (2, form.group_size))
     codes = RANDOM.integers(0, 2**form.bits, (form.group_size, COLUMNS))
-    x[1], codes[:, 0], codes[:, 1] = (
-        -127,
-        form.levels.argmin(),
-        form.levels.argmax(),
-    )  # These come nearest to overflowing.
+    # These come nearest to overflowing.
+    x[1], codes[:, 0], codes[:, 1] = -127, form.levels.argmin(), form.levels.argmax()
     input_bits = 8 * np.dtype(input_type).itemsize
     starts = -simd_int.zero_point(form, input_bits) * x.reshape(2, -1, 2, 2).sum((1, 3))
     starts = starts.astype(np.int16).view(np.int32) if simd_int.sums_in_int16(form, input_bits) else starts.sum(1)

@@ -299,10 +299,11 @@ def test_ollamas_projector_layer_is_used_and_one_that_cannot_run_costs_only_the_
     assert other.card.vision is None and other.config.mmproj is None
 
 
-def test_a_type_that_has_no_kernel_is_counted_as_int8(tiny_gguf, tmp_path):
-    card = read_card(write_gguf(tiny_gguf.with_name("source"), tmp_path / "model.gguf", {"": "TQ2_0"}))
-    assert card.weight_type == "TQ2_0" and card.file_bytes < card.parameters / 2
-    assert card.weight_bytes(EngineConfig(), on_gpu=False) == pytest.approx(card.parameters * 8.5 / 8, rel=0.02)
+@pytest.mark.parametrize(("name", "bits"), [("TQ2_0", 8.5), ("IQ2_XXS", 3.625), ("Q2_K", 2.625)])
+def test_a_type_is_counted_as_it_is_held(tiny_gguf, tmp_path, name, bits):
+    card = read_card(write_gguf(tiny_gguf.with_name("source"), tmp_path / "model.gguf", {"": name}))
+    assert card.weight_type == name and card.file_bytes < card.parameters / 2
+    assert card.weight_bytes(EngineConfig(), on_gpu=False) == pytest.approx(card.parameters * bits / 8, rel=0.02)
 
 
 def test_a_server_has_no_card_until_it_has_found_its_model():

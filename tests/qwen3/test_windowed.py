@@ -2,11 +2,12 @@
 
 import json
 
+import jinja2
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import copy_checkpoint, edit_json, edit_tensors
+from support.checkpoints import ROWS, copy_checkpoint, edit_json, edit_tensors
 from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from support.windowed import FULL, SHAPES, SLIDING, with_mxfp4_experts, write_windowed, write_windowed_gguf
@@ -105,7 +106,7 @@ def test_the_published_layout_has_the_decoder_beside_towers_and_older_keys(folde
 def test_what_a_gemma_3_file_leaves_out_is_told_by_its_size(folders, tmp_path):
     def spec(**keys):
         without = ("rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon", "rope.freq_base")
-        return Checkpoint(write_windowed_gguf(folders["gemma3"], tmp_path / "model.gguf", "F32", without, **keys)).spec
+        return Checkpoint(write_windowed_gguf(folders["gemma3"], tmp_path / "model.gguf", without=without, **keys)).spec
 
     ollamas = spec(**{"block_count": 62, "rope.global.freq_base": 1e6})
     assert (ollamas.rope.factor, ollamas.logit_cap, ollamas.layers[0].mixer.scale) == (8, None, (96 / 8) ** -0.5)
@@ -147,3 +148,27 @@ def test_a_long_context_needs_no_more_memory_for_the_layers_with_a_window(folder
     card = read_card(folders["mistral"])
     short, long = (need_of(EngineConfig(context_length=length), card).least for length in (200, 1000))
     assert 0 < short == long < need_of(EngineConfig(context_length=1000), card, card).least
+
+
+def test_ollamas_files_get_their_makers_tokenizer_and_gemma_3_a_template(folders, tmp_path):
+    def read(name, own_keys, tokenizer_keys):
+        path = write_windowed_gguf(folders[name], tmp_path / f"{name}.gguf", metadata=tokenizer_keys, **own_keys)
+        return Checkpoint(path).format
+
+    pieces = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": [0.0] * ROWS, "tokenizer.ggml.bos_token_id": 0}
+    third = read("gemma3", {"rope.global.freq_base": 1e6}, pieces | {"tokenizer.chat_template": None})
+    assert "Prepend" not in json.dumps(third.read_json("tokenizer.json")["normalizer"])
+    template = jinja2.Template(third.read_json("tokenizer_config.json")["chat_template"][0]["template"])
+    turns = [("system", "Be brief."), ("user", "Hi "), ("assistant", "Hello."), ("user", "Bye")]
+    prompt = template.render(
+        messages=[{"role": role, "content": text} for role, text in turns], bos_token="<bos>", add_generation_prompt=1
+    )
+    assert prompt == (
+        "<bos><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHello.<end_of_turn>\n"
+        "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
+    )
+    named = pieces | {"tokenizer.ggml.pre": "gemma4", "tokenizer.ggml.suppress_tokens": [7, 9000]}
+    ollamas = read("gemma4-moe", {}, named)
+    assert Checkpoint(ollamas.origin).suppressed_ids == [7]
+    tokenizer = ollamas.read_json("tokenizer.json")
+    assert tokenizer == read("gemma4-moe", {}, pieces | {"tokenizer.ggml.model": "gemma4"}).read_json("tokenizer.json")

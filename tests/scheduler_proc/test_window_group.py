@@ -109,3 +109,18 @@ def test_after_a_restart_only_the_last_window_is_read_and_a_damaged_one_falls_ba
     assert hit(Simulation(400, window=(64, 10), disk=disk), text(0, 1500)) == 1488
     disk.files[[name for name in disk.files if name[0] == "model window"][-2]] = None
     assert hit(Simulation(400, window=(64, 10), disk=disk), text(0, 1500)) == 1024
+
+
+def test_the_window_at_the_end_of_an_output_is_on_disk_even_just_after_an_interval():
+    first = Simulation(400, window=(256, 100), disk=(disk := PretendDisk()))
+    hit(first, text(0, 300), max_tokens=600)
+    assert hit(Simulation(400, window=(256, 100), disk=disk), text(0, 300) + first.outputs[0]) == 896
+
+
+def test_a_long_prompt_does_not_wait_for_a_stream_in_a_small_pool():
+    simulation = Simulation(1000, window=(1024, 258), chunked_prefill_size=256)
+    simulation.submit(text(0, 100), 300)
+    simulation.step()
+    late = simulation.submit(text(1, 6000), 1)
+    simulation.finish()
+    assert simulation.first_token_at[late] < 30 and not simulation.preemptions

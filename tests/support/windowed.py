@@ -88,7 +88,7 @@ def with_mxfp4_experts(floats, folder):
     return edit_tensors(folder, packed)
 
 
-def write_windowed_gguf(folder, path, experts="F32", without=(), **keys):
+def write_windowed_gguf(folder, path, experts="F32", without=(), metadata=None, **keys):
     config = AutoConfig.from_pretrained(folder)
     raw = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config.model_type]
@@ -97,6 +97,10 @@ def write_windowed_gguf(folder, path, experts="F32", without=(), **keys):
         if value is not None and key not in without:
             writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     add_tokenizer(writer, json.loads((folder / "tokenizer.json").read_text()))
+    for key, value in (metadata or {}).items():
+        writer.kv_data[0].pop(key, None)
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, weight in _tensors(folder, raw, architecture):
         kind = Type[experts if name.endswith("exps.weight") else "F32"]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(weight), kind), raw_dtype=kind)

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from support.checkpoints import edit_json
 from support.oracle import assert_matches_transformers, random_tokens
 from support.servers import Launched, assert_settles, wait_until
 from support.windowed import with_mxfp4_experts, write_windowed
@@ -65,6 +66,7 @@ def essence(outputs):
 @pytest.mark.parametrize("name", ["gemma4-small", slow("gpt-oss"), slow("mistral")])
 def test_the_same_bits_alone_batched_chunked_speculated_from_disk_and_after_a_kill(tmp_path, name):
     model = write_windowed(tmp_path / "model", name)
+    edit_json(model / "generation_config.json", suppress_tokens=[41])
     with Launched(model, "--speculative-tokens", 0, "--context-length", 1024) as plain:
         alone = []
         for prompt, params in zip([*PROMPTS, LONG_PROMPT], [*REQUESTS, LONG], strict=True):
@@ -73,6 +75,8 @@ def test_the_same_bits_alone_batched_chunked_speculated_from_disk_and_after_a_ki
         *expected, expected_long = essence(alone)
         assert essence(plain.client.generate_batch(PROMPTS, REQUESTS, progress=False)) == expected
         chat_for_ten_turns(plain)
+        tempted = plain.client.generate([5], SamplingParams(max_tokens=5, logit_bias={41: 100.0}))
+        assert 41 not in tempted.outputs[0].token_ids
 
     flags = ["--draft-model", model, "--threads", 1, "--chunked-prefill-size", 7, "--kv-cache-dir", tmp_path / "kv"]
     with Launched(model, *flags, "--kv-cache-tokens", 688) as server:

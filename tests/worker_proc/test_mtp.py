@@ -10,7 +10,9 @@ from support.checkpoints import HYBRID, TOKENS, copy_checkpoint, edit_tensors, w
 from support.gguf_files import write_gguf
 from support.mtp import reference_draft_logits, with_random_head
 from support.oracle import TOLERANCE, random_tokens
+from support.stand_ins import make_args
 from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.launcher.identity import difference, identify
 from vsgl.protocol.messages import PLACEHOLDER, Generation, Sampling, Submit
 from vsgl.qwen3.loader import mtp as mtp_loader
 from vsgl.runtime.config import EngineConfig
@@ -135,3 +137,12 @@ def test_a_head_that_cannot_be_read_costs_only_its_drafts(headed, tmp_path, capl
     with caplog.at_level(logging.WARNING):
         _, info = load_model(EngineConfig(), Checkpoint(tmp_path))
     assert not info.has_mtp and "has no tensor mtp.layers.0.mlp.up_proj.weight" in caplog.text
+
+
+def test_nodes_must_agree_on_whether_the_head_is_loaded(tiny_hybrid, tmp_path):
+    def disagreement(model):
+        ours, theirs = (identify(make_args(tmp_path / "run", model, disable_mtp=off)) for off in (True, False))
+        return difference(ours, theirs, node=1)
+
+    assert "--disable-mtp" in disagreement(with_random_head(tiny_hybrid, tmp_path / "headed"))
+    assert disagreement(tiny_hybrid) is None

@@ -1,5 +1,6 @@
 """From a client's request to token ids, complete sampling settings and a task, or to the reason why it cannot run."""
 
+import math
 import secrets
 from dataclasses import dataclass, replace
 from functools import partial
@@ -76,6 +77,7 @@ class InputProcessor:
         if config.chat_template:
             self.tokenizer.template.check(f"--chat-template {config.chat_template:.200}")
         self.defaults = [checkpoint.sampling_defaults, config.sampling_defaults or SamplingDefaults()]
+        self.suppression = dict.fromkeys(checkpoint.suppressed_ids, -math.inf)
         # No answer's text shows a special token, so a stop string that starts with one could never be found there.
         first_ids = {stop: self.tokenizer.encode(stop, add_special_tokens=False)[:1] for stop in config.stop}
         special = {stop: ids[0] for stop, ids in first_ids.items() if self.tokenizer.special_ids.intersection(ids)}
@@ -191,6 +193,7 @@ class InputProcessor:
             fields["temperature"] = 0
         for source in (*self.defaults, params):
             fields |= source.model_dump(include=COPIED_FIELDS, exclude_none=True, exclude_unset=True)
+        fields["logit_bias"] = fields.get("logit_bias", {}) | self.suppression
         fields["max_tokens"] = min(fields["max_tokens"], room)
         return Sampling(tokenizer_size=self.tokenizer.size, stop_ids=stop_ids, **fields)
 
