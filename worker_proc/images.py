@@ -1,5 +1,6 @@
 """Images on a worker: encoding them piece by piece, holding their embeddings, and placing those in a batch."""
 
+import logging
 from collections.abc import Generator, Sequence
 from functools import cached_property
 
@@ -32,8 +33,7 @@ class Images:
     def tower(self) -> VisionTower:
         """Most servers never get an image, so this is loaded only for the first."""
         assert self.checkpoint.vision
-        if not self.group.rank:
-            log.info("loading the vision tower, for the first image")
+        log.log(logging.DEBUG if self.group.rank else logging.INFO, "loading the vision tower, for the first image")
         return load_tower(self.checkpoint, self.checkpoint.vision, self.kernels, self.group)
 
     def update(self, step: Step) -> None:

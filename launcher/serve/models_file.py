@@ -80,11 +80,6 @@ def _setting_of(key: str, value: object) -> str:
 def _resolve_paths(settings: JsonObject, folder: Path) -> None:
     """A relative path starts from the file's own folder, wherever the server is started."""
     for name, value in settings.items():
-        if name == "lora":
-            adapters = EngineConfig(lora=value).lora
-            paths = {own: folder / os.path.expanduser(given) for own, given in adapters.items()}
-            settings[name] = adapters | {own: str(path) for own, path in paths.items() if os.path.exists(path)}
-            continue
         if not isinstance(value, str):
             continue
         path = folder / os.path.expanduser(value)

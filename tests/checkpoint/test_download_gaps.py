@@ -97,5 +97,5 @@ def test_a_model_with_padded_pruned_and_switched_off_weights_loads(tiny, tmp_pat
 
 
 def test_the_padding_between_two_tensors_is_no_row(tiny, tmp_path):
-    odd = {"v.first.weight": torch.zeros(3001).numpy(), "v.second.weight": torch.ones(8).numpy() / 3}
+    odd = {"first.weight": torch.zeros(3001).numpy(), "second.weight": torch.ones(8).numpy() / 3}
     check(write_gguf(tiny, tmp_path / "model.gguf", {"": "F16"}, tensors=odd))

@@ -5,21 +5,24 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import copy_checkpoint, edit_json, make_agent_tokenizer, make_tokenizer
-from support.gguf_files import write_gguf_adapter
+from support.gguf_files import finish, write_gguf_adapter
 from support.hub import files_in, mock_hub
 from support.lora import with_adapter
 from support.servers import VSGL
 from vsgl import EngineError
-from vsgl.checkpoint.adapters import open_adapter
+from vsgl.checkpoint.adapters import is_adapter, open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.adapters import base_of, find_served_model
-from vsgl.launcher.pinning import pin_checkpoints
+from vsgl.launcher.pinning import _pin_adapter, pin_checkpoints
+from vsgl.launcher.preflight import find_draft_checkpoint
 from vsgl.launcher.serve.catalog import Catalog
+from vsgl.launcher.serve.models_file import read_models_file
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 
@@ -86,6 +89,10 @@ def test_tensors_that_are_no_pairs_of_matrices_are_refused(tiny, adapter, saved,
 def test_what_is_no_adapter_or_takes_none_is_refused(tiny, tiny_gguf, tiny_bert, adapter, tmp_path):
     lora = {"mine": str(adapter)}
     assert "is an encoder, so it takes no --lora" in refusal(tiny_bert, lora=lora)
+    assert "has no use for --kv-cache-dir" in refusal(tiny_bert, kv_cache_dir=str(tmp_path))
+    with pytest.raises(EngineError, match="is an encoder, so it cannot make drafts"):
+        find_draft_checkpoint(EngineConfig(draft_model=str(tiny_bert)), Checkpoint(tiny))
+    assert not is_adapter(adapter / "adapter_config.json")
     assert "the model has that name" in refusal(tiny, lora=lora, served_model_name="mine")
     assert "that is no LoRA adapter" in refusal(tiny, lora={"mine": str(tiny_gguf)})
     activated = write_gguf_adapter(tiny, adapter, tmp_path / "a.gguf", **{"adapter.alora.invocation_tokens": "x"})
@@ -130,6 +137,8 @@ def test_a_pinned_adapter_outlives_its_files(tiny, adapter, tmp_path):
         pinned = pin_checkpoints(ChildArgs(EngineConfig(), str(tiny), "", str(tmp_path), adapters=paths), resources)
         edit_json(adapter / "adapter_config.json", lora_alpha=1)
         assert open_adapter(adapter).digest != digests[0]
+        with pytest.raises(EngineError, match="cannot copy the adapter"):
+            _pin_adapter(paths["a"], str(tmp_path / "gone"))
         (adapter / "b.gguf").unlink()
         assert [open_adapter(Path(path)).digest for path in pinned.adapters.values()] == digests
 
@@ -146,6 +155,8 @@ def test_an_adapter_and_its_base_are_downloaded_and_then_found_without_the_hub(t
         assert "is a whole model, not an adapter" in hub.find(str(tiny), lora={"mine": "our/base"})
         assert "models--our--base" in (base := hub.find("our/adapter", files))
         assert hub.find(str(converted)) == base
+        hub.publish("our/converted", {"poet-F16.gguf": converted.read_bytes()})
+        assert hub.find("our/base", lora={"poet": "our/converted"}) == base
         dora = json.dumps(json.loads(files["adapter_config.json"]) | {"use_dora": True}).encode()
         assert "DoRA" in hub.find("our/dora", files | {"adapter_config.json": dora})
         assert hub.asked == ["adapter_config.json"] * len(hub.asked)
@@ -171,3 +182,43 @@ def test_a_model_whose_adapter_cannot_be_served_is_not_offered(tiny, adapter):
     assert "is not on this machine" in entry("our/typo").problem and "is not on this machine" in entry("./typo").problem
     edit_json(adapter / "adapter_config.json", use_dora=True)
     assert "DoRA" in entry(adapter).problem
+
+
+def test_the_models_file_finds_adapters_beside_it_and_a_name_has_one_meaning(tiny, adapter, tmp_path):
+    table = f'model = "{tiny}"\nlora = {{ sql = "mine" }}\n'
+    (tmp_path / "models.toml").write_text(f"[one]\n{table}")
+    (one,) = Catalog([], {}, read_models_file(str(tmp_path / "models.toml"))).scan()
+    assert one.runnable.config.lora == {"sql": str(adapter)}
+    (tmp_path / "models.toml").write_text(f"[one]\n{table}[two]\n{table}")
+    entries = Catalog([], {}, read_models_file(str(tmp_path / "models.toml"))).scan()
+    assert all("its adapter sql has the name of" in entry.problem for entry in entries)
+    with pytest.raises(EngineError, match="--lora is for one model"):
+        Catalog([], {"lora": {"sql": str(adapter)}}, {})
+
+
+def test_a_bare_path_is_named_by_its_file():
+    assert EngineConfig(lora=["a/poet.gguf", "sql=b"]).lora == {"poet": "a/poet.gguf", "sql": "b"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"lora": [5]}, "must be NAME=PATH, or a dict"),
+        ({"lora": ["a=x", "a=y"]}, "two adapters are named"),
+        ({"lora": ["=x"]}, "with a printable name"),
+        ({"default_lora": "sql"}, "no adapter is named"),
+    ],
+)
+def test_bad_settings_are_refused(settings, reason):
+    with pytest.raises(ValueError, match=reason):
+        EngineConfig(**settings)
+
+
+def test_a_gguf_adapter_of_the_head_is_known_by_that_name(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "head.gguf", "qwen3")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    for letter in "ab":
+        writer.add_tensor(f"output.weight.lora_{letter}", torch.ones(8, 8).numpy())
+    finish(writer)
+    assert list(open_adapter(tmp_path / "head.gguf").pairs) == ["lm_head"]

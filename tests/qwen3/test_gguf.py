@@ -16,7 +16,7 @@ from support.logits import assert_same_logits, our_logits
 from support.oracle import TOLERANCE, random_tokens, reference_logits
 from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.formats.gguf_header import FLOAT_TYPES, NATIVE_TYPES
+from vsgl.checkpoint.formats.gguf_header import FLOAT_TYPES, NATIVE_TYPES, read_header
 from vsgl.kernels.precision import Precision
 from vsgl.kernels.quantized_weight import widen
 from vsgl.launcher.preflight import find_checkpoint
@@ -223,7 +223,7 @@ def test_any_shard_stands_for_the_model_and_a_missing_one_is_named(folders, writ
         ({"tokenizer.ggml.eos_token_id": 999}, "a special token has the id 999"),
         ({"qwen3.block_count": None}, "has no 'qwen3.block_count'"),
         ({"qwen3.block_count": 1}, "the GGUF header gives 1 layers"),
-        ({"qwen3.feed_forward_length": 256}, r"has shape \[256, 512\], but the GGUF header implies \[256, 256\]"),
+        ({"qwen3.feed_forward_length": 256}, r"has shape \[512, 256\], but the GGUF header implies \[256, 256\]"),
         ({"qwen3.rope.dimension_count": 16}, "rope.dimension_count 16 is not supported"),
         ({"qwen3.attention.sliding_window": 64}, "qwen3.attention.sliding_window 64 is not supported"),
         ({"qwen3.attention.causal": False}, "qwen3.attention.causal False is not supported"),
@@ -313,3 +313,7 @@ def test_a_damaged_header_loads_or_is_refused_and_nothing_else(write, family):
             start(path)
             loaded += 1
     assert 0 < loaded < 125
+
+
+def test_a_list_of_strings_in_a_header_can_be_indexed(tiny_gguf):
+    assert read_header(tiny_gguf).metadata["tokenizer.ggml.tokens"][2] == "<|im_end|>"

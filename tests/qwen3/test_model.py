@@ -191,7 +191,7 @@ def test_dot_products_keep_the_quality_of_real_weights(dot_products):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_experts": 2, "num_experts_per_tok": 3}, "more than the 2 experts"),
         ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2\."),
-        ({"intermediate_size": 100}, r"down_proj.weight has shape \[96, 200\], but config.json implies \[96, 100\]"),
+        ({"intermediate_size": 100}, r"gate_proj.weight has shape \[200, 96\], but config.json implies \[100, 96\]"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused_by_name(tiny, tmp_path, changes, named):

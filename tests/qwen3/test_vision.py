@@ -16,10 +16,12 @@ from support.encoders import unsettle
 from support.gguf_projectors import write_projector, write_seeing_gguf
 from support.oracle import TOLERANCE, random_tokens
 from support.vision import IMAGE_PAD, SIDE, TOWER, picture, reference_image_logits
+from vsgl import ModelLoadError
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.images import PIECE_PATCHES, Encoding, Image
 from vsgl.protocol.messages import Row, Sampling, Step, Submit
+from vsgl.qwen3.loader.encoder import load_tower
 from vsgl.qwen3.sharding import SingleRank
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.images import Images
@@ -120,6 +122,14 @@ def test_smolvlms_layout_gives_transformers_logits(tmp_path, as_gguf):
     expected = model(torch.tensor([tokens]), pixel_values=pixels).logits[0]
     logits = our_logits(path, tokens, [as_image(tile, 5, layers=2, patches_per_token=16)], [0, 9])
     torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+    edit_json(tmp_path / "config.json", scale_factor=3)
+    assert "no multiple of patch_size" in Checkpoint(tmp_path).warnings[0]
+
+
+def test_a_tower_with_fewer_heads_than_ranks_is_refused(tiny_seeing):
+    checkpoint = Checkpoint(tiny_seeing)
+    with pytest.raises(ModelLoadError, match="--tp is 99, but the vision tower has"):
+        load_tower(checkpoint, checkpoint.vision, None, Mock(size=99))
 
 
 def test_the_tower_is_read_only_for_an_image_and_a_fault_in_it_fails_only_that(tiny_seeing, tmp_path):

@@ -26,13 +26,13 @@ def assert_drafts_are_accepted(client):
     assert stats.draft_tokens_accepted > max(20, 0.95 * stats.draft_tokens)
 
 
+@pytest.mark.slow
 def test_a_head_that_is_right_has_its_drafts_accepted_by_default(tiny_hybrid, tmp_path):
     with Launched(write_counting_model(tiny_hybrid, tmp_path)) as server:
         assert_drafts_are_accepted(server.ready().client)
         assert_settles(server.client)
 
 
-@pytest.mark.slow
 def test_so_it_has_on_two_ranks_with_ep_after_a_kill_and_from_the_disk(tiny_hybrid_moe, tmp_path):
     folder = write_counting_model(tiny_hybrid_moe, tmp_path / "model")
     with Launched(folder, "--tp", 2, "--ep", 2, "--kv-cache-dir", tmp_path / "kv") as server:

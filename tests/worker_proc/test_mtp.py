@@ -13,9 +13,10 @@ from support.oracle import TOLERANCE, random_tokens
 from support.stand_ins import make_args
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.launcher.identity import difference, identify
-from vsgl.protocol.messages import PLACEHOLDER, Generation, Sampling, Submit
+from vsgl.protocol.messages import PLACEHOLDER, Generation, Progress, Sampling, Submit
 from vsgl.qwen3.loader import mtp as mtp_loader
 from vsgl.runtime.config import EngineConfig
+from vsgl.scheduler_proc.cache.state import RequestState
 from vsgl.scheduler_proc.proposers import Proposal, WorkerDrafts
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.worker_proc import mtp
@@ -139,10 +140,25 @@ def test_a_head_that_cannot_be_read_costs_only_its_drafts(headed, tmp_path, capl
     assert not info.has_mtp and "has no tensor mtp.layers.0.mlp.up_proj.weight" in caplog.text
 
 
-def test_nodes_must_agree_on_whether_the_head_is_loaded(tiny_hybrid, tmp_path):
+def test_nodes_must_agree_on_whether_the_head_is_loaded(tiny_hybrid, headed, tmp_path):
     def disagreement(model):
         ours, theirs = (identify(make_args(tmp_path / "run", model, disable_mtp=off)) for off in (True, False))
         return difference(ours, theirs, node=1)
 
-    assert "--disable-mtp" in disagreement(with_random_head(tiny_hybrid, tmp_path / "headed"))
+    assert "--disable-mtp" in disagreement(headed)
     assert disagreement(tiny_hybrid) is None
+
+
+def test_a_row_whose_grammar_is_late_stores_nothing_and_is_followed_later(headed, monkeypatch):
+    served = Served(headed, monkeypatch)
+    prompt = random_tokens(1, seed=0)
+    expected = served.answer(prompt)
+    usual, late = GenerateTask.sample, iter([True, False, True])
+
+    def sample(task, row, logits):
+        return Progress(row.id, deferred=True) if next(late, False) else usual(task, row, logits)
+
+    monkeypatch.setattr(GenerateTask, "sample", sample)
+    # The scheduler keeps the state before a row only for a request that has a grammar.
+    monkeypatch.setattr(RequestState, "may_defer", property(lambda _: True, lambda *_: None), raising=False)
+    assert served.answer(prompt) == expected
