@@ -187,10 +187,10 @@ def test_a_model_whose_adapter_cannot_be_served_is_not_offered(tiny, adapter):
 def test_the_models_file_finds_adapters_beside_it_and_a_name_has_one_meaning(tiny, adapter, tmp_path):
     table = f'model = "{tiny}"\nlora = {{ sql = "mine" }}\n'
     (tmp_path / "models.toml").write_text(f"[one]\n{table}")
-    (one,) = Catalog([], {}, read_models_file(str(tmp_path / "models.toml"))).scan()
+    (one,) = Catalog(["one"], {}, read_models_file(str(tmp_path / "models.toml"))).scan()
     assert one.runnable.config.lora == {"sql": str(adapter)}
     (tmp_path / "models.toml").write_text(f"[one]\n{table}[two]\n{table}")
-    entries = Catalog([], {}, read_models_file(str(tmp_path / "models.toml"))).scan()
+    entries = Catalog(["one", "two"], {}, read_models_file(str(tmp_path / "models.toml"))).scan()
     assert all("its adapter sql has the name of" in entry.problem for entry in entries)
     with pytest.raises(EngineError, match="--lora is for one model"):
         Catalog([], {"lora": {"sql": str(adapter)}}, {})

@@ -149,9 +149,11 @@ def test_the_commands_choose_an_adapter_and_a_batch_resumes_with_it(tuned, tmp_p
         for number, choice in enumerate(choices)
     ]
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    for end in ("", "not JSON\n"):  # The second run has a line left to do, so it checks who answered the others.
-        source.write_text("".join(f"{json.dumps(line)}\n" for line in lines) + end)
-        assert not run_batch_file(remote, source, output, model="sql")
+    source.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert not run_batch_file(remote, source, output, model="sql")
+    # The second run has a line left to do, so it checks who answered the others.
+    output.write_text("".join(f"{row}\n" for row in output.read_text().split("\n")[:-1] if '"custom_id": "3"' not in row))
+    assert not run_batch_file(remote, source, output, model="sql")
     rows = {row["custom_id"]: row["response"] for row in map(json.loads, output.read_text().splitlines())}
     answers = [(body["model"], body["choices"][0]["text"]) for body in (rows[number]["body"] for number in "0123")]
     assert answers == [completion(tuned, name) for name in ("sql", "poet", "poet", "base")]
