@@ -9,7 +9,10 @@ HARMONY = (
     "{% if messages[0].role == 'system' %}<|start|>developer<|message|>{{ messages[0].content }}<|end|>{% endif %}"
     "{% for t in tools or [] %}<|start|>developer<|message|>{{ t.function.name + ' ' + t.function.description }}"
     "{% for p in ((t.function.parameters or {}).properties or {}).values() if p.enum and p.default is defined %}"
-    "{{ ' default: ' + p.default }}{% endfor %}<|end|>{% endfor %}"
+    "{{ ' default: ' + p.default }}{% endfor %}"
+    "{% for k, p in ((t.function.parameters or {}).properties or {}).items() %}"
+    "{{ '\n// ' + p.description if p.description else '' }}\n{{ k }}: "
+    "{{ p.enum | tojson if p.enum and p.type == 'string' else p.type or 'any' }}{% endfor %}<|end|>{% endfor %}"
     "{% for m in messages %}{% if m.tool_calls %}{{ raise_exception('both') if m.content and m.thinking else '' }}"
     "{% set answers = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}"
     "{% if (m.content or m.thinking) and not answers | list %}"
@@ -34,8 +37,16 @@ GEMMA = (
     "{% elif v is mapping %}{{ '{' + members(v) + '}' }}{% elif v is sequence %}"
     "[{% for one in v %}{{ value(one) }}{{ '' if loop.last else ',' }}{% endfor %}]{% else %}{{ v }}{% endif %}"
     "{% endmacro %}"
-    "{% if tools %}<|turn>system\n{% for t in tools %}declaration:{{ t.function.name }}{% endfor %}<turn|>\n{% endif %}"
-    "{% for m in messages if m.role != 'tool' %}{% if loop.first or not loop.previtem.tool_calls or m.role == 'user' %}"
+    "{% macro parameters(d) %}{% for k, p in d | dictsort if k not in ['description', 'type', 'required'] %}"
+    "{{ k }}:{ {{- p.description }}{% if p.type == 'string' and p.enum %}enum:{{ value(p.enum) }}{% endif %}"
+    "{% if p.type == 'array' and p['items'] is mapping %}{{ parameters({'items': p['items']}) }}{% endif %}"
+    "{% if p.nullable %}nullable:true,{% endif %}"
+    "{% if p.type == 'object' %}{{ parameters(p.properties if p.properties is mapping else p) }}{% endif %}"
+    "type:{{ value(p.type | upper) }}}{% endfor %}{% endmacro %}"
+    "{% if tools %}<|turn>system\n{% for t in tools %}declaration:{{ t.function.name }}{{ t.function.description }}"
+    "{{ parameters((t.function.parameters or {}).properties or {}) }}{% endfor %}<turn|>\n{% endif %}"
+    "{% for m in messages if m.role != 'tool' %}"
+    "{% if loop.first or m.role != 'assistant' or loop.previtem.role != 'assistant' %}"
     "<|turn>{{ m.role | replace('assistant', 'model') }}\n{% endif %}"
     "{% if m.reasoning_content and m.tool_calls %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"
     "{% for c in m.tool_calls %}{% set a = c.function.arguments %}<|tool_call>call:{{ c.function.name }}"
@@ -45,6 +56,8 @@ GEMMA = (
     "{% if add_generation_prompt and not messages[-1].tool_calls %}<|turn>model\n"
     "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}"
 )
+# The first version opens a turn for every message, even after a result.
+EARLY_GEMMA = GEMMA.replace("{% if loop.first or ", "{% if true or ")
 
 GEMMA_3_TOKENS = ["<start_of_turn>", "<end_of_turn>"]
 # It knows no tools, writes the system's message into the first question, and wants the two roles to alternate.

@@ -2,8 +2,10 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from support.chat_templates import PUBLISHED
 from support.checkpoints import IM_END
-from support.marker_formats import GEMMA, GEMMA_3, GEMMA_TOKENS, HARMONY, HARMONY_TOKENS, with_template
+from support.marker_formats import EARLY_GEMMA, GEMMA, GEMMA_3, GEMMA_TOKENS, HARMONY, HARMONY_TOKENS, with_template
 from support.stand_ins import MODEL, kv_pages
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
@@ -21,6 +23,7 @@ from vsgl.protocol.calls import Chat, Generate
 from vsgl.protocol.messages import Progress
 from vsgl.protocol.outputs import CallStart, CompletionOutput
 from vsgl.runtime.config import EngineConfig
+from vsgl.tokenizer_proc.chat import step_limit
 from vsgl.tokenizer_proc.chat.format_tagged import TaggedFormat
 from vsgl.tokenizer_proc.inputs.processor import InputProcessor
 from vsgl.tokenizer_proc.requests.generation import GenerationRequest
@@ -30,6 +33,8 @@ from vsgl.worker_proc.vocabulary import index_vocabulary
 
 LARGE = replace(MODEL, context_length=160_000, caches=kv_pages(10_000))
 QUESTION = {"role": "user", "content": "?"}
+ANSWER = {"role": "assistant", "content": "done"}
+PARAMS = SamplingParams()
 THINKING = {"enable_thinking": True}
 CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 SPELLED = "\0"  # In a test's output this splits a marker, which is then spelled in ordinary tokens.
@@ -145,9 +150,13 @@ def gemma(model_of):
 def model(request, model_of):
     if ours := {"our harmony": HARMONY, "our gemma": GEMMA}.get(request.param):
         return model_of(ours)
-    if not (path := PUBLISHED / f"{request.param}.jinja").exists():
+    return model_of(published(request.param))
+
+
+def published(name):
+    if not (path := PUBLISHED / f"{name}.jinja").exists():
         pytest.skip("needs the published templates")
-    return model_of(path.read_text())
+    return path.read_text()
 
 
 HARMONY_OUTPUTS = [
@@ -190,6 +199,8 @@ GEMMA_OUTPUTS = [
     (gemma_call(f"f(a={Q}b{Q})"), ("", 'call:f(a="b")', [])),
     (gemma_call(f"f{{a:{Q}b}}") + gemma_call("g{}"), ("", "", [("f", '{"a": "b}'), ("g", "{}")])),
     (gemma_call("f{a:Oslo, Norway}"), ("", "", [("f", '{"a": "Oslo", "Norway"')])),
+    (gemma_call(f"f{{a:[{{b:1}}]}},c:{Q}x{Q}}}"), ("", "", [("f", '{"a": [{"b": 1}]},c:"x"}')])),
+    (f"<|channel>{THOUGHT}<channel|>Hello", ("", "Hello", [])),
     (gemma_call("f{a:,b:1}"), ("", "", [("f", '{"a": ,b:1')])),
 ]
 
@@ -328,6 +339,140 @@ def test_tools_that_gpt_osss_template_would_fail_on_are_shown(model):
     properties = {"a": {"enum": [1, 2], "default": 1}, "b": {"enum": ["x"], "default": "x"}, "c": {}}
     text = model.process(chat([tool({"properties": properties}), tool(name="g", description=None)])).text
     assert not model.is_harmony or ("default: 1" in text and "default: x" in text)
+
+
+def test_a_result_that_has_no_call_is_the_users_text(model):
+    def prompt(role):
+        first, second = ({"role": role, "content": text} for text in ("one", "two"))
+        return model.process(chat(TOOLS, messages=[first, first, ANSWER, second])).text
+
+    assert prompt("tool") == prompt("user")
+
+
+def test_text_before_a_call_stays_there_once_an_answer_follows(model):
+    messages = [QUESTION, calling(("f", {}), content="THE PLAN", reasoning="hm"), result("one"), ANSWER, QUESTION]
+    text = model.process(chat(TOOLS, messages=messages)).text
+    plan = f"{PREAMBLE}THE PLAN{NEXT}" if model.is_harmony else "THE PLAN"
+    assert plan + model.writes(("f", {})) in text and text.count("THE PLAN") == 1
+    assert not model.is_harmony or "<|call|><|start|>functions.f to=assistant" in text
+
+
+@pytest.mark.parametrize("template", [GEMMA, EARLY_GEMMA, None], ids=["ours", "early", "published"])
+def test_all_that_gemma_is_shown_is_inside_one_turn(model_of, template):
+    model = model_of(template or published("google-gemma-4-31B-it"))
+    steps = [[QUESTION], [ANSWER], [{"role": "system", "content": "note"}], [calling(("f", {})), result("one")]]
+    turn = r"<\|turn>(system|user|model)\n((?!<\|turn>|<turn\|>).)*"
+    for first, second, third in product(steps, repeat=3):
+        text = model.process(chat(TOOLS, messages=[QUESTION, *first, *second, *third])).text
+        assert re.fullmatch(rf"({turn}<turn\|>\n)*(?=<\|turn>model){turn}", text, re.DOTALL), text
+        assert "<tool_response|><turn|>\n<|turn>model" not in text
+
+
+def declared(model, parameters):
+    return model.process(chat([tool(parameters, description="Does.")])).text
+
+
+def test_a_parameter_is_shown_in_its_place_even_if_it_is_named_like_a_keyword(model):
+    names = ["description", "description2", "nullable", "properties", "required", "type", "type_"]
+    properties = {name: {"type": "string", "description": f"about {name}."} for name in names}
+    text = declared(model, {"properties": properties})
+    assert re.findall(r"about (\w+)\.", text) == names
+    assert all(re.search(rf"\b{name}(:{{|\??: string)", text) for name in names)
+    nested = {"type": "array", "items": {"type": "object", "properties": properties}}
+    assert re.findall(r"about (\w+)\.", declared(model, {"properties": {"a": nested}})) == names
+
+
+COLOUR = {"type": "string", "enum": ["red", "green"]}
+
+
+@pytest.mark.parametrize(
+    ("rich", "plain"),
+    [
+        ({"anyOf": [COLOUR, {"type": "null"}]}, COLOUR | {"nullable": True}),
+        ({"type": ["string", "null"], "enum": ["red", "green", None]}, COLOUR | {"nullable": True}),
+        ({"oneOf": [{"$ref": "#/$defs/Colour"}, {"type": "null"}]}, COLOUR | {"nullable": True}),
+        ({"allOf": [{"$ref": "#/$defs/Colour"}], "description": "Which."}, COLOUR | {"description": "Which."}),
+        ({"enum": ["red", "green"], "title": "Colour"}, COLOUR),
+        (COLOUR | {"type": ["string"]}, COLOUR),
+    ],
+)
+def test_a_rich_schema_is_shown_as_the_plain_one_that_means_the_same(model, rich, plain):
+    text = declared(model, {"properties": {"a": rich}, "$defs": {"Colour": COLOUR}})
+    assert text == declared(model, {"properties": {"a": plain}}) and "green" in text
+
+
+@pytest.mark.parametrize(
+    "unshown",
+    [
+        {"additionalProperties": {"type": "integer"}, "propertyNames": {"pattern": "^a"}},
+        {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"$ref": "elsewhere.json"},
+    ],
+)
+def test_what_a_template_cannot_show_follows_the_description_as_json(model, unshown):
+    text = declared(model, {"properties": {"a": {"type": "object", "description": "Counts.", **unshown}}})
+    assert f"Counts. {json.dumps(unshown)}" in text and not re.search(r"(additionalProperties|propertyNames):", text)
+    assert f"Does. {json.dumps(unshown)}" in declared(model, unshown)
+
+
+def test_nested_schemas_and_unions_are_shown_and_plain_ones_get_no_json(model):
+    edit = {"type": "object", "properties": {"old_text": {"type": "string", "description": "To go."}, "free": True}}
+    for schema in (edit, {"type": "array", "items": edit}):
+        assert re.search(r"old_text.*To go\.", declared(model, {"properties": {"a": schema}}), re.DOTALL)
+    text = declared(model, {"properties": {"a": {"type": ["string", "boolean"]}, "b": False}})
+    assert "boolean" in text and '{"not": {}}' in text and (model.is_harmony or "['" not in text)
+    words = {"type": "array", "items": {"type": "string"}}
+    plain = {"a": words, "b": {"type": "object", "properties": {"c": COLOUR}, "required": ["c"]}}
+    assert '{"' not in declared(model, {"properties": plain, "additionalProperties": False, "$schema": "any"})
+
+
+def test_references_are_written_out_only_so_far(model):
+    def chain(length, keys):
+        refer = [{"$ref": f"#/$defs/d{index % length}"} for index in range(length + 1)]
+        levels = {f"d{index}": {"properties": dict.fromkeys(keys, refer[index + 1])} for index in range(length)}
+        return {"properties": {"a": refer[0]}, "$defs": levels}
+
+    for parameters in (chain(1, "x"), chain(25, "xy")):
+        text = declared(model, parameters)
+        assert json.dumps(parameters["$defs"]) in text and len(text) < 100_000
+    with pytest.raises(InvalidRequestError, match="nested too deeply"):
+        declared(model, chain(2000, "x"))
+
+
+def test_a_chat_of_hundreds_of_messages_is_rendered(model):
+    messages = [QUESTION, *[calling(("f", {})), result("seven")] * 200]
+    assert model.process(chat(TOOLS, messages=messages)).text.count("seven") == 200
+
+
+@pytest.mark.parametrize("lookup", ["other.role", "other['role']"])
+def test_a_template_that_takes_too_many_steps_is_stopped(model_of, monkeypatch, lookup):
+    monkeypatch.setattr(step_limit, "MAX_STEPS", 1000)
+    model = model_of("{% for m in messages %}{% for other in messages %}{{ " + lookup + " }}{% endfor %}{% endfor %}")
+    with pytest.raises(InvalidRequestError, match="more than 1,000 steps; send fewer messages"):
+        model.process(chat(messages=[QUESTION] * 20_000))
+    assert model.process(chat(messages=[QUESTION] * 30)).text == "user" * 900
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_the_cache_is_told_where_the_instructions_and_the_last_turn_end(model, thinks):
+    windowed = replace(LARGE, caches=[replace(spec, kind="window") for spec in LARGE.caches])
+    messages = [{"role": "system", "content": "Be brief."}, QUESTION, ANSWER, {"role": "user", "content": "last"}]
+    call = Generate("", chat(TOOLS if model.is_harmony else [], "auto", messages, enable_thinking=thinks), PARAMS)
+    request = model.inputs.process(call, windowed)
+    first, last = (model.tokenizer.decode(list(request.ids[:end])) for end in request.task.turn_ends)
+    assert first == re.split(r"<\|start\|>user|\n<\|turn>user", request.text)[0]
+    assert last.endswith(("last<|end|>", "last<turn|>"))
+    assert model.inputs.process(Generate("", "No turns.", PARAMS), windowed).task.turn_ends == ()
+
+
+def test_gemma_may_call_from_a_thought_that_it_leaves_open(gemma, model_of):
+    opened = model_of(GEMMA + "{{ %r }}" % THOUGHT)  # noqa: UP031
+    for choice in ("required", "auto"):
+        prompt = chat(one_parameter({"type": "integer"}, strict=True), choice)
+        for model, thought in [(gemma, f"{THOUGHT}hm"), (opened, "hm")]:
+            assert model.allows(thought + gemma_call("f{a:1}") * 2, prompt)
+            assert not model.allows(thought + gemma_call("f{a:true}"), prompt)
+            assert not model.allows(thought, prompt)
 
 
 @pytest.mark.parametrize(("given", "known"), [("minimal", "low"), ("medium", "medium"), ("max", "high")])

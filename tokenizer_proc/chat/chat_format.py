@@ -57,6 +57,9 @@ class ChatFormat(Protocol):
     def render(self, messages: list[JsonObject], options: JsonObject, run: Render) -> str:
         """The prompt. Messages and variables have OpenAI's shapes, and the template may want others."""
 
+    def outer_turn_ends(self, ids: list[int], encode: Encode) -> tuple[int, ...]:
+        """Where a prompt's instructions and its last turn end. It is empty if the tokens that stop a turn tell that."""
+
     def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> Parser:
         """A parser for one choice."""
 

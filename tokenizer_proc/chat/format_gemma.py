@@ -28,7 +28,8 @@ from vsgl.tokenizer_proc.chat.tool_calls_gemma import (
     read_call,
     without_marks,
 )
-from vsgl.tokenizer_proc.chat.tool_results import NO_RESULT
+from vsgl.tokenizer_proc.chat.tool_results import NO_RESULT, uncalled_as_user
+from vsgl.tokenizer_proc.chat.tool_schemas import described, fitted_tool, unshown
 from vsgl.tokenizer_proc.grammars import lark
 
 THOUGHT = "thought\n"
@@ -37,6 +38,11 @@ LINE = re.compile(f"[^\n{MARKS}]*")
 # before the calls. So it travels through the template in the first call's name, and is then moved in front of it.
 CARRIER = secrets.token_hex(16)
 CARRIED_TEXT = re.compile(f"({re.escape(SPELLINGS[CALL])}call:)?{CARRIER}(.*?){CARRIER}", re.DOTALL)
+# The template skips a parameter with one of these names, so it has a suffix while the template runs. The template sorts
+# the names, and the space keeps each in its place.
+SKIPPED_NAMES = ("description", "type", "properties", "required", "nullable")
+SUFFIX = f" {secrets.token_hex(16)}"
+OUTSIDE_A_TURN = re.compile(r"<turn\|>\n(?!\s*(<\|turn>|\Z))")
 
 
 class GemmaFormat:
@@ -47,7 +53,14 @@ class GemmaFormat:
     boundaries = ("<|turn>", "<tool_response|>", *stops)
 
     def render(self, messages: list[JsonObject], options: JsonObject, run: Render) -> str:
-        return CARRIED_TEXT.sub(r"\2\1", run(_with_results_inside(messages), options))
+        tools = [fitted_tool(tool, _fitted_schema) for tool in options["tools"] or []]
+        for parameters in filter(None, (tool["function"].get("parameters") for tool in tools)):
+            parameters["properties"] = _with_suffixes(parameters["properties"])
+        prompt = run(_with_results_inside(messages), options | {"tools": tools or None})
+        return _with_whole_turns(CARRIED_TEXT.sub(r"\2\1", prompt.replace(SUFFIX, "")))
+
+    def outer_turn_ends(self, ids: list[int], encode: Encode) -> tuple[int, ...]:
+        return ()
 
     def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> MarkerParser:
         return GemmaParser(chat, prompt)
@@ -57,11 +70,13 @@ class GemmaFormat:
 
     def grammar(self, constraint: Constraint, prompt: str, tag_ids: dict[str, int]) -> lark.Piece:
         token = {mark: lark.tag(spelling, tag_ids) for mark, spelling in SPELLINGS.items()}
-        thought = ""
+        thought = open_thought = ""
         if _opens_thought(prompt):
-            thought = f"TEXT? {token[END_CHANNEL]}"
+            open_thought = "TEXT?"
+            thought = f"{open_thought} {token[END_CHANNEL]}"
         elif constraint.is_chat and prompt in ("", "model\n"):  # Otherwise the thought is over or the answer has begun.
-            thought = f"({token[CHANNEL]} {lark.literal(THOUGHT)} TEXT? {token[END_CHANNEL]})?"
+            open_thought = f"{token[CHANNEL]} {lark.literal(THOUGHT)} TEXT?"
+            thought = f"({open_thought} {token[END_CHANNEL]})?"
         if not (chat := constraint.calls):
             return lark.Piece(f"{thought} ({constraint.answer})", [TEXT_RULE])
 
@@ -73,10 +88,13 @@ class GemmaFormat:
         if calls:
             rules.append(f'call: {token[CALL]} "call:" ({" | ".join(calls)}) {token[END_CALL]}')
         if is_free:
+            calling = "(call TEXT?)+"
             answer = "TEXT? (call TEXT?)*" if calls else "TEXT?"
         else:
-            answer = " | ".join(filter(None, [constraint.answer, "call+" if allows_several_calls(chat) else "call"]))
-        return lark.Piece(f"{thought} ({answer})", [TEXT_RULE, *rules])
+            calling = "call+" if allows_several_calls(chat) else "call"
+            answer = " | ".join(filter(None, [constraint.answer, calling]))
+        from_thought = f" | {open_thought} {calling}" if open_thought and calls else ""  # A call ends a thought too.
+        return lark.Piece(f"{thought} ({answer}){from_thought}", [TEXT_RULE, *rules])
 
     def thinking_budget(self, tokens: int, prompt: str, may_call: bool, encode: Encode) -> ThinkingBudget:
         before = encode("\n") if tokens else []  # This counts as a part of the thought.
@@ -96,6 +114,8 @@ class GemmaParser(MarkerParser):
             start = stream.mark()
             mark = yield from stream.take(*SPELLINGS)
             if mark == CHANNEL:
+                while (yield from stream.take(CHANNEL)):  # The model sometimes repeats the marker.
+                    pass
                 yield from stream.take("thought")
                 yield from stream.take("\n")
                 yield from self._read_thought()
@@ -116,19 +136,45 @@ def _opens_thought(prompt: str) -> bool:
     return CHANNEL in prompt.rpartition(END_CHANNEL)[2]
 
 
-def _with_results_inside(messages: list[JsonObject]) -> list[JsonObject]:
-    """Results go into the message that has their calls, since the first templates know them only there.
+def _fitted_schema(schema: JsonObject) -> JsonObject:
+    """Only what the template shows is left. It would take an object's other keywords for its properties."""
+    fitted: JsonObject = {}
+    match schema:
+        case {"type": "string", "enum": list(choices)}:
+            fitted = {"enum": choices}
+        case {"type": "array", "items": dict(items)}:
+            fitted = {"items": _fitted_schema(items)}
+        case {"type": "object"}:
+            properties = {name: _fitted_schema(one) for name, one in schema.get("properties", {}).items()}
+            fitted = {"properties": _with_suffixes(properties), "required": schema.get("required") or None}
+    if isinstance(schema.get("type"), str):
+        fitted["type"] = schema["type"]
+    fitted["nullable"] = schema.get("nullable")
+    fitted["description"] = described(schema, unshown(schema, {"description", *fitted})) or None
+    return {"type": "any"} | {key: value for key, value in fitted.items() if value is not None}
 
-    A result that has no call is the user's text. The template would drop it.
+
+def _with_suffixes(properties: JsonObject) -> JsonObject:
+    return {name + SUFFIX if name in SKIPPED_NAMES else name: one for name, one in properties.items()}
+
+
+def _with_whole_turns(prompt: str) -> str:
+    """The model's turn goes on after a result, until another role speaks. The first templates open it again, none
+    closes it, and the later ones open no turn for the second of two messages from the model.
     """
+    prompt = prompt.replace("<tool_response|><|turn>model\n", "<tool_response|>")
+    prompt = prompt.replace("<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>")
+    return OUTSIDE_A_TURN.sub("<turn|>\n<|turn>model\n", prompt)
+
+
+def _with_results_inside(messages: list[JsonObject]) -> list[JsonObject]:
+    """Results go into the message that has their calls, since the first templates know them only there."""
     turns: list[tuple[JsonObject, list[str]]] = []
-    for message in messages:
-        if message["role"] != "tool":
-            turns.append((message, []))
-        elif turns and turns[-1][0].get("tool_calls"):
+    for message in uncalled_as_user(messages):
+        if message["role"] == "tool":
             turns[-1][1].append(message["content"])
         else:
-            turns.append(({"role": "user", "content": message["content"]}, []))
+            turns.append((message, []))
     return [_with_results(*turn) if turn[0].get("tool_calls") else turn[0] for turn in turns]
 
 

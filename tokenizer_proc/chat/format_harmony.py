@@ -11,6 +11,9 @@ channel, and the recipient may also come before the channel. `<|call|>` ends the
 """
 
 import re
+import secrets
+from functools import partial
+from itertools import dropwhile, takewhile
 
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.messages import ThinkingBudget
@@ -21,6 +24,8 @@ from vsgl.tokenizer_proc.chat.chat_format import Constraint, Encode, Render
 from vsgl.tokenizer_proc.chat.functions import to_json
 from vsgl.tokenizer_proc.chat.markers import PLAIN, TEXT_RULE, MarkerParser, check_name, marks_for, spelled
 from vsgl.tokenizer_proc.chat.streaming import MARKS, SPACES, Reading, Sink
+from vsgl.tokenizer_proc.chat.tool_results import uncalled_as_user
+from vsgl.tokenizer_proc.chat.tool_schemas import described, fitted_tool, unshown
 from vsgl.tokenizer_proc.grammars import lark
 
 SPELLINGS = marks_for("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>")
@@ -37,6 +42,11 @@ HEADER_WORDS = re.compile(rf"({CHANNEL}\s*(analysis|commentary|final)?|to=[^\s{M
 LONGEST_HEADER = 120  # In characters. What is longer has a body in it.
 # The template writes any effort as it is, but the model knows only three.
 EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+# The template takes text before a call for a thought, and drops it once an answer follows. It is a preamble, though. So
+# the call's name carries the number of its message through the template, and the text is then put in front of the call.
+CARRIER = secrets.token_hex(16)
+CARRIED_NUMBER = re.compile(rf"(<\|start\|>{ROLE}(?:<\|channel\|>\w+)? to=functions\.)?{CARRIER}(\d+):")
+SCALARS = [{"type": name} for name in ("string", "number", "integer", "boolean")]
 
 
 class HarmonyFormat:
@@ -49,14 +59,28 @@ class HarmonyFormat:
     def render(self, messages: list[JsonObject], options: JsonObject, run: Render) -> str:
         """The template has no switch for thinking. So to turn it off, the prompt goes on to where a thought is over."""
         is_off = options.get("enable_thinking") is False
-        tools = [_fitted_tool(tool) for tool in options["tools"] or []]
+        tools = [fitted_tool(tool, _fitted_parameter) for tool in options["tools"] or []]
         options = options | {"tools": tools or None}
         if isinstance(effort := options.get("reasoning_effort", "none" if is_off else None), str):
             options["reasoning_effort"] = EFFORTS.get(effort, effort)
-        prompt = run(list(map(_fitted_message, messages)), options)
+        fitted = [_fitted_message(message, number) for number, message in enumerate(uncalled_as_user(messages))]
+        prompt = CARRIED_NUMBER.sub(partial(_with_preamble, messages), run(fitted, options))
         if is_off and prompt.endswith(self.signature):
             return prompt + spelled(ANALYSIS + NEXT if tools else FINAL, SPELLINGS)
         return prompt
+
+    def outer_turn_ends(self, ids: list[int], encode: Encode) -> tuple[int, ...]:
+        """No stop token ends a message. The instructions are several messages, and so may be the start of an answer."""
+        (start,) = encode(SPELLINGS[START])
+        system, developer, assistant = (encode(SPELLINGS[START] + role) for role in ("system", "developer", ROLE))
+
+        def is_from(place: int, *headers: list[int]) -> bool:
+            return any(ids[place : place + len(header)] == header for header in headers)
+
+        starts = [place for place, token in enumerate(ids) if token == start]
+        turns = list(dropwhile(lambda place: is_from(place, system, developer), starts))
+        answer = list(takewhile(lambda place: is_from(place, assistant), reversed(starts)))
+        return tuple(turns[:1] + answer[-1:])
 
     def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> MarkerParser:
         return HarmonyParser(chat, prompt)
@@ -174,31 +198,41 @@ def _is_thought(header: str) -> bool:
     return CHANNEL_NAME.findall(header)[-1:] == ["analysis"]
 
 
-def _fitted_message(message: JsonObject) -> JsonObject:
-    """The template would show text before a call as a thought, and refuses to have both. It is a preamble, though."""
-    thought = str(message.get("reasoning_content") or message.get("thinking") or "")
+def _fitted_message(message: JsonObject, number: int) -> JsonObject:
     if message.get("tool_calls") and message["content"]:
-        return message | {
-            "thinking": thought + spelled(NEXT + COMMENTARY, SPELLINGS) + message["content"],
-            "content": "",
-        }
+        first, *later = message["tool_calls"]
+        function = first["function"] | {"name": f"{CARRIER}{number}:{first['function']['name']}"}
+        message = message | {"content": "", "tool_calls": [first | {"function": function}, *later]}
+    thought = str(message.get("reasoning_content") or message.get("thinking") or "")
     return message | {"thinking": thought} if thought else message
 
 
-def _fitted_tool(tool: JsonObject) -> JsonObject:
+def _with_preamble(messages: list[JsonObject], carried: re.Match[str]) -> str:
+    """The header of a result repeats the call's name, and there the number is only removed."""
+    header, number = carried.groups()
+    if not header:
+        return ""
+    return f"{spelled(START + ROLE + COMMENTARY, SPELLINGS)}{messages[int(number)]['content']}{SPELLINGS[END]}{header}"
+
+
+def _fitted_parameter(schema: JsonObject) -> JsonObject:
     """The template joins a description, and the default of a choice, to its own text, so both must be text."""
-    function = tool["function"] | {"description": tool["function"].get("description") or ""}
-    match function:
-        case {"parameters": {"properties": dict(properties)} as parameters}:
-            function["parameters"] = parameters | {"properties": {key: _fitted(one) for key, one in properties.items()}}
-    return tool | {"function": function}
+    fitted = schema | {"description": described(schema, unshown(schema, {"description", "default", *_shown(schema)}))}
+    if (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str):
+        fitted["default"] = to_json(schema["default"])
+    return fitted
 
 
-def _fitted(schema: object) -> object:
-    if isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf")):
-        default = schema.get("default", "")
-        return schema if isinstance(default, str) else schema | {"default": to_json(default)}
-    return schema
+def _shown(schema: JsonObject) -> set[str]:
+    """The keywords that the template shows in full. Inside a parameter it shows no description and no default."""
+    match schema:
+        case {"type": "string"}:
+            return {"type", "enum" if schema.get("enum") else "nullable"}
+        case {"type": "array"}:
+            return {"type", "nullable", "items"} if schema.get("items") in SCALARS else {"type", "nullable"}
+        case {"type": "object", "properties": inner} if all(one.keys() <= _shown(one) for one in inner.values()):
+            return {"type", "properties", "required"}
+    return {"type"}
 
 
 def _calls_grammar(chat: Chat, is_free: bool, tag_ids: dict[str, int]) -> list[str]:

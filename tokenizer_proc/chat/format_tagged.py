@@ -25,6 +25,9 @@ class TaggedFormat:
     def render(self, messages: list[JsonObject], options: JsonObject, run: Render) -> str:
         return run(messages, options)
 
+    def outer_turn_ends(self, ids: list[int], encode: Encode) -> tuple[int, ...]:
+        return ()
+
     def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> OutputParser:
         return OutputParser(chat, prompt, has_json_schema, self.tool_format() if chat.tools else "hermes")
 

@@ -25,6 +25,7 @@ from vsgl.tokenizer_proc.chat.functions import callable_functions, shown_tools
 from vsgl.tokenizer_proc.chat.image_parts import BLIND, Sight, restore_marks, with_parts
 from vsgl.tokenizer_proc.chat.messages import normalize_messages
 from vsgl.tokenizer_proc.chat.output_parser import ToolFormat
+from vsgl.tokenizer_proc.chat.step_limit import TooManyStepsError, limited_steps
 from vsgl.tokenizer_proc.chat.tool_calls_hermes import CALL
 from vsgl.tokenizer_proc.chat.tool_calls_xml import FUNCTION, PARAMETER
 from vsgl.tokenizer_proc.chat.tool_prompt import write_tools_into_messages
@@ -75,15 +76,9 @@ class ChatTemplate:
         messages = tool_results.in_order_of_calls(normalize_messages(chat.messages, self._sight))
         try:
             messages, tools, options = self.special_tokens.escape([messages, shown_tools(chat), chat.template_kwargs])
+            return self._render_or_add_question(messages, tools, self._with_known_effort(options))
         except RecursionError:
             raise InvalidRequestError("the messages or the tools are nested too deeply") from None
-        options = self._with_known_effort(options)
-        try:
-            return self._render(messages, tools, options)
-        except InvalidRequestError:
-            with suppress(InvalidRequestError):
-                return self._render(history.with_opening_question(messages), tools, options)
-            raise
 
     def parser(self, chat: Chat, prompt: str, has_json_schema: bool) -> Parser:
         return self.format.parser(chat, prompt, has_json_schema)
@@ -108,6 +103,15 @@ class ChatTemplate:
         if FUNCTION in text and PARAMETER in text:
             return "xml"
         return "llama" if CALL not in text and LLAMA_CALL.search(text) else "hermes"
+
+    def _render_or_add_question(self, messages: list[JsonObject], tools: list[JsonObject], options: JsonObject) -> str:
+        try:
+            return self._render(messages, tools, options)
+        except InvalidRequestError as error:
+            if not isinstance(error.__cause__, TooManyStepsError):
+                with suppress(InvalidRequestError):
+                    return self._render(history.with_opening_question(messages), tools, options)
+            raise
 
     def _render(self, messages: list[JsonObject], tools: list[JsonObject], options: JsonObject) -> str:
         messages = self._place_system_messages(messages)
@@ -215,7 +219,9 @@ class ChatTemplate:
     def _run(self, messages: list[JsonObject], options: JsonObject) -> str:
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         try:
-            return history.remove_disguises(cast(str, self._hf_tokenizer.apply_chat_template(messages, **options)))
+            with limited_steps(self._hf_tokenizer.get_chat_template(tools=options.get("tools"))):
+                prompt = self._hf_tokenizer.apply_chat_template(messages, **options)
+            return history.remove_disguises(cast(str, prompt))
         except Exception as error:  # A template can raise anything.
             raise InvalidRequestError(f"the chat template refused these messages: {unescape(str(error))}") from error
 

@@ -77,6 +77,8 @@ def read_call(stream: TextStream, writer: EventWriter) -> Reading[bool]:
         writer.arguments("{}")
     elif (yield from _pour_object(stream, writer.arguments)):
         yield from stream.read(AFTER_ARGUMENTS)
+        # If more follows, the object was closed too early. With the rest it is no JSON, so the client sees the mistake.
+        writer.arguments(without_marks((yield from stream.read(REST_OF_CALL))))
     else:  # The rest is passed on as it is. The JSON stays open, so that no client takes it for other arguments.
         writer.arguments(without_marks((yield from stream.read(REST_OF_CALL))).rstrip("} \n"))
         writer.is_cut_off = yield from stream.at_end()

@@ -58,6 +58,19 @@ def in_order_of_calls(messages: list[JsonObject]) -> list[JsonObject]:
     return [message for turn in turns for message in (turn.message, *turn.results())][1:]
 
 
+def uncalled_as_user(messages: list[JsonObject]) -> list[JsonObject]:
+    """A result that follows no call, as in a truncated chat, becomes the user's text."""
+    written = []
+    follows_call = False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_call = bool(message.get("tool_calls"))
+        elif not follows_call:
+            message = {"role": "user", "content": message["content"]}
+        written.append(message)
+    return written
+
+
 def with_short_ids(messages: list[JsonObject]) -> list[JsonObject]:
     """Number the calls and their results with nine digits, as Mistral's templates demand. They must be in order."""
     written = []

@@ -114,8 +114,7 @@ class InputProcessor:
             sampling = replace(sampling, max_tokens=max_tokens)
             return TokenizedRequest(text, last_turn, packed, sampling, task, default_stops=stops)
         grammar = Grammar(lark, tuple(eos_ids)) if lark else None
-        ends = self._eos_ids(model) if prompt.shared_until is None else [prompt.shared_until]
-        turn_ends = _outer_turn_ends(ids, ends) if any(spec.kind != "attention" for spec in model.caches) else ()
+        turn_ends = self._turn_ends(prompt, model) if any(spec.kind != "attention" for spec in model.caches) else ()
         thinking = None if budget is None or budget == NO_LIMIT else self._thinking_budget(budget, last_turn, chat)
         generation = Generation(params.logprobs, params.prompt_logprobs, grammar, turn_ends, thinking)
         return TokenizedRequest(
@@ -176,6 +175,13 @@ class InputProcessor:
 
     def _text_of(self, prompt: EncodedPrompt) -> str:
         return self.tokenizer.decode_long(prompt.ids) if prompt.text is None else prompt.text
+
+    def _turn_ends(self, prompt: EncodedPrompt, model: ModelInfo) -> tuple[int, ...]:
+        if prompt.shared_until is not None:
+            return _outer_turn_ends(prompt.ids, [prompt.shared_until])
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        own = self.tokenizer.template.format.outer_turn_ends(prompt.ids, encode)
+        return own or _outer_turn_ends(prompt.ids, [*self._eos_ids(model), *self.tokenizer.chat_stop_ids])
 
     def _thinking_budget(self, tokens: int, prompt: str, chat: Chat | None) -> ThinkingBudget:
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
