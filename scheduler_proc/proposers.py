@@ -19,6 +19,8 @@ NGRAMS = list(LOOKUP_PRIORS)
 DRAFTER_PRIOR = 0.75
 PRIOR_WEIGHT = 3  # A prior counts for as much as this many drafts.
 FADE = 0.99  # With each token of the output, what earlier drafts have shown counts this much less.
+DRAFTER_FADE = 0.997  # A drafter's success changes less with the text, and each try costs more.
+MOST_TRIED = 100  # Earlier drafts count for at most this many.
 MAX_CHANCE = 0.95  # No run of successes makes the next draft certain.
 
 
@@ -47,18 +49,19 @@ class Acceptance:
     Old evidence fades, and the estimate goes back to the prior. So a proposer that has failed is tried again later.
     """
 
-    def __init__(self, prior: float) -> None:
+    def __init__(self, prior: float, fade: float = FADE) -> None:
         self.prior = prior
+        self.fade = fade
         self.accepted = 0.0
         self.tried = 0.0
         self.position = 0  # The request's length when the two counts were last changed.
 
     def chance(self, position: int) -> float:
-        fade = math.pow(FADE, position - self.position)
+        fade = math.pow(self.fade, position - self.position)
         return min(MAX_CHANCE, (self.accepted * fade + self.prior * PRIOR_WEIGHT) / (self.tried * fade + PRIOR_WEIGHT))
 
     def record(self, position: int, is_accepted: bool) -> None:
-        fade = math.pow(FADE, position - self.position)
+        fade = min(math.pow(self.fade, position - self.position), MOST_TRIED / max(1, self.tried))
         self.accepted = self.accepted * fade + is_accepted
         self.tried = self.tried * fade + 1
         self.position = position
@@ -102,7 +105,7 @@ class WorkerDrafts:
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = tokens
-        self.acceptance = Acceptance(DRAFTER_PRIOR)
+        self.acceptance = Acceptance(DRAFTER_PRIOR, DRAFTER_FADE)
 
     def propose(self, limit: int) -> Proposal:
         return Proposal(self, [PLACEHOLDER] * limit, [self.acceptance.chance(len(self.tokens))] * limit)

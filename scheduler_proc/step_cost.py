@@ -7,6 +7,7 @@ the two take equally long. It is high for 16-bit weights on many cores, and low 
 Costs here have no unit, since only their ratios are used.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -16,9 +17,14 @@ from vsgl.protocol.messages import Row, Step, StepResult
 
 RIDGE_POINTS = np.geomspace(0.5, 64, 43)  # The estimate moves toward the one that best predicted recent steps.
 # Without evidence, the ridge point is 6. Evidence fades, so an engine that has stopped drafting tries again later.
-PRIOR_ERRORS = 0.02 * np.abs(np.log(RIDGE_POINTS / 6))
+PRIOR_ERRORS = 0.05 * np.abs(np.log(RIDGE_POINTS / 6))
 PRIOR_DRAFT_SHARE = 0.1
 FADE = 0.98  # With each step, the errors on earlier steps count this much less.
+LARGEST_ERROR = 0.3  # A step that is slower by chance than this says nothing more.
+# Steps of one size teach nothing. So while the recent comparisons are fewer than this, the estimate is moved by these
+# numbers of points in turn. That changes the drafts only where two choices are about equally good.
+ENOUGH_COMPARISONS = 10
+PROBES = (0, 4, 0, -3)
 # The drafter's share moves this far toward each measurement, and toward the prior in a step that has none.
 LEARNING_RATE = 0.25
 FORGETTING_RATE = 0.005
@@ -36,12 +42,15 @@ class StepCost:
         self.errors = np.zeros_like(RIDGE_POINTS)
         self.estimate = int(PRIOR_ERRORS.argmin())  # An index into `RIDGE_POINTS`.
         self.draft_share = PRIOR_DRAFT_SHARE  # A pass of the drafter costs this share of a plain step.
+        self.comparisons = 0.0
+        self.probes = itertools.cycle(PROBES)
+        self.probe = 0
         self.last: Timing | None = None
         self.sizes_seen: set[int] = set()
 
     def of(self, requests: int, drafts: int = 0, draft_passes: int = 0) -> float:
         """The cost of a step that decodes so many requests, and verifies so many drafts in all."""
-        ridge_point = RIDGE_POINTS[self.estimate]
+        ridge_point = RIDGE_POINTS[max(0, min(self.estimate + self.probe, len(RIDGE_POINTS) - 1))]
         plain = math.hypot(ridge_point, requests)
         return math.hypot(ridge_point, requests + drafts) + draft_passes * self.draft_share * plain
 
@@ -60,9 +69,12 @@ class StepCost:
 
         # Only neighbouring steps are compared. They have the same contexts, and the same load on the machine.
         self.errors *= FADE
+        self.comparisons *= FADE
+        self.probe = 0
         if last and last.requests == now.requests and last.tokens != now.tokens:
             predicted = np.hypot(RIDGE_POINTS, now.tokens) / np.hypot(RIDGE_POINTS, last.tokens)
-            self.errors += np.abs(np.log(predicted * last.seconds / now.seconds))
+            self.errors += np.abs(np.log(predicted * last.seconds / now.seconds)).clip(max=LARGEST_ERROR)
+            self.comparisons += 1
         # The estimate moves by one point at a time, so one step that is slow by chance cannot stop the drafting.
         self.estimate += int(np.sign((self.errors + PRIOR_ERRORS).argmin() - self.estimate))
 
@@ -74,3 +86,5 @@ class StepCost:
             self.draft_share += LEARNING_RATE * (min(measured, 5 * self.draft_share) - self.draft_share)
         else:
             self.draft_share += FORGETTING_RATE * (PRIOR_DRAFT_SHARE - self.draft_share)
+        if self.comparisons < ENOUGH_COMPARISONS:
+            self.probe = next(self.probes)

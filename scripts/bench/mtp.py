@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time one stream with the model's MTP head against none, with the drafts' acceptance forced.
 
-    mtp.py MODEL [--tokens 200] [--prompt 1024]
+    mtp.py MODEL [--tokens 400] [--prompt 1024]
 
 A random head is of no use, so each draft is made as usual and then replaced: by the right token with the given chance,
 and otherwise by a wrong one. Each case has a real scheduler and model runner, in this one process and on one copy of
@@ -104,12 +104,12 @@ def time_rows(case: Case) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("--tokens", type=int, default=400)
     parser.add_argument("--prompt", type=int, default=1024)
     args = parser.parse_args()
     model, info = load_model(CONFIG, Checkpoint(args.model))
     cases = {name: Case(model, info, acceptance) for name, acceptance in ACCEPTANCES.items()}
-    for number, tokens in enumerate([24, args.tokens]):  # The first request only plans each size of step.
+    for number, tokens in enumerate([40, args.tokens]):  # The first request plans and times each size of step.
         # Sampling keeps a random model from repeating itself. Like English, its tokens are among the common ones.
         serve(cases, Submit(number, [100 + number], Sampling(tokens, SHORT_VOCABULARY, temperature=2)))
     for name, case in cases.items():

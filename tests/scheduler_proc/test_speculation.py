@@ -56,7 +56,8 @@ def test_lookup_drafts_what_followed_the_longest_and_latest_match(tokens, limit)
 
 def test_good_drafts_go_up_to_the_cap_while_rows_are_cheap():
     simulation = with_draft_model()
-    assert drafts_per_step(simulation, 30, *machine(20))[10:] == [7] * 20
+    drafts = drafts_per_step(simulation, 30, *machine(20))[10:]
+    assert drafts.count(7) >= 15 and min(drafts) >= 6  # One step in four may try fewer, to learn what they cost.
     assert simulation.accepted == simulation.drafted > 150
 
 

@@ -45,13 +45,16 @@ def for_each_panel(first: Any, second: Any) -> Any:
     return (first, second)[:TILE_PANELS]
 
 
-def make_tile_loop(max_rows: int, compute_tile: Callable[[Sums, int, int, Any], None]) -> Callable[[int, Any], None]:
+def make_tile_loop(
+    max_rows: int, compute_tile: Callable[[Sums, int, int, Any], None], has_three: bool = False
+) -> Callable[[int, Any], None]:
     """Make a compiled function of (rows, arguments) that covers any number of rows with register tiles.
 
     It calls `compute_tile(zeros, first row, rows, arguments)` for each tile, where `zeros` has a vector for each of the
     tile's rows. A tile's height must be known at compile time, so each height has a branch of its own. A short tile
     takes nearly as long as a tall one, since its few sums wait for their own last results. So the last tile may be
-    taller than the rows that are left, and then repeats the last of them.
+    taller than the rows that are left, and then repeats the last of them. Where that would waste too much, as it does
+    with quantised weights, the loop `has_three` rows as one more height.
     """
 
     @inlined
@@ -65,6 +68,9 @@ def make_tile_loop(max_rows: int, compute_tile: Callable[[Sums, int, int, Any], 
             if max_rows > 4 and remaining > 4 and not fits_two_fours:
                 compute_tile(tallest, row, rows, arguments)
                 row += max_rows
+            elif has_three and remaining == 3:
+                compute_tile(tallest[:3], row, rows, arguments)
+                row += 3
             elif remaining > 2:
                 compute_tile(tallest[:4], row, rows, arguments)
                 row += 4

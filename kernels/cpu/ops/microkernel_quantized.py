@@ -116,7 +116,7 @@ def _packed_tile(
     store_tile(convert_units(tile, units, _unit_one()), row_starts(zeros, y, width, row, rows))
 
 
-multiply_few_rows = make_tile_loop(PACKED_ROWS, _packed_tile)
+multiply_few_rows = make_tile_loop(PACKED_ROWS, _packed_tile, has_three=True)
 
 
 @inlined

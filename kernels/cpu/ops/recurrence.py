@@ -29,6 +29,7 @@ from vsgl.kernels.cpu.vector.simd import (
     LANES,
     Vector,
     as_array,
+    fence,
     fma,
     if_greater,
     load,
@@ -39,6 +40,7 @@ from vsgl.kernels.cpu.vector.simd import (
     splat,
     store,
     store_first,
+    store_past_cache,
 )
 from vsgl.kernels.cpu.vector.simd_math import exp, silu
 from vsgl.kernels.host_pool import HostPool
@@ -251,7 +253,7 @@ def _delta_rule(
     matrices = states.slots + CONV_HISTORY * (2 * key_width + width)
     strips = matrices + column * key_dim
     scales = matrices + (width * key_dim + column // LANES)
-    unsaved = scratch.floats + thread * scratch.size  # The strip lies here after a token that has no slot.
+    unsaved = scratch.floats + thread * scratch.size  # The strip lies here unless it is updated in place.
 
     if row[SOURCE] == NO_SLOT:
         state = unsaved
@@ -262,12 +264,15 @@ def _delta_rule(
         state = strips + row[SOURCE] * states.slot_size
         scale = scales[row[SOURCE] * states.slot_size]
 
+    has_streamed = False
     recalled = _recall(state, keys + row[FIRST_TOKEN] * key_dim, key_dim)
     for token in range(row[FIRST_TOKEN], row[END_TOKEN]):
         prefetch(values, (token + TOKENS_AHEAD) * heads.value_dim)
         prefetch(y, (token + TOKENS_AHEAD) * width + column)
         target = states.targets[token]
-        new = unsaved if target == NO_SLOT else strips + target * states.slot_size
+        saved = strips + target * states.slot_size
+        is_in_place = target != NO_SLOT and target == row[SOURCE]
+        new = saved if is_in_place else unsaved
         beta = gates[2 * token * heads.value + head]
         scale *= gates[(2 * token + 1) * heads.value + head]
         error = fma(recalled, splat(-scale), load(values, token * heads.value_dim))
@@ -286,7 +291,13 @@ def _delta_rule(
         store(y, token * width + column, output * splat(scale))
         if target != NO_SLOT:
             scales[target * states.slot_size] = scale
+        if target != NO_SLOT and not is_in_place:  # A usual store would first read what the slot had, for nothing.
+            has_streamed = True
+            for line in range(key_dim):
+                store_past_cache(saved, line * LANES, load(new, line * LANES))
         state = new
+    if has_streamed:
+        fence()
 
 
 @inlined
