@@ -152,7 +152,9 @@ def test_the_commands_choose_an_adapter_and_a_batch_resumes_with_it(tuned, tmp_p
     source.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     assert not run_batch_file(remote, source, output, model="sql")
     # The second run has a line left to do, so it checks who answered the others.
-    output.write_text("".join(f"{row}\n" for row in output.read_text().split("\n")[:-1] if '"custom_id": "3"' not in row))
+    output.write_text(
+        "".join(f"{row}\n" for row in output.read_text().split("\n")[:-1] if '"custom_id": "3"' not in row)
+    )
     assert not run_batch_file(remote, source, output, model="sql")
     rows = {row["custom_id"]: row["response"] for row in map(json.loads, output.read_text().splitlines())}
     answers = [(body["model"], body["choices"][0]["text"]) for body in (rows[number]["body"] for number in "0123")]
