@@ -95,12 +95,12 @@ class WindowGroup(CacheGroup):
 
     def release(self, request: Request) -> None:
         """Its last window stays, for whatever follows its output."""
-        if window := self.windows.pop(request.id, None):
-            window.branch_points.add(request.prefix.length)
-            for node in window.nodes.values():
-                self._judge(window, node)
-            self._drop(window, list(window.pages))
-            self.claimed -= window.claim
+        window = self.windows.pop(request.id)
+        window.branch_points.add(request.prefix.length)
+        for node in window.nodes.values():
+            self._judge(window, node)
+        self._drop(window, list(window.pages))
+        self.claimed -= window.claim
 
     def evict(self, node: Node) -> None:
         if node in self.cached:

@@ -96,8 +96,8 @@ def experts(kind: str, kernels: Kernels) -> Iterator[Case]:
     gate_up, gate_up_size = random_weight(kind, 2 * EXPERT_WIDTH, HIDDEN)
     down, down_size = random_weight(kind, HIDDEN, EXPERT_WIDTH)
     mlps = Experts(
-        kernels,
         kernels.matrices([gate_up] * EXPERTS, (EXPERTS, 2 * EXPERT_WIDTH, HIDDEN)),
+        kernels.swiglu,
         kernels.matrices([down] * EXPERTS, (EXPERTS, HIDDEN, EXPERT_WIDTH)),
     )
     routing = Routing(TOP_K, True, range(EXPERTS), kernels.expert_counters(EXPERTS))

@@ -91,12 +91,12 @@ def test_a_refusal_gives_both_sizes_and_what_would_fit():
 @pytest.mark.parametrize(
     ("file_gb", "settings", "on_gpu", "expected"),
     [
-        (18, {}, False, "18.0 GB .* down to IQ4_XS"),
+        (18, {}, False, "18.0 GB .* down to Q2_K"),
         (18, {"quantization": "int4"}, False, "18.0 GB"),
         (64, {"quantization": "int4"}, False, "20.0 GB"),
         (18, {}, True, "64.0 GB .* only --backend cpu"),
         (18, {"backend": "torch"}, False, "128.0 GB"),
-        (12, {}, False, "34.0 GB"),
+        (8, {}, False, "34.0 GB"),
     ],
 )
 def test_a_gguf_model_is_measured_as_it_will_be_held(file_gb, settings, on_gpu, expected):

@@ -129,7 +129,8 @@ def test_routes_on_the_device_give_what_those_on_the_host_do(normalize):
     gate, gate_up, down, x = (backends.random(*shape) for shape in [(4, 8), (4, 12, 8), (4, 8, 6), (5, 8)])
 
     def run(kernels):
-        experts = Experts(kernels, *(kernels.matrices(w / 3, tuple(w.shape)) for w in (gate_up, down)))
+        gate_up_proj, down_proj = (kernels.matrices(w / 3, tuple(w.shape)) for w in (gate_up, down))
+        experts = Experts(gate_up_proj, kernels.swiglu, down_proj)
         router = Router(kernels, SingleRank(), EngineConfig(), experts=4)
         return router.sparse_layer(kernels.matrix(gate), experts, 2, normalize)(x), router.counters.take().load
 
