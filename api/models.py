@@ -146,11 +146,11 @@ class OneModel:
 
     def __init__(self, launcher: Launcher, config: EngineConfig) -> None:
         self._launcher = launcher
-        self.config = config  # The launcher replaces this if its model turns out to be an adapter.
+        self.reconfigure(config)
 
-    @property
-    def _offer(self) -> Offer:
-        return Offer(self.config, lambda: self._launcher.card())
+    def reconfigure(self, config: EngineConfig) -> None:
+        """The launcher's settings change as it starts, if the model that it was given turns out to be an adapter."""
+        self._offer = Offer(config, lambda: self._launcher.card())
 
     async def offered(self) -> list[Offer]:
         return self._offer.variants()

@@ -7,10 +7,10 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vsgl.checkpoint.card import ModelCard, read_card
 from vsgl.client.client import Client
@@ -34,9 +34,6 @@ from vsgl.runtime import log, log_label, log_output, start_logging
 from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import EngineConfig
 from vsgl.runtime.host import port_endpoint
-
-if TYPE_CHECKING:
-    from vsgl.api.models import OneModel
 
 DRAIN_SECONDS = 30.0
 HEALTH_SECONDS = 2.0  # A tokenizer process that takes longer than this to answer is not serving.
@@ -123,11 +120,11 @@ class Server:
         starter = self._resources.enter_context(closing(Starter()))
         starter.preload(config)
         # This comes before the download, so that callers are told that the engine is loading.
-        models = self._serve_http(listener) if listener else None
+        reconfigure_http = self._serve_http(listener) if listener else None
         served = find_served_model(config)
         self.config = config = served.config
-        if models:
-            models.config = config
+        if reconfigure_http:
+            reconfigure_http(config)
         user_files = replace(user_files, template=user_files.template or served.template)
         self.supervisor = Supervisor(self._child_args(served, run_folder), keeper, user_files, starter)
         _log_model(config, self.supervisor.wait_until_ready(lambda: self._is_cancelled))
@@ -153,7 +150,7 @@ class Server:
         self.port = listener.getsockname()[1]
         return listener
 
-    def _serve_http(self, listener: socket.socket) -> "OneModel":
+    def _serve_http(self, listener: socket.socket) -> Callable[[EngineConfig], None]:
         # FastAPI is slow to import, and an `Engine` with no port does not need it.
         from vsgl.api.http.server import serving
         from vsgl.api.models import OneModel
@@ -161,7 +158,7 @@ class Server:
 
         models = OneModel(self, self.config)
         self._resources.enter_context(serving(listener, create_app(models), self.config))
-        return models
+        return models.reconfigure
 
 
 def _log_model(config: EngineConfig, model: ModelInfo) -> None:
