@@ -172,3 +172,8 @@ def test_no_child_starts_from_a_folder_that_others_can_write_in(supervise, monke
     assert engine.status.restarts == 0
     engine.kill("worker")
     assert "only you can open" in str(wait_until(lambda: engine.error))
+
+
+def test_the_wait_for_the_first_start_can_be_cancelled(supervise):
+    with pytest.raises(EngineError, match="stopped while the model was loading"):
+        supervise().wait_until_ready(lambda: True)
