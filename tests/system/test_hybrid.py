@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.checkpoints import END_OF_TEXT, END_THINK, IM_END, make_agent_tokenizer, publish_hybrid
+from support.crowding import generate_in_a_crowd
 from support.gguf_files import write_gguf
 from support.oracle import assert_matches_transformers, random_tokens
 from support.servers import Launched, assert_settles
@@ -73,18 +74,8 @@ def slow(*values):
 def test_logprobs_match_transformers_with_cache_hits_chunks_and_preemption(request, tmp_path, name, tp, ep, as_gguf):
     source = request.getfixturevalue(name)
     path = write_gguf(source, tmp_path / "model.gguf", {"": "F32"}) if as_gguf else publish_hybrid(source, tmp_path)
-    params = [
-        SamplingParams(max_tokens=60, ignore_eos=True, seed=seed, logprobs=20, prompt_logprobs=None if seed else 5)
-        for seed in range(len(PROMPTS))
-    ]
     with Engine(path, tp=tp, ep=ep, dtype="float32", kv_cache_tokens=192, chunked_prefill_size=13) as engine:
-        outputs = []
-        for _ in range(5):  # They crowd the pool only if they arrive together.
-            if not engine.get_stats().preemptions:
-                outputs += engine.generate_batch(PROMPTS, params, progress=False)
-        assert engine.get_stats().preemptions > 0
-        assert any(output.cached_tokens for output in outputs)
-        assert_settles(engine)
+        outputs = generate_in_a_crowd(engine, PROMPTS)
     for output in outputs:
         assert_matches_transformers(source, output)
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from support.checkpoints import edit_json
+from support.crowding import generate_in_a_crowd
 from support.oracle import assert_matches_transformers, random_tokens
 from support.servers import Launched, assert_settles, wait_until
 from support.windowed import with_mxfp4_experts, write_windowed
@@ -43,18 +44,8 @@ def slow(*values):
 def test_logprobs_match_transformers_with_cache_hits_chunks_and_preemption(tmp_path, name, settings):
     source = write_windowed(tmp_path / "source", name)
     path = with_mxfp4_experts(source, tmp_path / "packed") if name == "gpt-oss" else source
-    params = [
-        SamplingParams(max_tokens=60, ignore_eos=True, seed=seed, logprobs=20, prompt_logprobs=None if seed else 5)
-        for seed in range(len(PROMPTS))
-    ]
     with Engine(path, dtype="float32", kv_cache_tokens=256, chunked_prefill_size=13, **settings) as engine:
-        outputs = []
-        for _ in range(5):  # They crowd the pool only if they arrive together.
-            if not engine.get_stats().preemptions:
-                outputs += engine.generate_batch(PROMPTS, params, progress=False)
-        assert engine.get_stats().preemptions > 0
-        assert any(output.cached_tokens for output in outputs)
-        assert_settles(engine)
+        outputs = generate_in_a_crowd(engine, PROMPTS)
     for output in outputs:
         assert_matches_transformers(source, output)
 
