@@ -2,18 +2,39 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.checkpoint import Checkpoint
+from vsgl.checkpoint.model_task import pooling_modes
 from vsgl.kernels.batch import Batch
 from vsgl.kernels.interface import KVCache
-from vsgl.protocol.messages import Progress, Row, Step, StepResult
+from vsgl.protocol.messages import (
+    CacheSpec,
+    Layering,
+    ModelInfo,
+    Pooling,
+    Progress,
+    Row,
+    Sampling,
+    Step,
+    StepResult,
+    Submit,
+)
 from vsgl.qwen3.encoder import TextEncoder
+from vsgl.qwen3.loader.encoder import load_text_encoder
+from vsgl.qwen3.loader.pooler import load_classifier, load_dense_modules
 from vsgl.qwen3.pooler import Dense
+from vsgl.qwen3.sharding import ProcessGroup
+from vsgl.qwen3.weights import Weights
+from vsgl.runtime.config import EngineConfig
+from vsgl.worker_proc.choices import CPU, SINGLE_RANK, make_choices
+from vsgl.worker_proc.devices import for_encoder
 from vsgl.worker_proc.hidden import HiddenStates, token_indices
+from vsgl.worker_proc.pool_sizes import count_encoder_pages
 from vsgl.worker_proc.pooling import PoolTask, pool_rows
 
 # An encoder's weights are small, so a pass gains more from keeping its activations in the CPU's caches than from having
@@ -71,3 +92,34 @@ def pack(rows: list[Row], tokens: int) -> list[list[Row]]:
         passes[index].append(row)
         room[index] -= row.end
     return passes
+
+
+@torch.inference_mode()
+def load_encoder(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    device: torch.device = CPU,
+    group: ProcessGroup = SINGLE_RANK,
+    pages: int | None = None,
+) -> tuple[EncoderRunner, ModelInfo, float]:
+    """This also returns the seconds that a step of one token takes."""
+    spec = checkpoint.spec
+    assert spec.encoder
+    choices = make_choices(for_encoder(config, device), checkpoint, device, group)
+    kernels = choices.kernels
+    weights = Weights(checkpoint, kernels.precision)
+    with choices.log_compiling():
+        model = load_text_encoder(checkpoint, spec.encoder, weights, kernels, group)
+        reranks = choices.purpose.task == "rerank"
+        dense = load_classifier(checkpoint, weights, kernels) if reranks else load_dense_modules(checkpoint, kernels)
+        pages = pages or count_encoder_pages(config, choices.context_length)
+        pass_tokens = PASS_TOKENS * choices.threads if kernels.backend == "cpu" else config.chunked_prefill_size
+        runner = EncoderRunner(model, kernels.kv_cache(model.attention_spec, pages), dense, pass_tokens)
+        task = Pooling(modes=("cls",) if reranks else pooling_modes(checkpoint))
+        for tokens in ([0, 0], [0]):  # Run every kernel once, so that no request has to wait for a compiler.
+            row = Row(0, "pool", 0, tokens, [0], sample=False, block_length=len(tokens))
+            seconds = runner.run(Step([row], joined=[Submit(0, tokens, Sampling(0, 0), task)])).seconds
+    runner.tasks.clear()
+    info = choices.model_info([CacheSpec("attention", pages)])
+    # The scheduler counts a model's last layer as costing nothing. Here that is the pooling.
+    return runner, replace(info, layering=Layering(len(spec.layers) + 1)), seconds

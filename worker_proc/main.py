@@ -2,39 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from numba.core.registry import cpu_target
 
-from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.messages import FromWorker, ModelInfo, Step
 from vsgl.protocol.transport import Inbox, Outbox, Receiver, Spoke
-from vsgl.qwen3.loader.pooler import load_dense_modules
-from vsgl.qwen3.sharding import ProcessGroup
-from vsgl.qwen3.sources.adapter import read_adapter
 from vsgl.runtime.child import HEARTBEAT_SECONDS, ChildArgs, SupervisorLink
 from vsgl.runtime.heap import release_freed_memory
 from vsgl.worker_proc.collectives import RENDEZVOUS_SECONDS, join_group
 from vsgl.worker_proc.devices import choose_device
-from vsgl.worker_proc.disk.fingerprint import identify_models
-from vsgl.worker_proc.draft_model import ModelDrafter
-from vsgl.worker_proc.encoder import EncoderRunner
-from vsgl.worker_proc.grammar import Grammars
-from vsgl.worker_proc.images import Images
+from vsgl.worker_proc.encoder import EncoderRunner, load_encoder
 from vsgl.worker_proc.placement import place_rank
 from vsgl.worker_proc.runner import ModelRunner
-from vsgl.worker_proc.startup import (
-    add_mtp_drafter,
-    load_draft_model,
-    load_encoder,
-    load_model,
-    make_runner,
-    open_disk_cache,
-    time_step,
-)
+from vsgl.worker_proc.startup import load_decoder
 
 TOWER_LOADING_SECONDS = 120  # An image may be the first, for which the tower is read and its kernels are compiled.
 
@@ -65,35 +48,6 @@ def serve(args: ChildArgs, supervisor: SupervisorLink) -> None:
             result = runner.run(step)
             if args.rank == 0:
                 send(result)
-
-
-def load_decoder(
-    args: ChildArgs, checkpoint: Checkpoint, device: torch.device, group: ProcessGroup
-) -> tuple[ModelRunner, ModelInfo, float]:
-    """This also returns the seconds that a step of one token takes."""
-    grammars = Grammars(checkpoint) if args.rank == 0 else None
-    draft_checkpoint = Checkpoint(args.draft_checkpoint) if args.draft_checkpoint and args.rank == 0 else None
-    # The files are identified before they are read, so that a change to them meanwhile cannot pass for the old model.
-    models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
-    draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
-    adapters = [read_adapter(name, open_adapter(Path(path)), checkpoint) for name, path in args.adapters.items()]
-    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model, adapters)
-    token_seconds = time_step(model, 1)
-    runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
-    if info.task == "embed":
-        runner.dense = load_dense_modules(checkpoint, model.kernels)
-    if checkpoint.vision:
-        runner.images = Images(checkpoint, model.kernels, group)
-    if info.has_mtp:
-        add_mtp_drafter(runner, info)
-    if draft_checkpoint and draft_model:
-        vocab_size = draft_checkpoint.spec.vocab_size
-        cache = draft_model.new_cache(info.pages)
-        states = draft_model.new_states(info.cache_size("state", "drafter"))
-        runner.drafter = ModelDrafter(draft_model, cache, vocab_size, info.vocab_size, states)
-    if models:
-        runner.disk = open_disk_cache(args.config, models, runner, info.threads)
-    return runner, info, token_seconds
 
 
 def connect(args: ChildArgs) -> tuple[Receiver[Step], Callable[[FromWorker], None]]:

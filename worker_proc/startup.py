@@ -1,23 +1,22 @@
-"""Starting a worker: loading and warming up the model, and making the model runner."""
+"""Starting a worker whose model is a decoder: loading it, warming it up, and putting its runner together."""
 
 import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import cast, get_args
 
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.footprint import attention_doubles_at, efficient_chunk
-from vsgl.checkpoint.model_task import Purpose, choose_task, embedding_size, pooling_modes, usual_context_length
+from vsgl.checkpoint.footprint import efficient_chunk
 from vsgl.kernels.batch import Batch
-from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.protocol.messages import (
     PLACEHOLDER,
@@ -26,7 +25,6 @@ from vsgl.protocol.messages import (
     CacheSpec,
     Layering,
     ModelInfo,
-    Pooling,
     Row,
     Sampling,
     Step,
@@ -34,30 +32,53 @@ from vsgl.protocol.messages import (
     cache_name,
 )
 from vsgl.qwen3.loader.decoder import Loader
-from vsgl.qwen3.loader.encoder import load_text_encoder
 from vsgl.qwen3.loader.lora import Adapter
-from vsgl.qwen3.loader.pooler import load_classifier, load_dense_modules
+from vsgl.qwen3.loader.pooler import load_dense_modules
 from vsgl.qwen3.model import Decoder, ImageInputs
-from vsgl.qwen3.sharding import ProcessGroup, SingleRank
-from vsgl.qwen3.weights import Weights
+from vsgl.qwen3.sharding import ProcessGroup
+from vsgl.qwen3.sources.adapter import read_adapter
 from vsgl.runtime import log
+from vsgl.runtime.child import ChildArgs
 from vsgl.runtime.config import DEFAULT_DRAFTS, EngineConfig
-from vsgl.runtime.host import usable_cpu_cores
-from vsgl.worker_proc.compile_log import log_compiling
+from vsgl.worker_proc.choices import CPU, SINGLE_RANK, count_threads, make_choices
 from vsgl.worker_proc.cuda.graphs import CapturableCache, DecodeGraphs, can_capture
 from vsgl.worker_proc.cuda.sampler import sample_on_device
-from vsgl.worker_proc.devices import default_dtype, for_encoder, make_kernels
-from vsgl.worker_proc.disk.fingerprint import ModelIdentity, fingerprints
+from vsgl.worker_proc.disk.fingerprint import ModelIdentity, fingerprints, identify_models
 from vsgl.worker_proc.disk.folder import KvFolder
 from vsgl.worker_proc.disk.transfers import SavedPool, Transfers
-from vsgl.worker_proc.encoder import PASS_TOKENS, EncoderRunner
+from vsgl.worker_proc.draft_model import ModelDrafter
+from vsgl.worker_proc.grammar import Grammars
+from vsgl.worker_proc.images import Images
 from vsgl.worker_proc.mtp import MtpDrafter
-from vsgl.worker_proc.pool_sizes import count_encoder_pages, count_pages, count_state_slots, count_window_pages
+from vsgl.worker_proc.pool_sizes import count_pages, count_state_slots, count_window_pages
 from vsgl.worker_proc.runner import ModelRunner, sample_on_host
 from vsgl.worker_proc.sampler import compile_sampler
 
-CPU = torch.device("cpu")
-SINGLE_RANK = SingleRank()
+
+def load_decoder(
+    args: ChildArgs, checkpoint: Checkpoint, device: torch.device, group: ProcessGroup
+) -> tuple[ModelRunner, ModelInfo, float]:
+    """This also returns the seconds that a step of one token takes."""
+    grammars = Grammars(checkpoint) if args.rank == 0 else None
+    draft_checkpoint = Checkpoint(args.draft_checkpoint) if args.draft_checkpoint and args.rank == 0 else None
+    # The files are identified before they are read, so that a change to them meanwhile cannot pass for the old model.
+    models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
+    draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
+    adapters = [read_adapter(name, open_adapter(Path(path)), checkpoint) for name, path in args.adapters.items()]
+    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model, adapters)
+    token_seconds = time_step(model, 1)
+    runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
+    if info.task == "embed":
+        runner.dense = load_dense_modules(checkpoint, model.kernels)
+    if checkpoint.vision:
+        runner.images = Images(checkpoint, model.kernels, group)
+    if info.has_mtp:
+        add_mtp_drafter(runner, info)
+    if draft_checkpoint and draft_model:
+        add_model_drafter(runner, info, draft_model, draft_checkpoint.spec.vocab_size)
+    if models:
+        runner.disk = open_disk_cache(args.config, models, runner, info.threads)
+    return runner, info, token_seconds
 
 
 def load_model(
@@ -74,13 +95,13 @@ def load_model(
     diffusion = checkpoint.diffusion
     if diffusion and config.task not in (None, "generate"):
         raise ModelLoadError(f"--task {config.task} needs a causal model, and this is a diffusion model; leave it out")
-    purpose = choose_task(checkpoint, config.task)
-    context_length = _context_length(config, checkpoint, purpose)
-    kernels = _kernels(config, checkpoint, device, group)
+    choices = make_choices(config, checkpoint, device, group)
+    kernels = choices.kernels
     max_drafts = 0 if diffusion else count_drafts(config, kernels.backend)
-    with_mtp = bool(max_drafts) and purpose.task == "generate" and not (config.draft_model or config.disable_mtp)
+    generates = choices.purpose.task == "generate"
+    with_mtp = bool(max_drafts) and generates and not (config.draft_model or config.disable_mtp)
     loader = Loader(checkpoint, kernels, group, config, adapters)
-    with _log_compiling(config, group):
+    with choices.log_compiling():
         model = loader.decoder(progress=group.rank == 0 and sys.stderr.isatty(), with_mtp=with_mtp)
         # Run every kernel once, so that no request and no timing has to wait for a compiler.
         time_step(model, 2, adapters[0].digest if adapters else "")
@@ -90,84 +111,13 @@ def load_model(
         log.warning("Triton has no kernel for this model's attention, so it runs in plain PyTorch, with no CUDA graphs")
     state_slots = count_state_slots(config, model, draft_model, max_drafts)
     window_pages = count_window_pages(config, model, group)
-    pages = pages or count_pages(config, model, group, context_length, draft_model, state_slots, window_pages)
+    pages = pages or count_pages(config, model, group, choices.context_length, draft_model, state_slots, window_pages)
     caches = _cache_specs(model, "model", pages, window_pages, state_slots)
     caches += _cache_specs(draft_model, "drafter", pages, pages, state_slots) if draft_model else []
-    info = _model_info(config, checkpoint, purpose, kernels, caches)
+    info = choices.model_info(caches)
     layering = Layering(len(spec.prompt_layers), efficient_chunk(spec))
     digests = {adapter.name: adapter.digest for adapter in adapters}
     return model, replace(info, adapters=digests, max_drafts=max_drafts, has_mtp=bool(model.mtp), layering=layering)
-
-
-@torch.inference_mode()
-def load_encoder(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    device: torch.device = CPU,
-    group: ProcessGroup = SINGLE_RANK,
-    pages: int | None = None,
-) -> tuple[EncoderRunner, ModelInfo, float]:
-    """This also returns the seconds that a step of one token takes."""
-    spec = checkpoint.spec
-    assert spec.encoder
-    purpose = choose_task(checkpoint, config.task)
-    context_length = _context_length(config, checkpoint, purpose)
-    kernels = _kernels(for_encoder(config, device), checkpoint, device, group)
-    weights = Weights(checkpoint, kernels.precision)
-    with _log_compiling(config, group):
-        model = load_text_encoder(checkpoint, spec.encoder, weights, kernels, group)
-        reranks = purpose.task == "rerank"
-        dense = load_classifier(checkpoint, weights, kernels) if reranks else load_dense_modules(checkpoint, kernels)
-        pages = pages or count_encoder_pages(config, context_length)
-        pass_tokens = PASS_TOKENS * count_threads(config) if kernels.backend == "cpu" else config.chunked_prefill_size
-        runner = EncoderRunner(model, kernels.kv_cache(model.attention_spec, pages), dense, pass_tokens)
-        task = Pooling(modes=("cls",) if reranks else pooling_modes(checkpoint))
-        for tokens in ([0, 0], [0]):  # Run every kernel once, so that no request has to wait for a compiler.
-            row = Row(0, "pool", 0, tokens, [0], sample=False, block_length=len(tokens))
-            seconds = runner.run(Step([row], joined=[Submit(0, tokens, Sampling(0, 0), task)])).seconds
-    runner.tasks.clear()
-    info = _model_info(config, checkpoint, purpose, kernels, [CacheSpec("attention", pages)])
-    # The scheduler counts a model's last layer as costing nothing. Here that is the pooling.
-    return runner, replace(info, layering=Layering(len(spec.layers) + 1)), seconds
-
-
-def _context_length(config: EngineConfig, checkpoint: Checkpoint, purpose: Purpose) -> int:
-    most = checkpoint.spec.context_length
-    if config.context_length and config.context_length > most:
-        raise ModelLoadError(f"--context-length is {config.context_length:,}, but the model's is {most:,}")
-    return config.context_length or usual_context_length(checkpoint, purpose)
-
-
-def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, group: ProcessGroup) -> Kernels:
-    stored_dtype = default_dtype(config, device, checkpoint.spec.storage.dtype or "float32", group)
-    is_quantized = checkpoint.format.is_quantized
-    is_first = group.rank in config.local_ranks[:1]
-    return make_kernels(config, device, stored_dtype, count_threads(config), is_quantized, is_first_on_host=is_first)
-
-
-def _log_compiling(config: EngineConfig, group: ProcessGroup) -> AbstractContextManager[object]:
-    """A host's ranks all compile the same kernels, so only the first one says so."""
-    return log_compiling() if group.rank in config.local_ranks[:1] else nullcontext()
-
-
-def _model_info(
-    config: EngineConfig, checkpoint: Checkpoint, purpose: Purpose, kernels: Kernels, caches: list[CacheSpec]
-) -> ModelInfo:
-    spec = checkpoint.spec
-    return ModelInfo(
-        device=kernels.device.type,
-        backend=kernels.backend,
-        threads=count_threads(config),
-        vocab_size=spec.vocab_size,
-        context_length=_context_length(config, checkpoint, purpose),
-        caches=tuple(caches),
-        experts=spec.num_experts,
-        diffusion=checkpoint.diffusion,
-        attention_doubles_at=attention_doubles_at(spec),
-        embedding_size=embedding_size(checkpoint),
-        head=purpose.head,
-        task=purpose.task,
-    )
 
 
 def _cache_specs(model: Decoder, owner: CacheOwner, pages: int, window_pages: int, state_slots: int) -> list[CacheSpec]:
@@ -189,11 +139,6 @@ def load_draft_model(
     if info.head != "vocabulary":
         raise ModelLoadError(f"{config.draft_model} has no LM head, so it cannot make drafts; drop --draft-model")
     return model
-
-
-def count_threads(config: EngineConfig) -> int:
-    cpu_cores = min(config.threads or usable_cpu_cores(), torch.multiprocessing.cpu_count())
-    return max(1, cpu_cores // len(config.local_ranks))
 
 
 def count_drafts(config: EngineConfig, backend: str) -> int:
@@ -240,6 +185,13 @@ def add_mtp_drafter(runner: ModelRunner, info: ModelInfo) -> None:
     runner.run(Step([prefill], joined=[Submit(0, [0, 0], Sampling(2, info.vocab_size))]))
     runner.run(Step([verify]))
     runner.run(Step(left=[0], release={cache_name("model", "state"): [0, 1]}))
+
+
+def add_model_drafter(runner: ModelRunner, info: ModelInfo, model: Decoder, vocab_size: int) -> None:
+    """`model` and `vocab_size` are the draft model's, and `info` is the served model's."""
+    cache = model.new_cache(info.pages)
+    states = model.new_states(info.cache_size("state", "drafter"))
+    runner.drafter = ModelDrafter(model, cache, vocab_size, info.vocab_size, states)
 
 
 def open_disk_cache(

@@ -28,15 +28,15 @@ TIME_LOADER = """
 import gc, sys, time
 from vsgl.launcher.cli import parse_flags
 from vsgl.launcher.preflight import find_checkpoint
-from vsgl.worker_proc import main, startup
+from vsgl.worker_proc import choices, main, startup
 gc.freeze()
 config = parse_flags(sys.argv[1:])
 checkpoint = find_checkpoint(config)
 size = sum(tensor.stop - tensor.start for tensor in checkpoint.tensors.values())
 dtype = checkpoint.spec.storage.dtype or "float32"
-kernels = startup.make_kernels(config, startup.CPU, dtype, startup.count_threads(config))
+kernels = choices.make_kernels(config, choices.CPU, dtype, choices.count_threads(config))
 start = time.perf_counter()
-startup.Loader(checkpoint, kernels, startup.SINGLE_RANK, config).decoder()
+startup.Loader(checkpoint, kernels, choices.SINGLE_RANK, config).decoder()
 print(size, time.perf_counter() - start)
 """
 

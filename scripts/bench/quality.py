@@ -31,7 +31,7 @@ from vsgl.kernels.batch import Batch
 from vsgl.kernels.cpu.vector.target import ISA, Isa
 from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.runtime.config import EngineConfig
-from vsgl.worker_proc import devices, startup
+from vsgl.worker_proc import choices, devices, startup
 
 PLAIN = Isa(is_x86=True, features=frozenset(["+avx2"]))
 WITH_DOT_PRODUCTS = Isa(is_x86=True, features=PLAIN.features | {"+avx512bf16", "+sse4a", "+avx512vnni"})
@@ -56,7 +56,7 @@ def stock(path: Path, dtype: torch.dtype = torch.float32) -> Model:
 
 
 def ours(path: Path, isa: Isa, **settings: str | None) -> Model:
-    with patch.object(startup, "make_kernels", partial(devices.make_kernels, isa=isa)):
+    with patch.object(choices, "make_kernels", partial(devices.make_kernels, isa=isa)):
         model, _ = startup.load_model(EngineConfig(device="cpu", **settings), Checkpoint(path))
 
     def hidden(tokens: Tensor) -> Tensor:

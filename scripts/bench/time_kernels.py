@@ -33,8 +33,8 @@ from vsgl.protocol.messages import PAGE_SIZE, Row
 from vsgl.qwen3.moe import Experts
 from vsgl.qwen3.sources.gguf_blocks import read_blocks
 from vsgl.runtime.config import EngineConfig
+from vsgl.worker_proc.choices import count_threads
 from vsgl.worker_proc.devices import make_kernels
-from vsgl.worker_proc.startup import count_threads
 
 UNCACHED_BYTES = 300e6
 SECONDS_A_CASE = 0.5  # A case is repeated for this long, and at least three times. Its fastest run counts.

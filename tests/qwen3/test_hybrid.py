@@ -27,7 +27,8 @@ from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import Row
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import pool_sizes
-from vsgl.worker_proc.startup import CPU, load_model
+from vsgl.worker_proc.choices import CPU
+from vsgl.worker_proc.startup import load_model
 
 TOKENS = random_tokens(90, seed=1)
 FLOATS = {"": "F32"}

@@ -28,7 +28,7 @@ from vsgl.kernels.cpu.vector.target import Isa
 from vsgl.kernels.precision import Precision
 from vsgl.qwen3.weights import Weights
 from vsgl.runtime.config import EngineConfig
-from vsgl.worker_proc import devices, startup
+from vsgl.worker_proc import choices, devices
 from vsgl.worker_proc.startup import load_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -124,7 +124,7 @@ def dot_products(monkeypatch):
 
     def install(present):
         isa = Isa(is_x86=True, features=frozenset(["+avx512bf16", "+sse4a", "+avx512vnni"] if present else []))
-        monkeypatch.setattr(startup, "make_kernels", partial(devices.make_kernels, isa=isa))
+        monkeypatch.setattr(choices, "make_kernels", partial(devices.make_kernels, isa=isa))
 
     return install
 

@@ -10,7 +10,7 @@ from support.encoders import CLS, SEP, VOCABULARY, reference_encoder
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.messages import Pooling, Row, Sampling, Step, Submit
 from vsgl.runtime.config import EngineConfig
-from vsgl.worker_proc.startup import load_encoder
+from vsgl.worker_proc.encoder import load_encoder
 
 MEAN = Pooling(modes=("mean",), normalizes=False, full_attention=True)
 

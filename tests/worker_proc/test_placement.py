@@ -10,8 +10,8 @@ from support.servers import Launched
 from vsgl.runtime import host
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc import placement
+from vsgl.worker_proc.choices import count_threads
 from vsgl.worker_proc.placement import place_rank
-from vsgl.worker_proc.startup import count_threads
 
 
 def cores(count, threads=1, node=0, capacity=None, l3=True):

@@ -30,7 +30,8 @@ from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.tokenizer_proc.inputs.pooling import PoolingEncoder
 from vsgl.tokenizer_proc.tokenizer import Tokenizer
 from vsgl.worker_proc.cuda.sampler import sample_on_device
-from vsgl.worker_proc.startup import load_draft_model, load_encoder, load_model, make_runner
+from vsgl.worker_proc.encoder import load_encoder
+from vsgl.worker_proc.startup import load_draft_model, load_model, make_runner
 
 PROMPT = random_tokens(23, seed=0)
 FLOATS = {"": "F32"}
