@@ -14,8 +14,7 @@ from vsgl.kernels.interface import KVCache, StatePool
 from vsgl.kernels.windowed_cache import WindowedCache
 from vsgl.protocol.messages import PAGE_SIZE, Progress, Row, Step
 from vsgl.qwen3.model import Decoder
-from vsgl.worker_proc.drafter import Tasks, draft_logits, named_pools
-from vsgl.worker_proc.generate import GenerateTask
+from vsgl.worker_proc.drafter import Tasks, draft_logits, generate_task, named_pools
 from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.sampler import Floats
 
@@ -48,10 +47,8 @@ class ModelDrafter:
         while rows:
             next_rows = []
             for row, logits in self._run(rows):
-                task = tasks[row.id]
-                assert isinstance(task, GenerateTask)
                 own = drafts[row.id]
-                own.append(task.guess_token(logits, ahead=len(own)))
+                own.append(generate_task(tasks, row).guess_token(logits, ahead=len(own)))
                 verify = verify_rows[row.id]
                 if 1 + len(own) < len(verify.tokens):
                     position = verify.start + len(own)

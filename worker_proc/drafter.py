@@ -8,7 +8,8 @@ from torch import Tensor
 
 from vsgl.kernels.interface import KVCache, StatePool
 from vsgl.kernels.windowed_cache import WindowedCache, parts_of
-from vsgl.protocol.messages import CacheKind, CacheOwner, Progress, Step, cache_name
+from vsgl.protocol.messages import CacheKind, CacheOwner, Progress, Row, Step, cache_name
+from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.sampler import LOGIT_LIMIT, Floats
 
@@ -28,6 +29,13 @@ class Drafter(Protocol):
 
     def forget(self, request_id: int) -> None:
         """The request has ended, or has been preempted."""
+
+
+def generate_task(tasks: Tasks, row: Row) -> GenerateTask:
+    """A drafter sees only the rows of requests that generate."""
+    task = tasks[row.id]
+    assert isinstance(task, GenerateTask)
+    return task
 
 
 def draft_logits(logits: Tensor, vocab_size: int) -> Floats:

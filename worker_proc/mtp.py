@@ -23,7 +23,7 @@ from vsgl.protocol.messages import PLACEHOLDER, Progress, Row, Step
 from vsgl.qwen3.loader.mtp import SHORT_VOCABULARY
 from vsgl.qwen3.model import Decoder, ImageInputs, MtpHead
 from vsgl.qwen3.sharding import ProcessGroup, from_first_rank
-from vsgl.worker_proc.drafter import Tasks, draft_logits
+from vsgl.worker_proc.drafter import Tasks, draft_logits, generate_task
 from vsgl.worker_proc.generate import GenerateTask
 from vsgl.worker_proc.hidden import HiddenStates
 from vsgl.worker_proc.images import Images
@@ -64,7 +64,7 @@ class MtpDrafter:
     def follow(self, hidden: HiddenStates, progress: Mapping[int, Progress], tasks: Tasks) -> None:
         padded = []
         for row in hidden.rows:
-            known = _next_tokens(row, progress[row.id], _generating(tasks, row))
+            known = _next_tokens(row, progress[row.id], generate_task(tasks, row))
             padded += known + [PLACEHOLDER] * (len(row.tokens) - len(known))
         padded = self._from_first_rank(padded)
         rows = []
@@ -121,16 +121,10 @@ class MtpDrafter:
         if self.group.rank:
             return self._from_first_rank([PLACEHOLDER] * len(rows))
         pairs = zip(rows, draft_logits(logits, self.vocab_size), strict=True)
-        return self._from_first_rank([_generating(tasks, row).guess_token(own, ahead=depth) for row, own in pairs])
+        return self._from_first_rank([generate_task(tasks, row).guess_token(own, ahead=depth) for row, own in pairs])
 
     def _from_first_rank(self, tokens: list[int]) -> list[int]:
         return from_first_rank(tokens, self.group, self.model.kernels.device)
-
-
-def _generating(tasks: Tasks, row: Row) -> GenerateTask:
-    task = tasks[row.id]
-    assert isinstance(task, GenerateTask)
-    return task
 
 
 def _next_tokens(row: Row, progress: Progress, task: GenerateTask) -> list[int]:
