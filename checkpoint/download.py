@@ -156,7 +156,7 @@ def _fill(blob: Blob, progress: Progress, others: int) -> None:
             if blob.held > furthest:
                 pauses = iter(PAUSE_SECONDS)
                 furthest = blob.held
-            cause = f"{str(error).strip() or type(error).__name__}".splitlines()[0][:200]
+            cause = first_line(error)
             if (pause := next(pauses, None)) is None:
                 raise DownloadError(f"its download broke off ({cause}); the same command continues it") from None
             progress.say(f"the download broke off ({cause}); trying again in {pause} s")
@@ -183,6 +183,11 @@ def _fetch_rest(blob: Blob, progress: Progress, others: int) -> None:
                     return
     if blob.held < blob.size:
         raise EOFError("the file ended early")
+
+
+def first_line(error: BaseException) -> str:
+    """As much of an error as fits inside another message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
 def _may_pass(error: Exception) -> bool:

@@ -6,18 +6,16 @@ need it, so each function here imports what it uses.
 """
 
 import re
-import secrets
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote_plus
 
 from vsgl.checkpoint.adapters.peft import lacks_weights, read_peft_config
 from vsgl.checkpoint.checkpoint import Checkpoint
-from vsgl.checkpoint.download import DownloadError, cache_folder, download_weights
+from vsgl.checkpoint.download import DownloadError, cache_folder, download_weights, first_line
 from vsgl.checkpoint.families import find_architecture
 from vsgl.checkpoint.footprint import GgufSize
 from vsgl.checkpoint.formats.gguf_file_names import DEFAULT_TYPE, choose_gguf, gguf_models, projectors_of, shard_names
@@ -32,11 +30,11 @@ from vsgl.checkpoint.formats.safetensors_folder import (
     has_only_adapter,
 )
 from vsgl.checkpoint.formats.small_files import CONFIG, TOKENIZER
+from vsgl.checkpoint.hub_cache import MAIN, find_cached, find_cached_adapter, find_cached_gguf, record_commit
 from vsgl.protocol.errors import EngineError, ModelLoadError
 from vsgl.runtime import log
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAIN = "main"
 WEIGHTS = "model.safetensors"
 # The hub has this long to name its latest commit. It gets less if the cache has a model to start from.
 ANSWER_SECONDS = 30.0
@@ -112,66 +110,8 @@ def hub_name(model: str) -> str:
 def find_in_cache(model: str, revision: str = MAIN) -> Path | None:
     """The cache's whole copy of OWNER/REPO[:TYPE]. This does not ask the hub."""
     name, _, gguf_type = hub_name(model).partition(":")
-    folder = None if gguf_type else find_cached(name, revision) or _find_cached_adapter(name, revision)
+    folder = None if gguf_type else find_cached(name, revision) or find_cached_adapter(name, revision)
     return folder or find_cached_gguf(name, revision, gguf_type)
-
-
-def find_cached(name: str, revision: str) -> Path | None:
-    """The cache's folder for this model, if it is whole."""
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(name, CONFIG, revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    shards = SafetensorsFolder(folder).shards
-    return folder if shards and all((folder / file).exists() for file in [TOKENIZER, *shards]) else None
-
-
-def _find_cached_adapter(name: str, revision: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    weights = try_to_load_from_cache(name, ADAPTER_WEIGHTS, revision=revision)
-    return Path(weights).parent if isinstance(weights, str) else None
-
-
-def find_cached_gguf(name: str, revision: str, gguf_type: str) -> Path | None:
-    """The cache's whole copy of this revision.
-
-    Each type is downloaded by itself, so `main` may have moved on since this one was. The latest copy that belongs to
-    no other branch or tag then stands in for it.
-    """
-    refs = _cached_refs(name)
-    copies = {}
-    for commit in cache_folder(name).glob("snapshots/*"):
-        files = [str(path.relative_to(commit)) for path in commit.rglob("*.gguf")]
-        if (first := choose_gguf(files, gguf_type)) and set(shard_names(first)) <= set(files):
-            copies[commit.name] = commit / first
-    if (exact := copies.get(refs.get(revision, revision))) or revision != MAIN:
-        return exact
-    unnamed = [path for commit, path in copies.items() if commit not in refs.values()]
-    return max(unnamed, key=lambda path: path.lstat().st_mtime, default=None)
-
-
-def _cached_refs(name: str) -> dict[str, str]:
-    """The commit that each branch and tag had when a file was last downloaded by its name."""
-    refs = cache_folder(name) / "refs"
-    return {str(path.relative_to(refs)): path.read_text() for path in refs.rglob("*") if path.is_file()}
-
-
-def _record_commit(name: str, revision: str, commit: str) -> None:
-    """This follows a download, so one that fails halfway leaves the earlier commit there to start from.
-
-    The library would record the branch's commit of this moment, which may no longer be the one that was downloaded.
-    """
-    if _cached_refs(name).get(revision, revision) == commit:
-        return
-    ref = cache_folder(name) / "refs" / revision
-    written = ref.with_name(f"{ref.name}.{secrets.token_hex(4)}.tmp")
-    with suppress(OSError):  # A cache may be read-only.
-        ref.parent.mkdir(parents=True, exist_ok=True)
-        written.write_text(commit)
-        written.replace(ref)
 
 
 def _has_only_gguf(files: list[str]) -> bool:
@@ -207,7 +147,7 @@ def _download_gguf(name: str, revision: str, info: Any, first: str, cached: Path
                 raise _cannot_load(name, str(error)) from None
         check(GgufSize(sum(sizes[shard] for shard in shards), described.get("total", 0), first))
     paths = download_weights(name, info.sha, shards)
-    _record_commit(name, revision, info.sha)
+    record_commit(name, revision, info.sha)
     return paths[0]
 
 
@@ -246,7 +186,7 @@ def _download(name: str, revision: str, info: Any, cached: Path | None, check: C
     if missing and not cached:  # A new commit of a cached model seldom has new weights, so it is let through.
         check(Checkpoint(folder))
     download_weights(name, info.sha, missing)
-    _record_commit(name, revision, info.sha)
+    record_commit(name, revision, info.sha)
     return folder
 
 
@@ -262,7 +202,7 @@ def _download_adapter(name: str, revision: str, info: Any) -> Path:
         if file.startswith(("tokenizer", "chat_template")) and file.endswith((".json", ".jinja")):
             hf_hub_download(name, file, revision=info.sha)
     download_weights(name, info.sha, [ADAPTER_WEIGHTS])
-    _record_commit(name, revision, info.sha)
+    record_commit(name, revision, info.sha)
     return folder
 
 
@@ -318,7 +258,7 @@ def _root_cause(error: BaseException) -> str:
     """The first line of the innermost error, which names the status code or the network's fault."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{str(error).strip() or type(error).__name__}".splitlines()[0][:200]
+    return first_line(error)
 
 
 def _cannot_load(model: str, reason: str) -> ModelLoadError:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vsgl.checkpoint.formats.gguf_file_names import gguf_models, gguf_type
 from vsgl.checkpoint.formats.small_files import CONFIG
-from vsgl.checkpoint.hub import MAIN, find_cached, find_cached_gguf
+from vsgl.checkpoint.hub_cache import MAIN, find_cached, find_cached_gguf
 from vsgl.checkpoint.stores.stored import StoredModel, files_in
 from vsgl.protocol.errors import ModelLoadError
 
