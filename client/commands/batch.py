@@ -48,7 +48,7 @@ def run_batch_file(
             _say(f"already done{answered_by}: {output} has all {len(lines):,} rows; --overwrite runs them again")
             return _report_failures(sum(earlier.failed.values()), len(lines))
     models = BatchModels(remote, lines, model)  # This checks the server and the key before the output is changed.
-    with open_output(output, lines, overwrite, models.answering) as results:
+    with open_output(output, lines, overwrite, models) as results:
         if results.done:
             _say(f"resuming: keeping the {len(results.done):,} of {len(lines):,} rows that {output} already has")
         try:

@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,12 +18,16 @@ from typing import TextIO
 from tqdm import tqdm
 
 from vsgl.client.commands.batch_input import TAG_DIGITS, Line
+from vsgl.client.commands.batch_models import BatchModels
 from vsgl.client.commands.terminal import one_line
 from vsgl.protocol.errors import EngineError
 from vsgl.protocol.validation import JsonObject
 
 ID_PREFIX = "batch_req_"
 ROW_OPENING = f'{{"id": "{ID_PREFIX}'.encode()
+# In the rows of `vsgl serve`, these digits come before the tag. Such a run gives each line the model that it names.
+# `vsgl-launch` answers to any name, and nothing else in a row tells the two apart.
+SERVE_MARK = "5e12fe00"
 WAY_OUT = "give another --output, or add --overwrite to replace the file"
 
 
@@ -33,19 +37,22 @@ class EarlierRun:
 
     failed: dict[str, bool] = field(default_factory=dict)  # By tag, for each line that has a row.
     models: dict[str, str] = field(default_factory=dict)  # By tag, the model that answered.
+    was_served: bool = False  # Whether it has rows of `vsgl serve`.
     size: int = 0  # The file's bytes, without a last row that was cut off.
     lacks_newline: bool = False
 
 
 class Output:
-    def __init__(self, file: TextIO, resumable: bool, earlier: EarlierRun) -> None:
+    def __init__(self, file: TextIO, resumable: bool, earlier: EarlierRun, is_served: bool = False) -> None:
         self.file = file
         self.resumable = resumable
         self.done = set(earlier.failed)  # The tags of the lines that have a row.
         self.failed = sum(earlier.failed.values())
+        self._is_served = is_served
 
     def write(self, line: Line, row: JsonObject) -> None:
-        row_id = f"{ID_PREFIX}{secrets.token_hex(8)}{line.tag}"
+        mark = SERVE_MARK if self._is_served else secrets.token_hex(4)
+        row_id = f"{ID_PREFIX}{secrets.token_hex(4)}{mark}{line.tag}"
         tqdm.write(json.dumps({"id": row_id} | row), self.file)
         self.file.flush()
         self.done.add(line.tag)
@@ -54,10 +61,8 @@ class Output:
 
 
 @contextmanager
-def open_output(
-    path: Path | None, lines: list[Line], overwrite: bool, model_for: Callable[[Line], str | None]
-) -> Iterator[Output]:
-    """Open standard output, or `path` to add to the rows that it has. `model_for` says what would answer now."""
+def open_output(path: Path | None, lines: list[Line], overwrite: bool, models: BatchModels) -> Iterator[Output]:
+    """Open standard output, or `path` to add to the rows that it has."""
     if path is None:
         yield Output(sys.stdout, False, EarlierRun())
         return
@@ -67,17 +72,29 @@ def open_output(
             return
         _lock(file, path)
         earlier = EarlierRun() if overwrite else read_earlier_run(path, lines)
-        for line in lines:
-            if (answered_by := earlier.models.get(line.tag)) and answered_by != (served := model_for(line)):
-                now = f"{served} would answer it now" if served else "the server has no such model"
-                raise EngineError(
-                    one_line(f"{path} holds an unfinished run of {answered_by}, but {now}; ")
-                    + f"use that model to continue it, {WAY_OUT}"
-                )
+        _check_same_models(path, earlier, lines, models)
         file.truncate(earlier.size)
         if earlier.lacks_newline:
             file.write("\n")
-        yield Output(file, True, earlier)
+        yield Output(file, True, earlier, models.loads_on_demand)
+
+
+def _check_same_models(path: Path, earlier: EarlierRun, lines: list[Line], models: BatchModels) -> None:
+    for line in lines:
+        if (answered_by := earlier.models.get(line.tag)) and answered_by != (served := models.answering(line)):
+            now = f"{served} would answer it now" if served else "the server has no such model"
+            raise EngineError(
+                one_line(f"{path} holds an unfinished run of {answered_by}, but {now}; ")
+                + f"use that model to continue it, {WAY_OUT}"
+            )
+    if not earlier.was_served or models.loads_on_demand:
+        return
+    if lacking := models.first_not_offered([line for line in lines if line.tag not in earlier.failed]):
+        line, name = lacking
+        raise EngineError(
+            one_line(f"{path} holds a run that was begun on vsgl serve, and {line.unit} {line.number} is for {name}, ")
+            + f"which this server lacks; use vsgl serve to continue it, {WAY_OUT}"
+        )
 
 
 def _lock(file: TextIO, path: Path) -> None:
@@ -98,6 +115,7 @@ def read_earlier_run(path: Path, lines: list[Line]) -> EarlierRun:
             match _parse(text):
                 case {"id": str(row_id), "response": response, "error": error} if row_id[-TAG_DIGITS:] in tags:
                     run.failed.setdefault(row_id[-TAG_DIGITS:], error is not None)
+                    run.was_served |= row_id[:-TAG_DIGITS].endswith(SERVE_MARK)
                     if model := _model_of(response):
                         run.models[row_id[-TAG_DIGITS:]] = model
                 case None if not text.strip():

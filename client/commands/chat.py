@@ -73,8 +73,7 @@ def run_chat(
     **sampling: float | None,
 ) -> bool:
     """Chat until the input ends. Returns whether to exit with success."""
-    chat = Chat(remote, choose_model(remote, model), system, thinking, sampling)
-    chat.attached += images
+    chat = Chat(remote, model, system, thinking, images, sampling)
     interactive = sys.stdin.isatty()
     if interactive:
         _enable_line_editing()
@@ -108,8 +107,7 @@ def answer_once(
     **sampling: float | None,
 ) -> bool:
     """Stream the answer to one message. Returns whether it came whole."""
-    chat = Chat(remote, choose_model(remote, model), system, thinking, sampling)
-    chat.attached += images
+    chat = Chat(remote, model, system, thinking, images, sampling)
     try:
         chat.ask(prompt)
     except EngineError as error:
@@ -121,9 +119,17 @@ def answer_once(
 class Chat:
     """A conversation, and the model that it is with."""
 
-    def __init__(self, remote: Remote, model: str, system: str | None, thinking: bool, sampling: JsonObject) -> None:
-        self.model = model
-        self.attached: list[JsonObject] = []  # The images that will go with the next message.
+    def __init__(
+        self,
+        remote: Remote,
+        wanted: str | None,
+        system: str | None,
+        thinking: bool,
+        images: Sequence[JsonObject],
+        sampling: JsonObject,
+    ) -> None:
+        self.model = choose_model(remote, wanted)
+        self._attached = list(images)  # The images that will go with the next message.
         self._remote = remote
         self._settings = {"chat_template_kwargs": {"enable_thinking": thinking}, **sampling}
         self._opening = [{"role": "system", "content": system}] if system else []
@@ -134,7 +140,7 @@ class Chat:
         """A line is a command or a message."""
         if line.strip() == "/clear":
             self._messages = self._opening
-            self.attached = []
+            self._attached = []
         elif line.strip() == "/help":
             write(HELP, sys.stderr)
         elif command := MODEL_COMMAND.fullmatch(line.strip()):
@@ -149,8 +155,8 @@ class Chat:
 
         The attached images go with this message only, so one that is refused does not spoil the next.
         """
-        images = self.attached
-        self.attached = []
+        images = self._attached
+        self._attached = []
         if not images and (path := named_image(message)):  # Ollama would attach it, so its users expect that.
             write(f"only the name {one_line(path)} is sent; /image or --image attaches a file\n", sys.stderr, dim=True)
         health = self._remote.loaded_names().get(self.model, {})
@@ -170,7 +176,7 @@ class Chat:
         if not typed:
             raise InvalidRequestError("/image needs a path, as in /image photo.jpg")
         paths = split_paths(typed)
-        self.attached += [read_image(path) for path in paths]
+        self._attached += [read_image(path) for path in paths]
         write(f"attached {one_line(', '.join(paths))} to your next message\n", sys.stderr, dim=True)
 
     def _list_or_switch(self, wanted: str | None) -> None:

@@ -69,7 +69,12 @@ class Remote:
 
     def loaded(self) -> dict[str, JsonObject]:
         """The health of each engine of `vsgl serve`, by its model. Any other server lists none."""
-        return dict(self.get("/health")["models"]) if self.loads_on_demand else {}
+        if not self.loads_on_demand:
+            return {}
+        status, health = self.call("/health")
+        if status != 200:  # An engine's fault does not make `vsgl serve` unhealthy, so this has only one cause.
+            raise EngineUnavailableError(f"the server at {self.host}:{self.port} is shutting down")
+        return dict(health["models"])
 
     def loaded_names(self) -> dict[str, JsonObject]:
         """The same, by the names of the engines' adapters too."""

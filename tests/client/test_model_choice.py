@@ -25,11 +25,15 @@ class Server:
         self.loaded = {"warm": {"state": "ready"}}
         self.asked = []
         self.listed = []
+        self.is_closing = False
+        self.only = None  # If set, it is `vsgl-launch` with this model.
 
     def answer(self, target, body):
         url = urlsplit(target)
         name = (body or {}).get("model") or parse_qs(url.query).get("model", [None])[0]
         name = unquote(url.path.removeprefix("/v1/models/")) if url.path.startswith("/v1/models/") else name
+        if self.only:
+            return self._answer_as_launch(url.path, name)
         if name == "broken":
             return 500, {"error": {"message": "it broke"}}
         if name is not None and (name := str(name).removesuffix(":latest")) not in self.tasks:
@@ -42,12 +46,19 @@ class Server:
             return 200, f"data: {chunk}\n\n{ending}".encode(), {"Content-Type": "text/event-stream"}
         if url.path == "/health" and name:
             return 503, {"error": {"message": "not loaded"}}
+        if url.path == "/health" and self.is_closing:
+            return 503, {"status": "unhealthy", "models": self.loaded}
         return 200, {
             "/v1/models": {"data": [{"id": name, "task": task} for name, task in self.tasks.items()]},
             "/health": {"models": self.loaded},
             "/watch": {"health": {"max_concurrent": 1}},
             "/api/ps": {"models": self.listed},
         }.get(url.path, {"id": name, "model": name})
+
+    def _answer_as_launch(self, path, name):
+        if path.startswith("/v1/models/") and name != self.only:
+            return 404, {}
+        return 200, {"id": self.only, "model": self.only, "max_concurrent": 1, "data": [{"id": self.only}]}
 
 
 @pytest.fixture
@@ -143,6 +154,46 @@ def test_a_batch_is_continued_only_by_the_models_that_began_it(server, tmp_path)
     with pytest.raises(EngineError, match="run of cold, but warm would answer it now"):
         run_batch(server, tmp_path, names, "warm")
     assert run_batch(server, tmp_path, names, "cold") == answers and len(server.asked) == 4
+
+
+def keep_first_rows(folder, count):
+    output = folder / "out.jsonl"
+    output.write_text(kept := "".join(output.read_text().splitlines(keepends=True)[:count]))
+    return kept
+
+
+def test_a_server_of_one_model_continues_a_batch_of_several_only_if_the_rest_is_for_that_model(server, tmp_path):
+    names = ["cold", "cold", "warm"]
+    run_batch(server, tmp_path, names)
+    kept = keep_first_rows(tmp_path, 2)
+    server.only = "cold"
+    with pytest.raises(EngineError, match=r"begun on vsgl serve.*line 3 is for warm.*--overwrite"):
+        run_batch(server, tmp_path, names)
+    assert (tmp_path / "out.jsonl").read_text() == kept
+
+    server.only = None
+    (tmp_path / "out.jsonl").unlink()
+    run_batch(server, tmp_path, ["gone", "cold", None], "cold")
+    keep_first_rows(tmp_path, 2)
+    server.only = "cold"
+    assert run_batch(server, tmp_path, ["gone", "cold", None]) == [404, "cold", "cold"]
+
+
+def test_a_server_of_one_model_continues_its_own_batch_whatever_the_lines_name(server, tmp_path):
+    server.only = "cold"
+    run_batch(server, tmp_path, ["cold", "warm"])
+    keep_first_rows(tmp_path, 1)
+    assert run_batch(server, tmp_path, ["cold", "warm"]) == ["cold", "cold"]
+
+
+def test_each_command_says_that_the_server_is_shutting_down(server, tmp_path):
+    server.is_closing = True
+    with pytest.raises(EngineError, match="shutting down"):
+        run_batch(server, tmp_path, ["warm"])
+    with pytest.raises(EngineError, match="shutting down"):
+        show_status(server.remote, False)
+    with pytest.raises(EngineError, match="shutting down"):
+        run_chat(server.remote, None, None, True)
 
 
 def test_ps_says_how_long_each_engine_stays(server, capsys):
