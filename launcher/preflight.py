@@ -74,7 +74,7 @@ def check_speculation(config: EngineConfig) -> None:
 
 def check_disk_cache(config: EngineConfig) -> None:
     if config.kv_cache_dir is None:
-        if "kv_cache_dir_gb" in config.model_fields_set and config.caching:
+        if "kv_cache_dir_gb" in config.model_fields_set:
             raise InvalidRequestError("--kv-cache-dir-gb needs --kv-cache-dir, which names the folder")
         return
     if not config.caching:

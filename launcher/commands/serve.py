@@ -14,7 +14,7 @@ from vsgl.launcher.commands.users_lock import stop_when_unused
 from vsgl.launcher.flags import EngineParser
 from vsgl.launcher.pinning import read_user_files
 from vsgl.launcher.preflight import check_disk_cache, check_parallelism, check_speculation
-from vsgl.launcher.serve.catalog import Catalog
+from vsgl.launcher.serve.catalog import Catalog, Entry
 from vsgl.launcher.serve.models_file import LAUNCH_SETTINGS, read_models_file
 from vsgl.protocol.durations import read_duration
 from vsgl.protocol.errors import ModelLoadError
@@ -107,10 +107,11 @@ def _serve(options: ServeOptions, catalog: Catalog) -> None:
         router = Router(catalog, config, options.keep_alive, options.memory_bytes)
         with serving(listener, create_app(router), config):
             try:
-                offers = router.scan()
+                entries = catalog.scan()
+                offers = router.adopt(entries)
                 router.expect(offers if catalog.named else {})
                 names = [one.name for offer in offers.values() for one in offer.variants()]
-                _announce(catalog, names, url_of(config.host, listener.getsockname()[1]))
+                _announce(catalog, entries, names, url_of(config.host, listener.getsockname()[1]))
                 gc.freeze()  # A full collection stops every stream, so spare it the objects that the imports have made.
                 while True:
                     time.sleep(TICK_SECONDS)
@@ -122,9 +123,8 @@ def _serve(options: ServeOptions, catalog: Catalog) -> None:
                 router.close(0)
 
 
-def _announce(catalog: Catalog, offers: list[str], url: str) -> None:
+def _announce(catalog: Catalog, entries: list[Entry], offers: list[str], url: str) -> None:
     """A model that was named must be able to run. Of those that were only found, the others are still offered."""
-    entries = catalog.scan()
     unrunnable = [entry for entry in entries if not entry.runnable]
     if catalog.named and unrunnable:
         raise ModelLoadError(f"cannot serve {unrunnable[0].name}: {unrunnable[0].problem}")

@@ -32,6 +32,7 @@ from vsgl.runtime.config import NO_PROJECTOR, EngineConfig
 
 LOCAL = "local"  # This is the store of a model that was given by its path.
 NO_TABLE = ModelTable({})
+DISK_CACHE_FLAGS = ("kv_cache_dir", "kv_cache_dir_gb")  # These are for the models that keep KV, and skip the others.
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,9 @@ class Catalog:
         if model.projector and not config.mmproj and _can_use(model, config.task):
             config = config.model_copy(update={"mmproj": str(model.projector)})
         card = _card(model.path, config.task, config.mmproj)
+        if not config.caching or card.spec.encoder:
+            flags = {name: value for name, value in self._flags.items() if name not in DISK_CACHE_FLAGS}
+            config = _merge(model.settings, flags, table.settings, own, {"mmproj": config.mmproj})
         draft_card = None
         check_takes_adapters(config, card.spec)
         adapters = {name: find_adapter(name, given, may_download=False) for name, given in config.lora.items()}
@@ -177,9 +181,6 @@ class Catalog:
         if config.uses_draft_model:
             draft_card = _card(self._require(str(config.draft_model), None, stored).path, "generate", NO_PROJECTOR)
             changes["draft_model"] = str(draft_card.path)
-        keeps_kv = config.caching and not card.spec.encoder
-        if not keeps_kv and "kv_cache_dir" not in table.settings:  # That flag is for the models that can use it.
-            changes["kv_cache_dir"] = None
         if config.context_length:  # One flag is for all models, and some have a shorter context.
             longest = card.spec.context_length if "context_length" in table.settings else card.context_length
             changes["context_length"] = min(config.context_length, longest)

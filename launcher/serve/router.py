@@ -90,7 +90,8 @@ class Router:
         return (offer.adapter_called(name) or offer) if name else offer.default
 
     async def _scan_aside(self) -> dict[str, SizedOffer]:
-        return await asyncio.wrap_future(self._scanner.submit(self.scan))
+        """Read the catalog again, which takes a while if it has new files."""
+        return await asyncio.wrap_future(self._scanner.submit(lambda: self.adopt(self._catalog.scan())))
 
     async def _find_base(self, name: str | None) -> SizedOffer:
         if not name and len(self._catalog.named) == 1:
@@ -112,9 +113,8 @@ class Router:
             raise ModelNotFoundError(f"the model {entry.name} cannot run ({entry.problem}); {choice}")
         raise ModelNotFoundError(f"model {name[:200]!r} not found; {choice}")
 
-    def scan(self) -> dict[str, SizedOffer]:
-        """Read the catalog again, which takes a while if it has new files."""
-        entries = self._catalog.scan()
+    def adopt(self, entries: list[Entry]) -> dict[str, SizedOffer]:
+        """Find models among the entries of this scan from now on. Returns those that can run."""
         self._entries = by_name(entries) | {plain_name(name): entry for entry in entries for name in entry.adapters}
         return {entry.name: self._offer(entry.runnable) for entry in entries if entry.runnable}
 

@@ -150,11 +150,12 @@ def test_a_listed_name_comes_before_a_folder_and_a_path_has_its_absolute_form_to
     assert entries["./tiny"].aliases == (str(home / "tiny"),)
 
 
-def test_the_servers_disk_cache_is_left_out_for_a_model_that_keeps_no_cache(home, tiny):
-    own = tables(home, f'[a]\nmodel = "{tiny}"\ndisable-radix-cache = true')
-    config = scanned(tables=own, kv_cache_dir=home, kv_cache_dir_gb=1)["a"].runnable.config
-    assert config.kv_cache_dir is None
-    check_disk_cache(config)
+def test_the_servers_disk_cache_is_left_out_for_a_model_that_keeps_no_cache(home, tiny, tiny_bert):
+    own = tables(home, f'[a]\nmodel = "{tiny}"\ndisable-radix-cache = true\n[b]\nmodel = "{tiny_bert}"')
+    entries = scanned(tables=own, kv_cache_dir=home, kv_cache_dir_gb=1, threads=3)
+    for config in (entries[name].runnable.config for name in "ab"):
+        assert (config.kv_cache_dir, config.threads) == (None, 3)
+        check_disk_cache(config)
 
 
 def test_a_path_in_the_file_starts_from_the_files_folder(home):
