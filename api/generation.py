@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from vsgl.api.http.bodies import GenerationBody
 from vsgl.client.client import Client, Prompt
 from vsgl.protocol.errors import EngineError, InvalidRequestError
-from vsgl.protocol.outputs import RequestOutput
+from vsgl.protocol.outputs import RequestMetrics, RequestOutput
 from vsgl.protocol.params import SamplingParams
 
 STATUS_SECONDS = 30.0  # A stream waits at most this long for its first token, so that a failure can be an HTTP status.
@@ -145,3 +145,11 @@ async def _merge(request: Request, streams: Sequence[AsyncIterator[RequestOutput
         if errors := [item for item in items if isinstance(item, EngineError)]:
             raise errors[0]
         await asyncio.sleep(min(MAX_PAUSE, PAUSE_PER_REQUEST * len(_open_requests)))
+
+
+def phase_seconds(times: RequestMetrics) -> tuple[float, float]:
+    """How long a finished request took to read its prompt, and then to write its answer. The queue is in neither."""
+    ended = times.finish_time or times.arrival_time
+    began = times.scheduled_time or ended
+    read = times.first_token_time or ended
+    return read - began, ended - read

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from vsgl.api.fields.answer_fields import one_value, refuse_unhonoured
 from vsgl.api.fields.sampling import sampling_params
-from vsgl.api.generation import Deltas
+from vsgl.api.generation import Deltas, phase_seconds
 from vsgl.api.http.bodies import Body, GenerationBody, sse_event
 from vsgl.api.http.errors import openai_error
 from vsgl.protocol.calls import MAX_INPUTS, Infill, SourceFile
@@ -126,12 +126,9 @@ def _sampling(fields: JsonObject, body: InfillBody, max_tokens: int) -> Sampling
 
 
 def _timings(output: RequestOutput) -> JsonObject:
-    times = output.metrics
-    ended = times.finish_time or times.arrival_time
-    began = times.scheduled_time or ended
-    read = times.first_token_time or ended
-    prompt = _speed("prompt", len(output.prompt_token_ids) - output.cached_tokens, read - began)
-    predicted = _speed("predicted", len(output.outputs[0].token_ids), ended - read)
+    reading, writing = phase_seconds(output.metrics)
+    prompt = _speed("prompt", len(output.prompt_token_ids) - output.cached_tokens, reading)
+    predicted = _speed("predicted", len(output.outputs[0].token_ids), writing)
     return {"cache_n": output.cached_tokens} | prompt | predicted
 
 

@@ -12,7 +12,7 @@ from typing import assert_never
 from vsgl.api.blocks import arguments_object
 from vsgl.api.completions.envelope import LARGE_VALUES, HeldChoice
 from vsgl.api.completions.logprobs import chat_logprobs
-from vsgl.api.generation import Deltas
+from vsgl.api.generation import Deltas, phase_seconds
 from vsgl.api.http.bodies import GenerationBody, json_pieces
 from vsgl.api.ollama.context import write_context
 from vsgl.api.ollama.times import Stopwatch, nanoseconds, timestamp
@@ -171,17 +171,14 @@ class OllamaAnswer:
 
     def _last_line(self, part: Part) -> JsonObject:
         assert self.last
-        times = self.last.metrics
-        started = times.scheduled_time or times.arrival_time
-        ended = times.finish_time or started
-        first_token = times.first_token_time or ended
+        reading, writing = phase_seconds(self.last.metrics)
         figures = {
             **self.watch.durations(),
             "prompt_eval_count": self.prompt_tokens,
             "prompt_eval_cached_count": self.last.cached_tokens,
-            "prompt_eval_duration": nanoseconds(first_token - started),
+            "prompt_eval_duration": nanoseconds(reading),
             "eval_count": self.output_tokens,
-            "eval_duration": nanoseconds(ended - first_token),
+            "eval_duration": nanoseconds(writing),
         }
         last = line(self.model, self.shape, part, self.last.outputs[-1].finish_reason) | figures
         if self.chat and self.shape is generate_shape:
