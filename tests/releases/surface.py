@@ -1,6 +1,7 @@
 """Prints the public surface of the vsgl that is installed, as JSON: `surface.py MODEL > VERSION.json`.
 
-It uses only what users use. Each entry is one line, which must hold in every later release.
+It uses only what users use. Each entry is one line, which must hold in every later release. MODEL is the tests' tiny
+one, which can neither rerank nor fill in the middle, so of those requests only the refusal is recorded.
 """
 
 import dataclasses
@@ -34,6 +35,13 @@ AGENT_REQUESTS = [
     ),
     ("/v1/messages", {}),
 ]
+OLLAMA = {"model": "any", "options": {"num_predict": 2, "seed": 0, "regex": "a"}}
+OLLAMA_REQUESTS = [
+    ("/api/chat", OLLAMA | {"messages": CHAT["messages"], "logprobs": True, "top_logprobs": 1}),
+    ("/api/chat", OLLAMA | {"messages": "hi"}),
+    ("/api/generate", OLLAMA | {"prompt": "hi"}),
+    ("/api/generate", OLLAMA),
+]
 ROUTES = [
     ("GET", "/health", None),
     ("GET", "/stats", None),
@@ -50,7 +58,14 @@ ROUTES = [
     *(("POST", route, body | stream) for route, body in AGENT_REQUESTS for stream in ({}, {"stream": True})),
     ("POST", "/v1/messages/count_tokens", CHAT),
     ("POST", "/v1/embeddings", {"input": "hi", "dimensions": 2}),
-    ("POST", "/v1/rerank", {"query": "hi", "documents": []}),
+    *(("POST", f"{prefix}/rerank", {"query": "hi", "documents": []}) for prefix in ("", "/v1", "/v2")),
+    ("POST", "/infill", {"input_prefix": "hi", "input_suffix": ""}),
+    *(("POST", route, body | {"stream": stream}) for route, body in OLLAMA_REQUESTS for stream in (False, True)),
+    ("POST", "/api/embed", {"input": "hi", "dimensions": 2}),
+    ("POST", "/api/embeddings", {"prompt": "hi"}),
+    ("POST", "/api/show", {"model": "any"}),
+    ("POST", "/api/pull", {"model": "any"}),
+    *(("GET", f"/api/{listing}", None) for listing in ("tags", "ps", "version")),
 ]
 CHAT_PROMPT = {"messages": CHAT["messages"], "template_kwargs": {}, "parallel_tool_calls": False, **TOOL}
 CALLS = [
@@ -59,6 +74,7 @@ CALLS = [
     {"type": "Generate", "request_id": "c", "prompt": []},
     {"type": "Generate", "request_id": "e", "prompt": "hi", "params": {"grammar": 'root ::= "a"'}, "announce": True},
     {"type": "Embed", "input": ["hi"], "dimensions": 2},
+    {"type": "Rerank", "query": "hi", "documents": ["hi"], "instruction": "hi"},
     {"type": "Tokenize", "prompt": "hi", "add_special_tokens": False},
     {"type": "AbortRequest", "request_id": "a"},
     {"type": "FlushCache"},
@@ -66,6 +82,7 @@ CALLS = [
     {"type": "GetStats"},
     {"type": "GetMetrics"},
 ]
+COMMANDS = ("chat", "status", "batch", "serve", "list", "pull", "ps", "run", "launch")
 
 
 def python_names():
@@ -102,11 +119,14 @@ def parameters(name, function):
 
 
 def flags():
-    for command in (["vsgl-launch"], ["vsgl", "chat"], ["vsgl", "status"], ["vsgl", "batch"]):
+    for command in (["vsgl-launch"], *(["vsgl", name] for name in COMMANDS)):
         program = Path(sys.executable).with_name(command[0])
         text = subprocess.check_output([program, *command[1:], "--help"], text=True)
-        for flag, choices in re.findall(r"(?<![\w-])(--?[a-z][a-z-]*)(?: \{(.*?)\})?", text.partition("\n\n")[0]):
+        usage = text.partition("\n\n")[0]
+        for flag, choices in re.findall(r"(?<![\w-])(--?[a-z][a-z-]*)(?: \{(.*?)\})?", usage):
             yield from (" ".join([*command, flag, choice]).strip() for choice in choices.split(","))
+        for choices in re.findall(r"\]\s+\{(.*?)\}", usage):  # These are a positional argument's.
+            yield from (" ".join([*command, choice]) for choice in choices.split(","))
 
 
 def paths(value, path):
@@ -125,15 +145,15 @@ def routes(port):
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
         connection.request(method, route, body and json.dumps(body))
         response = connection.getresponse()
-        return response.status, response.read().decode()
+        return response.status, response.read().decode(), response.getheader("Content-Type", "")
 
     for method, route, body in ROUTES:
-        status, text = send(method, route, body)
-        events = re.findall(r"^data: (\{.*)$", text, re.MULTILINE)
+        status, text, kind = send(method, route, body)
+        events = re.findall(r"^(\{.*)$" if "ndjson" in kind else r"^data: (\{.*)$", text, re.MULTILINE)
         for answer in events or [text]:
             yield from paths(json.loads(answer), f"{method} {route} {status} {'event' if events else 'body'}")
     yield from re.findall(r"^# TYPE (\w+ \w+)$", send("GET", "/metrics", None)[1], re.MULTILINE)
-    yield f"GET / {send('GET', '/', None)[0]}"
+    yield from (f"{method} / {send(method, '/', None)[0]}" for method in ("GET", "HEAD"))
 
 
 def zmq_messages(endpoint):
@@ -153,6 +173,8 @@ def zmq_messages(endpoint):
             socket.send_multipart([b"1", msgpack.packb(call)])
             for reply in replies():
                 yield from paths(reply, f"{call['type']} gives {reply['type']}")
+                if "--task rerank" in reply.get("message", ""):  # A call that is not known gets a Failure too.
+                    yield f"{call['type']} is understood, and needs a reranker"
         endless = {"type": "Generate", "request_id": "d", "prompt": "hi", "params": {"ignore_eos": True}}
         for call in (endless, {"type": "Cancel"}):
             socket.send_multipart([b"2", msgpack.packb(call)])
@@ -165,5 +187,5 @@ def surface(port, endpoint):
 
 
 if __name__ == "__main__":
-    with vsgl.Engine(sys.argv[1], port=0) as engine:
+    with vsgl.Engine(sys.argv[1], port=0, task="embed") as engine:
         print(json.dumps(surface(engine.port, engine.endpoint), indent=0))
