@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from support.chat_templates import PUBLISHED
 from support.checkpoints import IM_END
 from support.marker_formats import EARLY_GEMMA, GEMMA, GEMMA_3, GEMMA_TOKENS, HARMONY, HARMONY_TOKENS, with_template
 from support.stand_ins import MODEL, kv_pages
+from support.tool_arguments import Point, Strict
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.protocol.calls import Chat, Generate
@@ -565,13 +566,15 @@ def test_what_a_template_writes_is_parsed_and_can_be_forced(model):
         assert not model.allows(model.writes(("f", {"a": wrong})), prompt)
 
 
-class Point(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    x: int = Field(ge=0, le=9)
+@pytest.mark.parametrize("tools", [5, "f", [{"name": "f"}], [tool("none")], [tool()] * 257])
+def test_tools_among_the_templates_variables_are_checked_too(harmony, gemma, tools):
+    for model in (harmony, gemma):
+        with pytest.raises(InvalidRequestError, match="tools"):
+            model.process(Chat([QUESTION], {"tools": tools}))
+        assert model.process(Chat([QUESTION], {"tools": TOOLS})).text == model.process(Chat([QUESTION], {}, TOOLS)).text
 
 
-class Arguments(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Arguments(Strict):
     code: str | None = Field(pattern="^[0-9]{5}$")
     text: str = Field(alias="a key: odd")
     flag: bool = False

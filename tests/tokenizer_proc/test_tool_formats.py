@@ -6,10 +6,11 @@ from functools import cache
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from support.chat_templates import templates
 from support.checkpoints import make_tokenizer
+from support.tool_arguments import Point, Strict
 from vsgl import InvalidRequestError, SamplingParams
 from vsgl.protocol.calls import Chat
 from vsgl.protocol.outputs import CompletionOutput
@@ -84,13 +85,7 @@ def sample(matcher, seed):
     return bytes(written).decode()
 
 
-class Point(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    x: int = Field(ge=0, le=9)
-
-
-class Arguments(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Arguments(Strict):
     code: str | None = Field(pattern="^[0-9]{5}$")
     short: str = Field(max_length=3)
     flag: bool

@@ -29,7 +29,7 @@ from vsgl.tokenizer_proc.chat.tool_calls_gemma import (
     without_marks,
 )
 from vsgl.tokenizer_proc.chat.tool_results import NO_RESULT, uncalled_as_user
-from vsgl.tokenizer_proc.chat.tool_schemas import described, fitted_tool, unshown
+from vsgl.tokenizer_proc.chat.tool_schemas import described, fitted_tools, unshown
 from vsgl.tokenizer_proc.grammars import lark
 
 THOUGHT = "thought\n"
@@ -53,7 +53,7 @@ class GemmaFormat:
     boundaries = ("<|turn>", "<tool_response|>", *stops)
 
     def render(self, messages: list[JsonObject], options: JsonObject, run: Render) -> str:
-        tools = [fitted_tool(tool, _fitted_schema) for tool in options["tools"] or []]
+        tools = fitted_tools(options, _fitted_schema)
         for parameters in filter(None, (tool["function"].get("parameters") for tool in tools)):
             parameters["properties"] = _with_suffixes(parameters["properties"])
         prompt = run(_with_results_inside(messages), options | {"tools": tools or None})

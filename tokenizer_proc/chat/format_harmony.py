@@ -25,7 +25,7 @@ from vsgl.tokenizer_proc.chat.functions import to_json
 from vsgl.tokenizer_proc.chat.markers import PLAIN, TEXT_RULE, MarkerParser, check_name, marks_for, spelled
 from vsgl.tokenizer_proc.chat.streaming import MARKS, SPACES, Reading, Sink
 from vsgl.tokenizer_proc.chat.tool_results import uncalled_as_user
-from vsgl.tokenizer_proc.chat.tool_schemas import described, fitted_tool, unshown
+from vsgl.tokenizer_proc.chat.tool_schemas import described, fitted_tools, unshown
 from vsgl.tokenizer_proc.grammars import lark
 
 SPELLINGS = marks_for("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>")
@@ -59,7 +59,7 @@ class HarmonyFormat:
     def render(self, messages: list[JsonObject], options: JsonObject, run: Render) -> str:
         """The template has no switch for thinking. So to turn it off, the prompt goes on to where a thought is over."""
         is_off = options.get("enable_thinking") is False
-        tools = [fitted_tool(tool, _fitted_parameter) for tool in options["tools"] or []]
+        tools = fitted_tools(options, _fitted_parameter)
         options = options | {"tools": tools or None}
         if isinstance(effort := options.get("reasoning_effort", "none" if is_off else None), str):
             options["reasoning_effort"] = EFFORTS.get(effort, effort)

@@ -69,9 +69,18 @@ def shown_tools(chat: Chat) -> list[JsonObject]:
     A deferred tool is callable, but its definition is in the result of the search that found it.
     """
     shown = [tool for tool in chat.tools if not tool.get("defer_loading")] or chat.tools
-    if len(shown) > MAX_TOOLS:
-        raise InvalidRequestError(f"there are {len(shown):,} tools, and the limit is {MAX_TOOLS}")
+    _check_count(shown)
     return [{key: value for key, value in tool.items() if key != "defer_loading"} for tool in shown]
+
+
+def check_tools(tools: object) -> list[JsonObject]:
+    """Refuse what is not a list of tools in OpenAI's shape."""
+    if not isinstance(tools, list):
+        raise InvalidRequestError(f"tools must be a list, got {abbreviate(tools)}")
+    _check_count(tools)
+    for index, tool in enumerate(tools):
+        _function(tool, index)
+    return tools
 
 
 def callable_functions(chat: Chat) -> Functions:
@@ -95,6 +104,11 @@ def callable_functions(chat: Chat) -> Functions:
 def to_json(value: Any) -> str:
     # A lone surrogate could not be sent as UTF-8, so it stays an escape.
     return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()
+
+
+def _check_count(tools: list[JsonObject]) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequestError(f"there are {len(tools):,} tools, and the limit is {MAX_TOOLS}")
 
 
 def _function(tool: JsonObject, index: int) -> Function:

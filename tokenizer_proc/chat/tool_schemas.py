@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from vsgl.protocol.validation import JsonObject
-from vsgl.tokenizer_proc.chat.functions import to_json
+from vsgl.tokenizer_proc.chat.functions import check_tools, to_json
 from vsgl.tokenizer_proc.grammars.schemas import referred_to
 
 MAX_INLINED_CHARACTERS = 2**14  # For each tool. A few references that refer to each other can stand for gigabytes.
@@ -16,7 +16,21 @@ DEFINITIONS = ("$defs", "definitions")
 NOISE = ("title", "$schema", "$id", "$comment")
 
 
-def fitted_tool(tool: JsonObject, fit: Callable[[JsonObject], JsonObject]) -> JsonObject:
+def fitted_tools(options: JsonObject, fit: Callable[[JsonObject], JsonObject]) -> list[JsonObject]:
+    """The tools among a template's variables. `chat_template_kwargs` may have put anything in place of the chat's."""
+    return [_fitted_tool(tool, fit) for tool in check_tools(options["tools"] or [])]
+
+
+def unshown(schema: JsonObject, shown: Container[str]) -> JsonObject:
+    return {key: value for key, value in schema.items() if key not in shown}
+
+
+def described(owner: JsonObject, rest: JsonObject) -> str:
+    """The description of a function or a schema, and after it the keywords in `rest`."""
+    return " ".join(filter(None, [str(owner.get("description") or ""), to_json(rest) if rest else ""]))
+
+
+def _fitted_tool(tool: JsonObject, fit: Callable[[JsonObject], JsonObject]) -> JsonObject:
     """`fit` gets each parameter's plain schema. What is said of them all goes into the function's description."""
     function = tool["function"]
     parameters = function.get("parameters") or {}
@@ -30,15 +44,6 @@ def fitted_tool(tool: JsonObject, fit: Callable[[JsonObject], JsonObject]) -> Js
         properties = {name: fit(one) for name, one in schema.get("properties", {}).items()}
         function["parameters"] = schema | {"type": "object", "properties": properties}
     return tool | {"function": function}
-
-
-def unshown(schema: JsonObject, shown: Container[str]) -> JsonObject:
-    return {key: value for key, value in schema.items() if key not in shown}
-
-
-def described(owner: JsonObject, rest: JsonObject) -> str:
-    """The description of a function or a schema, and after it the keywords in `rest`."""
-    return " ".join(filter(None, [str(owner.get("description") or ""), to_json(rest) if rest else ""]))
 
 
 class _Simplifier:
