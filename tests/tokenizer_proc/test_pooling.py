@@ -209,6 +209,11 @@ def test_a_rerank_task_knows_its_labels_and_where_the_documents_begin(inputs, he
     assert tokenized.task.labels == labels and inputs.tokenizer.decode(shared).endswith("q\n<Document>: ")
 
 
+def test_a_lone_input_shares_nothing_so_its_snapshot_is_worth_little(inputs):
+    (tokenized,) = inputs.pooling.encode(calls.Embed(["some text"]), EMBEDDER)
+    assert tokenized.task.shared_tokens == 0
+
+
 def test_a_decoder_that_reranks_loses_only_the_end_of_the_document(inputs):
     def ids(**how):
         return list(inputs.pooling.encode(calls.Rerank("q", ["# " * 700], **how), wide if not how else RERANKER)[0].ids)

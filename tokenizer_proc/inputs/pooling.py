@@ -136,5 +136,7 @@ def _check(ids: list[int], total: int, model: ModelInfo) -> None:
 
 def _shared_tokens(prompts: list[PackedIds]) -> int:
     """What the first and the last in sorted order have in common, all those between them have too."""
+    if len(prompts) == 1:  # The cache would otherwise keep its end as it does a prefix that many inputs have.
+        return 0
     pairs = zip(min(prompts), max(prompts), strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
