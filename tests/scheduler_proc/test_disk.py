@@ -1,14 +1,15 @@
 """The disk tier in the scheduler. The simulation checks that every row finds the KV and the state of its own tokens."""
 
-from random import Random
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.simulation import STOP, VOCABULARY, PretendDisk, Simulation, denoising, text
+from support.mishaps import SMALL_DISK_TIER, run_with_mishaps
+from support.simulation import VOCABULARY, PretendDisk, Simulation, denoising, text
 from vsgl.protocol.disk import DiskReport
-from vsgl.protocol.messages import Flush, Generation, Grammar, Layering, Pooling, Sampling, StepResult, Submit
+from vsgl.protocol.messages import Flush, Pooling, Sampling, StepResult, Submit
 from vsgl.scheduler_proc.cache import disk as disk_tier
 
 both_kinds = pytest.mark.parametrize("slots", [0, 50], ids=["dense", "hybrid"])
@@ -34,46 +35,12 @@ def disk_with(prompt, slots=0, **settings):
     state_snapshots=st.sampled_from([0, 2, 64]),
     chunked_prefill_size=st.sampled_from([7, 40, 500]),
     step_target_ms=st.sampled_from([0, 0, 1]),
-    layering=st.just(Layering(9, 100)),
     more=st.sampled_from([{}, {}, {"schedule_policy": "fcfs"}, {"max_cache_tokens": 0}, {"max_cache_tokens": 48}]),
 )
 def test_answers_are_right_whatever_happens_to_the_disk(seed, pages, slots, speed, more, **settings):
-    random, disk = Random(seed), PretendDisk(seed)
-    disk.speed = speed
-    texts = [[random.randrange(VOCABULARY) for _ in range(130)] for _ in range(2)]
-    draft_model = "small" if slots[1] or seed % 2 else None
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"MIN_TOKENS": 40, "FIND_TOKENS": 150, "MIN_PATIENCE": 0.2, "PATIENCE": 0}.items():
-            patch.setattr(disk_tier, name, value)
-        for is_killed in (True, False):
-            simulation = Simulation(pages, 100, 3, *slots, draft_model=draft_model, disk=disk, **settings | more)
-            simulation.right_drafts = 0.8
-            simulation.is_late = lambda: random.random() < 0.1
-            for _ in range(80):
-                simulation.step()
-                simulation.memory = 30 if random.random() < 0.02 and len(simulation.scheduler.running) > 1 else 1e9
-                act(simulation, random, texts)
-            simulation.memory = 1e9
-            texts += [one.prompt + simulation.outputs[one.id] for one in simulation.submits.values()]
-            if not is_killed:
-                simulation.finish()
-
-
-def act(simulation, random, texts):
-    action, files = random.random(), simulation.disk.files
-    if action < 0.12:
-        prompt = random.choice(texts)[: random.choice([20, 70, 130, 150])] + text(0, random.choice([0, 1, 20]))
-        grammar = random.choice([None, None, Grammar("start: /.*/", (STOP,))])
-        task = Generation(None, random.choice([None, None, None, 0]), grammar, (random.randrange(len(prompt)),))
-        simulation.submit(prompt, random.randrange(1, 40), task=task, salt=random.choice(["", "", "", "other"]))
-    elif action < 0.15 and simulation.submits:
-        simulation.abort(random.choice(list(simulation.submits)))
-    elif action < 0.18:
-        simulation.scheduler.receive(Flush(clears_disk=random.random() < 0.1))
-    elif action < 0.22 and files:
-        files[random.choice(list(files))] = None
-    elif action < 0.24 and files:
-        del files[random.choice(list(files))]
+    settings |= more | {"state_slots": slots[0], "draft_slots": slots[1], "disk": PretendDisk(seed, speed)}
+    with patch.multiple(disk_tier, **SMALL_DISK_TIER):
+        run_with_mishaps(seed, pages, max_drafts=3, draft_model="small" if slots[1] or seed % 2 else None, **settings)
 
 
 @both_kinds

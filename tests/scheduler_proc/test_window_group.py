@@ -1,13 +1,13 @@
 """The cache group of sliding windows. The simulation checks that every row finds the KV of its own window."""
 
-from random import Random
+from unittest.mock import patch
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.simulation import STOP, VOCABULARY, PretendDisk, Simulation, text
-from vsgl.protocol.messages import PAGE_SIZE, Flush, Generation, Grammar, Layering, Pooling, pages_in_window
+from support.mishaps import SMALL_DISK_TIER, run_with_mishaps
+from support.simulation import PretendDisk, Simulation, text
+from vsgl.protocol.messages import PAGE_SIZE, Generation, pages_in_window
 from vsgl.scheduler_proc.cache import disk as disk_tier
 from vsgl.scheduler_proc.cache import window as window_group
 
@@ -31,46 +31,13 @@ def hit(simulation, prompt, max_tokens=3, turn_ends=()):
     more=st.sampled_from([{}, {}, {"schedule_policy": "fcfs"}, {"max_cache_tokens": 0}, {"max_cache_tokens": 48}]),
 )
 def test_windows_are_right_whatever_happens(seed, pages, window, more_window_pages, speed, more, **settings):
-    random, disk = Random(seed), PretendDisk(seed) if speed else None
-    texts = [[random.randrange(VOCABULARY) for _ in range(130)] for _ in range(2)]
-    settings |= more | {"window": (window, 2 * pages_in_window(window) + 2 + more_window_pages), "disk": disk}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"MIN_TOKENS": 40, "MIN_PATIENCE": 0.2, "PATIENCE": 0}.items():
-            patch.setattr(disk_tier, name, value)
-        for name, value in {"SPARE_PAGES": seed % 3, "INTERVAL_PAGES": 5, "INTERVAL_WINDOWS": 2}.items():
-            patch.setattr(window_group, name, value)
-        for is_killed in (True, False):
-            drafter = "small" if seed % 2 else None
-            simulation = Simulation(pages, 100, draft_model=drafter, layering=Layering(9, 100), **settings)
-            simulation.right_drafts = 0.8
-            simulation.is_late = lambda: random.random() < 0.1
-            if disk:
-                disk.speed = speed
-            for _ in range(80):
-                simulation.step()
-                simulation.memory = 30 if random.random() < 0.02 and len(simulation.scheduler.running) > 1 else 1e9
-                act(simulation, random, texts)
-            simulation.memory = 1e9
-            texts += [one.prompt + simulation.outputs[one.id] for one in simulation.submits.values()]
-            if not is_killed:
-                simulation.finish()
-
-
-def act(simulation, random, texts):
-    action, files = random.random(), simulation.disk.files if simulation.disk else {}
-    prompt = random.choice(texts)[: random.choice([20, 70, 130, 150])] + text(0, random.choice([0, 1, 20]))
-    if action < 0.12:
-        grammar = random.choice([None, None, Grammar("start: /.*/", (STOP,))])
-        task = Generation(None, random.choice([None, None, None, 0]), grammar, (random.randrange(len(prompt)),))
-        simulation.submit(prompt, random.randrange(1, 40), task=task)
-    elif action < 0.13:
-        simulation.submit(prompt, 0, task=Pooling())
-    elif action < 0.15 and simulation.submits:
-        simulation.abort(random.choice(list(simulation.submits)))
-    elif action < 0.18:
-        simulation.scheduler.receive(Flush(clears_disk=random.random() < 0.1))
-    elif action < 0.24 and files:
-        files[random.choice(list(files))] = None
+    settings |= more | {"window": (window, 2 * pages_in_window(window) + 2 + more_window_pages)}
+    disk = PretendDisk(seed, speed) if speed else None
+    with (
+        patch.multiple(disk_tier, **SMALL_DISK_TIER),
+        patch.multiple(window_group, SPARE_PAGES=seed % 3, INTERVAL_PAGES=5, INTERVAL_WINDOWS=2),
+    ):
+        run_with_mishaps(seed, pages, disk=disk, draft_model="small" if seed % 2 else None, **settings)
 
 
 def test_a_long_prompt_holds_its_window_a_chunk_and_what_the_cache_keeps():

@@ -2,12 +2,18 @@
 
 So is its recurrent state, if it has one. Reading a wrong, stale or unwritten slot shows at once, and the
 invariants are checked after every step.
+
+The property tests run tens of thousands of steps, and coverage makes each line of Python costly. So the checks work on
+whole pages, lists and sets, and not on one token at a time.
 """
 
 import math
 from collections import Counter, defaultdict
 from copy import deepcopy
 from dataclasses import replace
+from functools import lru_cache
+from itertools import chain, filterfalse
+from operator import attrgetter
 from random import Random
 
 from vsgl.protocol.counts import Counts
@@ -32,6 +38,7 @@ from vsgl.scheduler_proc.policy import MAX_OVERTAKEN
 from vsgl.scheduler_proc.scheduler import Scheduler
 
 VOCABULARY, STOP, MASK = 23, 0, -2
+BLANK_PAGE = (None,) * PAGE_SIZE  # A page of KV has a digest for each slot, or None where that is not written.
 
 
 def text(name, length):
@@ -39,10 +46,38 @@ def text(name, length):
 
 
 def digests(tokens):
-    digest, result = 1, []
-    for token in tokens:
-        result.append(digest := (digest * 1_000_003 + token + 1) % (2**61 - 1))
-    return result
+    """For each token, a hash of it and of all those before it."""
+    tokens, result = tuple(tokens), [1]
+    for start in range(0, len(tokens), PAGE_SIZE):
+        result += _digests_after(result[-1], tokens[start : start + PAGE_SIZE])
+    return result[1:]
+
+
+@lru_cache(maxsize=4096)
+def _digests_after(digest, tokens):
+    return [digest := (digest * 1_000_003 + token + 1) % (2**61 - 1) for token in tokens]
+
+
+def read_kv(memory, pages, start, end):
+    slots = chain.from_iterable(map(memory.__getitem__, pages_between(pages, start, end)))
+    return list(slots)[start % PAGE_SIZE :][: end - start]
+
+
+def write_kv(memory, pages, start, values):
+    end = start + len(values)
+    for first in range(start - start % PAGE_SIZE, end, PAGE_SIZE):
+        page, offset = pages[first // PAGE_SIZE], max(0, start - first)
+        old, new = memory.get(page, BLANK_PAGE), values[first + offset - start : first + PAGE_SIZE - start]
+        memory[page] = (*old[:offset], *new, *old[offset + len(new) :])
+
+
+def pages_between(pages, start, end):
+    return pages[start // PAGE_SIZE : math.ceil(end / PAGE_SIZE)] if start < end else []
+
+
+def assert_partition(pool, *taken):
+    """Each page or slot is either free or in just one of these."""
+    assert sorted(chain(pool.returned, *taken)) == list(range(pool.fresh)) and pool.fresh <= pool.total
 
 
 def seen(submit, tokens):
@@ -93,9 +128,9 @@ def answer_alone(submit):
 class PretendDisk:
     """The workers' side of the disk cache. Work is done at random later steps, with what the memory holds by then."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, speed=1.0):
         self.files, self.random = {}, Random(seed)  # (group, key) -> its digests, or None if it is damaged
-        self.speed = 1.0  # The chance that a job or a write is done in a step.
+        self.speed = speed  # The chance that a job or a write is done in a step.
         self.written, self.used_at = Counter(), {}
         self.restart()
 
@@ -103,14 +138,14 @@ class PretendDisk:
         self.jobs, self.writes, self.ended = {}, {}, 0
 
     def run(self, orders, memories):
-        """`memories` has a function for each group that lists where a page or a slot lies: (a dict, its keys)."""
+        """`memories` has, by the name of each group, the contents of its pages or slots."""
         if orders:
             self._take(orders)
         for place, entry in list(self.writes.items()):
             if self.random.random() < self.speed:
-                memory, slots = memories[entry.group](entry.number)
                 if (name := entry[:2]) not in self.files:
-                    self.files[name] = [memory[slot] for slot in slots]
+                    contents = self.files[name] = memories[entry.group][entry.number]
+                    assert isinstance(contents, int) or None not in contents
                     self.written[entry.group] += 1
                 self.used_at[name] = entry.used_at
                 del self.writes[place]
@@ -148,8 +183,7 @@ class PretendDisk:
             del self.files[name]
             return False
         if kind == "read":
-            memory, slots = memories[entry.group](entry.number)
-            memory.update(zip(slots, self.files[name], strict=True))
+            memories[entry.group][entry.number] = self.files[name]
         return True
 
 
@@ -178,7 +212,15 @@ class Simulation:
         )
         self.state_groups = [group for group in (self.state_group, self.draft_state_group) if group]
         self.states, self.draft_states = {}, {}  # slot -> digest
-        self.kv, self.draft_kv = {}, {}  # (page, offset) -> digest
+        self.kv, self.draft_kv = {}, {}  # page -> its digests
+        self.memories = {
+            "model attention": self.kv,
+            "model window": self.window_kv,
+            "drafter attention": self.draft_kv,
+            "model state": self.states,
+            "drafter state": self.draft_states,
+        }
+        self.tree_pages = set()  # Those that the radix tree had at the last check.
         self.right_drafts, self.random = 1.0, Random(0)  # The share of the draft model's drafts that are right.
         self.draft_seconds = lambda step: 0.0005 * step.draft_passes
         self.drafted, self.accepted = 0, 0
@@ -225,7 +267,7 @@ class Simulation:
             self.ahead = scheduler.plan_ahead(step)
             self._check_pages()
             self._release(step)
-            report = self.disk and self.disk.run(step.disk, self._memories())
+            report = self.disk and self.disk.run(step.disk, self.memories)
             result = replace(self._run(step), disk=report)
             draft_seconds = self.draft_seconds(step)
             seconds = draft_seconds + (seconds(step) if callable(seconds) else seconds)
@@ -276,32 +318,16 @@ class Simulation:
             # The step in which a request reaches the limit may start a whole batch.
             assert self.overtaken[request.id] < MAX_OVERTAKEN + self.scheduler.max_concurrent
 
-    def _memories(self):
-        def pages(memory):
-            return lambda page: (memory, [(page, offset) for offset in range(PAGE_SIZE)])
-
-        return {
-            "model attention": pages(self.kv),
-            "model window": pages(self.window_kv),
-            "drafter attention": pages(self.draft_kv),
-            "model state": lambda slot: (self.states, [slot]),
-            "drafter state": lambda slot: (self.draft_states, [slot]),
-        }
-
     def _nodes(self):
         nodes = list(self.cache.tree.root.children.values())
         for node in nodes:
-            nodes.extend(node.children.values())
+            nodes += node.children.values()
         return nodes
 
     def _release(self, step):
-        paged = {"model attention": self.kv, "model window": self.window_kv, "drafter attention": self.draft_kv}
-        for name, memory in paged.items():
-            for slot in [slot for slot in memory if slot[0] in step.release.get(name, ())]:
-                del memory[slot]
-        for name, memory in {"model state": self.states, "drafter state": self.draft_states}.items():
-            for slot in step.release.get(name, ()):
-                memory.pop(slot, None)
+        for name, numbers in step.release.items():
+            for number in numbers:
+                self.memories.get(name, {}).pop(number, None)
 
     def _run(self, step):
         for request_id in step.left:
@@ -322,7 +348,7 @@ class Simulation:
             return StepResult([], out_of_memory=True)
         drafts = {row.id: self._draft(row, next(one for one in rows if one.id == row.id)) for row in step.draft_rows}
         rows = [replace(row, tokens=row.tokens[:1] + drafts[row.id]) if drafts.get(row.id) else row for row in rows]
-        shared, users = {node.page for node in self._nodes()}, Counter(p for row in rows for p in row.pages)
+        users = Counter(chain.from_iterable(map(attrgetter("pages"), rows)))
         results, held = [], set(self.embeddings)
         for row in rows:
             if row.encoding:
@@ -336,16 +362,13 @@ class Simulation:
             self._check_layers(row)
             # Until its last layer, a row's state and KV are only partly written, and so of no use to anyone.
             self._carry_state(self.state_group, dict(self.states) if row.end_layer else self.states, row, hashes)
+            # Invariant 3: a page is not written while it is shared, nor shared before it is written.
+            for page in pages_between(row.pages, row.start, end):
+                assert page not in self.tree_pages and users[page] == 1
             # With full attention, `prefix_cache` accepts stale KV. So only a slot's own prefix has to be right.
             reach = 1 if getattr(submit.task, "full_attention", False) else row.block_length
-            for position in range(end):
-                slot = (row.pages[position // PAGE_SIZE], position % PAGE_SIZE)
-                digest = hashes[position // reach * reach + reach - 1]
-                if position >= row.start:  # Invariant 3: not written while shared, nor shared before it is written.
-                    assert slot[0] not in shared and users[slot[0]] == 1
-                    self.kv[slot] = None if row.end_layer else digest
-                else:
-                    assert self.kv[slot] == digest
+            kv = hashes if reach == 1 else [hashes[position // reach * reach + reach - 1] for position in range(end)]
+            self._attend(self.kv, row.pages, 0, row, kv)
             if self.window:
                 self._attend_in_window(row, hashes)
             if row.end_layer:
@@ -359,16 +382,17 @@ class Simulation:
                 results.append(self._generate(row, submit, tokens, hashes))
         return StepResult(results)
 
+    @staticmethod
+    def _attend(memory, pages, first, row, kv):
+        """A row must find the right KV from position `first` on. It then writes its own."""
+        assert read_kv(memory, pages, first, row.start) == kv[first : row.start]
+        write_kv(memory, pages, row.start, [None] * len(row.tokens) if row.end_layer else kv[row.start :])
+
     def _attend_in_window(self, row, hashes):
         assert len(row.window_pages) == len(row.pages)
-        shared = set(self.cache.groups["model window"].cached.values())
-        for position in range(max(0, row.start - self.window + 1), row.end):
-            slot = (row.window_pages[position // PAGE_SIZE], position % PAGE_SIZE)
-            if position >= row.start:
-                assert slot[0] not in shared
-                self.window_kv[slot] = None if row.end_layer else hashes[position]
-            else:
-                assert self.window_kv[slot] == hashes[position]
+        written = pages_between(row.window_pages, row.start, row.end)
+        assert set(written).isdisjoint(self.cache.groups["model window"].cached.values())
+        self._attend(self.window_kv, row.window_pages, max(0, row.start - self.window + 1), row, hashes)
 
     def _encode(self, row):
         """Each piece is run once and in order, and the pixels come with the first."""
@@ -401,11 +425,8 @@ class Simulation:
             guessed.append((choose(guessed, digests(guessed)[-1]) + is_wrong) % VOCABULARY)
         hashes = digests(guessed[:-1] if row.sample else guessed)
         self._carry_state(self.draft_state_group, self.draft_states, row, hashes)
-        for position, digest in enumerate(hashes):
-            slot = (verify.pages[position // PAGE_SIZE], position % PAGE_SIZE)
-            if position >= row.start:
-                self.draft_kv[slot] = digest
-            assert self.draft_kv[slot] == digest
+        assert read_kv(self.draft_kv, verify.pages, 0, row.start) == hashes[: row.start]
+        write_kv(self.draft_kv, verify.pages, row.start, hashes[row.start :])
         return guessed[end:]
 
     @staticmethod
@@ -459,34 +480,42 @@ class Simulation:
 
     def _check_pages(self):
         """Invariant 2: free, owned and cached pages partition the pool, and the locks count the readers."""
-        scheduler, nodes = self.scheduler, self._nodes()
-        pool, tree = self.cache.pages.pool, self.cache.tree
-        free = [*pool.returned, *range(pool.fresh, pool.total)]
-        owned = [page for request in scheduler.running for page in request.pages[request.prefix.length // PAGE_SIZE :]]
-        assert sorted(free + owned + [node.page for node in nodes]) == list(range(pool.total))
-        readers = Counter(node for request in scheduler.running for node in request.prefix.path())
-        assert all(node.locks == readers[node] and (node in tree.unlocked) == (not node.locks) for node in nodes)
-        assert tree.leaves.tickets.keys() == {node for node in tree.unlocked if not node.children}
+        running, tree, nodes = self.scheduler.running, self.cache.tree, self._nodes()
+        in_tree = list(map(attrgetter("page"), nodes))
+        self.tree_pages = set(in_tree)
+        owned = [request.pages[request.prefix.length // PAGE_SIZE :] for request in running]
+        assert_partition(self.cache.pages.pool, in_tree, *owned)
+        readers = Counter(map(attrgetter("prefix"), running))
+        for node in reversed(nodes):  # A node comes after its parent.
+            readers[node.parent] = readers.get(node.parent, 0) + readers.setdefault(node, 0)
+        assert list(map(attrgetter("locks"), nodes)) == list(map(readers.get, nodes))
+        assert tree.unlocked.keys() == set(filterfalse(attrgetter("locks"), nodes))
+        assert tree.leaves.tickets.keys() == set(filterfalse(attrgetter("children"), tree.unlocked))
         assert tree.size == len(nodes) and (tree.size <= tree.max_size or not tree.unlocked)
-        assert len(scheduler.running) <= scheduler.max_concurrent
+        assert len(running) <= self.scheduler.max_concurrent
+        ids = set(map(attrgetter("id"), running))
         if group := self.cache.groups.get("model window"):
-            free = [*group.pool.returned, *range(group.pool.fresh, group.pool.total)]
-            windows = group.windows.values()
-            owned = [page for one in windows for index, page in one.pages.items() if index not in one.nodes]
-            assert sorted([*free, *owned, *group.cached.values()]) == list(range(group.pool.total))
-            assert group.locks == Counter(node for one in windows for node in one.nodes.values())
-            assert sorted(map(id, [*group.locks, *group.spare, *group.lasting.tickets])) == sorted(
-                map(id, group.cached)
-            )
-            assert all(len(one.pages) <= one.claim for one in windows) and group.cached.keys() <= set(nodes)
-            assert group.claimed == sum(one.claim for one in windows) <= group.pool.total
-            assert group.windows.keys() == {request.id for request in scheduler.running}
-            self.most_window_pages = max(self.most_window_pages, group.pool.total - group.pool.free)
-        for table in self.state_groups:  # The same goes for state slots.
-            free = [*table.pool.returned, *range(table.pool.fresh, table.pool.total)]
-            owned = [slot for state in table.states.values() for slot in state.slots]
-            assert sorted([*free, *owned, *table.snapshots.values()]) == list(range(table.pool.total))
-            assert table.provisional.keys() <= table.snapshots.keys() <= set(nodes)
-            assert table.used_at.keys() == table.snapshots.keys() - table.provisional.keys()
-            assert len(table.snapshots) - len(table.provisional) <= table.max_snapshots + scheduler.max_concurrent
-            assert table.states.keys() <= {request.id for request in scheduler.running}
+            self._check_windows(group, set(nodes), ids)
+        for group in self.state_groups:
+            self._check_states(group, set(nodes), ids)
+
+    def _check_windows(self, group, nodes, running_ids):
+        owned, held, claimed = [], [], 0
+        for window in group.windows.values():
+            owned += map(window.pages.get, window.pages.keys() - window.nodes.keys())
+            held += window.nodes.values()
+            claimed += window.claim
+            assert len(window.pages) <= window.claim
+        assert_partition(group.pool, owned, group.cached.values())
+        assert dict(group.locks) == dict(Counter(held))
+        placed = [*group.locks, *group.spare, *group.lasting.tickets]
+        assert len(placed) == len(group.cached) and set(placed) == group.cached.keys() <= nodes
+        assert group.claimed == claimed <= group.pool.total and group.windows.keys() == running_ids
+        self.most_window_pages = max(self.most_window_pages, group.pool.total - group.pool.free)
+
+    def _check_states(self, group, nodes, running_ids):
+        assert_partition(group.pool, group.snapshots.values(), *map(attrgetter("slots"), group.states.values()))
+        assert group.provisional.keys() <= group.snapshots.keys() <= nodes
+        assert group.used_at.keys() == group.snapshots.keys() - group.provisional.keys()
+        assert len(group.used_at) <= group.max_snapshots + self.scheduler.max_concurrent
+        assert group.states.keys() <= running_ids
