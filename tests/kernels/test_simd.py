@@ -19,6 +19,7 @@ from support.amx import real_or_emulated_tiles
 from vsgl.kernels.cpu.jit import Constant, address_of
 from vsgl.kernels.cpu.memory import aligned
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel
+from vsgl.kernels.cpu.ops.microkernel_quantized import unit_ratios
 from vsgl.kernels.cpu.plan import system
 from vsgl.kernels.cpu.vector import (
     amx,
@@ -190,13 +191,13 @@ def test_integer_products_are_exact_with_fewer_of_the_hosts_features_too(monkeyp
         unit_one = for_each_panel(ones, ones)
         units = simd_scales.superblock_units(form, scales) if simd_int.sizes_of(form).block_subscales else unit_one
         w_terms = simd_scales.group_terms(form, x, scales, subscales, units)
-        sums = simd_tile.new_slot(simd_scales.convert_units(unit_one, unit_one, units))
+        sums = simd_tile.new_slot(simd_scales.scale_columns(unit_one, unit_ratios(unit_one, units)))
         simd_int.unpack_block(form, x, block, block, unpacked)
         packed_dots = simd_int.dot_rows(form, x_rows, 0, block, block, 0)
         for way, dots in enumerate((packed_dots, simd_int.dot_unpacked_rows(form, x_rows, 0, unpacked))):
             tile = simd_scales.add_scaled_rows(form, simd_tile.read_slot(sums), dots, x_rows, 0, w_terms)
             y = out + 2 * way * COLUMNS
-            simd_tile.store_tile(simd_scales.convert_units(tile, units, unit_one), (y, y + COLUMNS))
+            simd_tile.store_tile(simd_scales.scale_columns(tile, unit_ratios(units, unit_one)), (y, y + COLUMNS))
 
     monkeypatch.setattr(target, "ISA", host_without(without))
     x = RANDOM.integers(-127, 128, (2, form.group_size))

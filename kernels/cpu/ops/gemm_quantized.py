@@ -27,7 +27,7 @@ from vsgl.kernels.cpu.ops.microkernel_quantized import (
 from vsgl.kernels.cpu.ops.quantized_inputs import quantize_inputs, terms_size
 from vsgl.kernels.cpu.plan.recording import Inputs, Scratch, Value
 from vsgl.kernels.cpu.vector.simd import LANES
-from vsgl.kernels.cpu.vector.simd_int import sizes_of
+from vsgl.kernels.cpu.vector.simd_int import COLUMNS, sizes_of
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS
 from vsgl.kernels.quantized_weight import Format, Layout
 
@@ -57,6 +57,7 @@ def record_gemm(
     x_quants = x.map_rows(lambda rows: quantize_inputs(rows, layout, input_type))
     form = layout.format
     floats = layout.groups * count_unpacked_floats(form.group_size, input_type.itemsize)
+    floats += (layout.superblocks + 1) * COLUMNS  # These are for the ratios of units.
     tasks, cut = cut_gemm(x_quants, counts, y.shape[1] // LANES, tile_rows=UNPACKED_ROWS, tile_panels=TILE_PANELS)
     scratch = recording.scratch(floats if len(x) >= MANY_ROWS else 0)
     recording.add(gemm, tasks, (Constant(form), x_quants, weights, y, cut, scratch))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from vsgl.kernels.cpu.jit import Pointer, inlined, kernel
 from vsgl.kernels.cpu.ops.microkernel import for_each_panel, make_tile_loop, prefetch_range
 from vsgl.kernels.cpu.ops.quantized_inputs import terms_size
-from vsgl.kernels.cpu.vector.simd import LANES, itemsize, load, prefetch, splat
+from vsgl.kernels.cpu.vector.simd import LANES, itemsize, load, prefetch, splat, store
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS, dot_rows, dot_unpacked_rows, sizes_of, unpack_block
-from vsgl.kernels.cpu.vector.simd_scales import add_scaled_rows, convert_units, group_terms, superblock_units
+from vsgl.kernels.cpu.vector.simd_scales import add_scaled_rows, group_terms, scale_columns, superblock_units
 from vsgl.kernels.cpu.vector.simd_tile import (
     TILE_PANELS,
     Sums,
@@ -62,6 +62,12 @@ def _unit_one() -> Tile:
 
 
 @inlined
+def unit_ratios(old: Tile, new: Tile) -> Sums:
+    """For each panel, what converts a sum from one superblock's units to another's."""
+    return for_each_panel(old[0][0] / new[0][0], old[-1][0] / new[-1][0])  # type: ignore[no-any-return]
+
+
+@inlined
 def _starts_superblock(form: Format, w: TileWeights, group: int) -> bool:
     """Whether a tile must change its units before this group."""
     return bool(sizes_of(form).block_subscales) and group & (1 << w.span_shift) - 1 == 0
@@ -109,11 +115,11 @@ def _packed_tile(
             lead += pace - block_bytes  # A tile that prefetches only its share of the next panel moves more slowly.
         if _starts_superblock(form, w, group):
             old_units, units = units, superblock_units(form, scales_of(form, w, group))
-            tile = convert_units(tile, old_units, units)
+            tile = scale_columns(tile, unit_ratios(old_units, units))
         dots = dot_rows(form, x_rows, group * x_group, block, ahead, pace)
         terms = group_terms(form, x, scales_of(form, w, group), subscales_of(form, w, group), units)
         tile = add_scaled_rows(form, tile, dots, x_rows, group * x_group, terms)
-    store_tile(convert_units(tile, units, _unit_one()), row_starts(zeros, y, width, row, rows))
+    store_tile(scale_columns(tile, unit_ratios(units, _unit_one())), row_starts(zeros, y, width, row, rows))
 
 
 multiply_few_rows = make_tile_loop(PACKED_ROWS, _packed_tile, has_three=True)
@@ -121,15 +127,33 @@ multiply_few_rows = make_tile_loop(PACKED_ROWS, _packed_tile, has_three=True)
 
 @inlined
 def _unpack_panels(form: Format, x: Pointer, w: TileWeights, unpacked: Pointer) -> None:
-    """Unpack the panels once. Each group becomes its scales, its offsets and its weights, ready to be multiplied."""
+    """Unpack the panels once. Each group becomes its scales, its offsets and its weights, ready to be multiplied.
+
+    The ratios between the superblocks' units follow the groups, so that no tile has to divide.
+    """
     units = _unit_one()
+    ratios = unpacked + w.groups * _unpacked_floats(form, x)
     for group in range(w.groups):
         if _starts_superblock(form, w, group):
-            units = superblock_units(form, scales_of(form, w, group))
+            old_units, units = units, superblock_units(form, scales_of(form, w, group))
+            _store_ratios(ratios, unit_ratios(old_units, units))
+            ratios = ratios + COLUMNS
         own = unpacked + group * _unpacked_floats(form, x)
         terms = group_terms(form, x, scales_of(form, w, group), subscales_of(form, w, group), units)
         store_tile(terms, (own, own + COLUMNS))
         unpack_block(form, x, block_of(form, w, group), block_of(form, w, group + 2 * STRIPES), own + 2 * COLUMNS)
+    _store_ratios(ratios, unit_ratios(units, _unit_one()))
+
+
+@inlined
+def _store_ratios(floats: Pointer, ratios: Sums) -> None:
+    for panel in range(TILE_PANELS):
+        store(floats, panel * LANES, ratios[panel])
+
+
+@inlined
+def _load_ratios(floats: Pointer) -> Sums:
+    return for_each_panel(load(floats, 0), load(floats, LANES))  # type: ignore[no-any-return]
 
 
 @inlined
@@ -176,7 +200,7 @@ def _unpacked_tile(
     for panel in range(TILE_PANELS):
         prefetch_each(y_rows, panel * LANES)
     sums = new_slot(for_each_panel(zeros, zeros))
-    units = _unit_one()
+    ratios = unpacked + w.groups * _unpacked_floats(form, x)
 
     for group in range(w.groups):
         if number < 2:  # Each of the first two tiles prefetches half of the next panels.
@@ -185,10 +209,10 @@ def _unpacked_tile(
             prefetch(subscales_of(form, w, w.groups + group), 0)
             prefetch(scales_of(form, w, w.groups + group), 0)
         if _starts_superblock(form, w, group):
-            old_units, units = units, superblock_units(form, scales_of(form, w, group))
-            sums[0] = convert_units(read_slot(sums), old_units, units)
+            sums[0] = scale_columns(read_slot(sums), _load_ratios(ratios))
+            ratios = ratios + COLUMNS
         own = unpacked + group * _unpacked_floats(form, x)
         dots = dot_unpacked_rows(form, x_rows, group * x_group, own + 2 * COLUMNS)
         terms = for_each_panel((load(own, 0), load(own, COLUMNS)), (load(own, LANES), load(own, COLUMNS + LANES)))
         sums[0] = add_scaled_rows(form, read_slot(sums), dots, x_rows, group * x_group, terms)
-    store_tile(convert_units(read_slot(sums), units, _unit_one()), y_rows)
+    store_tile(scale_columns(read_slot(sums), _load_ratios(ratios)), y_rows)

@@ -128,6 +128,13 @@ def emit_look_up(builder: Any, table: list[int], codes: Any) -> Any:
     return _emit_shuffle(builder, ir.Constant(I8_VECTOR, table * (I8_VECTOR.count // len(table))), codes)
 
 
+def emit_word_pairs(builder: Any, signed_bytes: Any) -> Any:
+    """Widen each of 16 bytes to both int16s of a lane. LLVM's own way would move them between a register's halves."""
+    places = ir.Constant(I8_VECTOR, [byte // 4 for byte in range(I8_VECTOR.count)])
+    words = builder.bitcast(_emit_shuffle(builder, emit_join(builder, [signed_bytes] * 4), places), I16_VECTOR)
+    return builder.ashr(words, filled(I16_VECTOR, 8))
+
+
 def emit_move_bytes(builder: Any, source: Any, destination: Any, moves: dict[int, int]) -> Any:
     """In each lane, replace byte i of the destination with byte `moves[i]` of the source.
 

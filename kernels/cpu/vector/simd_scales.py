@@ -20,18 +20,16 @@ from vsgl.kernels.cpu.vector.emit import (
     F32,
     F32_VECTOR,
     I8,
-    I16,
     I32_VECTOR,
     I64,
     emit_fma,
     emit_load,
     emit_prefetch,
     filled,
-    i32_constants,
     lowering,
     pointer,
 )
-from vsgl.kernels.cpu.vector.emit_int import I16_VECTOR, emit_multiply_add_pairs
+from vsgl.kernels.cpu.vector.emit_int import I16_VECTOR, emit_multiply_add_pairs, emit_word_pairs
 from vsgl.kernels.cpu.vector.simd import LANES, vector
 from vsgl.kernels.cpu.vector.simd_int import COLUMNS, SCALE, SUM, groups_at, middle_code, splat_word, total_type
 from vsgl.kernels.cpu.vector.simd_tile import TILE_PANELS, pack_tile
@@ -87,17 +85,15 @@ def superblock_units(_: Any, constant: Any, scales: Any) -> Any:
 
 
 @intrinsic
-def convert_units(_: Any, tile: Any, old_units: Any, new_units: Any) -> Any:
-    """Express a tile's sums in other units."""
+def scale_columns(_: Any, tile: Any, factors: Any) -> Any:
+    """Multiply each of a tile's rows by a vector for each panel. That expresses its sums in other units."""
 
-    def emit(builder: Any, sums: Any, old: Any, new: Any) -> Any:
-        converted = []
-        for panel, rows in enumerate(cgutils.unpack_tuple(builder, sums)):
-            ratio = builder.fdiv(builder.extract_value(old, [panel, 0]), builder.extract_value(new, [panel, 0]))
-            converted.append([builder.fmul(row, ratio) for row in cgutils.unpack_tuple(builder, rows)])
-        return pack_tile(builder, converted)
+    def emit(builder: Any, sums: Any, factors: Any) -> Any:
+        unpack = partial(cgutils.unpack_tuple, builder)
+        panels = zip(unpack(sums), unpack(factors), strict=True)
+        return pack_tile(builder, [[builder.fmul(row, factor) for row in unpack(rows)] for rows, factor in panels])
 
-    return lowering(tile(tile, old_units, new_units), emit)
+    return lowering(tile(tile, factors), emit)
 
 
 @intrinsic
@@ -117,9 +113,7 @@ def group_terms(_: Any, constant: Any, x: Any, scales: Any, subscales: Any, unit
             # The dot products count the codes from the middle one, but the offsets go with codes that count from zero.
             offset = emit_fma(builder, scale, filled(F32_VECTOR, middle_code(form)), offset)
         if _scales_in_integers(form, x.dtype.bitwidth):
-            words = builder.sext(integers[0], ir.VectorType(I16, LANES))
-            pairs = builder.shuffle_vector(words, words, i32_constants(*(half // 2 for half in range(2 * LANES))))
-            scale = builder.bitcast(pairs, F32_VECTOR)
+            scale = builder.bitcast(emit_word_pairs(builder, integers[0]), F32_VECTOR)
         return [scale, offset if form.has_offsets else filled(F32_VECTOR, 0)]
 
     def emit(builder: Any, _form: Any, _x: Any, floats: Any, signed_bytes: Any, units: Any) -> Any:
@@ -157,9 +151,9 @@ def add_scaled_rows(_: Any, constant: Any, sums: Any, dots: Any, x_rows: Any, st
             for panel, (totals, own_terms) in enumerate(zip(tile, unpack(terms), strict=True)):
                 w_scale, w_offset = unpack(own_terms)
                 dot = builder.extract_value(dots, [panel, row])
-                totals[row] = add_scaled(builder, totals[row], dot, x_scale, w_scale)
-                if form.has_offsets:
+                if form.has_offsets:  # This goes first, since it need not wait for the dot product.
                     totals[row] = emit_fma(builder, x_sum, w_offset, totals[row])
+                totals[row] = add_scaled(builder, totals[row], dot, x_scale, w_scale)
         return pack_tile(builder, tile)
 
     return lowering(sums(constant, sums, dots, x_rows, types.intp, terms), emit)
