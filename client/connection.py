@@ -50,6 +50,9 @@ class Connection:
     def __init__(self, endpoint: str, key: str | None) -> None:
         self.endpoint = endpoint
         self._key = key
+        self._is_tcp = str(endpoint).startswith("tcp://")
+        # An HTTP client gets these errors too, and a socket's path on the server would mean nothing to it.
+        self._engine = f"the engine at {endpoint}" if self._is_tcp else "the engine"
         self._closed = False
         self._start()
 
@@ -139,8 +142,8 @@ class Connection:
                 # An engine that shuts down may leave right after a large answer, which must not be lost.
                 while self._held_back and not self._closed:
                     self._take_wakeup()
-                reason = CLOSED if self._closed else f"lost the connection to the engine at {self.endpoint}"
-                self._fail_open_calls(_unavailable(reason))
+                lost = f"lost the connection to {self._engine}, which has stopped or is restarting"
+                self._fail_open_calls(_unavailable(CLOSED if self._closed else lost))
             except Exception as error:  # If this thread ended, every caller would wait for ever.
                 self._fail_all_calls(_unexpected(error))
                 time.sleep(REOPEN_SECONDS)
@@ -189,14 +192,13 @@ class Connection:
                 self._fail(call_id, _unavailable(self._why_absent()))
 
     def _why_absent(self) -> str:
-        is_tcp = self.endpoint.startswith("tcp://")
         if is_claimed(self.endpoint):
-            reason = f"the engine at {self.endpoint} is loading or restarting; try again soon, or see its log"
+            reason = f"{self._engine} is loading or restarting; try again soon, or see its log"
         else:
             reason = f"no engine is listening at {self.endpoint}; start one with vsgl-launch"
-            if is_tcp:  # The lock of an engine on another host cannot be seen from here.
+            if self._is_tcp:  # The lock of an engine on another host cannot be seen from here.
                 reason += ", wait if it is loading"
-        return f"{reason}, or check the shared key" if is_tcp else reason
+        return f"{reason}, or check the shared key" if self._is_tcp else reason
 
     def _receive(self, call_id: bytes, data: bytes) -> None:
         if call_id not in self._listeners:

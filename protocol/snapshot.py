@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from vsgl.protocol.status import RowKind
 
 SNAPSHOT_STEPS = 60  # How many of the latest steps a snapshot holds.
+RECORD_SECONDS = 3.0  # Steps are recorded for this long after the page has asked.
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class StepSummary:
     time: float
     seconds: float
     rows: list[RowSummary]
+    restarts: int = 0  # How many restarts came before it. The tokenizer process fills this in.
 
 
 @dataclass(frozen=True)

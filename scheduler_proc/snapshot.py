@@ -8,12 +8,20 @@ from collections import deque
 from collections.abc import Container
 
 from vsgl.protocol.messages import PAGE_SIZE, Step, StepResult
-from vsgl.protocol.snapshot import SNAPSHOT_STEPS, Branch, PageCounts, Prefill, RowSummary, Snapshot, StepSummary
+from vsgl.protocol.snapshot import (
+    RECORD_SECONDS,
+    SNAPSHOT_STEPS,
+    Branch,
+    PageCounts,
+    Prefill,
+    RowSummary,
+    Snapshot,
+    StepSummary,
+)
 from vsgl.scheduler_proc.cache.radix_tree import Node, RadixTree
 from vsgl.scheduler_proc.scheduler import Scheduler
 from vsgl.scheduler_proc.speculation import accepted_drafts
 
-RECORD_SECONDS = 3.0
 MAX_BRANCHES = 24
 RECENT_PAGES = 4000  # Of the pages that no request reads, only this many are told apart by when they were last used.
 

@@ -4,14 +4,15 @@ The scheduler answers in a later `TokenBatch`. If it dies first, whoever waits i
 """
 
 import asyncio
+import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from vsgl.protocol.messages import Flush, SchedulerLoad, SnapshotRequest, TokenBatch, ToScheduler
-from vsgl.protocol.snapshot import SNAPSHOT_STEPS, Snapshot, StepSummary
+from vsgl.protocol.snapshot import RECORD_SECONDS, SNAPSHOT_STEPS, Snapshot, StepSummary
 
 SNAPSHOT_SECONDS = 0.4  # However many browsers are watching, the scheduler is asked no more often than this.
 SNAPSHOT_WAIT_SECONDS = 0.5  # The scheduler answers only between steps, and a long step must not look like a hang.
@@ -29,6 +30,7 @@ class SchedulerControl:
         self.load_after_flush: SchedulerLoad | None = None  # It goes back to None when the load changes.
         self.steps: deque[StepSummary] = deque(maxlen=SNAPSHOT_STEPS)
         self.latest = Snapshot()
+        self.watched_at = -math.inf
         self.snapshot_asked_at = 0.0
         self.snapshot_ready = asyncio.Event()
         self.snapshot_ready.set()
@@ -48,7 +50,8 @@ class SchedulerControl:
 
     async def snapshot(self, after: float) -> Snapshot:
         """The steps since `after`, and the cache. One caller waits for a fresh snapshot, and others get the last."""
-        is_due = time.monotonic() > self.snapshot_asked_at + SNAPSHOT_SECONDS
+        self.watched_at = time.monotonic()
+        is_due = self.watched_at > self.snapshot_asked_at + SNAPSHOT_SECONDS
         if self.connected and is_due and self.snapshot_ready.is_set():
             self.snapshot_asked_at = time.monotonic()
             self.snapshot_ready.clear()
@@ -61,14 +64,21 @@ class SchedulerControl:
         self._finish_flushes(batch.flushes, is_done=not batch.flushes_failed)
         unchanged = batch.flushes or batch.load == self.load_after_flush
         self.load_after_flush = batch.load if unchanged else None
-        if batch.snapshot:
-            self._store(batch.snapshot)
+
+    def on_snapshot(self, snapshot: Snapshot, first_ids: Mapping[int, int], restarts: int) -> None:
+        """A request that has been resumed keeps its first id here, so that the page shows it as one request."""
+        for step in snapshot.steps:
+            rows = [replace(row, id=first_ids.get(row.id, row.id)) for row in step.rows]
+            self.steps.append(replace(step, rows=rows, restarts=restarts))
+        self._store(snapshot)
 
     def on_engine_core(self, connected: bool) -> None:
         """An engine core has started or died. Either way, the cache is empty now."""
         self.connected = connected
         self._finish_flushes(len(self.flushes), is_done=False)
         self._store(Snapshot())
+        if connected and time.monotonic() < self.watched_at + RECORD_SECONDS:
+            self.send(SnapshotRequest())  # Otherwise the new scheduler would not record its first steps.
 
     def _start_flush(self, flush: Flush) -> OpenFlush:
         self.flushes.append(OpenFlush())
@@ -82,6 +92,5 @@ class SchedulerControl:
             flush.set()
 
     def _store(self, snapshot: Snapshot) -> None:
-        self.steps += snapshot.steps
         self.latest = snapshot
         self.snapshot_ready.set()

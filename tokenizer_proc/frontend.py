@@ -242,6 +242,8 @@ class Frontend:
             if part := self.replay_log.submitted.get(progress.id):
                 self._advance(part, progress)
         self.control.on_tokens(batch)
+        if batch.snapshot:
+            self.control.on_snapshot(batch.snapshot, self.replay_log.first_ids, self.status.restarts)
 
     # The supervisor's status
 
@@ -254,11 +256,12 @@ class Frontend:
         if status.scheduler == earlier_scheduler or not status.model:
             return
         self.load = SchedulerLoad(pages_total=status.model.pages, pages_free=status.model.pages)
-        self.control.on_engine_core(connected=status.scheduler is not None)
         if status.scheduler:
             self.scheduler.connect(status.scheduler)
+            self.control.on_engine_core(connected=True)
             self.replay_log.on_new_engine_core()
             return
+        self.control.on_engine_core(connected=False)
         if self.replay_log.submitted:
             self.activity += 1
         reason = f"the engine crashed {CRASHES_TO_FAIL} times in a row while it ran this request: {status.last_error}"

@@ -24,6 +24,7 @@ QUARANTINE_CHUNK = 64
 @dataclass
 class Entry:
     submit_id: int | None = None  # The id under which the current scheduler has the part, if it does.
+    first_id: int | None = None  # The id under which it was first submitted.
     running: bool = False  # Whether that scheduler has admitted it.
     crashes: int = 0  # How many it has been caught in since it last got further.
     max_chunk: int | None = None  # The limit on its prefill chunks, once it has been quarantined.
@@ -37,6 +38,8 @@ class ReplayLog:
         self.submitted: dict[int, Part] = {}  # By submit id.
         # No id is used twice, so a late message from a dead scheduler matches none.
         self.submit_ids = itertools.count()
+        # The first id of each part that the current scheduler has been given again. The web page knows it by that id.
+        self.first_ids: dict[int, int] = {}
         self.quarantined: Part | None = None
 
     def add(self, part: Part) -> None:
@@ -64,6 +67,7 @@ class ReplayLog:
 
     def on_new_engine_core(self) -> None:
         self.connected = True
+        self.first_ids.clear()
         self._replay()
 
     def on_crash(self) -> list[Part]:
@@ -94,6 +98,10 @@ class ReplayLog:
     def _submit(self, part: Part) -> None:
         entry = self.entries[part]
         entry.submit_id = next(self.submit_ids)
+        if entry.first_id is None:
+            entry.first_id = entry.submit_id
+        else:
+            self.first_ids[entry.submit_id] = entry.first_id
         self.submitted[entry.submit_id] = part
         self.send(part.to_submit(entry.submit_id, entry.max_chunk))
 

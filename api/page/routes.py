@@ -29,6 +29,8 @@ SCRIPTS = (
     "dom.js",
     "api.js",
     "models.js",
+    "markdown-it.umd.min.js",
+    "markdown_rules.js",
     "markdown.js",
     "images.js",
     "chat.js",

@@ -1,4 +1,4 @@
-"""The web page in headless Chromium, used as a person would use it."""
+"""The web page in a headless browser, used as a person would use it."""
 
 import json
 import re
@@ -8,17 +8,26 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+BROWSERS = {"chromium": ["chromium"], "firefox": ["firefox-esr", "firefox"]}
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+# Firefox does not show Playwright a request's body, so the page's `fetch` hands it over.
+SCRIPTED_FETCH = """{
+    const usual = fetch;
+    window.fetch = async (path, options) =>
+        usual(path, path.endsWith("completions") ? { ...options, body: await scripted(options.body) } : options);
+}"""
 ENDLESS_LINES = {"regex": r"(hello world [0-9]\n\n){9000}"}
 
 
 @contextmanager
-def launched_browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
+def launched_browser(name="chromium"):
+    if not (program := next(filter(None, map(shutil.which, BROWSERS[name])), None)):
+        pytest.skip(f"needs {name}")
+    # Playwright drives an unpatched Firefox through WebDriver BiDi, which is what this channel means.
+    options = {"args": QUIET} if name == "chromium" else {"channel": "moz-firefox"}
     with sync_playwright() as playwright:
-        expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        expect.set_options(timeout=20_000)
+        yield getattr(playwright, name).launch(executable_path=program, **options)
 
 
 class Tab:
@@ -29,11 +38,17 @@ class Tab:
         page.on("pageerror", lambda error: self.errors.append(error))
         page.on("console", lambda line: "Content Security" in line.text and self.errors.append(line.text))
         page.on("request", lambda request: self.fetched.append(request.url))
-        page.route("**/v1/chat/completions", self._scripted)
+        page.on("filechooser", lambda _: None)  # A listener that is added just before the click may come too late.
+        page.expose_function("scripted", self._scripted)
+        page.add_init_script(SCRIPTED_FETCH)
 
-    def _scripted(self, route):
-        self.sent.append(route.request.post_data_json)
-        route.continue_(post_data=json.dumps(self.sent[-1] | self.script))
+    def _scripted(self, text):
+        body = json.loads(text)
+        if "prompt" in body:
+            self.burst = body
+            return text
+        self.sent.append(body)
+        return json.dumps(body | self.script)
 
     def __getitem__(self, selector):
         return self.page.locator(selector)
@@ -58,6 +73,19 @@ class Tab:
     def press(self, name):
         self.page.get_by_role("button", name=name).last.click()
 
+    def touch(self, selector):
+        """Playwright's taps do not reach Firefox, so there this is a click."""
+        target = self[selector].first
+        (target.tap if self.page.context.browser.browser_type.name == "chromium" else target.click)()
+
+    def copied_by(self, button):
+        """Press a button, and return what can then be pasted."""
+        button.click()
+        expect(button).to_have_class("copied")
+        self["#question"].fill("")
+        self["#question"].press("ControlOrMeta+v")
+        return self["#question"].input_value()
+
     @property
     def last_sent(self):
         return [message["content"] for message in self.sent[-1]["messages"]]
@@ -65,7 +93,7 @@ class Tab:
 
 @contextmanager
 def opened_tab(browser):
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], has_touch=True) as context:
+    with browser.new_context(has_touch=True) as context:
         tab = Tab(context.new_page())
         yield tab
         tab.page.unroute_all(behavior="ignoreErrors")

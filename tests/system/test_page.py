@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from support.browser import ENDLESS_LINES, launched_browser, opened_tab
+from support.browser import BROWSERS, ENDLESS_LINES, launched_browser, opened_tab
 from support.checkpoints import THINK
 from support.diffusion import write_diffusion
 from support.oracle import random_tokens
@@ -22,21 +22,25 @@ from vsgl import SamplingParams
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
 CODE = "if a < b:\n\tprint('**no**')"
+TERMS = ("A token is", "A draft is", "Only whole pages")
 MARKDOWN = {
-    f"Run:\n```python\n{CODE}\n```": '<p>Run:</p><figure><figcaption><span>python</span><button data-action="copy">Copy'
-    "</button></figcaption><pre><code>if a &lt; b:\n\tprint('**no**')</code></pre></figure>",
-    "3. **a** *b*\n   - `c*d*`\n\n4. e": '<ol start="3"><li><p><strong>a</strong> <em>b</em></p><ul><li><p><code>c*d*'
-    "</code></p></li></ul></li><li><p>e</p></li></ol>",
+    f"Run:\n```python\n{CODE}\n```": '<p>Run:</p><figure><figcaption><span>python</span><button data-action="copyCode">'
+    "Copy</button></figcaption><pre><code>if a &lt; b:\n\tprint('**no**')</code></pre></figure>",
+    "3. **a** *b*\n   - `c*d*`\n\n4. e": '<ol><li value="3"><p><strong>a</strong> <em>b</em></p><ul><li><p><code>'
+    'c*d*</code></p></li></ul></li><li value="4"><p>e</p></li></ol>',
+    "**注意：**好 **/etc/hosts** ***a*** (*b*) a\\_b": "<p><strong>注意：</strong>好 <strong>/etc/hosts</strong> "  # noqa: RUF001
+    "<em><strong>a</strong></em> (<em>b</em>) a_b</p>",
     "## T\n> q\n\n---\n2 * 3 * 4 a_b_c \\*": "<h4>T</h4><blockquote><p>q</p></blockquote><hr><p>2 * 3 * 4 a_b_c *</p>",
-    "a|b\n-|-\n1|~~2~~": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td><del>2</del></td></tr></table>",
+    "a|b\n-|-\n1|~~2~~": "<table><thead><tr><th>a</th><th>b</th></tr></thead>"
+    "<tbody><tr><td>1</td><td><s>2</s></td></tr></tbody></table>",
     f"{MARKUP} [a](javascript:b) ![c](http://d/e)": "<p>&lt;img src=x onerror=alert(1)&gt; [a](javascript:b) "
     '<a href="http://d/e" target="_blank" rel="noreferrer">c</a></p>',
 }
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with launched_browser() as browser:
+@pytest.fixture(scope="module", params=BROWSERS)
+def browser(request):
+    with launched_browser(request.param) as browser:
         yield browser
 
 
@@ -93,9 +97,10 @@ def test_markdown_becomes_elements_and_markup_stays_text(chat):
         assert chat[".answer"].last.inner_html() == html
     assert chat[".question"].first.inner_text() == MARKUP and not chat["img"].count()
     assert chat.last_sent[1::2] == list(MARKDOWN)[:-1]
-    chat.press("Copy")
-    expect(chat["figcaption button"]).to_have_text("Copied")
-    assert chat.page.evaluate("navigator.clipboard.readText()") == CODE
+    assert chat.copied_by(chat["figcaption button"]) == CODE
+    assert chat.copied_by(chat["footer button"].nth(1)) == list(MARKDOWN)[1]
+    chat.page.evaluate("delete Navigator.prototype.clipboard")  # A page that comes without TLS has none.
+    assert chat.copied_by(chat["footer button"].first) == next(iter(MARKDOWN))
 
 
 def test_code_and_formulas_outside_a_fence_keep_every_character(chat):
@@ -103,18 +108,25 @@ def test_code_and_formulas_outside_a_fence_keep_every_character(chat):
         "def __init__(self, *args, **kwargs):\n    if __name__:\n        pass",
         "f(x)**2 + g(x)**2 = (a+b)*(c+d)*(e+f)",
         r"$\hat{x}_i + \hat{y}_{j} = x^* + y^*$",
-        ">>> 1 + 1",
+        "Clear /var/*/cache and /tmp/*/x, *.py and src/*, or **/*.js and lib/**",
+        r"C:\Users\me\.ssh, C:\logs\*.txt, \\host\share\_old and \(a\.b\)",
+        'COUNT(*), SUM(*), "*" or "*", &amp; <http://a> \\\nand',
+        "[1]: http://a/b",
+        "a|b\n-|-\n1|2|3",
+        ">" * 150 + " deep",
     ]
     chat.chat("hello", "\n\n".join(paragraphs))
     assert chat[".answer > p"].all_text_contents() == paragraphs
 
 
 def test_code_stays_whole_however_its_fence_is_indented(chat):
-    codes = ["def f():\n    pass", "ls", "'\n    ```\n'", "a|b", "open"]
+    codes = ["def f():\n    pass", "ls", "'\n    ```\n'", "a|b", "A\n```sh\nls\n```\nB", ">>> 1 + 1\n2", "open"]
     blocks = [
         f"1. Do:\n   ```\n{codes[0]}\n   ```\n2. ```\n   ls\n   ```\n3. Done",
         f"```\n{codes[2]}\n```",
         "a|b\n-|-\n`a\\|b`|c",
+        f"```markdown\n{codes[4]}\n```",
+        codes[5],
         "```\nopen",
     ]
     chat.chat("hello", "\n\n".join(blocks))
@@ -127,6 +139,8 @@ def test_lists_nest_by_any_indent_and_have_room_for_their_numbers(chat):
     item = chat[".answer ol > li"]
     marker_width = item.evaluate("item => parseFloat(getComputedStyle(item, '::marker').width)")
     assert item.bounding_box()["x"] - marker_width >= chat["#messages"].bounding_box()["x"]
+    chat.chat("count down", "3. c\n2. b\n1. a")
+    assert chat[".answer"].last.locator("li").evaluate_all("items => items.map(item => item.value)") == [3, 2, 1]
 
 
 def test_the_conversation_follows_an_answer_only_while_the_reader_is_at_its_end(chat):
@@ -321,7 +335,7 @@ def test_the_browser_asks_before_it_leaves_a_chat_that_it_could_not_store(chat):
 
 def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(chat, client):
     expect(chat["#question"]).to_be_focused()
-    for word in ("A step is", "Prefill reads", "Decode writes", "A page holds", "A prefix is"):
+    for word in ("A step is", "Prefill reads", "Decode writes", "A page holds", "A prefix is", *TERMS):
         expect(chat.page.get_by_text(word)).to_be_visible()
     assert (
         legend(chat) == ["Prefill", "Decode", "Verify"] and chat["#moe, #state-key"].filter(visible=True).count() == 0
@@ -329,9 +343,10 @@ def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(
     with chat.page.expect_response("**/v1/completions") as response:
         chat["#burst"].click()
         chat.chat("hello", "yes")
+    chat["#burst-report summary"].click()
     usage, prefix = response.value.json()["usage"], chat[".shared"].inner_text().partition(": ")[2]
     prompts = [f"{prefix}\n{ending}" for ending in chat[".endings span"].all_inner_texts()]
-    assert prompts == response.value.request.post_data_json["prompt"] and len(prompts) == 8
+    assert prompts == chat.burst["prompt"] and len(prompts) == 8
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     assert cached >= 7 * (len(client.tokenize(prefix)) - 16)
     expect(chat[".outcome"]).to_contain_text(re.compile(f"The cache saved {cached:,} of .* and wrote 256"))
@@ -339,6 +354,39 @@ def test_a_burst_shows_its_prompts_and_what_the_cache_saved_apart_from_the_chat(
     expect(chat[".meter"].last).to_contain_text(f"{client.get_stats().pages_cached} pages kept for later")
     bar, track = (chat[selector].bounding_box()["width"] for selector in (".meter i.cached", ".meter div:has(.cached)"))
     assert bar >= track / 4
+
+
+def send_a_burst(chat):
+    """Returns the line of its last request. The timeline must show the request before it already."""
+    last = max(int(label[1:]) for label in chat[".lane > span"].all_text_contents())
+    chat["#burst"].click()
+    expect(chat[".outcome"]).to_contain_text("The cache saved")
+    return chat[f".lane:has(span:text-is('#{last + 8}'))"]
+
+
+def see_a_short_prefill(chat, client, tokens):
+    client.generate(random_tokens(tokens, seed=0), SamplingParams(max_tokens=1))
+    expect(chat["#step-text"]).to_contain_text(f"prefill of {tokens} tokens")
+
+
+def test_a_second_burst_is_in_sight_beside_the_tree_and_its_report_can_be_closed(chat, client):
+    chat.page.set_viewport_size({"width": 1366, "height": 768})
+    see_a_short_prefill(chat, client, 9)
+    for _ in range(2):
+        expect(send_a_burst(chat)).to_be_in_viewport()
+        expect(chat[".branch"].first).to_be_in_viewport()
+        chat.press("Close")
+        expect(chat["#burst-report"]).to_contain_text("A burst is")
+
+
+def test_the_first_press_moves_the_slider_by_a_step_whose_sentence_fits_a_phone(chat, client):
+    chat.page.set_viewport_size({"width": 320, "height": 700})
+    for tokens in (10, 11):
+        see_a_short_prefill(chat, client, tokens)
+    chat["#step"].press("ArrowLeft")
+    expect(chat["#step-text"]).to_contain_text("prefill of 10 tokens")
+    send_a_burst(chat).locator("i").first.click()
+    assert chat["#step-text"].evaluate("text => text.scrollHeight <= text.clientHeight")
 
 
 def test_the_view_stays_still_while_its_figures_change(chat):
@@ -371,11 +419,15 @@ def test_the_tree_shows_running_requests_first_at_their_size_and_within_its_heig
 def test_the_timeline_shows_drafts_and_is_read_by_keyboard_or_touch(chat):
     chat.chat("hello world the fox " * 30, "hello world the fox " * 12, temperature=0)
     expect(chat["#timeline .verify"].first).to_be_visible()
-    chat["#timeline .verify"].first.tap()
+    chat.touch("#timeline .verify")
     expect(chat["#step-text"]).to_contain_text(re.compile(r"verify of \d drafts?, \d accepted and \d rejected"))
     accepted, rejected = map(int, re.search(r"(\d) accepted and (\d)", chat["#step-text"].inner_text()).groups())
     share = chat["#timeline .verify"].first.evaluate("bar => parseFloat(bar.style.getPropertyValue('--accepted'))")
     assert share == pytest.approx(100 * accepted / (accepted + rejected), abs=0.51)
+    fills = chat["#legend .key"].evaluate_all(
+        "keys => keys.map(key => getComputedStyle(key, '::before').backgroundImage)"
+    )
+    assert fills[0] == "none" and "repeating" in fills[1]
     chat.ask("~" * 40, {"max_tokens": 1})
     expect(chat[".note"].last).to_contain_text("Cut off at the model's limit of 1 token.")
     chat["#step"].press("End")
@@ -405,8 +457,17 @@ def test_the_page_says_what_has_happened_to_its_server_and_reconnects(tiny_long,
         with stopped(server.process.pid):
             expect_state("not responding", "not responding")
         expect(tab["#state"]).to_contain_text("ready")
+        os.kill(server.child("tokenizer"), signal.SIGKILL)
+        expect(tab["#trouble"]).to_contain_text("running answers have failed")
+        expect(tab[".note"]).to_contain_text("Failed: lost the connection to the engine, which has stopped or is")
+        expect(tab["#state"]).to_contain_text("ready")
+        tab["#burst"].click()
+        expect(tab[".outcome"]).to_contain_text("The cache saved")
+        tab.press("Retry")
+        expect_the_answer_to_go_on()
         server.process.kill()
         expect_state("stopped", "Failed: ")
+        expect(tab[".outcome"]).to_have_count(0)
     with Launched(tiny_long, *flags) as server:
         expect(tab["#state"]).to_have_text("loading")
         expect(tab["#state"]).to_have_text("ready")
@@ -414,6 +475,16 @@ def test_the_page_says_what_has_happened_to_its_server_and_reconnects(tiny_long,
         tab.press("Retry")
         expect(tab[".answer"]).to_have_text("yes")
         expect(tab["#view"]).not_to_have_class("stale")
+
+
+def test_an_answer_keeps_its_line_of_steps_over_a_restart_which_is_marked(tiny_long, tab):
+    with Launched(tiny_long, "--backend", "torch", "--threads", 1) as server:
+        tab.open(server.ready()).ask("~" * 95_000)  # Its steps are so slow that the timeline keeps many seconds.
+        expect(tab[".lane .prefill"]).to_be_visible()
+        os.kill(server.child("worker-0"), signal.SIGKILL)
+        expect(tab[".lane .restart"].first).to_be_visible()
+        assert tab[".lane"].count() == 1 and "Restart" in legend(tab)
+        tab["#stop"].click()
 
 
 def test_the_page_chooses_a_model_and_only_a_message_loads_it(served, tab):
@@ -444,12 +515,13 @@ def test_a_hybrid_moe_shows_its_snapshots_and_each_experts_worker_on_a_phone(tin
         expect(tab[".outcome"]).to_contain_text("The cache saved")
         expect(tab["#tree .snapshot"].first).to_be_visible()
         expect(tab["#state-key"]).to_be_visible()
+        expect(tab.page.get_by_text("An expert is")).to_be_visible()
         load = server.client.get_stats().expert_load
         for rank in (0, 1):
             cells = [f"expert {expert} {load[expert]:,}" for expert in range(rank, 8, 2)]
             expect(tab[f"#experts div:has(h3:text-is('Worker {rank}')) li"]).to_have_text(cells)
         assert legend(tab) == ["Prefill", "Decode"] and sum(load) > 0
-        assert tab.page.evaluate("document.documentElement.scrollWidth") == 390
+        assert tab.page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def choose_file(tab, name, data, kind="image/png"):
@@ -462,9 +534,8 @@ def give_file(tab, event, name, data):
     script = """([event, name, bytes]) => {
         const data = new DataTransfer();
         data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
-        const Kind = event === "paste" ? ClipboardEvent : DragEvent;
-        const options = { bubbles: true, clipboardData: data, dataTransfer: data };
-        document.activeElement.dispatchEvent(new Kind(event, options));
+        const given = Object.assign(new Event(event, { bubbles: true }), { clipboardData: data, dataTransfer: data });
+        document.activeElement.dispatchEvent(given);
     }"""
     tab.page.evaluate(script, [event, name, list(data)])
 
@@ -484,9 +555,9 @@ def test_pictures_are_attached_removed_sent_and_kept_over_a_reload_on_a_phone(se
     tab.chat("hello", "yes")
     asked = [image_part(pictures[0]), image_part(pictures[2]), {"type": "text", "text": "hello"}]
     assert tab.last_sent == [asked] and not tab["#attached img"].count()
-    tab["#timeline .encode"].first.tap()
+    tab.touch("#timeline .encode")
     expect(tab["#step-text"]).to_contain_text("encode of part of an image")
-    assert "Encode" in legend(tab) and tab.page.evaluate("document.documentElement.scrollWidth") == 390
+    assert "Encode" in legend(tab) and tab.page.evaluate("document.documentElement.scrollWidth") <= 390
     tab.page.reload()
     expect(tab["#state"]).to_have_text("ready")
     shown = tab["article img"].evaluate_all("images => images.map(image => [image.alt, image.naturalWidth])")
@@ -508,7 +579,7 @@ def test_a_large_photo_is_sent_upright_and_scaled_down(seeing, tab):
 def test_a_picture_comes_back_after_a_lost_connection_but_not_after_a_refusal(chat):
     choose_file(chat, "notes.png", b"no image")
     expect(chat["#image-refusal"]).to_contain_text("notes.png is not an image")
-    choose_file(chat, "cat.png", saved(picture(40, 24)))
+    give_file(chat, "drop", "cat.png", saved(picture(40, 24)))
     with server_down(chat):
         chat.ask("hello")
         expect(chat[".note.error"]).to_contain_text("connection to the server was lost")

@@ -26,7 +26,7 @@ from vsgl.protocol.messages import (
     TokenBatch,
     TokenLogprobs,
 )
-from vsgl.protocol.snapshot import Branch, Snapshot
+from vsgl.protocol.snapshot import Branch, RowSummary, Snapshot, StepSummary
 from vsgl.protocol.supervision import SupervisorStatus
 from vsgl.runtime.config import EngineConfig
 from vsgl.tokenizer_proc import control
@@ -262,6 +262,26 @@ async def test_a_watcher_does_not_wait_for_the_end_of_a_long_step(bench, monkeyp
     replies = await bench.call("first", calls.Watch())
     await bench.settle()
     assert replies[0].view == Snapshot() and bench.sent == [SnapshotRequest()]
+
+
+async def test_a_watcher_sees_a_resumed_request_under_its_first_id_from_the_first_step_on(bench, monkeypatch):
+    def record(time):
+        rows = [RowSummary(sent.id, "prefill", 2, 0) for sent in bench.sent if isinstance(sent, Submit)]
+        bench.step(snapshot=Snapshot([StepSummary(time, 0.1, rows)]))
+
+    monkeypatch.setattr(control, "SNAPSHOT_WAIT_SECONDS", 0)
+    monkeypatch.setattr(control, "RECORD_SECONDS", 60)
+    await bench.generate("resumed")
+    await bench.call("early", calls.Watch())
+    record(1.0)
+    bench.frontend.on_status(replace(RECOVERING, restarts=1))
+    bench.frontend.on_status(replace(READY, scheduler="second", restarts=1))
+    assert bench.sent[0] == SnapshotRequest()
+    await bench.generate("new")
+    record(2.0)
+    replies = await bench.call("late", calls.Watch())
+    await bench.settle()
+    assert [(step.restarts, [row.id for row in step.rows]) for step in replies[0].view.steps] == [(0, [0]), (1, [0, 2])]
 
 
 async def test_while_a_node_is_away_requests_are_told_why(bench):

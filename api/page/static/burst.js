@@ -19,13 +19,22 @@ function savingOf({ prompt_tokens, prompt_tokens_details: { cached_tokens }, com
   return `The cache saved ${saved} (${percent(cached_tokens, prompt_tokens)}). The model read ${work}.`;
 }
 
+// The prompts are folded, so that the report takes no more room than the hint.
 function drawBurst(prefix, endings, outcome) {
-  show($("burst-report"), [
+  const prompts = element(
+    "details",
+    element("summary", outcome),
     element("p.shared", element("b", "All eight prompts start with: "), prefix),
     element("p.endings", element("b", "Each ends in its own way: "), endings.map((ending) => element("span", ending))),
-    outcome,
-  ]);
+  );
+  show($("burst-report"), [prompts, actionButton("Close", "close")]);
 }
+
+$("burst-report").onclick = ({ target }) => {
+  if (target.dataset.action !== "close") return;
+  clearBurst();
+  $("burst").focus();
+};
 
 $("burst").onclick = async () => {
   if (bursting) return;
@@ -35,14 +44,15 @@ $("burst").onclick = async () => {
   const endings = CITIES.map((city) => `A day in ${city}:`);
   const prompt = endings.map((ending) => `${prefix}\n${ending}`);
   const body = { model: chosenModel, prompt, max_tokens: BURST_TOKENS, ignore_eos: true };
-  drawBurst(prefix, endings, element("p.outcome.progress", "Running."));
+  drawBurst(prefix, endings, element("span.outcome.progress", "Running."));
   let outcome;
   try {
     const { usage } = await callForJson("v1/completions", { body });
-    outcome = element("p.outcome", element("b", savingOf(usage)));
+    outcome = element("b.outcome", savingOf(usage));
   } catch (error) {
-    outcome = element("p.outcome.error", `Failed: ${reason(error)}`);
+    outcome = element("span.outcome.error", `Failed: ${reason(error)}`);
   }
-  if (body.model === chosenModel) drawBurst(prefix, endings, outcome);
+  // Meanwhile the report may have been closed, or have gone with its engine.
+  if ($("burst-report").querySelector(".progress")) drawBurst(prefix, endings, outcome);
   bursting = false;
 };

@@ -11,8 +11,6 @@ let turns = [];
 let clearedTurns = []; // The chat before this one, which can be brought back until this one has begun.
 let answering = null; // An AbortController, while an answer streams.
 let drawTimer = null;
-let following = true; // Whether the reader is at the end of the conversation, and so wants to stay there.
-let lastScrollTop = 0;
 
 // Asking
 
@@ -121,7 +119,8 @@ function leadingLength(question) {
 }
 
 const ACTIONS = {
-  copy: copyCode,
+  copyCode: (button) => copyText(button.closest("figure").querySelector("code").textContent, button),
+  copyAnswer: (button) => copyText(turns[[...$("turns").children].indexOf(button.closest("article"))].answer, button),
   retry() {
     answerLastTurn();
     $("question").focus();
@@ -262,19 +261,15 @@ function turnElement(turn) {
       element("details.thought", element("summary", summary), element("div.markdown", markdown(thought))),
     element("div.answer.markdown", markdown(answer)),
     noteOn(turn),
-    Boolean(usage) && element("p.usage", usageOf(usage)),
+    element(
+      "footer",
+      Boolean(usage) && element("p.usage", usageOf(usage)),
+      Boolean(answer) && state !== "running" && actionButton("Copy the answer", "copyAnswer"),
+    ),
   );
 }
 
-// The conversation follows its end until the reader scrolls up, and again once they have scrolled back down.
-function keepingPlace(draw) {
-  const box = $("messages");
-  const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
-  following = isAtEnd || (following && box.scrollTop >= lastScrollTop);
-  draw();
-  if (following) box.scrollTop = box.scrollHeight;
-  lastScrollTop = box.scrollTop;
-}
+const keepingPlace = followingEnd($("messages"));
 
 function drawChat() {
   $("send").disabled = Boolean(answering);

@@ -52,6 +52,36 @@ function showText(id, text) {
   show($(id), [new Text(text)]);
 }
 
+// Returns a function that draws in a box. The box follows its end until the reader scrolls up, and again once they have
+// scrolled back down.
+function followingEnd(box) {
+  let following = true;
+  let lastScrollTop = 0;
+  return (draw) => {
+    const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+    following = isAtEnd || (following && box.scrollTop >= lastScrollTop);
+    draw();
+    if (following) box.scrollTop = box.scrollHeight;
+    lastScrollTop = box.scrollTop;
+  };
+}
+
+async function copyText(text, button) {
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    // A browser gives no clipboard to a page that comes from another host without TLS.
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill, { once: true });
+    document.execCommand("copy");
+  }
+  button.classList.add("copied");
+  setTimeout(() => button.classList.remove("copied"), 1500);
+}
+
 const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const percent = (part, whole) => `${Math.round((100 * part) / whole)}%`;

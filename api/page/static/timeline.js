@@ -2,6 +2,9 @@
 
 const COLUMNS = 60;
 let steps = []; // The oldest comes first.
+let chosenStep = null; // While the reader has chosen none that is still there, the newest is described.
+
+const followsRestart = (column) => column > 0 && steps[column].restarts > steps[column - 1].restarts;
 
 // Each request's runs of like rows. An element for each row would take several percent of a laptop's CPU.
 function runsByRequest() {
@@ -30,19 +33,32 @@ function describeRow({ kind, tokens, accepted }) {
   return `verify of ${count(tokens - 1, "draft")}, ${accepted} accepted and ${tokens - 1 - accepted} rejected`;
 }
 
+// The slider has one position for each step, under that step's column.
 function describeStep() {
-  const column = Math.min($("step").valueAsNumber, steps.length - 1);
+  const column = steps.includes(chosenStep) ? steps.indexOf(chosenStep) : steps.length - 1;
+  Object.assign(styled($("step"), { "--steps": steps.length }), { max: Math.max(0, steps.length - 1), value: column });
   $("timeline").style.setProperty("--chosen", column);
   if (column < 0) return showText("step-text", "No step has run since this page was opened.");
   const { seconds, rows } = steps[column];
   const groups = Map.groupBy(rows, describeRow);
   const parts = [...groups].map(([what, alike]) => `${alike.map(({ id }) => `#${id}`).join(", ")}: ${what}.`);
-  showText("step-text", `The marked step took ${number(Math.ceil(1000 * seconds))} ms. ${parts.join(" ")}`);
+  const which = followsRestart(column) ? "The marked step, the first after a restart," : "The marked step";
+  showText("step-text", `${which} took ${number(Math.ceil(1000 * seconds))} ms. ${parts.join(" ")}`);
 }
 
+function chooseStep(column) {
+  chosenStep = column < steps.length - 1 ? steps[Math.max(0, column)] : null;
+  describeStep();
+}
+
+const followingNewestRequests = followingEnd($("timeline"));
+
 function drawTimeline() {
-  const lane = ([id, runs]) => element("div.lane", element("span", `#${id}`), element("div", runs.map(barOf)));
-  show($("timeline"), [...runsByRequest()].map(lane));
+  const restarts = [...steps.keys()].filter(followsRestart);
+  const mark = (column) => styled(element("b.restart"), { "grid-column": column + 1 });
+  const lane = ([id, runs]) =>
+    element("div.lane", element("span", `#${id}`), element("div", runs.map(barOf), restarts.map(mark)));
+  followingNewestRequests(() => show($("timeline"), [...runsByRequest()].map(lane)));
   describeStep();
 }
 
@@ -57,16 +73,15 @@ function drawLegend({ diffusion, max_drafts, head }) {
     pool: !generates,
   };
   const seen = new Set(steps.flatMap(({ rows }) => rows.map(({ kind }) => kind)));
+  if ([...steps.keys()].some(followsRestart)) seen.add("restart");
   for (const entry of $("legend").children) entry.hidden = !isUsual[entry.className] && !seen.has(entry.className);
 }
 
 function pointAtStep({ clientX }) {
   const track = $("timeline").querySelector(".lane > div")?.getBoundingClientRect();
-  if (!track) return;
-  $("step").value = Math.floor((COLUMNS * (clientX - track.left)) / track.width);
-  describeStep();
+  if (track) chooseStep(Math.floor((COLUMNS * (clientX - track.left)) / track.width));
 }
 
 $("timeline").onpointermove = pointAtStep;
 $("timeline").onpointerdown = pointAtStep;
-$("step").oninput = describeStep;
+$("step").oninput = () => chooseStep($("step").valueAsNumber);

@@ -11,6 +11,7 @@ const PHASES = {
   unloading: "This model's engine is stopping. It starts again when you send a message.",
   loading: "The server is loading the model.",
   recovering: "The engine is recovering from a fault. Running answers go on when it is back.",
+  restarting: "The process that held the requests has died, so any running answers have failed. It is starting again.",
   stopping: "The server is shutting down, and takes no new requests.",
   failed: "The engine has failed, and the server must be started again.",
   "not responding": "The server is not responding. This page will go on when it does.",
@@ -19,7 +20,9 @@ const PHASES = {
 const RESTING = ["no model", "not loaded", "unloading", "loading"]; // Under `vsgl serve` these are no fault.
 
 let engine = { phase: "connecting" }; // The latest answer from /watch, and the phase that follows from it.
-let startTime = null; // Of the server that the timeline's steps came from.
+let drawnTokenizer = null; // The pid of the tokenizer process whose requests the view shows.
+
+const tokenizerOf = (health) => health.processes.find(({ role }) => role === "tokenizer")?.pid;
 
 function phaseOf({ model, health, stats }) {
   const onDemand = { uninitialized: "not loaded", error: "unloading", draining: "unloading", shutdown: "unloading" };
@@ -27,7 +30,9 @@ function phaseOf({ model, health, stats }) {
   const byState = (loadsOnDemand ? onDemand : forGood)[health.state];
   if (byState) return byState;
   if (health.state === "ready" && health.model_loaded && stats) return "ready";
-  return model.info ? "recovering" : "loading";
+  if (!model.info) return "loading";
+  // Requests outlive a fault only if the tokenizer process does.
+  return stats && (!drawnTokenizer || tokenizerOf(health) === drawnTokenizer) ? "recovering" : "restarting";
 }
 
 async function poll() {
@@ -53,7 +58,7 @@ function drawState({ phase, health, stats }, isLive) {
   const isResting = loadsOnDemand && RESTING.includes(phase);
   $("state").className = isLive ? "live" : isResting ? "resting" : "";
   $("trouble").classList.toggle("resting", isResting);
-  const cause = ["recovering", "failed", "unloading"].includes(phase) && health.last_error;
+  const cause = ["recovering", "restarting", "failed", "unloading"].includes(phase) && health.last_error;
   showText("trouble", PHASES[phase] + (cause ? ` The cause: ${cause}` : ""));
   $("trouble").hidden = phase === "ready";
   $("view").classList.toggle("stale", !isLive);
@@ -63,6 +68,7 @@ function drawState({ phase, health, stats }, isLive) {
 // Nothing that is drawn holds for another model, or for one whose engine has gone.
 function clearView() {
   steps = [];
+  drawnTokenizer = null;
   drawTimeline();
   drawFigures(null);
   for (const id of ["tree", "pages", "processes"]) show($(id), []);
@@ -79,10 +85,12 @@ async function refresh() {
   drawFigures(isLive && stats);
   drawProcesses(health?.processes ?? [], isLive ? (stats.requests_running ? "busy" : "idle") : phase);
   if (model) showText("model", model.name);
+  const isAnother = isLive && drawnTokenizer && tokenizerOf(health) !== drawnTokenizer;
+  if (isAnother || phase === "stopped" || phase === "not loaded") clearBurst();
   if (phase === "not loaded") clearView();
   if (!isLive) return;
-  if (stats.start_time !== startTime) steps = [];
-  startTime = stats.start_time;
+  if (isAnother) steps = []; // It numbers its requests afresh.
+  drawnTokenizer = tokenizerOf(health);
   steps = [...steps, ...view.steps.filter(({ time }) => time > (steps.at(-1)?.time ?? 0))].slice(-COLUMNS);
   drawTimeline();
   drawLegend(model.info);
