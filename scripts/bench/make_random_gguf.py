@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Write a GGUF file of a published shape with random blocks, in seconds and with no checkpoint.
 
-    make_random_gguf.py SHAPE PEER OUT.gguf [--layers N] [--recipe Q4_K_M|Q3_K_M]
+    make_random_gguf.py SHAPE PEER OUT.gguf [--layers N] [--recipe Q4_K_M|Q3_K_M] [--no-mtp]
 
 The types are mixed as llama-quantize mixes them, and gpt-oss has those of its published file. PEER is make_peer.sh's
 folder, whose llama.cpp has the vocabularies. The head is never tied, and the embedding is large. That keeps the tokens'
@@ -50,6 +50,7 @@ EXPERT_KEYS = ("expert_count", "expert_used_count", "expert_feed_forward_length"
 SHAPES: dict[str, tuple[str, str, int, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-4b": ("qwen3", "qwen2", 151936, (36, 2560, 9728, 32, 8), {"attention.key_length": 128}),
     "qwen3-0.6b": ("qwen3", "qwen2", 151936, (28, 1024, 3072, 16, 8), {"attention.key_length": 128}),
+    "qwen3-30b": ("qwen3moe", "qwen2", 151936, (48, 2048, 6144, 32, 4, 128, 8, 768), {"attention.key_length": 128}),
     "qwen3.5-4b": ("qwen35", "qwen35", 248320, (32, 2560, 9216, 16, 4), HYBRID),
     "qwen3.6-35b": ("qwen35moe", "qwen35", 248320, (40, 2048, 512, 16, 2, 256, 8, 512), HYBRID),
     "gpt-oss-20b": ("gpt-oss", "qwen2", 201088, (24, 2880, 2880, 64, 8, 32, 4, 2880), GPT_OSS),
@@ -63,7 +64,7 @@ POOL_BLOCKS = 100_003  # A tensor repeats so many blocks. It is a prime, so that
 def layer_tensors(architecture: str, keys: dict[str, Any], layer: int) -> Tensors:
     hidden = keys["embedding_length"]
     yield "attn_norm.weight", (hidden,)
-    yield ("ffn_norm.weight" if architecture == "qwen3" else "post_attention_norm.weight"), (hidden,)
+    yield ("ffn_norm.weight" if architecture in ("qwen3", "qwen3moe") else "post_attention_norm.weight"), (hidden,)
     is_mtp = layer == keys["block_count"] - 1 and "nextn_predict_layers" in keys
     if "ssm.inner_size" in keys and layer % 4 != 3 and not is_mtp:
         yield from [("attn_qkv.weight", (8192, hidden)), ("attn_gate.weight", (4096, hidden))]
@@ -97,10 +98,12 @@ def attention_tensors(architecture: str, keys: dict[str, Any], layer: int) -> Te
 def mlp_tensors(architecture: str, keys: dict[str, Any]) -> Tensors:
     hidden, experts = keys["embedding_length"], keys.get("expert_count")
     kinds = {"_exps": ((experts,), keys["expert_feed_forward_length"])} if experts else {}
-    if architecture != "gpt-oss":
+    if architecture not in ("gpt-oss", "qwen3moe"):
         kinds["_shexp" if architecture == "qwen35moe" else ""] = ((), keys["feed_forward_length"])
     for suffix, (stack, width) in kinds.items():
-        for part, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
+        is_fused = stack and architecture == "gemma4"
+        first = {"gate_up": (2 * width, hidden)} if is_fused else dict.fromkeys(["gate", "up"], (width, hidden))
+        for part, shape in (first | {"down": (hidden, width)}).items():
             yield f"ffn_{part}{suffix}.weight", (*stack, *shape)
             if architecture == "gpt-oss":
                 yield f"ffn_{part}{suffix}.bias", (*stack, shape[0])
@@ -173,9 +176,11 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Path, size: int) -> None:
             writer.add_key_value(key, value, field.types[0], field.types[-1] if len(field.types) > 1 else None)
 
 
-def write(shape: str, peer: Path, out: Path, layers: int | None, recipe: str) -> None:
+def write(shape: str, peer: Path, out: Path, layers: int | None, recipe: str, has_mtp: bool) -> None:
     architecture, vocabulary, vocab_size, sizes, keys = SHAPES[shape]
     keys = dict(zip(SIZE_KEYS + EXPERT_KEYS, sizes, strict=False)) | keys
+    if not has_mtp:
+        keys.pop("nextn_predict_layers", None)
     layers = layers or keys["block_count"]
     keys |= {"block_count": layers + keys.get("nextn_predict_layers", 0), "context_length": 131072}
     keys |= {"attention.layer_norm_rms_epsilon": 1e-6, "attention.value_length": keys["attention.key_length"]}
@@ -216,5 +221,6 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--recipe", choices=["Q4_K_M", "Q3_K_M"], default="Q4_K_M")
+    parser.add_argument("--no-mtp", action="store_true", help="leave out Qwen3.5's MTP head")
     args = parser.parse_args()
-    write(args.shape, args.peer, args.out, args.layers, args.recipe)
+    write(args.shape, args.peer, args.out, args.layers, args.recipe, not args.no_mtp)
