@@ -45,7 +45,7 @@ def run_batch_file(
         earlier = read_earlier_run(output, lines)
         if len(earlier.failed) == len(lines):
             answered_by = f" by {', '.join(sorted(set(earlier.models.values())))}" if earlier.models else ""
-            _say(f"already done{answered_by}: {output} has all {len(lines):,} rows; --overwrite runs them again")
+            _say(f"already done{answered_by}: {output} has a row for every line; --overwrite runs them again")
             return _report_failures(sum(earlier.failed.values()), len(lines))
     models = BatchModels(remote, lines, model)  # This checks the server and the key before the output is changed.
     with open_output(output, lines, overwrite, models) as results:
