@@ -1,17 +1,21 @@
 #!/usr/bin/env python3
 """Run mixed load against a server while killing its workers and scheduler, and check that nothing is lost.
 
-    soak.py [--seconds 600] [--kills 30] [--disk-mb N] [vsgl-launch flags]
+    soak.py [--seconds 600] [--kills 30] [--serving 1.5] [--disk-mb N] [--images] [vsgl-launch flags]
 
 Every answer is compared with the same request's before the first kill. Prints one JSON object, and
 exits with 1 if a request was lost or a token changed, or if memory or descriptors grew.
 
 --disk-mb adds a disk cache with that cap, and longer prompts. Its files are then damaged at random, and each kill waits
 a moment for writes to be under way. The soak also fails if the files ever pass the cap.
+
+--images makes a third of the prompts chats about a picture. With --lora, requests take each adapter and none in turn.
 """
 
 import argparse
+import base64
 import http.client
+import io
 import json
 import os
 import random
@@ -29,35 +33,52 @@ from typing import Any
 
 import psutil
 from bench.servers import LAUNCH, running
+from PIL import Image
 
 from vsgl import Client, EngineError, SamplingParams
+from vsgl.protocol.calls import Chat
 
 USERS = 6
-# After each recovery the engine serves for up to this long, even if the next kill is overdue. With only a step between
-# kills, requests would reach their own timeouts.
-SERVING_SECONDS = 1.5
 DAMAGE_SECONDS = 0.1
 ALLOWED_GROWTH = {"mb": 20, "descriptors": 2}
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 12, "maxItems": 20}
-Case = tuple[list[int], dict[str, Any]]
+Case = tuple[list[int] | Chat, dict[str, Any]]
 Answer = list[list[int]]  # Each choice's tokens.
 
 
-def make_cases(count: int, has_disk: bool) -> list[Case]:
+def chat_about_a_picture(seed: int) -> Chat:
+    file = io.BytesIO()
+    Image.frombytes("RGB", (128, 96), random.Random(seed).randbytes(3 * 128 * 96)).save(file, "PNG")
+    image = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }
+    return Chat([{"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}])
+
+
+def make_cases(count: int, args: argparse.Namespace) -> list[Case]:
     draw = random.Random(0)
 
     def tokens(length: int) -> list[int]:
         return [draw.randrange(3, 290) for _ in range(length)]
 
     prefixes = [[], tokens(50), tokens(200)]
-    if has_disk:
+    adapters = [None, *(flag.partition("=")[0] for flag in args.lora)]
+    if args.disk_mb:
         prefixes += [tokens(300) for _ in range(12)]
     settings = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}, {"frequency_penalty": 0.5}]
     extras = [{}, {}, {"n": 3}, {"regex": r"(\d[a-c];){20}"}, {"json_schema": SCHEMA}, {"json_schema": SCHEMA, "n": 2}]
     return [
         (
-            draw.choice(prefixes) + tokens(draw.randint(1, 80)),
-            {"max_tokens": draw.randint(8, 64), "seed": seed, "ignore_eos": True}
+            chat_about_a_picture(draw.randrange(4))
+            if args.images and draw.random() < 1 / 3
+            else draw.choice(prefixes) + tokens(draw.randint(1, 80)),
+            {
+                "max_tokens": draw.randint(8, 64),
+                "seed": seed,
+                "ignore_eos": True,
+                "lora": adapters[seed % len(adapters)],
+            }
             | draw.choice(settings)
             | draw.choice(extras),
         )
@@ -100,13 +121,14 @@ class Vandal:
 
 
 class Soak:
-    def __init__(self, port: int, pid: int, vandal: Vandal | None) -> None:
+    def __init__(self, port: int, pid: int, vandal: Vandal | None, args: argparse.Namespace) -> None:
+        self.serving_seconds = args.serving
         self.vandal = vandal
         self.kills_in_writes = 0
         self.port = port
         self.pid = pid
         self.client = Client(port=port)
-        self.cases = make_cases(40, has_disk=vandal is not None)
+        self.cases = make_cases(40, args)
         answers = self.client.generate_batch(
             [prompt for prompt, _ in self.cases], [SamplingParams(**own) for _, own in self.cases], progress=False
         )
@@ -123,7 +145,7 @@ class Soak:
             leave_after = draw.randrange(1, sum(map(len, expected))) if draw.random() < 0.25 else None
             try:
                 answer = way(self.cases[index], leave_after, draw)
-            except (EngineError, OSError) as error:
+            except (EngineError, OSError, http.client.HTTPException) as error:
                 print(f"lost a request: {error!r}", file=sys.stderr)
                 outcomes["lost"] += 1
                 continue
@@ -151,7 +173,11 @@ class Soak:
     def over_http(self, case: Case, leave_after: int | None, _: random.Random) -> Answer:
         answer: Answer = [[] for _ in range(case[1].get("n", 1))]
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            connection.request("POST", "/v1/completions", json.dumps({"prompt": case[0], "stream": True, **case[1]}))
+            if isinstance(case[0], Chat):
+                route, prompt = "/v1/chat/completions", {"messages": case[0].messages}
+            else:
+                route, prompt = "/v1/completions", {"prompt": case[0]}
+            connection.request("POST", route, json.dumps({**prompt, "stream": True, **case[1]}))
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise OSError(response.read())
@@ -161,8 +187,8 @@ class Soak:
                         if "error" in event:
                             raise OSError(event["error"])
                         (piece,) = event["choices"]
-                        answer[piece["index"]] += piece["token_ids"]
-                    if sum(map(len, answer)) == leave_after:
+                        answer[piece["index"]] += piece.get("token_ids", [])
+                    if leave_after and sum(map(len, answer)) >= leave_after:
                         break
         return answer
 
@@ -170,7 +196,7 @@ class Soak:
         """Returns the seconds until tokens flow again."""
         restarts = self.client.get_stats().restarts
         victim = draw.choice([one for one in self.client.get_health().processes if one.role != "tokenizer"])
-        deadline = time.monotonic() + SERVING_SECONDS
+        deadline = time.monotonic() + self.serving_seconds
         while self.vandal and time.monotonic() < deadline:
             if self.client.get_stats().disk_writes_pending:
                 self.kills_in_writes += 1
@@ -179,6 +205,8 @@ class Soak:
         started = time.monotonic()
         os.kill(victim.pid, signal.SIGKILL)
         while (down := self.client.get_stats()).restarts == restarts:
+            if time.monotonic() > started + 120:
+                raise TimeoutError(f"the engine did not restart after its {victim.role} was killed")
             time.sleep(0.05)
         while self.client.get_stats().tokens_generated == down.tokens_generated and time.monotonic() < started + 120:
             time.sleep(0.05)
@@ -206,7 +234,7 @@ class Soak:
                 for kill in range(kills):  # At a random moment in each of equal spans.
                     time.sleep(max(0, start + (kill + draw.random()) * seconds / kills - time.monotonic()))
                     resumes.append(self.kill_one(draw))
-                    time.sleep(draw.uniform(0, SERVING_SECONDS))
+                    time.sleep(draw.uniform(0, self.serving_seconds))
                 time.sleep(max(0, start + seconds - time.monotonic()))
             finally:
                 self.going = False
@@ -224,7 +252,9 @@ def run(soak: Soak, seconds: float, kills: int, disk_bytes: float) -> bool:
     figures = {
         **{name: outcomes[name] for name in ("completed", "left_early", "lost", "changed")},
         "restarts": stats.restarts,
-        "resume_s": {"median": round(median(resumes), 1), "most": round(max(resumes), 1)},
+        "resume_s": {"median": round(median(resumes or [0]), 1), "most": round(max(resumes, default=0), 1)},
+        "drafts": stats.draft_tokens,
+        "image_tokens": stats.image_tokens_encoded,
         "pages_leaked": stats.pages_total - stats.pages_free - stats.pages_cached,
         "before": before,
         "after": after,
@@ -250,12 +280,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--disk-mb", type=float, default=0)
+    parser.add_argument("--images", action="store_true")
+    parser.add_argument("--lora", action="append", default=[], metavar="NAME=PATH")
+    # With only a step between kills, requests would reach their own timeouts.
+    parser.add_argument("--serving", type=float, default=1.5, help="the most seconds to wait after a recovery")
     args, flags = parser.parse_known_args()
+    flags += [f"--lora={adapter}" for adapter in args.lora]
     with TemporaryDirectory() as folder:
         if args.disk_mb:
             flags += ["--kv-cache-dir", folder, "--kv-cache-dir-gb", str(args.disk_mb / 1000)]
         with running([LAUNCH, "--model", args.model, *flags]) as (port, pid):
-            soak = Soak(port, pid, Vandal(Path(folder)) if args.disk_mb else None)
+            soak = Soak(port, pid, Vandal(Path(folder)) if args.disk_mb else None, args)
             sys.exit(0 if run(soak, args.seconds, args.kills, args.disk_mb * 1e6) else 1)
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from support.oracle import random_tokens
 from support.servers import ENDLESS, Launched, assert_settles, wait_until
+from support.soak_model import write_soak_model
 from vsgl import EngineUnavailableError, GenerationError, SamplingParams
 from vsgl.launcher.supervisor import BACKOFF_SECONDS
 
@@ -150,9 +151,20 @@ def test_a_bug_in_a_child_costs_no_request_and_stats_survive_the_tokenizer_proce
 
 
 @pytest.mark.slow
-def test_a_short_soak_loses_nothing(tiny):
+def test_a_short_soak_loses_nothing(tmp_path):
     script = Path(__file__).parents[2] / "scripts/soak.py"
-    flags = ["--model", tiny, "--seconds", "20", "--kills", "2", "--disk-mb", "1", "--max-cache-tokens", "1000"]
+    flags = [
+        *write_soak_model(tmp_path),
+        "--seconds",
+        "10",
+        "--kills",
+        "2",
+        "--disk-mb",
+        "8",
+        "--max-cache-tokens",
+        "1000",
+    ]
     figures = json.loads(subprocess.check_output([sys.executable, script, *flags]))
     assert figures["disk"]["tokens_read"] and figures["disk"]["files_damaged"] and figures["disk"]["written_mb"] > 1
     assert figures["restarts"] == 2 and figures["completed"] and figures["left_early"]
+    assert figures["drafts"] and figures["image_tokens"]
