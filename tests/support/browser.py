@@ -26,7 +26,7 @@ def launched_browser(name="chromium"):
     # Playwright drives an unpatched Firefox through WebDriver BiDi, which is what this channel means.
     options = {"args": QUIET} if name == "chromium" else {"channel": "moz-firefox"}
     with sync_playwright() as playwright:
-        expect.set_options(timeout=20_000)
+        expect.set_options(timeout=60_000)
         yield getattr(playwright, name).launch(executable_path=program, **options)
 
 

@@ -112,6 +112,10 @@ def test_code_and_formulas_outside_a_fence_keep_every_character(chat):
         r"C:\Users\me\.ssh, C:\logs\*.txt, \\host\share\_old and \(a\.b\)",
         'COUNT(*), SUM(*), "*" or "*", &amp; <http://a> \\\nand',
         "[1]: http://a/b",
+        "handlers[0]()",
+        "def f(**kw): return x**2  # -*- coding -*-",
+        "a|b\n-|-\nor|`||`",
+        "a\n    ```py\n    x\n    ```",
         "a|b\n-|-\n1|2|3",
         ">" * 150 + " deep",
     ]
@@ -120,13 +124,21 @@ def test_code_and_formulas_outside_a_fence_keep_every_character(chat):
 
 
 def test_code_stays_whole_however_its_fence_is_indented(chat):
-    codes = ["def f():\n    pass", "ls", "'\n    ```\n'", "a|b", "A\n```sh\nls\n```\nB", ">>> 1 + 1\n2", "open"]
+    codes = [
+        "def f():\n    pass",
+        "ls",
+        "'\n    ```\n'",
+        "a|b",
+        "A\n```sh\nls\n```\nB\n```\ncd\n```\nC",
+        ">>> 1 + 1\n2",
+        "open",
+    ]
     blocks = [
         f"1. Do:\n   ```\n{codes[0]}\n   ```\n2. ```\n   ls\n   ```\n3. Done",
         f"```\n{codes[2]}\n```",
         "a|b\n-|-\n`a\\|b`|c",
         f"```markdown\n{codes[4]}\n```",
-        codes[5],
+        "- >>> 1 + 1\n  2\n- and",
         "```\nopen",
     ]
     chat.chat("hello", "\n\n".join(blocks))

@@ -211,6 +211,7 @@ function waysOutOfOverflow({ part, forget }) {
 // What a running turn is waiting for, or "" if its tokens are coming.
 function progressOf(turn) {
   if (engine.phase === "not loaded") return "Waiting for the model to load.";
+  if (engine.phase === "restarting") return "Waiting for the engine to start again.";
   if (engine.phase !== "ready" && engine.phase !== "stopping") return PHASES[engine.phase];
   const prefill = engine.view?.prefills.find(({ prompt_tokens }) => prompt_tokens === turn.promptTokens);
   const done = prefill && `${number(prefill.computed)} of ${count(prefill.tokens, "token")}`;

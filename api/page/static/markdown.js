@@ -10,7 +10,7 @@ function markdown(text) {
     const source = lines.slice(...tokens[0].map).join("\n");
     const holder = element("div");
     appendTokens(holder, tokens, lines);
-    const block = keepsEveryWord(holder, source) ? holder.firstChild : element("p", source);
+    const block = losesText(holder.firstChild, source) ? element("p", source) : holder.firstChild;
     parentOf(block, root).append(block);
   }
   return [...root.childNodes];
@@ -25,12 +25,17 @@ function blocksOf(tokens) {
   return blocks;
 }
 
-// The parser leaves out what is nested too deeply, and a row's cells beyond those of its table's heading. Such a block
-// is shown as it was written. Only the addresses of links and the numbers of items may be missing from its text.
-function keepsEveryWord(node, source) {
+// A block that the parser has taken something out of is shown as it was written.
+function losesText(block, source) {
+  const lines = source.split("\n").map((line) => line.trim());
+  const cells = (line) => line.replace(/^\||\|$/g, "").split(/(?<!\\)\|/).length;
+  if (block.tagName === "TABLE" && lines.some((line) => cells(line) > cells(lines[0]))) return true;
+  if (block.tagName === "P" && lines.some((line) => FENCE.test(line))) return true; // It would lose its line breaks.
+  if (block.querySelector('a[href=""], a:empty')) return true; // `handlers[0]()` is no link.
+  // What is nested too deeply is left out. Only the addresses of links and the numbers of items may be missing.
   const letters = (text) => text.match(/[\p{L}\p{N}]/gu)?.length ?? 0;
   const words = source.replace(/\]\((?:[^()]|\([^()]*\)){0,2000}\)|\b\d{1,9}[.)](?!\S)/g, "");
-  return letters(node.textContent) >= letters(words);
+  return letters(block.textContent) < letters(words);
 }
 
 function appendTokens(root, tokens, lines) {

@@ -12,17 +12,20 @@ parser.validateLink = (address) => /^(https?:\/\/|mailto:)/i.test(address);
 const LETTER = /(?![\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}])[\p{L}\p{N}]/u;
 const REACH = 200; // How many characters beside a mark are looked at.
 
-// Nothing opens in `/var/*/cache`, `f(x)**2`, `*.py`, `COUNT(*)`, `"*"` or `__init__`. A path can be bold, though.
+const isQuoted = (before, rest) => /["'-]/.test(before) && rest.startsWith(before); // As in `"*"` or `-*-`.
+
+// Nothing opens in `/var/*/cache`, `f(x)**2`, `*.py`, `COUNT(*)` or `__init__`. A path can be bold, though.
 function opensEmphasis(before, marks, rest) {
   if (LETTER.test(before) || /[/\\.)\]}^]/.test(before) || /^(\s|$)/.test(rest)) return false;
   if (marks === "**" && /^[/.][^\s*]*[^\s*/.]\*\*/.test(rest)) return true;
-  const isQuoted = /["']/.test(before) && rest.startsWith(before);
-  return !isQuoted && !/^[/.,;)\]]/.test(rest) && !(marks === "__" && /^\w+__/.test(rest));
+  return !isQuoted(before, rest) && !/^[/.,;)\]]/.test(rest) && !(marks === "__" && /^\w+__/.test(rest));
 }
 
 function closesEmphasis(before, marks, rest) {
-  if (/[\s\\([^]/.test(before)) return false;
-  return marks.startsWith("**") || (before !== "/" && !LETTER.test(rest.charAt(0)));
+  if (/[\s\\([^]/.test(before) || isQuoted(before, rest)) return false;
+  const isBeforeLetter = LETTER.test(rest.charAt(0));
+  if (marks.startsWith("**")) return !(isBeforeLetter && /[\w)]/.test(before)); // `x**2` closes nothing.
+  return before !== "/" && !isBeforeLetter;
 }
 
 parser.inline.State = class extends parser.inline.State {
@@ -61,17 +64,28 @@ function pushCode(state, opening, start, end, info) {
   Object.assign(state.push("fence", "code", 0), { info, content, map: [opening, end] });
 }
 
-// Models nest fences of one length, so a fence that names a language opens an inner block. They also indent a list
-// item's fence but not its code, so only a fence ends the block. One that is indented much further is part of the code.
+// Models nest fences of one length, so a fence that names a language opens an inner block. In a block of Markdown, so
+// does a bare one that has text right under it, if the next fence is bare too. Models also indent a list item's fence
+// but not its code, so only a fence ends the block. One that is indented much further is part of the code.
 function readFence(state, start, last, silent) {
   const [, marks, info] = FENCE.exec(lineText(state, start)) ?? [];
   if (!marks || silent) return Boolean(marks);
-  let end = start + 1;
-  for (let depth = 1; end < last; end++) {
-    const [, own, language] = FENCE.exec(lineText(state, end)) ?? [];
-    if (!own?.startsWith(marks) || state.sCount[end] >= state.sCount[start] + 4) continue;
-    depth += language.trim() ? 1 : -1;
-    if (!depth) break;
+  const languageAt = (line) => {
+    const [, own, language] = FENCE.exec(lineText(state, line)) ?? [];
+    return own?.startsWith(marks) && state.sCount[line] < state.sCount[start] + 4 ? language.trim() : null;
+  };
+  const fenceAfter = (line) => {
+    do line++;
+    while (line < last && languageAt(line) === null);
+    return line;
+  };
+  const opensBare = (line) => {
+    const next = fenceAfter(line);
+    return /^(markdown|md)$/i.test(info.trim()) && next < last && !state.isEmpty(line + 1) && !languageAt(next);
+  };
+  let end = start;
+  for (let depth = 1; depth && (end = fenceAfter(end)) < last; ) {
+    depth += languageAt(end) || (depth === 1 && opensBare(end)) ? 1 : -1;
   }
   pushCode(state, start, start + 1, end, info);
   state.line = Math.min(end + 1, last);
@@ -81,7 +95,8 @@ function readFence(state, start, last, silent) {
 // Three marks are Python's prompt, and not a quotation.
 function readPythonSession(state, start, last) {
   if (!lineText(state, start).startsWith(">>> ")) return false;
-  for (state.line = start; state.line < last && !state.isEmpty(state.line); ) state.line++;
+  const belongs = (line) => line < last && !state.isEmpty(line) && state.sCount[line] >= state.blkIndent;
+  for (state.line = start + 1; belongs(state.line); ) state.line++;
   pushCode(state, start, start, state.line, "");
   return true;
 }
