@@ -58,7 +58,7 @@ def test_a_text_or_its_ids_are_cut_as_transformers_cuts_them(bert, theirs, text,
     expected = theirs.encode(text, truncation=True, max_length=limit)
     for one in (text, theirs.encode(text)):
         ids, task = encode(bert, Embed([one], truncate_to=limit, truncation_side=side))
-        assert ids == expected and task == Pooling(None, (), len(ids), ("mean",), True, full_attention=True)
+        assert ids == expected and task == Pooling(None, (), 0, ("mean",), True, full_attention=True)
 
 
 @given(TEXT, TEXT, st.integers(5, CONTEXT), SIDE)

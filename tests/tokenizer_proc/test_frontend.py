@@ -221,7 +221,8 @@ async def test_a_request_whose_choices_all_crash_fails_once(bench):
     assert not bench.sent and bench.frontend.report().activity == 4
 
 
-async def test_in_a_recovery_requests_wait_flushes_are_done_and_the_old_load_is_forgotten(bench):
+async def test_in_a_recovery_requests_wait_flushes_are_done_and_the_old_load_is_forgotten(bench, monkeypatch):
+    monkeypatch.setattr(control, "RECORD_SECONDS", 60)
     before = await bench.call("before", calls.FlushCache())
     bench.frontend.on_status(RECOVERING)
     bench.step(load=SchedulerLoad(running=2, pages_total=9, pages_cached=5))
@@ -231,7 +232,7 @@ async def test_in_a_recovery_requests_wait_flushes_are_done_and_the_old_load_is_
     assert await bench.generate("waits") == [] and (await bench.call("watch", calls.Watch()))[0].stats.pages_free == 9
     assert bench.sent == [Flush(clears_disk=True)]
     bench.frontend.on_status(READY)
-    assert [type(message) for message in bench.sent] == [Submit]
+    assert [type(message) for message in bench.sent] == [SnapshotRequest, Submit]
 
 
 async def test_a_flush_that_a_restart_cuts_short_fails_if_there_are_files_to_clear(bench):
