@@ -39,6 +39,9 @@ from vsgl import Client, EngineError, SamplingParams
 from vsgl.protocol.calls import Chat
 
 USERS = 6
+# Each engine core generates at least so many tokens before it is killed. With only a step or two between kills, as on
+# a busy machine, requests would reach their own timeouts.
+SERVING_TOKENS = 4 * USERS
 DAMAGE_SECONDS = 0.1
 ALLOWED_GROWTH = {"mb": 20, "descriptors": 2}
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 12, "maxItems": 20}
@@ -208,9 +211,15 @@ class Soak:
             if time.monotonic() > started + 120:
                 raise TimeoutError(f"the engine did not restart after its {victim.role} was killed")
             time.sleep(0.05)
-        while self.client.get_stats().tokens_generated == down.tokens_generated and time.monotonic() < started + 120:
+        self.wait_for_tokens(down.tokens_generated + 1)
+        resumed = time.monotonic()
+        self.wait_for_tokens(down.tokens_generated + SERVING_TOKENS)
+        return resumed - started
+
+    def wait_for_tokens(self, total: int) -> None:
+        deadline = time.monotonic() + 120
+        while self.client.get_stats().tokens_generated < total and time.monotonic() < deadline:
             time.sleep(0.05)
-        return time.monotonic() - started
 
     def footprint(self) -> dict[str, int]:
         """Measure the launcher and the tokenizer process, which are never killed, once they are idle."""
@@ -282,7 +291,6 @@ def main() -> None:
     parser.add_argument("--disk-mb", type=float, default=0)
     parser.add_argument("--images", action="store_true")
     parser.add_argument("--lora", action="append", default=[], metavar="NAME=PATH")
-    # With only a step between kills, requests would reach their own timeouts.
     parser.add_argument("--serving", type=float, default=1.5, help="the most seconds to wait after a recovery")
     args, flags = parser.parse_known_args()
     flags += [f"--lora={adapter}" for adapter in args.lora]
