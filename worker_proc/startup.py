@@ -32,7 +32,7 @@ from vsgl.protocol.messages import (
     cache_name,
 )
 from vsgl.qwen3.loader.decoder import Loader
-from vsgl.qwen3.loader.lora import Adapter
+from vsgl.qwen3.loader.lora import Adapter, served_together
 from vsgl.qwen3.loader.pooler import load_dense_modules
 from vsgl.qwen3.model import Decoder, ImageInputs
 from vsgl.qwen3.sharding import ProcessGroup
@@ -65,7 +65,7 @@ def load_decoder(
     models = identify_models(checkpoint, draft_checkpoint) if args.config.kv_cache_dir else None
     draft_model = load_draft_model(args.config, draft_checkpoint, checkpoint, device) if draft_checkpoint else None
     adapters = [read_adapter(name, open_adapter(Path(path)), checkpoint) for name, path in args.adapters.items()]
-    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model, adapters)
+    model, info = load_model(args.config, checkpoint, device, group, args.pages, draft_model, served_together(adapters))
     token_seconds = time_step(model, 1)
     runner = replace(make_runner(model, info, args.config, group), grammars=grammars)
     if info.task == "embed":

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from vsgl.checkpoint.digests import digest
 from vsgl.kernels.interface import Kernels
 from vsgl.protocol.errors import ModelLoadError
 from vsgl.qwen3.lora import Adapted, AdapterChoice
@@ -26,6 +27,17 @@ class Adapter:
     # By the module's name in the spec, A of [rank, inputs] and B of [outputs, rank], whose product is what is added.
     # Their heads are in the order of the base checkpoint, and Gated DeltaNet's four input projections are apart.
     pairs: dict[str, tuple[Tensor, Tensor]]
+
+
+def served_together(adapters: Sequence[Adapter]) -> list[Adapter]:
+    """The same adapters, with digests that also cover each module's largest rank.
+
+    Those ranks decide the columns that an adapter gets, and so the order of its sums on a CPU that adds products in
+    pairs. KV from a run with other ranks might then differ in its last bits, so it must have another key on disk.
+    """
+    ranks = sorted((module, len(a)) for adapter in adapters for module, (a, _) in adapter.pairs.items())
+    largest = dict(ranks)
+    return [replace(adapter, digest=digest(adapter.digest, largest)) for adapter in adapters]
 
 
 class LoraLoader:

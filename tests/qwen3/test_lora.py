@@ -12,7 +12,7 @@ from vsgl.checkpoint.adapters import open_adapter
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.batch import Batch
 from vsgl.protocol.messages import Row
-from vsgl.qwen3.loader.lora import Adapter
+from vsgl.qwen3.loader.lora import Adapter, served_together
 from vsgl.qwen3.sources.adapter import read_adapter
 from vsgl.runtime.config import EngineConfig
 from vsgl.worker_proc.startup import load_model
@@ -68,6 +68,16 @@ def test_on_quantised_weights_no_bit_depends_on_the_neighbours_adapters(tiny):
     assert torch.equal(together, torch.cat([last_logits(model, [one]) for one in REQUESTS]))
     assert torch.equal(together[:1], last_logits(load(tiny, [], quantization="int4"), REQUESTS[:1]))
     assert not torch.allclose(together[1], last_logits(model, [("", REQUESTS[1][1])])[0], atol=0.1)
+
+
+def test_an_adapter_keeps_its_key_unless_another_moves_its_columns():
+    def key_beside(*ranks):
+        pairs = [{"q_proj": (torch.ones(rank, 8), torch.ones(8, rank))} for rank in (4, *ranks)]
+        adapters = served_together([Adapter(str(number), str(number), one) for number, one in enumerate(pairs)])
+        assert len({adapter.digest for adapter in adapters}) == len(pairs)
+        return adapters[0].digest
+
+    assert key_beside() == key_beside(4, 2) != key_beside(5, 2) == key_beside(2, 5)
 
 
 @pytest.mark.parametrize(
