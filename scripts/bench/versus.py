@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time vsgl and its peers, one after the other, on the workloads of load.py.
 
-    versus.py MODEL PEER [--weights 16|8|4|Q4_K_M] [--layers 48] [--workloads single,medium,long,agent] [--rounds 3]
+    versus.py MODEL PEER [--weights 16|8|4|Q4_K_M] [--workloads single,medium,long,agent] [--rounds 3]
                          [--peers llama,ik,openvino] [--ik-server PATH] [--earlier PATH] [--kv-cache-dtype int8]
 
 MODEL is a checkpoint folder, or a GGUF file that all the servers then share. PEER is make_peer.sh's folder, where the
@@ -22,7 +22,6 @@ from typing import Any
 import floors
 import load
 from ceilings import Ceilings
-from deepen_gguf import deepen
 from servers import LAUNCH, NO_DRAFTS, running
 
 from vsgl.checkpoint.checkpoint import Checkpoint
@@ -43,26 +42,19 @@ def convert(*command: str | Path) -> None:
 
 def gguf_file(args: argparse.Namespace) -> Path:
     """The file that llama.cpp and ik_llama.cpp serve. A file gets its name only once it is whole."""
-    file = args.model
-    unfinished = args.peer / "unfinished.gguf"
-    if args.model.is_dir():
-        kind = GGUF_TYPES.get(args.weights, args.weights)
-        file = args.peer / f"{args.model.name}-{kind}.gguf"
-        if not file.exists():
-            wide = args.peer / "wide.gguf"
-            converter = (args.peer / "openvino/bin/python", args.peer / "llama.cpp/convert_hf_to_gguf.py")
-            convert(*converter, args.model, "--outtype", "bf16", "--outfile", wide)
-            convert(args.peer / "llama-quantize", wide, unfinished, kind)
-            wide.unlink()
-            unfinished.rename(file)
-    if not args.layers:
-        return file
-    deep = args.peer / f"{file.stem}-{args.layers}-layers.gguf"
-    if not deep.exists():
-        deepen(file, args.layers, unfinished)
-        unfinished.rename(deep)
-        os.sync()
-    return deep
+    if not args.model.is_dir():
+        return args.model
+    kind = GGUF_TYPES.get(args.weights, args.weights)
+    file = args.peer / f"{args.model.name}-{kind}.gguf"
+    if not file.exists():
+        wide = args.peer / "wide.gguf"
+        unfinished = args.peer / "unfinished.gguf"
+        converter = (args.peer / "openvino/bin/python", args.peer / "llama.cpp/convert_hf_to_gguf.py")
+        convert(*converter, args.model, "--outtype", "bf16", "--outfile", wide)
+        convert(args.peer / "llama-quantize", wide, unfinished, kind)
+        wide.unlink()
+        unfinished.rename(file)
+    return file
 
 
 def our_model(args: argparse.Namespace) -> Path:
@@ -145,7 +137,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", type=Path)
     parser.add_argument("peer", type=Path)
     parser.add_argument("--weights", help="for a folder; 16 by default")
-    parser.add_argument("--layers", type=int, help="repeat a GGUF file's layers up to so many, as deepen_gguf.py does")
     parser.add_argument("--workloads", default=load.USUAL_WORKLOADS)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--peers", help="by default, all that can serve the model; '' for none")
@@ -162,8 +153,6 @@ def parse_arguments() -> argparse.Namespace:
     elif args.weights:
         parser.error("a GGUF file is served as it is, so leave out --weights")
     args.name = args.name or args.model.stem
-    if args.layers and args.weights in GGUF_TYPES:
-        parser.error("--layers needs a GGUF file, or a GGUF type for --weights")
     args.workloads = args.workloads.split(",")
     if unknown := set(args.workloads) - set(load.WORKLOADS):
         parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(load.WORKLOADS)}")

@@ -5,13 +5,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import torch
 from gguf import GGUFReader
 
 from support.checkpoints import publish_hybrid, write_checkpoint
 from support.gguf_files import SHAPES, write_gguf
-from support.logits import our_logits
-from support.oracle import random_tokens
 from vsgl.checkpoint.checkpoint import Checkpoint
 from vsgl.kernels.cpu.vector.target import ISA
 from vsgl.runtime.config import EngineConfig
@@ -62,11 +59,3 @@ def test_the_floor_is_the_same_in_a_hybrids_published_layout(script, tiny_hybrid
         for folder in (tiny_hybrid_moe, publish_hybrid(tiny_hybrid_moe, tmp_path))
     )
     assert [layer.seconds for layer in published] == pytest.approx([layer.seconds for layer in plain])
-
-
-def test_a_deepened_file_repeats_the_layers_of_its_slice(script, tiny_hybrid_moe, tmp_path):
-    metadata = {"qwen35moe.attention.recurrent_layers": [True, False, True]}
-    shallow = write_gguf(tiny_hybrid_moe, tmp_path / "slice.gguf", {"": "Q8_0"}, metadata)
-    script("deepen_gguf").deepen(shallow, 7, deep := tmp_path / "deep.gguf")
-    assert Checkpoint(deep).spec.layers == (Checkpoint(shallow).spec.layers * 3)[:7]
-    assert torch.isfinite(our_logits(deep, random_tokens(40, seed=0), "torch")).all()
