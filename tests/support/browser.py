@@ -70,6 +70,11 @@ class Tab:
         expect(self[".usage"]).to_have_count(answered + 1)
         expect(self["#send"]).to_be_enabled()
 
+    def catch_up(self):
+        """Wait until the view shows all that has happened so far. A poll begins only once the last one is drawn."""
+        for _ in range(2):
+            self.page.wait_for_event("request", lambda request: "/watch?" in request.url)
+
     def press(self, name):
         self.page.get_by_role("button", name=name).last.click()
 

@@ -430,7 +430,7 @@ def test_the_tree_shows_running_requests_first_at_their_size_and_within_its_heig
 
 def test_the_timeline_shows_drafts_and_is_read_by_keyboard_or_touch(chat):
     chat.chat("hello world the fox " * 30, "hello world the fox " * 12, temperature=0)
-    expect(chat["#timeline .verify"].first).to_be_visible()
+    chat.catch_up()  # Until then the first bar may still slide out of the timeline.
     chat.touch("#timeline .verify")
     expect(chat["#step-text"]).to_contain_text(re.compile(r"verify of \d drafts?, \d accepted and \d rejected"))
     accepted, rejected = map(int, re.search(r"(\d) accepted and (\d)", chat["#step-text"].inner_text()).groups())
