@@ -24,27 +24,27 @@ REQUESTS = [
     SamplingParams(max_tokens=43, seed=4, logprobs=0, **LOOP),
     SamplingParams(max_tokens=70, seed=5, stop_token_ids=[40], min_tokens=21, logit_bias={40: 100.0, 41: 50.0}),
 ]
-LONG = SamplingParams(max_tokens=2500, seed=6, logprobs=1, ignore_eos=True)
+LONG = SamplingParams(max_tokens=1300, seed=6, logprobs=1, ignore_eos=True)
 
 
 def essence(output):
     return output.outputs, output.prompt_logprobs
 
 
-def answers(client):
-    return [essence(client.generate(PROMPT, params)) for params in REQUESTS]
+def answers(client, requests=REQUESTS):
+    return [essence(client.generate(PROMPT, params)) for params in requests]
 
 
-def plain_answers(folder, tp):
+def plain_answers(folder, tp, requests):
     with Engine(folder, tp=tp, speculative_tokens=0, draft_model="never/fetched") as engine:
-        results = answers(engine), essence(engine.generate(PROMPT, LONG))
+        results = answers(engine, requests)
         assert engine.get_stats().draft_tokens == 0
         return results
 
 
 def test_lookup_is_on_by_default_changes_no_bit_and_is_counted(server, tiny_long):
     before = server.client.get_stats()
-    assert answers(server.client) == plain_answers(tiny_long, tp=1)[0]
+    assert answers(server.client) == plain_answers(tiny_long, 1, REQUESTS)
     stats = server.get("/stats")[1]
     assert stats["draft_tokens"] >= stats["draft_tokens_accepted"] > before.draft_tokens_accepted
     metrics = urlopen(f"http://127.0.0.1:{server.port}/metrics").read().decode()
@@ -54,9 +54,9 @@ def test_lookup_is_on_by_default_changes_no_bit_and_is_counted(server, tiny_long
 
 
 def test_a_draft_model_changes_no_bit_on_two_ranks_with_preemption_and_a_kill(tiny_long, tmp_path):
-    expected, expected_long = plain_answers(tiny_long, tp=2)
+    *expected, expected_long = plain_answers(tiny_long, 2, [*REQUESTS, LONG])
     draft = copy_checkpoint(tiny_long, tmp_path / "draft")
-    flags = ["--tp", 2, "--draft-model", draft, "--draft-quantization", "int8", "--kv-cache-tokens", 2608]
+    flags = ["--tp", 2, "--draft-model", draft, "--draft-quantization", "int8", "--kv-cache-tokens", 1408]
     with Launched(tiny_long, *flags) as server:
         client = server.ready().client
         # With sampling, a random model does not repeat itself, so these drafts are the draft model's.
