@@ -102,6 +102,7 @@ def test_of_two_servers_started_together_one_wins_and_its_kill_blocks_nothing(ti
             assert winner.client.generate("the same client", SamplingParams(max_tokens=1)).finished
 
 
+@pytest.mark.slow
 def test_a_failed_start_of_several_ranks_names_its_cause_once(tiny, tmp_path):
     edit_json(copy_checkpoint(tiny, tmp_path) / "config.json", num_hidden_layers=3)
     with Launched(tmp_path, "--tp", 2) as server:

@@ -49,6 +49,7 @@ def test_a_flush_gives_the_memory_back(server, client):
     wait_until(lambda: before - worker.memory_info().rss > 0.9 * cached_bytes)
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(tmp_path):
     folder = write_checkpoint(tmp_path, intermediate_size=40_000)  # 480 KB a token in the MLP.

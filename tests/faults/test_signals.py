@@ -104,7 +104,7 @@ def scene(tiny_long, tp):
 
 
 CASE = ("how", "victim", "phases", "tp")
-CORE_CASES = cases(["worker-0", "worker-1", "scheduler"], {"KILL worker-1 prefill 2", "STOP scheduler prefill 1"})
+CORE_CASES = cases(["worker-0", "worker-1", "scheduler"], {"STOP scheduler prefill 1"})
 
 
 @pytest.mark.parametrize(CASE, list(CORE_CASES))

@@ -44,6 +44,7 @@ def full_pipe():
         yield reader, writer
 
 
+@pytest.mark.slow
 def test_a_server_serves_recovers_and_stops_and_says_how_much_it_dropped(tiny, tmp_path, unused_port, full_pipe):
     reader, writer = full_pipe
     (tmp_path / "noisy.py").write_text(NOISY_POLICY)

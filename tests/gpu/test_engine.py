@@ -15,14 +15,15 @@ GPUS = torch.cuda.device_count()
 two_ranks = pytest.mark.skipif(GPUS == 1, reason="needs a second GPU")
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     "settings",
     [
         pytest.param({"tp": 2, "ep": 2}, marks=two_ranks),
-        pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"no_compile": True}, marks=pytest.mark.slow),
-        pytest.param({"ep_dispatch": "all-to-all"}, marks=pytest.mark.slow),
+        {},
+        {"no_compile": True},
+        {"ep_dispatch": "all-to-all"},
         pytest.param({"backend": "torch"}, marks=needs_gpu),
     ],
     ids=str,

@@ -15,6 +15,7 @@ def pool(simulation, prompt, **task):
     return simulation.submit(prompt, max_tokens=0, task=Pooling(**task))
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     seed=st.integers(0, 2**32),

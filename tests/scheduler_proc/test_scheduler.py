@@ -11,6 +11,7 @@ def cached(simulation):
     return [(admission.id, admission.cached_tokens) for admission in simulation.admissions]
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     random=st.randoms(use_true_random=True),

@@ -28,6 +28,7 @@ def snapshots(simulation):
     return sorted(node.length for node in simulation.state_group.snapshots)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     seed=st.integers(0, 2**32),
@@ -65,6 +66,17 @@ def test_states_are_right_whatever_happens(seed, pages, slots, max_drafts, more,
             simulation.scheduler.receive(Flush())
     simulation.memory = float("inf")
     simulation.finish()
+
+
+def test_a_request_that_finds_no_slot_for_the_draft_model_goes_on_without_its_drafts():
+    def drafted(draft_slots):
+        simulation = Simulation(200, 100, 3, 60, draft_slots, draft_model="small")
+        for name in range(3):
+            simulation.submit(text(name, 20), 40)
+        simulation.finish()
+        return simulation.drafted
+
+    assert 0 < drafted(4) < drafted(60)
 
 
 def test_snapshots_are_at_the_turns_the_intervals_and_the_ends_of_prompt_and_output():

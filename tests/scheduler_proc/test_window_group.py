@@ -40,6 +40,18 @@ def test_windows_are_right_whatever_happens(seed, pages, window, more_window_pag
         run_with_mishaps(seed, pages, disk=disk, draft_model="small" if seed % 2 else None, **settings)
 
 
+def test_requests_that_write_the_same_pages_keep_one_copy():
+    def pages_kept(requests):
+        simulation = Simulation(100, window=(64, 100))
+        for _ in range(requests):
+            simulation.submit(text(0, 5), 60)
+        simulation.finish()
+        pool = simulation.cache.groups["model window"].pool
+        return pool.total - pool.free
+
+    assert pages_kept(2) == pages_kept(1) == 4
+
+
 def test_a_long_prompt_holds_its_window_a_chunk_and_what_the_cache_keeps():
     simulation = Simulation(1100, window=(128, 1100), chunked_prefill_size=512)
     hit(simulation, text(0, 16_000))

@@ -18,7 +18,13 @@ PRINTS = {
 
 
 # The retrieval example needs three models, and `test_retrieval.py` runs it.
-@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"retrieval"}))
+NAMES = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"retrieval"})
+IN_FIRST_TIER = ("basic", "tools")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in IN_FIRST_TIER else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+)
 def test_an_example_runs(tiny_moe, name):
     printed = subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py", "--model", tiny_moe], text=True)
     assert re.search(PRINTS[name], printed, re.DOTALL), printed

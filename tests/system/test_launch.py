@@ -20,6 +20,7 @@ def refusal(*flags, **popen):
     return result.stderr.partition("vsgl-launch: error: ")[2]
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_sensibly_and_ctrl_c_exits_cleanly(tmp_path):
     real_model(SMOLLM)
     with Launched(SMOLLM, cwd=tmp_path, process_group=0) as server, Client(port=server.ready().port) as client:

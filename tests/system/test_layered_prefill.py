@@ -13,6 +13,7 @@ GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0
 LAYERS = {"num_hidden_layers": 5, "layer_types": [*["linear_attention", "full_attention"] * 2, "full_attention"]}
 
 
+@pytest.mark.slow
 def test_ranks_pause_and_resume_a_hybrid_moe_beside_other_requests_and_no_bit_changes(tmp_path):
     folder = write_checkpoint(tmp_path, **HYBRID_MOE | LAYERS, max_position_embeddings=50_000)
     prompt = random_tokens(180, seed=0)

@@ -29,7 +29,8 @@ def modules(package):
     }
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_whole_and_runs_elsewhere(tiny, tmp_path, monkeypatch, source):
     monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # Neither pip nor the copy counts.
     copy, site = tmp_path / "copy", tmp_path / "site"

@@ -58,6 +58,7 @@ def test_nine_heads_of_real_weights_split_in_two():
     check_split(real_model(SMOLLM), tp=2)
 
 
+@pytest.mark.slow
 def test_int4_experts_split_two_ways_give_the_rounded_weights_logits_and_keep_their_bits(tiny_moe, tmp_path):
     with Engine(tiny_moe, dtype="float32", quantization="int4", tp=2, ep=2, chunked_prefill_size=77) as engine:
         alone = [engine.generate(prompt, SCORED) for prompt in PROMPTS]
@@ -71,7 +72,8 @@ def test_gloo_with_ep_alone(tiny_moe):
     check_split(tiny_moe, ep=2, collectives="gloo", ep_dispatch="all-to-all")
 
 
-@pytest.mark.parametrize(("backend", "ep"), [("cpu", 1), pytest.param("torch", 3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "ep"), [("cpu", 1), ("torch", 3)])
 def test_fused_experts_and_empty_shards(tmp_path, backend, ep):
     narrow = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 20, "intermediate_size": 20}
     folder = write_checkpoint(tmp_path, **MOE | narrow, tie_word_embeddings=True, save={"save_original_format": False})
@@ -105,6 +107,7 @@ def test_a_capacity_factor_drops_tokens_counts_them_and_turns_the_cache_off(tiny
     assert stats.expert_tokens_dropped == routes - sum(stats.expert_load) >= routes / 2
 
 
+@pytest.mark.slow
 def test_a_dense_model_accepts_flags_for_other_models_and_says_so(tiny):
     with Launched(tiny, "--ep", 2, "--threads", 2, "--enable-apd", "--diffusion-cache", "prefix") as server:
         assert server.ready().complete(prompt="hello")[0] == 200

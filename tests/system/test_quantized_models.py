@@ -24,6 +24,7 @@ def check_scores(engine, reference):
         assert_matches_transformers(reference, output)
 
 
+@pytest.mark.slow
 def test_a_gguf_moe_in_shards_chats_obeys_a_grammar_and_outlives_a_worker_and_its_files(tmp_path):
     folder = write_checkpoint(tmp_path / "source", **SHAPES["qwen3moe"])
     reference = write_gguf(folder, tmp_path / "whole.gguf")

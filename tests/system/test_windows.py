@@ -54,7 +54,8 @@ def essence(outputs):
     return [(output.outputs, output.prompt_logprobs) for output in outputs]
 
 
-@pytest.mark.parametrize("name", ["gemma4-small", slow("gpt-oss"), slow("mistral")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4-small", "gpt-oss", "mistral"])
 def test_the_same_bits_alone_batched_chunked_speculated_from_disk_and_after_a_kill(tmp_path, name):
     model = write_windowed(tmp_path / "model", name)
     edit_json(model / "generation_config.json", suppress_tokens=[41])

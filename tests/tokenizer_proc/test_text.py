@@ -59,6 +59,12 @@ def test_pieces_of_any_tokens_join_to_the_whole_text(byte_level, hf_tokenizer, t
     assert "".join(pieces(byte_level, [70], tokens)) == hf_tokenizer.decode(tokens, skip_special_tokens=True)
 
 
+def test_a_long_run_of_bytes_that_are_not_text_is_not_held_back(byte_level, hf_tokenizer):
+    tokens = [hf_tokenizer.encode("語")[-1]] * 3 * MAX_WINDOW
+    streamed = pieces(byte_level, [70], tokens)
+    assert "".join(streamed) == hf_tokenizer.decode(tokens) and len(streamed[-1]) < MAX_WINDOW
+
+
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "qwen"])
 @given(text=st.text("ab é語🫠", max_size=80))
 def test_real_text_streams_in_whole_characters(request, kind, text):

@@ -143,6 +143,7 @@ def test_a_mac_leaves_out_its_efficiency_cores(tmp_path, monkeypatch, levels, th
     assert place_rank(EngineConfig(), 0).threads == threads
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(host.allowed_cpus()) < 2, reason="needs an affinity mask with two CPUs")
 def test_every_thread_of_a_real_worker_keeps_to_its_node(tiny, tmp_path):
     numbers = sorted(os.sched_getaffinity(0))[:2]
