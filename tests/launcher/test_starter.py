@@ -153,6 +153,8 @@ def test_nothing_outlives_a_launcher_whose_fork_keeps_its_sockets_open(write_wor
     with subprocess.Popen([sys.executable, "-P", "-c", LAUNCHER, args.to_json()], **pipes) as launcher:
         worker = psutil.Process(int(launcher.stdout.readline()))
         pids = [worker.pid, worker.ppid()]
+        # A file that the worker made while it was removing the folder would keep the folder there.
+        wait_until(lambda: os.path.exists(f"{args.run_folder}/{worker.pid}"))
         launcher.kill()
         launcher.wait()
         wait_until(lambda: all(map(is_gone, pids)))
