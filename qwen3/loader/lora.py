@@ -29,15 +29,20 @@ class Adapter:
     pairs: dict[str, tuple[Tensor, Tensor]]
 
 
+def largest_ranks(adapters: Sequence[Adapter]) -> dict[str, int]:
+    """By module, in the order of their names, the largest rank that any of the adapters has."""
+    ranks = ((module, len(a)) for adapter in adapters for module, (a, _) in adapter.pairs.items())
+    return dict(sorted(ranks))  # Of a module's ranks, the last one stays.
+
+
 def served_together(adapters: Sequence[Adapter]) -> list[Adapter]:
     """The same adapters, with digests that also cover each module's largest rank.
 
     Those ranks decide the columns that an adapter gets, and so the order of its sums on a CPU that adds products in
     pairs. KV from a run with other ranks might then differ in its last bits, so it must have another key on disk.
     """
-    ranks = sorted((module, len(a)) for adapter in adapters for module, (a, _) in adapter.pairs.items())
-    largest = dict(ranks)
-    return [replace(adapter, digest=digest(adapter.digest, largest)) for adapter in adapters]
+    ranks = largest_ranks(adapters)
+    return [replace(adapter, digest=digest(adapter.digest, ranks)) for adapter in adapters]
 
 
 class LoraLoader:
@@ -45,6 +50,7 @@ class LoraLoader:
         by_digest = {adapter.digest: adapter for adapter in adapters}
         self.choice = AdapterChoice(sorted(by_digest))
         self.adapters = [by_digest[digest] for digest in self.choice.digests]
+        self.ranks = largest_ranks(self.adapters)
         self.kernels = kernels
         self.dtype = dtype
         self.placed: set[str] = set()
@@ -54,7 +60,9 @@ class LoraLoader:
 
         The modules' As are stacked. Each module's rows of B have zeros in the other modules' columns.
         """
-        ranks = {name: self._rank(name, outputs, width) for name, outputs, _ in parts}
+        for name, outputs, _ in parts:
+            self._check_shapes(name, outputs, width)
+        ranks = {name: self.ranks.get(name, 0) for name, _, _ in parts}
         if not any(ranks.values()):
             return matrix
         self.placed.update(ranks)
@@ -85,9 +93,7 @@ class LoraLoader:
                     "this model's attention, Gated DeltaNet and dense MLPs; merge it into the model, and serve that"
                 )
 
-    def _rank(self, name: str, outputs: int, inputs: int) -> int:
-        """The largest that any adapter has for this module."""
-        ranks = [0]
+    def _check_shapes(self, name: str, outputs: int, inputs: int) -> None:
         for adapter in self.adapters:
             if name in adapter.pairs:
                 a, b = adapter.pairs[name]
@@ -96,5 +102,3 @@ class LoraLoader:
                         f"the adapter {adapter.name} was made for another model: for {name}, which is "
                         f"{[outputs, inputs]}, its A is {list(a.shape)} and its B is {list(b.shape)}"
                     )
-                ranks.append(len(a))
-        return max(ranks)
